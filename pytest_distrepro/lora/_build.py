@@ -1,0 +1,43 @@
+"""From a case to a model in the current world."""
+
+from dataclasses import asdict, fields
+
+import torch.distributed as dist
+from torch import nn
+
+from pytest_distrepro.lora._case import LoraCase
+from pytest_distrepro.lora._geometry import BUILT_IN
+from pytest_distrepro.lora._reference import Plan, build_llama
+from pytest_distrepro.lora._transformers import build_transformer
+
+
+def build(case: LoraCase, *, sharded: bool) -> nn.Module:
+    if not isinstance(case, LoraCase):
+        raise TypeError(f"build takes a LoraCase, not {case!r}")
+    world_size = dist.get_world_size() if dist.is_initialized() else None
+    if not sharded:
+        world_size = case.world_size or world_size or 1
+    elif world_size is None:
+        raise RuntimeError(
+            "lora.build shards over the default process group, and there is none: "
+            "mark the test with @pytest.mark.dist, or pass sharded=False"
+        )
+    elif case.world_size not in (None, world_size):
+        raise ValueError(
+            f"{case} is being built in a world of {world_size} ranks: leave world_size unset, "
+            "or use @pytest.mark.dist(ranks=lambda case: case.world_size)"
+        )
+    elif world_size % case.replicas:
+        raise ValueError(f"replicas={case.replicas} does not divide a world of {world_size} ranks")
+    plan = plan_of(case, world_size)
+    if case.model in BUILT_IN:
+        return build_llama(plan, sharded=sharded)
+    return build_transformer(case, plan, sharded=sharded)
+
+
+def plan_of(case: LoraCase, world_size: int) -> Plan:
+    settings = asdict(case) | asdict(case._geometry)
+    settings.update(
+        world_size=world_size, matrices=case._matrices, adapter_layers=case._adapted_layers
+    )
+    return Plan(**{field.name: settings[field.name] for field in fields(Plan)})
