@@ -35,7 +35,8 @@ def sample(strategy, count=40):
 
 
 def shrunk(strategy, fails):
-    return find(strategy, fails, settings=settings(QUICK, derandomize=True, max_examples=300))
+    phases = [Phase.generate, Phase.shrink]
+    return find(strategy, fails, settings=settings(QUICK, derandomize=True, phases=phases))
 
 
 def test_the_first_example_is_the_smallest():

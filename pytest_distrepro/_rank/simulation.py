@@ -32,13 +32,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 _NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _FUNCTIONAL_COLLECTIVES = ("_c10d_functional", "_dtensor")
 _MESH_FILES = (device_mesh.__file__, _mesh_layout.__file__)
+# More ranks than any cluster has.
+_MAX_RANK_TABLE = 2**20
 
 
 class SimulatedValueError(RuntimeError):
-    """The test needed a tensor's value in a world that has none."""
-
-    def __init__(self, operation: str) -> None:
-        super().__init__(operation)
+    """The operation named by the argument needed a value in a world that has none."""
 
     def __str__(self) -> str:
         return (
@@ -63,21 +62,38 @@ def simulated_world(rank: int, size: int) -> Iterator[None]:
         stack.callback(_end_collectives_at_meta()._destroy)
         # Compiled kernels would read memory that is not there.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(patch.object(_fsdp_param, "_chunk_with_empty", _chunk_shapes))
-        # These two read memory without dispatching an operator.
-        for name in ("tolist", "numpy"):
-            guarded = mode.guard_read(getattr(Tensor, name))
-            stack.enter_context(patch.object(Tensor, name, guarded))
-            stack.enter_context(patch.object(FakeTensor, name, guarded))
+        for owner, name, replacement in _replacements(mode):
+            stack.enter_context(patch.object(owner, name, replacement))
         stack.enter_context(mode)
         yield
 
 
+def _replacements(mode: "_Weightless") -> list[tuple[object, str, object]]:
+    """The parts of torch that would be slow, wrong or obscure without data."""
+    tolist, numpy = mode.guard_read(Tensor.tolist), mode.guard_read(Tensor.numpy)
+    return [
+        # These read memory without dispatching an operator.
+        (Tensor, "tolist", tolist),
+        (Tensor, "numpy", numpy),
+        (FakeTensor, "tolist", tolist),
+        (FakeTensor, "__format__", _format),
+        (FakeTensor, "__deepcopy__", _deepcopy),
+        (dist, "_verify_params_across_processes", _refuse_ddp),
+        # It draws again until the values are in range.
+        (torch.nn.init, "_no_grad_trunc_normal_", lambda tensor, *args, **kwargs: tensor),
+        (_fsdp_param, "_chunk_with_empty", _chunk_shapes),
+    ]
+
+
 class _Weightless(FakeTensorMode):
+    """Fake tensors, except that a device mesh gets real ones for its tables of ranks."""
+
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
-        # A device mesh keeps its ranks in tensors, so those are the only ones with data.
+        # Real tensors that came from a mesh, and so may be read.
         self._rank_tables = WeakIdKeyDictionary()
+        # The real twins of fake tensors that may yet be given to a mesh: arange(8).view(2, 4).
+        self._twins = WeakIdKeyDictionary()
 
     def dispatch(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -93,25 +109,29 @@ class _Weightless(FakeTensorMode):
             # The real kernel, which calls c10d:: operators, in place of the shape function.
             with self:
                 return func.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
-        if FakeTensor not in types and self._is_mesh_arithmetic(args):
-            with _disable_current_modes():
-                result = func(*args, **kwargs)
+        if self._is_mesh_arithmetic(args):
+            result = self._run_for_real(func, args, kwargs)
             self._rank_tables.update((table, None) for table in _tensors(result))
             return result
+
         try:
             result = super().dispatch(func, types, args, kwargs)
         except _NEEDS_VALUES as error:
-            operation = error.func.name().replace("_local_scalar_dense", "item")
-            raise SimulatedValueError(operation.replace("aten::", "Tensor.")) from None
-        self._forget_results()
+            name = error.func.overloadpacket.__name__.replace("_local_scalar_dense", "item")
+            raise SimulatedValueError(f"Tensor.{name}") from None
+        if self._may_become_rank_table(func, args, result):
+            self._twins[result] = self._run_for_real(func, args, kwargs)
+        elif func._schema.is_mutable:
+            self._forget_values((args[:1], kwargs.get("out")))
+        # Module.to() swaps parameters, and torch refuses to swap one that has a weak reference.
+        self.fake_tensor_converter.tensor_memo.clear()
         return result
 
     def guard_read(self, read: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if tensor not in self._rank_tables and not _called_by_mesh():
+            if not self._is_mesh_arithmetic([tensor]):
                 raise SimulatedValueError(f"Tensor.{read.__name__}")
-            with _disable_current_modes():
-                return read(tensor, *args, **kwargs)
+            return self._run_for_real(read, (tensor, *args), kwargs)
 
         return guarded
 
@@ -121,7 +141,7 @@ class _Weightless(FakeTensorMode):
         def to_meta(tensor: Tensor) -> Tensor:
             if isinstance(tensor, FakeTensor) and tensor.constant is not None:
                 self.fake_tensor_converter.invalidate_constant_aliases(tensor.constant)
-            self._rank_tables.pop(tensor, None)
+            self._forget_values(tensor)
             meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             originals[id(meta)] = tensor
             return meta
@@ -135,11 +155,26 @@ class _Weightless(FakeTensorMode):
         tensors = _tensors(args)
         return (bool(tensors) and all(t in self._rank_tables for t in tensors)) or _called_by_mesh()
 
-    def _forget_results(self) -> None:
-        # Module.to() swaps parameters, and torch refuses to swap one that has a weak reference.
-        memo = self.fake_tensor_converter.tensor_memo
-        if memo:
-            memo.clear()
+    def _may_become_rank_table(self, func: Any, args: Any, result: Any) -> bool:
+        if not isinstance(result, Tensor) or result.dtype not in (torch.int32, torch.int64):
+            return False
+        if func.overloadpacket in (torch.ops.aten.arange, torch.ops.aten.lift_fresh):
+            return result.numel() <= _MAX_RANK_TABLE and result.device.type == "cpu"
+        return func.is_view and args[0] in self._twins
+
+    def _run_for_real(self, func: Any, args: Any, kwargs: Any) -> Any:
+        def twin(tensor: Tensor) -> Any:
+            if tensor not in self._twins:
+                raise SimulatedValueError("DeviceMesh")
+            return self._twins[tensor]
+
+        with _disable_current_modes():
+            return func(*tree_map_only(FakeTensor, twin, args), **kwargs)
+
+    def _forget_values(self, written: Any) -> None:
+        for tensor in _tensors(written):
+            self._rank_tables.pop(tensor, None)
+            self._twins.pop(tensor, None)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -169,8 +204,23 @@ def _end_collectives_at_meta() -> torch.library.Library:
 
 def _finished(returns: int, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     """An operator returns nothing, its work, or its first argument and its work."""
-    work = FakeWork().boxed()  # type: ignore[attr-defined]
+    work = FakeWork().boxed()
     return (None, work, (outputs, work))[returns]
+
+
+def _format(tensor: Tensor, spec: str) -> str:
+    return format(tensor.item(), spec) if spec else str(tensor)
+
+
+def _deepcopy(tensor: Tensor, _memo: object) -> Tensor:
+    copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+
+
+def _refuse_ddp(*args: object) -> None:
+    # It reads the other ranks' shapes and bucket order from tensors, in C++.
+    raise SimulatedValueError("DistributedDataParallel")
 
 
 def _chunk_shapes(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:

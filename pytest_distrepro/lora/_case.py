@@ -124,8 +124,8 @@ class LoraCase:
         depth = self._geometry.depth
         if depth > MAX_DEPTH:
             raise ValueError(f"depth must be at most {MAX_DEPTH}, not {depth}")
-        units = unit_names(depth)
-        for name in (*self.frozen, *(f"layers.{index}" for index in self._adapted_layers)):
+        units = set(unit_names(depth))
+        for name in (*self.frozen, *(f"layers.{index}" for index in self.adapter_layers or ())):
             if name not in units:
                 raise ConflictError(f"there is no {name} in a model of depth {depth}")
         if self.world_size is not None and self.world_size % self.replicas:
@@ -135,7 +135,7 @@ class LoraCase:
         if self.routing == "adapter" and not self.targets:
             raise ConflictError("routing='adapter' needs LoRA targets, to have one to skip")
 
-        trained = set() if self.targets else set(units)
+        trained = set() if self.targets else units
         if "unembed" in self.targets:
             trained.add(HEAD)
         if set(self.targets) - {"unembed"}:

@@ -38,14 +38,14 @@ def build_transformer(case: LoraCase, plan: Plan, *, sharded: bool) -> nn.Module
             if case.targets:
                 _check_targets_exist(model, case)
                 peft.inject_adapter_in_model(case.to_peft(), model)
-        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-        prepare(model, _units(model, case), plan, sharded=sharded)
-        if tied and not sharded:  # Leaving the meta device unties plain parameters.
-            output = model.get_output_embeddings()
-            getattr(output, "base_layer", output).weight = model.get_input_embeddings().weight
-        for module in model.modules():
-            if list(module.buffers(recurse=False)):  # Rotary frequencies and the like.
-                model._init_weights(module)
+        buffers = _initial_buffers(model)
+    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    prepare(model, _units(model, case), plan, sharded=sharded)
+    if tied and not sharded:  # Leaving the meta device unties plain parameters.
+        output = model.get_output_embeddings()
+        getattr(output, "base_layer", output).weight = model.get_input_embeddings().weight
+    for name, value in buffers.items():
+        model.get_buffer(name).copy_(value)
     fill_weights(model)
     assert isinstance(model, nn.Module)
     return model
@@ -61,6 +61,16 @@ def _settings(case: LoraCase) -> dict[str, Any]:
     if case.vocab is not None:  # They may lie beyond the smaller vocabulary.
         settings.update(pad_token_id=None, bos_token_id=None, eos_token_id=None)
     return settings
+
+
+def _initial_buffers(model: Any) -> dict[str, torch.Tensor]:
+    """Rotary frequencies and the like, which were not computed on the meta device."""
+    for module in model.modules():
+        if own := dict(module.named_buffers(recurse=False)):
+            for name, buffer in own.items():
+                setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+            model._init_weights(module)
+    return dict(model.named_buffers())
 
 
 def _check_targets_exist(model: nn.Module, case: LoraCase) -> None:
