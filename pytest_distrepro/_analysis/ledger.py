@@ -1,0 +1,192 @@
+"""Pairs each rank's records with their counterparts on the other ranks, as they arrive.
+
+Collectives pair by their number within a group, counted from 1. Transfers take no number: they
+pair in order within a channel, which is a group, a sender, a receiver and a tag.
+"""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .._model.records import TRANSFERS, Collective, Meeting
+from .._model.run import Run, Status
+
+
+def _indices() -> array[int]:
+    return array("l")
+
+
+@dataclass(slots=True)
+class Lane:
+    """One rank's collectives in one group, as indices into its records."""
+
+    first: int = 1
+    indices: array[int] = field(default_factory=_indices)
+
+    @property
+    def last(self) -> int:
+        return self.first + len(self.indices) - 1
+
+
+class Route(NamedTuple):
+    group: str
+    sender: int | None  # None: any source.
+    receiver: int
+    tag: int
+
+
+@dataclass(slots=True)
+class Channel:
+    sends: array[int] = field(default_factory=_indices)
+    receives: array[int] = field(default_factory=_indices)
+
+
+def route_of(rank: int, record: Collective) -> Route:
+    tag = 0 if record.device == "cuda" else record.tag or 0  # NCCL ignores tags.
+    if record.op == "send":
+        return Route(record.group, rank, -1 if record.peer is None else record.peer, tag)
+    return Route(record.group, record.peer, rank, tag)
+
+
+class Ledger:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.lanes: dict[str, dict[int, Lane]] = defaultdict(dict)
+        self.channels: dict[Route, Channel] = defaultdict(Channel)
+        self.meetings: dict[str, dict[int, Meeting]] = defaultdict(dict)
+        self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
+        self._records_read = [0] * len(run.ranks)
+        self._meetings_read = [0] * len(run.ranks)
+        for log in run.ranks:
+            for group, count in log.forgotten.items():
+                self.lanes[group][log.rank] = Lane(first=count + 1)
+        self.update()
+
+    def update(self) -> None:
+        """Take in what the run has gained since the last call."""
+        for log in self.run.ranks:
+            rank = log.rank
+            for index in range(self._records_read[rank], len(log.records)):
+                record = log.records[index]
+                if record.op in TRANSFERS:
+                    self._add_transfer(rank, index, record)
+                    continue
+                lanes = self.lanes[record.group]
+                if rank not in lanes:
+                    lanes[rank] = Lane()
+                lanes[rank].indices.append(index)
+            for meeting in log.meetings[self._meetings_read[rank] :]:
+                self.meetings[meeting.name][rank] = meeting
+            self._records_read[rank] = len(log.records)
+            self._meetings_read[rank] = len(log.meetings)
+        for route, waiting in self._any_source.items():
+            sources = self.run.ranks[route.receiver].sources
+            for index in filter(sources.__contains__, waiting):
+                insort(self.channels[route._replace(sender=sources[index])].receives, index)
+            waiting[:] = [index for index in waiting if index not in sources]
+
+    def _add_transfer(self, rank: int, index: int, record: Collective) -> None:
+        route = route_of(rank, record)
+        if record.op == "send":
+            self.channels[route].sends.append(index)
+        elif route.sender is None:
+            self._any_source[route].append(index)
+        else:
+            self.channels[route].receives.append(index)
+
+    def record(self, rank: int, index: int) -> Collective:
+        return self.run.ranks[rank].records[index]
+
+    def members(self, group: str) -> tuple[int, ...]:
+        return self.run.groups[group].ranks
+
+    def issued(self, group: str, rank: int) -> int:
+        lane = self.lanes[group].get(rank)
+        return lane.last if lane else 0
+
+    def joined_by_all(self, group: str) -> int:
+        """The number of the last collective that every member has issued."""
+        return min(self.issued(group, rank) for rank in self.members(group))
+
+    def number(self, rank: int, index: int) -> int:
+        lane = self.lanes[self.record(rank, index).group][rank]
+        return lane.first + bisect_left(lane.indices, index)
+
+    def slot(self, group: str, number: int) -> dict[int, int]:
+        """By rank, the index of each known record of a group's nth collective."""
+        return {
+            rank: lane.indices[number - lane.first]
+            for rank, lane in sorted(self.lanes[group].items())
+            if 0 <= number - lane.first < len(lane.indices)
+        }
+
+    def unanswered(self, route: Route) -> list[int]:
+        """The receives from any source that could still take a send on this route."""
+        return self._any_source.get(route._replace(sender=None), [])
+
+    def counterpart(self, rank: int, index: int) -> tuple[int, int] | None:
+        """The rank and index of a transfer's other half."""
+        record = self.record(rank, index)
+        route = route_of(rank, record)
+        if route.sender is None:
+            route = route._replace(sender=self.run.ranks[rank].sources.get(index))
+        if route.sender is None:
+            return None
+        channel = self.channels[route]
+        if record.op == "send":
+            peer, own, theirs = route.receiver, channel.sends, channel.receives
+        else:
+            peer, own, theirs = route.sender, channel.receives, channel.sends
+        position = bisect_left(own, index)
+        return (peer, theirs[position]) if position < len(theirs) else None
+
+    def absent(self, rank: int, index: int) -> frozenset[int]:
+        """The ranks that have yet to issue their part of a record. Empty once it is matched."""
+        record = self.record(rank, index)
+        members = self.members(record.group)
+        if record.op not in TRANSFERS:
+            number = self.number(rank, index)
+            return frozenset(peer for peer in members if self.issued(record.group, peer) < number)
+        route = route_of(rank, record)
+        if self.counterpart(rank, index) or (record.op == "send" and self.unanswered(route)):
+            return frozenset()
+        if record.peer is not None:
+            return frozenset({record.peer})
+        if record.op == "send" or index in self.run.ranks[rank].sources:
+            return frozenset()
+        channels = (self.channels.get(route._replace(sender=peer)) for peer in members)
+        if any(channel and len(channel.sends) > len(channel.receives) for channel in channels):
+            return frozenset()
+        return frozenset(members) - {rank}
+
+    def absent_from(self, meeting: Meeting) -> frozenset[int]:
+        arrived = self.meetings[meeting.name]
+        return frozenset(
+            rank
+            for rank in meeting.ranks
+            if rank not in arrived or arrived[rank].ranks != meeting.ranks
+        )
+
+    def unmatched(self) -> Iterator[tuple[int, int]]:
+        """The rank and index of the first unmatched record in each lane and channel."""
+        for group in self.lanes:
+            yield from self.slot(group, self._first_short(group)).items()
+        for route, channel in list(self.channels.items()):
+            paired = min(len(channel.sends), len(channel.receives))
+            if channel.receives[paired:]:
+                yield route.receiver, channel.receives[paired]
+            elif channel.sends[paired:] and route.sender is not None and not self.unanswered(route):
+                yield route.sender, channel.sends[paired]
+        for route, waiting in self._any_source.items():
+            if waiting and self.absent(route.receiver, waiting[0]):
+                yield route.receiver, waiting[0]
+
+    def _first_short(self, group: str) -> int:
+        logs = self.run.ranks
+        heard = (rank for rank in self.members(group) if logs[rank].status is not Status.UNHEARD)
+        return min(self.issued(group, rank) for rank in heard) + 1

@@ -1,0 +1,1 @@
+"""The subcommands of `distrepro`, one to a module."""

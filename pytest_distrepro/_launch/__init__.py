@@ -1,0 +1,1 @@
+"""Starting, watching and ending the ranks of a world. Needs no pytest."""

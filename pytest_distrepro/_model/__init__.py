@@ -1,0 +1,1 @@
+"""Records, findings and errors, and their file format. Needs neither torch nor pytest."""

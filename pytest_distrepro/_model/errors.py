@@ -1,0 +1,75 @@
+"""The exception that each kind of finding raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .findings import Finding
+
+
+class DistReproError(AssertionError):
+    """A fault in how the ranks worked together. `findings` has the root cause first."""
+
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def kind(self) -> str | None:
+        return self.findings[0].kind.value if self.findings else None
+
+    @property
+    def culprits(self) -> list[int]:
+        return list(self.findings[0].culprits) if self.findings else []
+
+
+class MismatchError(DistReproError):
+    """The ranks' records conflict."""
+
+
+class HangError(DistReproError):
+    """The ranks do not finish."""
+
+
+class DeadlockError(HangError):
+    """Proven: some rank waits for what no rank can still do."""
+
+
+class StallError(HangError):
+    """No rank made progress until the timeout."""
+
+
+class RankCrashError(DistReproError):
+    """A rank's process ended before its test did."""
+
+
+class ImbalanceError(DistReproError):
+    """An FSDP2 unit was all-gathered in a backward pass that skipped its reduce-scatter."""
+
+
+class HazardWarning(UserWarning):
+    """The test passed here, and can hang or corrupt data on NCCL."""
+
+
+class InputError(Exception):
+    """Bad usage or input. The message names the cause, and is shown without a traceback."""
+
+
+def error_class(finding: Finding) -> type[DistReproError]:
+    # Imported here because loading the plugin imports this module, and should stay cheap.
+    from .findings import DEADLOCKS, MISMATCHES, STALLS, Kind
+
+    classes = {
+        **dict.fromkeys(MISMATCHES, MismatchError),
+        **dict.fromkeys(DEADLOCKS, DeadlockError),
+        **dict.fromkeys(STALLS, StallError),
+        Kind.RANK_CRASH: RankCrashError,
+        Kind.UNIT_IMBALANCE: ImbalanceError,
+    }
+    return classes.get(finding.kind, DistReproError)
+
+
+def error_for(root_cause: Finding, *others: Finding) -> DistReproError:
+    findings = (root_cause, *others)
+    error = error_class(root_cause)("\n\nAlso: ".join(finding.message for finding in findings))
+    error.findings = findings
+    return error

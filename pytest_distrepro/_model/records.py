@@ -1,0 +1,101 @@
+"""What a rank did: its collectives and transfers, and the groups they ran on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+DEFAULT_GROUP = "default"
+TRANSFERS = frozenset({"send", "recv"})
+UNKNOWN_OP = "unknown"  # Known to have been issued, and nothing more. It conflicts with nothing.
+LETTERS = {
+    "all_gather": "A",
+    "reduce_scatter": "R",
+    "all_reduce": "L",
+    "all_to_all": "T",
+    "broadcast": "B",
+    "reduce": "D",
+    "gather": "G",
+    "scatter": "C",
+    "barrier": "|",
+    "monitored_barrier": "|",
+    "send": ">",
+    "recv": "<",
+}
+
+Phase = Literal["forward", "backward", "other"]
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str = ""
+    code: str = ""
+
+
+Stack = tuple[Frame, ...]  # Innermost last.
+
+
+class Splits(NamedTuple):
+    """Elements exchanged with each member of the group, in the group's order."""
+
+    sent: tuple[int, ...]
+    received: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """One collective or transfer, as one rank issued it. Ranks are always global ranks.
+
+    A record does not know its position, so a loop's million calls share one object. `None` means
+    that a field does not apply, or that the source of the record did not say.
+    """
+
+    op: str
+    group: str = DEFAULT_GROUP
+    numel_in: int | None = None
+    numel_out: int | None = None
+    dtype: str | None = None
+    unit: str | None = None
+    phase: Phase = "other"
+    stack: Stack = ()
+    reduce_op: str | None = None
+    root: int | None = None
+    peer: int | None = None  # None on a receive from any source.
+    tag: int | None = None
+    splits: Splits | None = None  # Only where the parts are given one by one.
+    device: str | None = None
+    asynchronous: bool = False
+    batched: bool = False  # Part of a `batch_isend_irecv`.
+    issuer: Literal["user", "ddp", "torch"] = "user"
+    thread: str | None = None  # None on the main thread.
+    handling: str | None = None  # The exception in flight, as in a `finally` block.
+    names_device: bool = False  # A barrier that was given `device_ids`.
+    model: int = 0  # Tells apart units of the same name in different FSDP2 models.
+    params: tuple[str, ...] = ()  # The tensors packed into the message, in order.
+    # On a unit's backward all-gather: whether a reduce-scatter should follow.
+    gradients: Literal["synced", "unsynced", "frozen"] | None = None
+    backward_pass: int = 0  # On a unit's backward collectives: how many passes came before.
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    name: str
+    ranks: tuple[int, ...]
+    label: str = ""  # What the user or a device mesh called it.
+    cpu_only: bool = False  # Asked for gloo by name, so it would not be NCCL on a cluster either.
+    has_device: bool = True  # Made with `device_id`, or would be on GPUs.
+
+    @property
+    def is_default(self) -> bool:
+        return self.name.partition("@")[0] == DEFAULT_GROUP
+
+
+@dataclass(frozen=True, slots=True)
+class Meeting:
+    """A call that is no collective, yet returns only once all of `ranks` make it under `name`."""
+
+    call: Literal["init_process_group", "new_group", "assert_same_on_all_ranks"]
+    name: str
+    ranks: tuple[int, ...]
+    stack: Stack = ()

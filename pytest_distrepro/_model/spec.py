@@ -1,0 +1,128 @@
+"""What world to start: the validated arguments of the `dist` marker, `dist_run` or a command."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError
+
+if TYPE_CHECKING:
+    from .faults import Fault
+    from .findings import Kind
+
+BACKENDS = ("auto", "gloo", "nccl", "fake")
+MOST_RANKS = 256  # Each is a process, and gloo connects every pair.
+MOST_SIMULATED_RANKS = 65536
+DEFAULT_TIMEOUT = 60.0
+RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
+
+
+@dataclass(frozen=True)
+class WorldSpec:
+    size: int
+    backend: str = "gloo"
+    timeout: float = DEFAULT_TIMEOUT
+    env: Mapping[str, str] = field(default_factory=dict)
+    init: bool = True
+    faults: tuple[Fault, ...] = ()
+    unchecked: frozenset[Kind] = frozenset()
+    seed: int = 0  # Of each rank's random generators, and of the jitter.
+    jitter: float = 0  # The longest injected delay around a collective, in milliseconds.
+
+
+def checked_size(value: object, name: str, backend: str = "gloo") -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
+    if value > MOST_SIMULATED_RANKS or (value > MOST_RANKS and backend != "fake"):
+        raise InputError(
+            f"{name}={value} is over the limit of {MOST_RANKS} real ranks"
+            f' ({MOST_SIMULATED_RANKS} with backend="fake")'
+        )
+    return value
+
+
+def checked_backend(value: object, name: str, choices: tuple[str, ...] = BACKENDS) -> str:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return str(value)
+
+
+def checked_amount(value: object, name: str, unit: str, *, allow_zero: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise InputError(f"{name} must be a number of {unit}, not {value!r}")
+    if not 0 <= value < math.inf or not (value or allow_zero):
+        least = "0 or more" if allow_zero else "more than 0"
+        raise InputError(f"{name} must be {least} {unit}, and finite, not {value!r}")
+    return float(value)
+
+
+def checked_spec(
+    size: object,
+    backend: object,
+    timeout: object,
+    seed: object,
+    jitter: object = 0,
+    env: object = None,
+    init: object = True,
+    faults: object = (),
+    checks: object = None,
+) -> WorldSpec:
+    """A spec from arguments as users give them, or an `InputError` that names the bad one."""
+    backend = checked_backend(backend, "backend")
+    size = checked_size(size, "ranks", backend)
+    if not isinstance(init, bool):
+        raise InputError(f"init must be True or False, not {init!r}")
+    if backend == "fake" and not init:
+        raise InputError('init=False cannot be simulated: backend="fake" makes the group itself')
+    if isinstance(seed, bool) or not isinstance(seed, int):
+        raise InputError(f"seed must be a whole number, not {seed!r}")
+    return WorldSpec(
+        size=size,
+        backend=backend,
+        timeout=checked_amount(timeout, "timeout", "seconds"),
+        env=_checked_env({} if env is None else env),
+        init=init,
+        faults=_checked_faults(faults, size),
+        unchecked=_unchecked_kinds({} if checks is None else checks),
+        seed=seed,
+        jitter=checked_amount(jitter, "jitter", "milliseconds", allow_zero=True),
+    )
+
+
+def _checked_env(env: Any) -> dict[str, str]:
+    if not isinstance(env, Mapping):
+        raise InputError(f"env must be a dict of variables, not {env!r}")
+    for name, value in env.items():
+        named = isinstance(name, str) and name and "=" not in name
+        if not named or not isinstance(value, str | int | os.PathLike) or "\0" in f"{name}{value}":
+            raise InputError(f"env cannot set {name!r} to {value!r}: use a name and a string")
+        if name in RANK_VARIABLES or name in ("MASTER_ADDR", "MASTER_PORT"):
+            raise InputError(f"env cannot set {name}: it is set for each rank, as torchrun does")
+    return {name: str(value) for name, value in env.items()}
+
+
+def _checked_faults(given: Any, size: int) -> tuple[Fault, ...]:
+    from .faults import Fault
+
+    faults = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for fault in faults:
+        if not isinstance(fault, Fault):
+            raise InputError(f"faults must come from pytest_distrepro.faults, unlike {fault!r}")
+        if max(fault.ranks or (0,)) >= size:
+            raise InputError(f"{fault!r} names a rank outside this world of {size}")
+    return faults
+
+
+def _unchecked_kinds(checks: Any) -> frozenset[Kind]:
+    from .findings import OPTIONAL, Kind
+
+    if not isinstance(checks, Mapping) or not all(isinstance(on, bool) for on in checks.values()):
+        raise InputError(f'checks must look like {{"nccl_hazard": False}}, not {checks!r}')
+    for kind in checks:
+        if kind not in OPTIONAL:
+            raise InputError(f"checks can switch {', '.join(sorted(OPTIONAL))}; not {kind!r}")
+    return frozenset(Kind(kind) for kind, on in checks.items() if not on)

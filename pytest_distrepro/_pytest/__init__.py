@@ -1,0 +1,1 @@
+"""The pytest side: in the controller, and in the ranks."""

@@ -1,0 +1,1 @@
+"""From the files that a dead job left behind to records."""

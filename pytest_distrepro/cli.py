@@ -1,0 +1,43 @@
+"""The `distrepro` command. Each subcommand is a module of `_commands`, imported when it is used."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ._model.errors import InputError
+
+_COMMANDS = {
+    "run": "Run an unchanged torchrun script under the recorder, and diagnose it.",
+    "search": "Search or sweep LoRA configurations, and write reproducers.",
+    "explain": "Diagnose watchdog logs, flight-recorder dumps or kept artifacts.",
+    "identify": "Say which LoRA configuration and unit sends a message.",
+    "replay": "Write a torch-only script that reissues a recorded schedule.",
+    "compare": "Show the outcomes and environments of two reports side by side.",
+    "env": "Show what a rank really loads.",
+}
+_STATUSES = "Exit status: 0 nothing wrong, 1 a fault was found or nothing matched, 2 bad input."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """A command's module has `add_arguments(parser)` and `run(arguments) -> exit status`."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="distrepro", epilog=_STATUSES)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES)
+        if name in argv[:1]:
+            module = import_module(f"._commands.{name}", __package__)
+            subparser.add_argument("--json", action="store_true", help="print the result as JSON")
+            module.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = module.run(arguments)
+    except (InputError, OSError) as error:
+        print(f"distrepro {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
