@@ -109,6 +109,11 @@ class _Weightless(FakeTensorMode):
             # The real kernel, which calls c10d:: operators, in place of the shape function.
             with self:
                 return func.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs)
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            # The CPU multiplies experts in any dtype, but the shape function knows only this one.
+            with self:
+                left, right, *rest = args
+                return func(left.bfloat16(), right.bfloat16(), *rest, **kwargs).to(left.dtype)
         if self._is_mesh_arithmetic(args):
             result = self._run_for_real(func, args, kwargs)
             self._rank_tables.update((table, None) for table in _tensors(result))
@@ -152,8 +157,9 @@ class _Weightless(FakeTensorMode):
         return tree_map_only(Tensor, lambda meta: originals[id(meta)], result)
 
     def _is_mesh_arithmetic(self, args: Any) -> bool:
-        tensors = _tensors(args)
-        return (bool(tensors) and all(t in self._rank_tables for t in tensors)) or _called_by_mesh()
+        if args and type(args[0]) is Tensor and all(t in self._rank_tables for t in _tensors(args)):
+            return True
+        return _called_by_mesh()
 
     def _may_become_rank_table(self, func: Any, args: Any, result: Any) -> bool:
         if not isinstance(result, Tensor) or result.dtype not in (torch.int32, torch.int64):

@@ -18,6 +18,7 @@ class Geometry:
     head_dim: int
     mlp_dim: int
     vocab: int
+    # As far as the file says: some model types tie them by default.
     tied_embeddings: bool = False
 
     def shape(self, matrix: str) -> tuple[int, int]:

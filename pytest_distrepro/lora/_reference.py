@@ -235,6 +235,8 @@ def fill_weights(model: nn.Module) -> None:
     A matrix is the sine of an outer product of random vectors: it has full rank, and a rank can
     compute its own rows alone. Unlike in real LoRA, B is not zero, so A gets a gradient at once.
     """
+    if dist.is_initialized() and dist.get_backend() == "fake":
+        return  # A simulated world holds no values.
     for name, parameter in model.named_parameters():
         local = local_part(parameter)
         if parameter.ndim == 1:
