@@ -1,0 +1,364 @@
+"""Diagnoses what a dead job left behind, and says how far that evidence goes.
+
+The rules of `diagnosis` assume that a rank's records are complete. A log or a dump may lack a
+rank, a group's members or a transfer's peer, so each verdict is weighed here against those gaps.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from .._model.findings import MISMATCHES, Finding, Kind, Section, Site
+from .._model.records import TRANSFERS, UNKNOWN_OP, Collective
+from .._model.run import RankLog, Run, Status
+from .._model.text import group_text, ranks_do, ranks_text, record_text, sentence
+from .blame import minority
+from .diagnosis import Diagnosis, diagnose
+from .ledger import Ledger
+
+COLLECT_DUMPS = (
+    "rerun with TORCH_FR_BUFFER_SIZE=2000 (TORCH_NCCL_TRACE_BUFFER_SIZE on older torch),"
+    " TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_FR_DUMP_TEMP_FILE=/shared/folder/rank_"
+    " (TORCH_NCCL_DEBUG_INFO_TEMP_FILE), then explain that folder"
+)
+_COLLECT = {
+    "log": f"To settle it, explain the whole log of every node together, or {COLLECT_DUMPS}."
+    " NCCL_DEBUG=INFO adds the number of ranks and the network plugin to the log.",
+    "dump": "To settle it, explain every rank's dump of one moment together, with the job's log."
+    " A larger TORCH_FR_BUFFER_SIZE keeps more, and `distrepro run` records everything.",
+}
+
+
+@dataclass
+class Evidence(Run):
+    """A run read from logs or dumps, with what they leave open."""
+
+    source: Literal["log", "dump"] = "log"
+    sizes: dict[str, int] = field(default_factory=dict)  # Of the groups whose size is certain.
+    whole: set[int] = field(default_factory=set)  # Ranks whose records go back to the start.
+    anonymous: bool = False  # Nothing says which rank spoke, so the numbers are placeholders.
+    doubts: list[str] = field(default_factory=list)  # Any of these makes a verdict a suspicion.
+    notes: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def knows(self, rank: int, group: str) -> bool:
+        """Whether the evidence says how far a rank had come in a group."""
+        return rank in self.whole or group in self.ranks[rank].forgotten
+
+
+class Stuck(NamedTuple):
+    record: Collective
+    group_size: int | None
+    ranks: tuple[int, ...]
+
+
+def stuck_ops(run: Run) -> list[Stuck]:
+    """What the ranks were waiting in, the commonest first."""
+    waiting: dict[Collective, list[int]] = {}
+    for log in run.ranks:
+        for index in _waits(log):
+            if log.records[index].op != UNKNOWN_OP:
+                waiting.setdefault(log.records[index], []).append(log.rank)
+    sizes = {name: len(group.ranks) for name, group in run.groups.items()}
+    sizes = run.sizes if isinstance(run, Evidence) else sizes
+    stuck = [Stuck(op, sizes.get(op.group), tuple(ranks)) for op, ranks in waiting.items()]
+    return sorted(stuck, key=lambda each: -len(each.ranks))
+
+
+def environment(run: Run) -> dict[str, str]:
+    return run.environment if isinstance(run, Evidence) else run.ranks[0].environment
+
+
+def explain(run: Run) -> list[Finding]:
+    """The findings for any run that was read. A kept artifact gives those of its live run."""
+    if not isinstance(run, Evidence):
+        return diagnose(run)
+    diagnosis = Diagnosis(_without_peerless_waits(run))
+    ledger = diagnosis.ledger
+    found = [] if run.anonymous else diagnosis.findings()
+    if found and found[0].kind is Kind.TRANSPORT_STALL and (cycle := _queued_cycle(run)):
+        found = [cycle]
+    elif found:
+        found[0] = _weighed(run, ledger, found[0])
+    elif any(map(_waits, run.ranks)):
+        found = [_transfers_only(run, ledger) or _undecided(run, ledger)]
+    if not found:
+        return []
+    first = _doubted(found[0], *run.doubts)
+    if not first.proven:
+        verdict = "" if first.kind is Kind.STALL else "suspected: "
+        advice = f"{first.advice} {_COLLECT[run.source]}".strip()
+        first = replace(first, headline=verdict + first.headline, advice=advice)
+    return [replace(first, notes=(*first.notes, *run.notes)), *found[1:]]
+
+
+def _waits(log: RankLog) -> list[int]:
+    return [index for thread in log.threads for index in thread.records]
+
+
+def _is_peerless(record: Collective) -> bool:
+    return record.op in TRANSFERS and record.peer is None
+
+
+def _without_peerless_waits(run: Evidence) -> Evidence:
+    """A transfer whose peer is unknown would pass for one that every peer has joined."""
+
+    def cleared(log: RankLog) -> RankLog:
+        kept = tuple(index for index in _waits(log) if not _is_peerless(log.records[index]))
+        return replace(log, threads=(replace(log.threads[0], records=kept),) if kept else ())
+
+    return replace(run, ranks=list(map(cleared, run.ranks)))
+
+
+def _doubted(finding: Finding, *reasons: str) -> Finding:
+    return replace(finding, notes=(*finding.notes, *reasons), proven=finding.proven and not reasons)
+
+
+def _queued_cycle(run: Evidence) -> Finding | None:
+    """NCCL's host runs ahead, so a rank seems to have joined calls that its GPU never reached."""
+    if run.backend == "gloo" or run.source == "log":
+        return None
+    waited = {log.records[index].group for log in run.ranks for index in _waits(log)}
+    if len(waited) < 2 and not any(each.record.op in TRANSFERS for each in stuck_ops(run)):
+        return None
+    reached = [
+        replace(log, records=log.records[: max(_waits(log)) + 1]) if _waits(log) else log
+        for log in run.ranks
+    ]
+    found = diagnose(_without_peerless_waits(replace(run, ranks=reached)))
+    if not found or not found[0].cycle:
+        return None
+    return _doubted(
+        found[0],
+        "The missing calls were enqueued, but behind these. That blocks them unless they run on"
+        " a stream of their own, which a dump does not say.",
+    )
+
+
+def _weighed(run: Evidence, ledger: Ledger, finding: Finding) -> Finding:
+    calls = [
+        (site.rank, site.record) for site in finding.sections[0].sites if site.record is not None
+    ]
+    places = Counter(
+        (ledger.record(*call).group, ledger.number(*call))
+        for call in calls
+        if ledger.record(*call).op not in TRANSFERS
+    )
+    if finding.kind is Kind.MISSING_RANK:
+        shown = {site.rank for site in finding.sections[0].sites}
+        joined = {group: ledger.joined_by_all(group) for group, _ in places}
+        group, number = max(
+            places,
+            key=lambda at: (at[1] > joined[at[0]], set(ledger.members(at[0])) == shown, places[at]),
+        )
+        return _missing(run, ledger, _reworded(run, ledger, finding, group), group, number)
+    if finding.kind is Kind.TRANSPORT_STALL and places:
+        group = places.most_common(1)[0][0][0]
+        number = min(number for name, number in places if name == group)
+        return _unfinished(run, ledger, _reworded(run, ledger, finding, group), group, number)
+    finding = _reworded(run, ledger, finding, None)
+    if finding.kind is Kind.COLLECTIVE_MISMATCH:
+        group, number = next(iter(places))
+        unseen = set(ledger.members(group)) - {rank for rank, _ in calls}
+        notes = [f"No record of #{number} was found for {ranks_text(unseen)}."] if unseen else []
+        return replace(finding, notes=(*finding.notes, *notes))
+    if finding.kind is Kind.RANK_ERROR:
+        return finding
+    doubts = []
+    involved = {site.rank for site in finding.sites}
+    if unheard := [rank for rank in involved if run.ranks[rank].status is Status.UNHEARD]:
+        doubts.append(_silence(run, unheard))
+    if any(ledger.record(*call).op in TRANSFERS for call in calls) and involved - run.whole:
+        doubts.append("The dumps' early entries are gone, so only unfinished transfers are paired.")
+    elif run.source == "log" and finding.kind not in MISMATCHES:
+        doubts.append("A log shows a rank's state only in the groups where it timed out.")
+    return _doubted(finding, *doubts)
+
+
+def _silence(run: Evidence, ranks: Iterable[int]) -> str:
+    lost = "lines may be lost or in another file" if run.source == "log" else "records are lacking"
+    return (
+        f"Nothing shows how far {ranks_text(ranks)} got. A rank that died or is stuck elsewhere"
+        f" looks like this, but so does one whose {lost}."
+    )
+
+
+def _missing(run: Evidence, ledger: Ledger, finding: Finding, group: str, number: int) -> Finding:
+    members = ledger.members(group)
+    joined = {r: ledger.issued(group, r) >= number for r in members if run.knows(r, group)}
+    silent = [rank for rank in members if rank not in joined]
+    behind = tuple(rank for rank in joined if not joined[rank])
+    waiting = ranks_do(set(joined) - set(behind), "waits")
+    if behind:
+        notes = [_silence(run, silent)] if silent else []
+        if run.source == "dump" and run.backend == "gloo":
+            notes.append("gloo's dumps leave out send and recv: an absent rank may be in one.")
+        if silent:
+            finding = replace(
+                finding,
+                headline=f"{waiting} in a collective that {ranks_do(behind, 'never joins')}",
+                culprits=minority(joined),
+                advice="Make the call on every rank, or on none.",
+            )
+        return replace(finding, notes=(*finding.notes, *notes), proven=True)
+    if len(silent) > len(joined):
+        return _undecided(run, ledger)
+    finding = replace(
+        finding,
+        headline=f"{waiting} in a collective, with no sign that {ranks_text(silent)} joined it",
+        culprits=tuple(silent),
+        advice=f"Look at the last output of {ranks_text(silent)}, and for an out-of-memory kill.",
+    )
+    return _doubted(finding, _silence(run, silent))
+
+
+def _unfinished(
+    run: Evidence, ledger: Ledger, finding: Finding, group: str, number: int
+) -> Finding:
+    members, size = ledger.members(group), run.sizes.get(group)
+    slot = ledger.slot(group, number)
+    inside = [rank for rank, index in slot.items() if index in _waits(run.ranks[rank])]
+    described = {
+        rank: record
+        for rank, index in slot.items()
+        if (record := ledger.record(rank, index)).op != UNKNOWN_OP
+    }
+    ops = {record.op for record in described.values()}
+    if len(members) < (size or 2):
+        return _strangers(run, ledger, finding, group)
+    if not ops:
+        return _undecided(run, ledger)
+    unseen = [rank for rank in members if rank not in described]
+    past = [rank for rank in unseen if rank not in slot]
+    if past and any(ledger.issued(group, rank) > number for rank in past):
+        finding = replace(
+            finding,
+            kind=Kind.MISSING_RANK,
+            headline=f"{ranks_do(inside, 'is', 'are')} still in collective #{number},"
+            f" while {ranks_text(past)} went on",
+            culprits=minority({rank: rank in inside for rank in members}),
+            advice="Check that all ranks make the same calls with the same sizes; then the link.",
+        )
+    else:
+        finding = replace(finding, headline=finding.headline.replace(UNKNOWN_OP, min(ops)))
+    doubts = []
+    if unseen:
+        doubts.append(f"Nothing shows what {ranks_text(unseen)} called as #{number}.")
+    if size is None:
+        doubts.append(
+            "Nothing says how many ranks the group has, so one that left no trace may be missing."
+            " If it is the whole job, give its size with --ranks."
+        )
+    if "all_to_all" in ops:
+        doubts.append("The split sizes were not recorded, and may differ.")
+    notes = []
+    if number == 1 and run.backend == "nccl":
+        notes.append("A group's first op also sets up NCCL: pass device_id to init_process_group.")
+    if run.source == "log":
+        notes.append("The log has each call's op and size, and not its dtype or root.")
+    else:
+        notes.append("This holds if the job had hung: a running one also has calls in flight.")
+    return _doubted(replace(finding, notes=(*finding.notes, *notes)), *doubts)
+
+
+def _strangers(run: Evidence, ledger: Ledger, finding: Finding, group: str) -> Finding:
+    """Some of a group's members left no trace in it, and nothing says which ranks they are."""
+    members = ledger.members(group)
+    others = [log.rank for log in run.ranks if log.rank not in members]
+    if run.source == "log" or not others:
+        return _undecided(run, ledger)
+    idle = [rank for rank in others if not _waits(run.ranks[rank])]
+    lacking = run.sizes.get(group, 0) - len(members)
+    finding = replace(
+        finding,
+        kind=Kind.MISSING_RANK,
+        headline=f"{ranks_do(members, 'waits')} in a group whose other members never used it",
+        culprits=tuple(idle) if len(idle) == lacking else (),
+        advice="Make the call on every member of the group, or on none.",
+    )
+    candidates = sentence(f"{ranks_do(idle, 'is', 'are')} in no collective") if idle else ""
+    return _doubted(finding, f"The dumps do not list the group's members. {candidates}".strip())
+
+
+def _transfers_only(run: Evidence, ledger: Ledger) -> Finding | None:
+    if run.anonymous or len(run.ranks) < 2 or not all(map(_waits, run.ranks)):
+        return None
+    return Finding(
+        Kind.P2P_DEADLOCK,
+        f"{ranks_do(range(len(run.ranks)), 'waits')} in transfers",
+        sections=(Section("", tuple(_sites(run, ledger))),),
+        notes=("A log does not name a transfer's peer, so a network fault looks the same.",),
+        advice="Order each pair so that one sends as the other receives.",
+        proven=False,
+    )
+
+
+def _undecided(run: Evidence, ledger: Ledger) -> Finding:
+    sites = tuple(_sites(run, ledger))
+    stuck = next(iter(stuck_ops(run)), None)
+    what = _call_text(stuck.record) if stuck else "a collective"
+    if stuck and stuck.group_size:
+        what += f" in a group of {stuck.group_size}"
+    heard = "The input does not say which rank reports it"
+    if not run.anonymous:
+        heard = f"Only {ranks_do((site.rank for site in sites), 'is', 'are')} seen waiting"
+    return Finding(
+        Kind.STALL,
+        f"too little evidence for a verdict: {what} is stuck",
+        sections=() if run.anonymous else (Section("", sites),),
+        notes=(f"{heard}. The other ranks may be absent, in another call, or in the same one.",),
+        proven=False,
+    )
+
+
+def _call_text(record: Collective) -> str:
+    if record.op == UNKNOWN_OP:
+        return "a collective of unknown kind"
+    if _is_peerless(record) and record.batched:
+        return "a batch of coalesced calls"
+    return record_text(record, with_peer=record.peer is not None)
+
+
+def _wait_site(run: Evidence, ledger: Ledger, rank: int, index: int) -> Site:
+    record = ledger.record(rank, index)
+    number = "" if record.op in TRANSFERS else f" #{ledger.number(rank, index)}"
+    where = f"{number} in {group_text(run.groups[record.group])}"
+    return Site(rank, _call_text(record) + where, record.stack, index)
+
+
+def _sites(run: Evidence, ledger: Ledger) -> Iterator[Site]:
+    for log in run.ranks:
+        for index in _waits(log):
+            yield _wait_site(run, ledger, log.rank, index)
+
+
+def _reworded(run: Evidence, ledger: Ledger, finding: Finding, group: str | None) -> Finding:
+    """No one saw these ranks' threads, so a site says only what their records show."""
+
+    def reworded(site: Site) -> Site:
+        log = run.ranks[site.rank]
+        if site.record is not None:
+            record = log.records[site.record]
+            if record.op == UNKNOWN_OP:
+                return site._replace(action=site.action.replace(UNKNOWN_OP, _call_text(record), 1))
+            if record.group == group and site.record in _waits(log) and record.op not in TRANSFERS:
+                number = ledger.number(site.rank, site.record)
+                if f"#{number}" not in finding.sections[0].title.split():
+                    return site._replace(action=f"{site.action}, as #{number}")
+            return site
+        if log.status is Status.UNHEARD or log.failure:
+            return site
+        if waits := _waits(log):
+            return _wait_site(run, ledger, site.rank, waits[0])
+        if group is None:
+            return site._replace(action="nothing unfinished is recorded")
+        if not run.knows(site.rank, group):
+            return Site(site.rank, "its state in this group is unknown")
+        issued = ledger.issued(group, site.rank)
+        return site._replace(action=f"issued nothing after #{issued}" if issued else "issued none")
+
+    sections = (Section(each.title, tuple(map(reworded, each.sites))) for each in finding.sections)
+    return replace(finding, sections=tuple(sections))

@@ -1,0 +1,112 @@
+"""What logs and dumps share: torch's names for ops, and a rank's records with gaps in them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+
+from .._model.errors import InputError
+from .._model.records import UNKNOWN_OP, Collective, Frame, Splits, Stack
+from .._model.run import RankLog, Role, Status, ThreadState
+
+MOST_RANKS = 1 << 17
+# Neither source has an all-to-all's splits. Without this mark they would be taken to be even.
+UNRECORDED_SPLITS = Splits((), ())
+_LONGEST_GAP = 1000
+# By a part of torch's name, less its underscores. The first that fits counts.
+_OPS = {
+    "barrier": "barrier",
+    "allgather": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "alltoall": "all_to_all",
+    **{op: op for op in ("broadcast", "reduce", "gather", "scatter", "send", "recv")},
+}
+_NOT_THE_USERS = re.compile(
+    r"/torch/|/lib/python3[.\d]*/(?!site-|dist-)|^<frozen|^\?\?|\.(cpp|c|h)$"
+)
+
+
+@lru_cache(256)
+def plain_op(name: str) -> str:
+    """'reduce_scatter' for '_REDUCE_SCATTER_BASE' or 'nccl:reduce_scatter_tensor_coalesced'."""
+    letters = name.lower().replace("_", "")
+    return next((op for part, op in _OPS.items() if part in letters), UNKNOWN_OP)
+
+
+def call(
+    op: str, group: str, sizes: tuple[int | None, int | None], dtype: str | None, stack: Stack
+) -> Collective:
+    numel_in, numel_out = (None, None) if op in ("barrier", UNKNOWN_OP) else sizes
+    return Collective(
+        op,
+        group,
+        None if op == "recv" else numel_in,
+        None if op == "send" else numel_out,
+        None if op == "barrier" else dtype,
+        stack=stack,
+        splits=UNRECORDED_SPLITS if op == "all_to_all" else None,
+    )
+
+
+def users_stack(innermost_first: Iterable[Frame]) -> Stack:
+    return tuple(frame for frame in innermost_first if not _NOT_THE_USERS.search(frame.file))[::-1]
+
+
+def implied_size(records: Iterable[Collective]) -> int | None:
+    """The size of a group, from how much its all-gathers grow and its reduce-scatters shrink."""
+    sizes: Counter[int] = Counter()
+    for record in records:
+        part, whole = record.numel_in, record.numel_out
+        if record.op == "reduce_scatter":
+            part, whole = whole, part
+        if record.op in ("all_gather", "reduce_scatter") and part and whole and not whole % part:
+            sizes[whole // part] += 1
+    return next((size for size, _ in sizes.most_common(1) if 1 < size <= MOST_RANKS), None)
+
+
+def world_size(needed: int, given: int | None) -> int:
+    if needed > MOST_RANKS:
+        raise InputError(f"the input names rank {needed - 1}, over the limit of {MOST_RANKS} ranks")
+    if given is not None and given < needed:
+        raise InputError(f"--ranks is {given}, but the input shows at least {needed} ranks")
+    return given or needed
+
+
+class History:
+    """Builds a rank's log from numbered calls. Numbers that were skipped become unknown ops."""
+
+    def __init__(self, rank: int) -> None:
+        self.log = RankLog(rank, Status.RUNNING)
+        self.last: dict[str, int] = {}
+
+    def add(self, record: Collective, number: int) -> int | None:
+        """The record's index; or None where its number does not follow on from the last."""
+        group, records = record.group, self.log.records
+        if group not in self.last:
+            self.reach(group, number - 1)
+        gap = number - self.last[group] - 1
+        if not 0 <= gap <= _LONGEST_GAP:
+            return None
+        if gap:
+            records += [Collective(UNKNOWN_OP, group)] * gap
+        self.last[group] = number
+        records.append(record)
+        return len(records) - 1
+
+    def add_transfer(self, record: Collective) -> int:
+        self.log.records.append(record)
+        return len(self.log.records) - 1
+
+    def reach(self, group: str, number: int) -> None:
+        """Note that the rank has issued this many collectives."""
+        if group not in self.last:
+            self.log.forgotten[group] = self.last[group] = number
+        elif number > self.last[group]:
+            self.add(Collective(UNKNOWN_OP, group), min(number, self.last[group] + _LONGEST_GAP))
+
+    def wait_in(self, indices: Iterable[int | None]) -> None:
+        if records := tuple(index for index in indices if index is not None):
+            self.log.threads = (ThreadState("MainThread", Role.WAITING, records=records),)
