@@ -27,7 +27,7 @@ COLLECT_DUMPS = (
 _COLLECT = {
     "log": f"To settle it, explain the whole log of every node together, or {COLLECT_DUMPS}."
     " NCCL_DEBUG=INFO adds the number of ranks and the network plugin to the log.",
-    "dump": "To settle it, explain every rank's dump of one moment together, with the job's log."
+    "dump": "To settle it, explain every rank's dump of one moment together."
     " A larger TORCH_FR_BUFFER_SIZE keeps more, and `distrepro run` records everything.",
 }
 

@@ -26,17 +26,17 @@ class Dumps:
 
     def __init__(self) -> None:
         self._series: dict[str, dict[int | None, Dump | InputError]] = {}
-        self._strangers: list[InputError] = []
+        self._strangers: list[str] = []
 
     def add(self, source: Source, loader: DumpLoader) -> None:
+        if not source.mentions_dump_keys:
+            self._strangers.append(source.name)
+            return
         series, rank = _series_and_rank(source.name)
         dump: Dump | InputError
         try:
             dump = loader.load(source)
         except InputError as error:
-            if not source.mentions_dump_keys:
-                self._strangers.append(error)
-                return
             dump = error
         dumps = self._series.setdefault(series, {})
         # Of a rank's pickle and its JSON, only the pickle has stacks.
@@ -45,7 +45,9 @@ class Dumps:
 
     def damage(self) -> str:
         """Why a file that looked like a dump was passed over, if one was."""
-        return str(self._strangers[0]) if self._strangers else ""
+        return "".join(
+            f"{name} is a pickle, but no flight-recorder dump" for name in self._strangers[:1]
+        )
 
     def runs(self, given_size: int | None) -> Iterator[tuple[str, Evidence]]:
         jobs: list[tuple[list[str], dict[int | None, Dump | InputError]]] = []

@@ -25,6 +25,8 @@ _MOST_LOG_BYTES = 1 << 36
 _MOST_FILES = 1 << 19
 _JSON = rb"(?:\xef\xbb\xbf)?\s*\{\s*"
 _ARTIFACT = re.compile(_JSON + rb'"format"\s*:\s*"pytest-distrepro run')
+_ARTIFACT_START = b'{"format":"%s"' % artifact.FORMAT.encode()  # Even that may be cut short.
+_WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".distcp", ".safetensors", ".npy")
 _DUMP_KEYS = rb"comm_lib_version|nccl_version|nccl_comm_state|pg_config|pg_status|entries"
 _JSON_DUMP = re.compile(_JSON + rb'(?:"version"\s*:\s*"[\d.]+"\s*,\s*)?"(?:%s)"' % _DUMP_KEYS)
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
@@ -92,12 +94,12 @@ def _files(name: str) -> Iterator[str]:
         kept = Path(folder, artifact.FILE_NAME)
         if kept.is_file():
             with opened(str(kept)) as source:
-                if source.is_artifact or len(source.head) < _HEAD // 64:
+                if source.is_artifact or _ARTIFACT_START.startswith(source.head):
                     files, folders[:] = [artifact.FILE_NAME], []
                 else:
                     files.remove(artifact.FILE_NAME)
         paths = (Path(folder, file) for file in sorted(files) if not file.startswith("."))
-        yield from (str(path) for path in paths if path.is_file())
+        yield from (str(path) for path in paths if path.is_file() and path.suffix not in _WEIGHTS)
 
 
 @contextmanager

@@ -153,7 +153,7 @@ def _circles(reports: list[Report], run: Evidence) -> Iterator[_Circle]:
     }
     for report in own:
         if report.group is None:
-            names = stuck_at.get(report.stuck) or hung or by_name.keys()
+            names = stuck_at.get(report.stuck) or hung or set(offsets)
             if report.rank is not None:
                 offset = report.rank - (report.local or 0)
                 names = {n for n in names if offset in offsets[n] or len(offsets[n]) != 1}

@@ -42,7 +42,7 @@ def _loose(pattern: str) -> str:
     return re.sub(r"%(\w+)%", r"(?P<\1>-?(?:\\s*+\\d){1,20})\\s*+", pattern)
 
 
-_PREFIX = r"(?:[^\n=]{0,80}?)"  # A launcher's, on the next line of a message.
+_PREFIX = r"(?:(?!SeqNum)[^\n]){0,80}?"  # A launcher's, on the next line of a message.
 _RANKS = r"[\d,\s]+"
 _PATTERNS = {
     "work": rf"`WorkNCCL(SeqNum=`%seq%`,`{_PREFIX}`OpType=`(?P<op>[A-Z_\s]{{3,80}})[,)]\s*+"
