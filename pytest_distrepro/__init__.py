@@ -1,0 +1,51 @@
+"""Run pytest tests on many torch ranks, and name the rank and the line behind a hang.
+
+PYTEST_DONT_REWRITE: rank processes import this package before they start pytest.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ._model.errors import (
+    DeadlockError,
+    DistReproError,
+    HangError,
+    HazardWarning,
+    ImbalanceError,
+    MismatchError,
+    RankCrashError,
+    StallError,
+)
+
+if TYPE_CHECKING:
+    from ._analysis.trace import Trace
+    from ._model.records import Collective
+    from ._rank.world import World
+
+__all__ = [
+    "Collective",
+    "DeadlockError",
+    "DistReproError",
+    "HangError",
+    "HazardWarning",
+    "ImbalanceError",
+    "MismatchError",
+    "RankCrashError",
+    "StallError",
+    "Trace",
+    "World",
+]
+
+# Every pytest run imports this package, so what only some need waits until it is asked for.
+_LAZY = {"Collective": "._model.records", "Trace": "._analysis.trace", "World": "._rank.world"}
+
+for _name in set(__all__) - set(_LAZY):
+    globals()[_name].__module__ = __name__  # Reports then show the name that users import.
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name], __name__), name)

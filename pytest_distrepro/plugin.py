@@ -1,0 +1,33 @@
+"""The pytest entry point. It loads on every pytest run, so it imports next to nothing."""
+
+from __future__ import annotations
+
+import pytest
+
+from ._pytest import options
+from ._pytest.fixtures import _dist_ranks, collectives, dist_run, dist_world
+from ._pytest.marker import parametrize_sizes
+
+__all__ = ["_dist_ranks", "collectives", "dist_run", "dist_world"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "dist(ranks, min_ranks, backend, timeout, env, init, faults, checks, seed, jitter):"
+        " run the test on several torch ranks, and check that their collectives agree.",
+    )
+    config.stash[options.SETTINGS] = options.read_settings(config)
+    if not config.pluginmanager.has_plugin(options.TEMPLATE_PLUGIN):
+        from ._pytest.controller import register
+
+        register(config)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    parametrize_sizes(metafunc)

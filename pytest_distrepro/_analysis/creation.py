@@ -22,14 +22,14 @@ ADVICE = (
 
 
 def meeting_site(rank: int, meeting: Meeting) -> Site:
-    members = f"for {ranks_text(meeting.ranks)}" if meeting.call == "new_group" else ""
-    return Site(rank, f"{meeting.call} {members}".strip(), meeting.stack)
+    group = f" {meeting.name[:8]!r} of {ranks_text(meeting.ranks)}"
+    return Site(rank, meeting.call + group * (meeting.call == "new_group"), meeting.stack)
 
 
 def creation_conflicts(ledger: Ledger) -> Iterator[Conflict]:
     if Kind.GROUP_CREATION in ledger.run.unchecked:
         return
-    for name, calls in ledger.meetings.items():
+    for calls in ledger.creations.values():
         # Only members of groups that connect write under the name, so only they can collide.
         meant = {m.ranks for rank, m in calls.items() if rank in m.ranks and len(m.ranks) > 1}
         if len(meant) < 2:
@@ -42,7 +42,7 @@ def creation_conflicts(ledger: Ledger) -> Iterator[Conflict]:
             f"{who} {'another group than the rest' if culprits else 'different groups'}"
             " under the same name",
             culprits,
-            (Section(f"the group that torch names {name!r}", sites),),
+            (Section("", sites),),
             advice=odd_ones_out(culprits) + ADVICE,
         )
         yield Conflict(finding, frozenset(calls), frozenset(range(len(ledger.run.ranks))))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import replace
 
-from .._model.findings import DEADLOCKS, Finding, Kind
+from .._model.findings import DEADLOCKS, STALLS, Finding, Kind
 from .._model.run import Ending, Role, Run
 from .._model.text import ranks_text, shortened
 from . import failures, stalls
@@ -16,7 +16,7 @@ from .ledger import Ledger
 from .mismatch import CollectiveCheck, Conflict
 from .positions import thread_stacks
 from .transfers import TransferCheck
-from .waits import current_waits
+from .waits import current_waits, deadlocked, stuck_ranks
 
 
 def diagnose(run: Run) -> list[Finding]:
@@ -28,8 +28,7 @@ class Diagnosis:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        # A simulation has one real rank, and so nothing to pair.
-        self.ledger = Ledger(_alone(run) if run.simulated else run)
+        self.ledger = Ledger(run)
         self._checks = CollectiveCheck(self.ledger), TransferCheck(self.ledger)
 
     def conflicts(self) -> list[Conflict]:
@@ -39,8 +38,6 @@ class Diagnosis:
 
     def findings(self) -> list[Finding]:
         run = self.run
-        if run.simulated:
-            self.ledger = Ledger(_alone(run))
         found = self._errors()
         if not found and not any(log.failure for log in run.ranks):
             live = run.ending is Ending.FINISHED
@@ -88,9 +85,21 @@ class Diagnosis:
 
     def _hang(self, waits: Waits) -> Finding | None:
         run = self.run
+        if run.ending is Ending.FINISHED and any(map(run.excuses, run.ranks)):
+            return None  # The survivors of an injected kill leave collectives half joined.
+        if run.ending is Ending.STOPPED:
+            stuck = stuck_ranks(self.ledger)
+            if deadlocked(self.ledger, stuck):
+                waits = {rank: wait for rank, wait in waits.items() if wait.absent <= stuck}
         hang = explain_hang(self.ledger, waits)
         if run.ending not in (Ending.TIMEOUT, Ending.DEADLINE):
-            return hang if hang and hang.kind not in run.unchecked else None
+            # Only a timeout shows a stall: ours, the watchdog's or one that a rank ran into.
+            timed_out = run.ending is Ending.POSTMORTEM or any(
+                log.failure and log.failure.gave_up for log in run.ranks
+            )
+            if hang is None or hang.kind in run.unchecked:
+                return None
+            return hang if timed_out or hang.kind not in STALLS else None
         hang = hang or stalls.nobody_waits(self.ledger)
         if hang.kind in DEADLOCKS or hang.kind in run.unchecked:
             notes = (*hang.notes, _why_unproven(run, hang.kind))
@@ -102,14 +111,6 @@ class Diagnosis:
         else:
             hang = replace(hang, headline=f"{hang.headline} (no progress for {run.timeout:g} s)")
         return replace(hang, stacks=thread_stacks(run))
-
-
-def _alone(run: Run) -> Run:
-    """A simulated run, less all that it would take other ranks to judge."""
-    (log,) = run.ranks
-    threads = tuple(replace(thread, records=(), meeting=None) for thread in log.threads)
-    alone = replace(log, records=[], meetings=[], unwaited=set(), threads=threads)
-    return replace(run, ranks=[alone], groups={})
 
 
 def _why_unproven(run: Run, kind: Kind) -> str:

@@ -23,7 +23,7 @@ _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 def crashes(ledger: Ledger, waits: Mapping[int, Wait]) -> list[Finding]:
     alike: dict[int, list[RankLog]] = {}
     for log in ledger.run.ranks:
-        if log.status is Status.DEAD:
+        if log.status is Status.DEAD and not ledger.run.excuses(log):
             alike.setdefault(log.exit_code or 0, []).append(log)
     findings = []
     for code, logs in alike.items():
@@ -45,7 +45,7 @@ def crashes(ledger: Ledger, waits: Mapping[int, Wait]) -> list[Finding]:
 
 
 def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in iter(signal.Signals) else f"signal {number}"
+    return {known.value: known.name for known in signal.Signals}.get(number, f"signal {number}")
 
 
 def _crash_site(log: RankLog) -> Site:

@@ -59,6 +59,7 @@ class Ledger:
         self.lanes: dict[str, dict[int, Lane]] = defaultdict(dict)
         self.channels: dict[Route, Channel] = defaultdict(Channel)
         self.meetings: dict[str, dict[int, Meeting]] = defaultdict(dict)
+        self.creations: dict[str, dict[int, Meeting]] = {}  # The meetings that are `new_group`.
         self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
         self._records_read = [0] * len(run.ranks)
         self._meetings_read = [0] * len(run.ranks)
@@ -69,10 +70,13 @@ class Ledger:
 
     def update(self) -> None:
         """Take in what the run has gained since the last call."""
+        groups = self.run.groups
         for log in self.run.ranks:
             rank = log.rank
             for index in range(self._records_read[rank], len(log.records)):
                 record = log.records[index]
+                if not groups[record.group].paired:
+                    continue
                 if record.op in TRANSFERS:
                     self._add_transfer(rank, index, record)
                     continue
@@ -82,6 +86,8 @@ class Ledger:
                 lanes[rank].indices.append(index)
             for meeting in log.meetings[self._meetings_read[rank] :]:
                 self.meetings[meeting.name][rank] = meeting
+                if meeting.call == "new_group":
+                    self.creations[meeting.name] = self.meetings[meeting.name]
             self._records_read[rank] = len(log.records)
             self._meetings_read[rank] = len(log.meetings)
         for route, waiting in self._any_source.items():
@@ -185,6 +191,16 @@ class Ledger:
         for route, waiting in self._any_source.items():
             if waiting and self.absent(route.receiver, waiting[0]):
                 yield route.receiver, waiting[0]
+
+    def has_loose_ends(self) -> bool:
+        """Whether anything has been issued that a rank could be waiting for in vain."""
+        logs = self.run.ranks
+        latest = (log.meetings[-1] for log in logs if log.meetings)
+        return (
+            next(self.unmatched(), None) is not None
+            or any(log.dropped for log in logs)
+            or any(map(self.absent_from, {m.name: m for m in latest}.values()))
+        )
 
     def _first_short(self, group: str) -> int:
         logs = self.run.ranks

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .._model.findings import Finding, Kind, Section, Site
 from .._model.records import UNKNOWN_OP, Collective, Splits
@@ -33,6 +33,12 @@ _ASPECTS: dict[str, Callable[[Collective], Hashable]] = {
     "device type": lambda record: record.device,
     "reduce op": lambda record: record.reduce_op,
     "root": lambda record: record.root,
+}
+_TOPICS = {
+    "op": "which collective comes next",
+    "FSDP2 unit": "which FSDP2 unit comes next",
+    "gradients": "which parameters have gradients",
+    "order of tensors": "the order of the model's parameters and buffers",
 }
 _SAME_CALLS = "Make the same calls on every rank, in the same order."
 _ADVICE = {
@@ -214,20 +220,20 @@ def _finding(
         sites = tuple(
             _with(site, f"of model {models.index(records[site.rank].model) + 1}") for site in sites
         )
-    who = ranks_do(culprits, "differs") + " from the rest" if culprits else None
-    who = who or f"{ranks_text(acts)} disagree"
+    kind = _kind(difference, records)
+    who = f"{ranks_text(acts)} disagree"
+    if 0 < len(culprits) < len(acts):
+        who = f"{ranks_do(culprits, 'disagrees')} with {ranks_text(acts.keys() - {*culprits})}"
+    topic = _TOPICS.get(difference.aspect, f"the {records[odd].op}'s {difference.aspect}")
     where = f"{group_text(ledger.run.groups[group])}, collective #{number}"
-    finding = Finding(
-        _kind(difference, records),
-        f"{who} in the {difference.aspect} of a collective",
+    return Finding(
+        kind,
+        f"{who} on {topic}",
         culprits,
         (Section(where, sites), *earlier),
         notes=tuple(notes),
         advice=odd_ones_out(culprits) + advice,
     )
-    if finding.kind is Kind.FORWARD_ORDER_VIOLATION:
-        return replace(finding, headline=f"{who} in which FSDP2 unit runs next")
-    return finding
 
 
 def _with(site: Site, remark: str) -> Site:

@@ -204,7 +204,7 @@ def _missing(run: Evidence, ledger: Ledger, finding: Finding, group: str, number
                 advice="Make the call on every rank, or on none.",
             )
         return replace(finding, notes=(*finding.notes, *notes), proven=True)
-    if len(silent) > len(joined):
+    if len(silent) > len(joined) or (len(joined) == 1 and group not in run.sizes):
         return _undecided(run, ledger)
     finding = replace(
         finding,
@@ -242,8 +242,13 @@ def _unfinished(
             culprits=minority({rank: rank in inside for rank in members}),
             advice="Check that all ranks make the same calls with the same sizes; then the link.",
         )
-    else:
-        finding = replace(finding, headline=finding.headline.replace(UNKNOWN_OP, min(ops)))
+    elif unseen or size is None or "all_to_all" in ops:
+        finding = replace(
+            finding,
+            headline=f"the ranks that are known joined the {min(ops)},"
+            f" and {ranks_text(inside)} never finished it",
+            advice=finding.advice.replace("The calls agree, so", "If the calls agree,"),
+        )
     doubts = []
     if unseen:
         doubts.append(f"Nothing shows what {ranks_text(unseen)} called as #{number}.")
@@ -255,7 +260,7 @@ def _unfinished(
     if "all_to_all" in ops:
         doubts.append("The split sizes were not recorded, and may differ.")
     notes = []
-    if number == 1 and run.backend == "nccl":
+    if (number, finding.kind) == (1, Kind.TRANSPORT_STALL) and run.backend == "nccl":
         notes.append("A group's first op also sets up NCCL: pass device_id to init_process_group.")
     if run.source == "log":
         notes.append("The log has each call's op and size, and not its dtype or root.")

@@ -122,7 +122,8 @@ class Trace(Sequence[Collective]):
 
     def __str__(self) -> str:
         """A line for each run of equal records."""
-        rows, number = [], 1
+        rows: list[tuple[str, ...]] = []
+        number = 1
         for record, run in groupby(self):
             if len(rows) == _MOST_LINES:
                 break

@@ -70,7 +70,7 @@ def stuck_ranks(ledger: Ledger) -> set[int]:
 def _needs(ledger: Ledger, log: RankLog) -> frozenset[int] | None:
     """The ranks of which one must act before this one can; None if it may act by itself."""
     if log.status is Status.DEAD:
-        return frozenset()
+        return None if ledger.run.excuses(log) else frozenset()
     if not log.still or any(thread.role is Role.ACTIVE for thread in log.threads):
         return None
     waits = [thread_wait(ledger, log.rank, t) for t in log.threads if t.role is Role.WAITING]

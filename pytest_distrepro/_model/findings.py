@@ -49,8 +49,9 @@ DEADLOCKS = frozenset(
 )
 STALLS = frozenset({Kind.STALL, Kind.TRANSPORT_STALL, Kind.INIT_TIMEOUT, Kind.BARRIER_DEADLOCK})
 WARNINGS = frozenset({Kind.NCCL_HAZARD, Kind.UNWAITED_WORK})
-# The other kinds say that a rank did not run to its end, which can never be a pass.
-OPTIONAL = MISMATCHES | DEADLOCKS | WARNINGS
+# The other kinds say that a rank did not run to its end, which can never be a pass. Switching off
+# `rank_crash` excuses an injected kill, and no other.
+OPTIONAL = MISMATCHES | DEADLOCKS | WARNINGS | {Kind.RANK_CRASH}
 
 
 class Site(NamedTuple):

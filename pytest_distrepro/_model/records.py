@@ -85,6 +85,7 @@ class Group:
     label: str = ""  # What the user or a device mesh called it.
     cpu_only: bool = False  # Asked for gloo by name, so it would not be NCCL on a cluster either.
     has_device: bool = True  # Made with `device_id`, or would be on GPUs.
+    paired: bool = True  # False where its members are not this world's ranks, as when simulated.
 
     @property
     def is_default(self) -> bool:

@@ -106,3 +106,8 @@ class Run:
     @property
     def simulated(self) -> bool:
         return self.backend == "fake"
+
+    def excuses(self, log: RankLog) -> bool:
+        """Whether the test killed this rank on purpose, to see how the others cope."""
+        killed = any(fault.startswith("faults.kill") for fault in log.injected)
+        return killed and Kind.RANK_CRASH in self.unchecked

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: repros test lint test-torch-versions benchmarks
+
+repros: $(VENV)/ready
+	$(BIN)/pytest --dist-ranks=8 repros/ $(ARGS)
+
+test: $(VENV)/ready
+	$(BIN)/pytest -n 2 --dist loadfile tests/ $(ARGS)
+
+lint: $(VENV)/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The oldest and the newest supported torch, each in an environment of its own.
+test-torch-versions:
+	$(MAKE) test repros TORCH=2.11.0 VENV=.venv-2.11.0
+	$(MAKE) test repros TORCH=2.14.1 VENV=.venv-2.14.1
+
+benchmarks: $(VENV)/ready
+	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit; done
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	touch $@

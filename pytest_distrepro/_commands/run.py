@@ -1,0 +1,90 @@
+"""`distrepro run`: diagnose an unchanged torchrun script."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from .._launch import devices
+from .._launch.calls import Script
+from .._launch.launcher import Launcher, print_labelled
+from .._launch.messages import Job
+from .._launch.outcome import Outcome
+from .._model.errors import InputError
+from .._model.findings import OPTIONAL
+from .._model.spec import DEFAULT_TIMEOUT, checked_spec
+from .._report.artifacts import keep_artifacts
+from .._report.json_report import VERSION, finding_data
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=int, default=2, metavar="N", help="how many ranks (default: 2)")
+    add(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="report a stall after this long without progress (default: %(default)g)",
+    )
+    add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
+    add("--seed", type=int, metavar="N", help="seed of the ranks' generators and of the jitter")
+    add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        choices=sorted(map(str, OPTIONAL)),
+        metavar="KIND",
+        help="switch off the check for a kind of finding (repeatable)",
+    )
+    add("script", type=Path, help="a script that calls init_process_group, as under torchrun")
+    add("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.script.is_file():
+        raise InputError(f"no such script: {arguments.script}")
+    if arguments.artifacts and arguments.artifacts.is_file():
+        raise InputError(f"--artifacts needs a folder, and {arguments.artifacts} is a file")
+    seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
+    spec = checked_spec(
+        arguments.ranks,
+        "auto",
+        arguments.timeout,
+        seed,
+        arguments.jitter,
+        init=False,
+        checks=dict.fromkeys(arguments.ignore, False),
+    )
+    spec = replace(spec, backend=devices.choose("auto", spec.size).backend)
+
+    def echo(rank: int, stream: str, line: str) -> None:
+        print_labelled(rank, "stderr" if arguments.json else stream, line)
+
+    with Launcher() as launcher:
+        outcome = launcher.run(spec, Job(Script(arguments.script, (*arguments.arguments,))), echo)
+    if arguments.json:
+        findings = [finding_data(finding) for finding in outcome.findings]
+        print(json.dumps({"version": VERSION, "ranks": spec.size, "findings": findings}, indent=1))
+    else:
+        print(_verdict(outcome))
+    if outcome.errors and arguments.artifacts:
+        kept = keep_artifacts(
+            arguments.artifacts, arguments.script.name, outcome.run, outcome.findings
+        )
+        print(f"distrepro: kept the evidence in {kept}", file=sys.stderr)
+    return 1 if outcome.errors else 0
+
+
+def _verdict(outcome: Outcome) -> str:
+    if outcome.errors:
+        return outcome.report
+    hazards = [f"HazardWarning: {finding.message}\n" for finding in outcome.findings]
+    issued = sum(len(log.records) for log in outcome.run.ranks)
+    summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
+    return "\n".join([*hazards, f"All {outcome.spec.size} ranks finished, and {summary}."])

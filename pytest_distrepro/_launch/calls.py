@@ -1,0 +1,82 @@
+"""The jobs that need no pytest: call a function, or run a script."""
+
+from __future__ import annotations
+
+import pickle
+import runpy
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+
+from .._analysis.trace import Trace, finished_traces
+from .._model.errors import InputError
+from .outcome import Outcome
+
+if TYPE_CHECKING:
+    from .._rank.main import Rank
+
+
+@dataclass(frozen=True)
+class Results:
+    """What `dist_run` returns. Both are indexed by rank."""
+
+    values: list[Any]
+    traces: list[Trace]
+
+
+def pickled(value: object, what: str) -> bytes:
+    try:
+        data: bytes = cloudpickle.dumps(value)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what} cannot be sent between processes: {error}") from None
+    return data
+
+
+@dataclass(frozen=True)
+class Call:
+    """A body that calls a function, and sends back what it returns."""
+
+    call: bytes  # Unpickled in the rank, where tensors among the arguments belong.
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *args: Any) -> Call:
+        return cls(pickled((function, args), "the function and its arguments"))
+
+    def __call__(self, rank: Rank) -> None:
+        function, args = pickle.loads(self.call)
+        rank.recorder.sites.outermost = Call.__call__.__code__
+        rank.note("value", pickled(function(*args), "the function's result"))
+
+
+def results_of(outcome: Outcome) -> Results:
+    values = dict(outcome.noted("value"))
+    logs = outcome.run.ranks
+    return Results(
+        [pickle.loads(values[log.rank]) if log.rank in values else None for log in logs],
+        finished_traces([log.records for log in logs]),
+    )
+
+
+@dataclass(frozen=True)
+class Script:
+    """A body that runs a script as `python` would."""
+
+    path: Path
+    arguments: tuple[str, ...]
+
+    def __call__(self, rank: Rank) -> None:
+        sys.argv = [str(self.path), *self.arguments]
+        sys.path.insert(0, str(self.path.resolve().parent))
+        try:
+            runpy.run_path(str(self.path.absolute()), run_name="__main__")
+        except SystemExit as leaving:
+            if leaving.code:
+                raise
+        threading._shutdown()  # type: ignore[attr-defined]  # Joins its threads and executors.

@@ -1,0 +1,152 @@
+"""A node: the ranks of a world that run on one machine, behind a channel of plain bytes."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+from .._model.channel import STREAMS, Command, RankStart, Stream, stream_path
+from .._model.spec import WorldSpec
+from .messages import Dump, End, Exited, Start
+from .templates import TemplateSet, rank_variables
+
+_PAUSE = 0.005  # Seconds. Polling spares each collective the cost of waking the supervisor.
+_MOST_BYTES = 1 << 20  # Per stream and poll.
+_LONGEST_END = 60  # Seconds. A GPU driver can take a while to let go of a killed process.
+
+
+class Chunk(NamedTuple):
+    """New bytes from a rank. Its "exit" has the code in decimal, and follows all else."""
+
+    rank: int
+    stream: Stream | Literal["exit"]
+    data: bytes
+
+
+class Node(Protocol):
+    def poll(self) -> list[Chunk]:
+        """What is new, after a short pause."""
+
+    def tell(self, rank: int, command: Command) -> None: ...
+
+    def dump_stacks(self, rank: int) -> None:
+        """Have a rank that does not answer write its stacks to its "faults" stream."""
+
+    def end(self) -> list[Chunk]:
+        """Kill the ranks and their children, and return what they had still to say."""
+
+
+class LocalNode:
+    def __init__(self, templates: TemplateSet, folder: Path) -> None:
+        self._templates, self._folder = templates, folder
+        self._offsets: dict[tuple[int, Stream, str], int] = {}
+        self._fifos: dict[int, int] = {}
+        self._unsent: dict[int, bytearray] = {}
+
+    def start(
+        self,
+        spec: WorldSpec,
+        body: bytes,
+        shared_dir: Path,
+        variables: Mapping[int, Mapping[str, str]],
+        listener: socket.socket | None,
+    ) -> None:
+        """Start the ranks that `variables` lists. Rank 0 serves the store on `listener`."""
+        before, now = self._templates.variables, rank_variables(spec.env)
+        changed: dict[str, str | None] = dict.fromkeys(before.keys() - now.keys())
+        changed.update(now.items() - before.items())
+        for rank, own in variables.items():
+            for stream in STREAMS:
+                path = stream_path(self._folder, rank, stream)
+                path.touch()
+                self._offsets[rank, stream, str(path)] = 0
+            os.mkfifo(commands := stream_path(self._folder, rank, "commands"))
+            self._fifos[rank] = os.open(commands, os.O_RDWR | os.O_NONBLOCK)
+            self._unsent[rank] = bytearray()
+            start = RankStart(
+                rank, spec, body, self._folder, shared_dir, Path.cwd(), {**changed, **own}
+            )
+            template = self._templates.for_rank(rank)
+            serves_store = rank == 0 and listener is not None
+            template.send(Start(start, serves_store))
+            if serves_store and listener:
+                with suppress(OSError):
+                    send_handle(template.connection, listener.fileno(), 0)
+
+    def poll(self) -> list[Chunk]:
+        time.sleep(_PAUSE)
+        for rank in self._fifos:
+            self._flush(rank)
+        exits: list[Exited] = []
+        for template in self._templates.processes:
+            while template.connection.poll():
+                exits.append(template.receive())
+        chunks = list(self._read(everything=bool(exits)))
+        return chunks + [Chunk(rank, "exit", b"%d" % code) for rank, code in exits]
+
+    def _read(self, *, everything: bool) -> Iterator[Chunk]:
+        for (rank, stream, path), offset in self._offsets.items():
+            if os.stat(path).st_size > offset:  # noqa: PTH116 (Path would triple the cost)
+                with Path(path).open("rb") as file:
+                    file.seek(offset)
+                    data = file.read(-1 if everything else _MOST_BYTES)
+                self._offsets[rank, stream, path] += len(data)
+                yield Chunk(rank, stream, data)
+
+    def tell(self, rank: int, command: Command) -> None:
+        self._unsent[rank] += pickle.dumps(command)
+        self._flush(rank)
+
+    def _flush(self, rank: int) -> None:
+        if unsent := self._unsent[rank]:
+            with suppress(BlockingIOError):
+                del unsent[: os.write(self._fifos[rank], unsent)]
+
+    def dump_stacks(self, rank: int) -> None:
+        self._templates.for_rank(rank).send(Dump(rank))
+
+    def end(self) -> list[Chunk]:
+        try:
+            for template in self._templates.processes:
+                template.send(End())
+            for template in self._templates.processes:
+                while not isinstance(template.receive(_LONGEST_END), End):
+                    pass
+        finally:
+            while self._fifos:
+                os.close(self._fifos.popitem()[1])
+        return list(self._read(everything=True))
+
+
+def torchrun_variables(
+    ranks: Sequence[int], size: int, address: tuple[str, int], node: int = 0, nodes: int = 1
+) -> dict[int, dict[str, str]]:
+    """What torchrun would set for each of one node's ranks."""
+    shared = {
+        "WORLD_SIZE": size,
+        "LOCAL_WORLD_SIZE": len(ranks),
+        "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": nodes,
+        "ROLE_NAME": "default",
+        "ROLE_WORLD_SIZE": size,
+        "MASTER_ADDR": address[0],
+        "MASTER_PORT": address[1],
+        "TORCHELASTIC_RUN_ID": "distrepro",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": True,  # So no rank opens a store of its own to the network.
+    }
+    return {
+        rank: {
+            name: str(value)
+            for name, value in {**shared, "RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": n}.items()
+        }
+        for n, rank in enumerate(ranks)
+    }

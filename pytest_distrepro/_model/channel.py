@@ -1,0 +1,170 @@
+"""All that a rank and its supervisor say to each other.
+
+A rank appends events to a file: that never blocks, wakes nobody, and survives the rank. An event
+is a 4-byte number. If that is negative, a pickle of that length follows; otherwise the rank has
+issued again the record that it defined under that number. Commands come back through a FIFO.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from .findings import Finding
+from .records import Collective, Group, Meeting, Stack
+from .run import ThreadState
+from .spec import WorldSpec
+
+Stream = Literal["events", "stdout", "stderr", "faults"]
+STREAMS: tuple[Stream, ...] = ("events", "stdout", "stderr", "faults")
+DUMP_SIGNAL = signal.SIGURG  # Asks for stacks. Ignored by default, and no script has a use for it.
+_NUMBER = struct.Struct("<i")
+
+
+def stream_path(folder: Path, rank: int, stream: Stream | Literal["commands"]) -> Path:
+    return folder / f"{rank}.{stream}"
+
+
+@dataclass(frozen=True)
+class RankStart:
+    """What a new process needs to become one rank."""
+
+    rank: int
+    spec: WorldSpec
+    body: bytes  # A pickled function of the `Rank`.
+    folder: Path  # Holds the streams.
+    shared_dir: Path
+    cwd: Path
+    variables: dict[str, str | None]  # Set after the fork. None removes one.
+
+
+class Withdrawn(NamedTuple):
+    """The backend refused the last record's arguments, so it was never issued."""
+
+
+class Changed(NamedTuple):
+    """New values for fields of the rank's log."""
+
+    fields: dict[str, Any]
+
+
+class Answered(NamedTuple):
+    record: int
+    source: int
+
+
+class Dropped(NamedTuple):
+    record: int
+
+
+class Destroyed(NamedTuple):
+    group: str
+    stack: Stack
+
+
+class Injected(NamedTuple):
+    fault: str
+
+
+class Compared(NamedTuple):
+    """The rank's side of `assert_same_on_all_ranks`."""
+
+    records: list[Collective]
+
+
+class Seen(NamedTuple):
+    """The answer to a `Look`."""
+
+    threads: tuple[ThreadState, ...]
+    still: bool
+
+
+class Note(NamedTuple):
+    """From the body to whoever launched it. The supervisor only passes it on."""
+
+    topic: str
+    content: Any
+
+
+Event = (
+    Collective
+    | Group
+    | Meeting
+    | Withdrawn
+    | Changed
+    | Answered
+    | Dropped
+    | Destroyed
+    | Injected
+    | Compared
+    | Seen
+    | Note
+)
+
+
+class Look(NamedTuple):
+    last: bool = False  # The rank is about to be ended, so looking may disturb it.
+
+
+class Comparison(NamedTuple):
+    finding: Finding | None
+
+
+Command = Look | Comparison
+
+
+class EventWriter:
+    def __init__(self, path: Path) -> None:
+        self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        os.register_at_fork(after_in_child=self._mute)
+
+    def _mute(self) -> None:
+        """A rank's own children, such as a DataLoader's workers, are not that rank."""
+        self._fd = os.open(os.devnull, os.O_WRONLY)
+
+    def send(self, event: Event) -> None:
+        data = pickle.dumps(event)
+        os.write(self._fd, _NUMBER.pack(-len(data)) + data)
+
+    def repeat(self, number: int) -> None:
+        """Issue again the nth record sent, counted from 0."""
+        os.write(self._fd, _NUMBER.pack(number))
+
+
+class EventReader:
+    def __init__(self, shared: dict[Any, Any]) -> None:
+        self._shared = shared  # Equal records of all ranks become one object, and so do stacks.
+        self._defined: list[Collective] = []
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[Event]:
+        buffer, position = self._buffer, 0
+        buffer += data
+        while position + _NUMBER.size <= len(buffer):
+            (number,) = _NUMBER.unpack_from(buffer, position)
+            start = position + _NUMBER.size
+            if number >= 0:
+                position = start
+                yield self._defined[number]
+            elif start - number <= len(buffer):
+                position = start - number
+                yield self._share(pickle.loads(buffer[start:position]))
+            else:
+                break
+        del buffer[:position]
+
+    def _share(self, event: Event) -> Event:
+        if not isinstance(event, Collective):
+            return event
+        for name in ("op", "group", "dtype", "phase", "stack", "params", "device", "issuer"):
+            value = getattr(event, name)
+            object.__setattr__(event, name, self._shared.setdefault(value, value))
+        record: Collective = self._shared.setdefault(event, event)
+        self._defined.append(record)
+        return record

@@ -1,0 +1,140 @@
+"""The command-line options, and their ini twins."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import pytest
+
+from .._model.errors import InputError
+from .._model.spec import DEFAULT_TIMEOUT, checked_amount, checked_backend, checked_size
+
+T = TypeVar("T")
+
+TEMPLATE_PLUGIN = "distrepro-template"  # Present only in the pytest that ranks are forked from.
+DEFAULT_RANKS = 2
+
+_OPTIONS = {
+    "ranks": ("N[,N...]", f"world size of the tests that pin none (default: {DEFAULT_RANKS})"),
+    "backend": ("auto|gloo|nccl", "auto is NCCL when each rank can have a GPU (default: auto)"),
+    "timeout": (
+        "SECONDS",
+        f"report a stall after this long without progress ({DEFAULT_TIMEOUT:g})",
+    ),
+    "report": ("FILE", "write a report: a page if FILE ends in .html, else JSON (repeatable)"),
+    "artifacts": ("DIR", "keep each failed test's traces, stacks, output and environment"),
+    "seed": ("N", "seed of each rank's random generators, and of the jitter (default: random)"),
+    "jitter": ("MS", "inject seeded delays of up to this long around each collective"),
+}
+_REPEATABLE = {"report"}
+
+
+class Settings(NamedTuple):
+    sizes: tuple[int, ...] | None  # None unless given.
+    backend: str
+    timeout: float
+    reports: tuple[Path, ...]
+    artifacts: Path | None
+    seed: int
+    jitter: float
+
+
+SETTINGS = pytest.StashKey[Settings]()
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("distrepro", "tests on many torch ranks")
+    for name, (metavar, text) in _OPTIONS.items():
+        many = name in _REPEATABLE
+        action = "append" if many else "store"
+        group.addoption(f"--dist-{name}", metavar=metavar, help=text, action=action)
+        parser.addini(f"dist_{name}", text, type="linelist" if many else "string", default=None)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    try:
+        return _read_settings(config)
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _read_settings(config: pytest.Config) -> Settings:
+    def read(name: str, parse: Callable[[Any, str], T], default: T) -> T:
+        if (value := config.getoption(f"dist_{name}")) is not None:
+            return parse(value, f"--dist-{name}")
+        value = _ini(config, f"dist_{name}")
+        return default if value is None else parse(value, f"dist_{name}")
+
+    def path(text: str, source: str) -> Path:
+        base = config.invocation_params.dir if source.startswith("--") else config.rootpath
+        return base / Path(text).expanduser()
+
+    def reports(texts: list[str], source: str) -> tuple[Path, ...]:
+        return tuple(_report_file(path(text, source), source) for text in texts)
+
+    worker = getattr(config, "workerinput", {})
+    return Settings(
+        sizes=read("ranks", _sizes, None),
+        backend=read(
+            "backend", lambda v, s: checked_backend(v, s, ("auto", "gloo", "nccl")), "auto"
+        ),
+        timeout=read(
+            "timeout", lambda v, s: checked_amount(_number(v), s, "seconds"), DEFAULT_TIMEOUT
+        ),
+        reports=read("report", reports, ()),
+        artifacts=read("artifacts", lambda v, s: _folder(path(v, s), s), None),
+        seed=read("seed", _whole, worker.get("dist_seed", random.SystemRandom().randrange(10**6))),
+        jitter=read(
+            "jitter", lambda v, s: checked_amount(_number(v), s, "milliseconds", allow_zero=True), 0
+        ),
+    )
+
+
+def _ini(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(name)
+    except TypeError:  # Native TOML keeps a number a number, which a "string" setting refuses.
+        value = config._inicfg[name].value
+        if name.removeprefix("dist_") in _REPEATABLE:
+            return [str(value)]
+        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _number(text: str) -> object:
+    """The number that the text spells, or else the text, for the caller to refuse."""
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            pass
+    return text
+
+
+def _whole(text: str, source: str) -> int:
+    if not isinstance(number := _number(text), int):
+        raise InputError(f"{source} must be a whole number, not {text!r}")
+    return number
+
+
+def _sizes(text: str, source: str) -> tuple[int, ...]:
+    parts = str(text).replace(",", " ").split() or [""]
+    return tuple(dict.fromkeys(checked_size(_number(part), source) for part in parts))
+
+
+def _folder(path: Path, source: str) -> Path:
+    nearest = next(each for each in (path, *path.parents) if each.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{source} needs a folder, and {nearest} is a file")
+    return path
+
+
+def _report_file(path: Path, source: str) -> Path:
+    _folder(path.parent, source)
+    if path.is_dir():
+        raise InputError(f"{source} needs a file name, and {path} is a folder")
+    if path.suffix == ".py":  # As after `--dist-report test_a.py`, with the name forgotten.
+        raise InputError(f"{source} would overwrite Python source: {path}")
+    return path

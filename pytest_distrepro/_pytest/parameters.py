@@ -1,0 +1,48 @@
+"""Tells whether a test's parameters are the same in two processes that each collected it."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import PurePath
+
+import pytest
+
+from .marker import parameters
+
+_DEEPEST = 8  # Below this, values are taken to be equal.
+ADVICE = (
+    "Each process collects the test for itself, so its parameters must not depend on chance, time,"
+    " the process id or the order of a set. Sort or seed them, or make them in a fixture"
+)
+
+
+def fingerprints(item: pytest.Item) -> dict[str, bytes]:
+    return {
+        name: hashlib.sha256("\0".join(_words(value, 0)).encode(errors="replace")).digest()
+        for name, value in parameters(item).items()
+    }
+
+
+def _words(value: object, depth: int) -> Iterator[str]:
+    """Plain data by value, and anything else by type: its repr may hold an address."""
+    yield type(value).__name__
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if depth > _DEEPEST:
+        return
+    if isinstance(value, str | bytes | int | float | complex | range | PurePath | enum.Enum):
+        yield repr(value)
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _words(part, depth + 1)
+    elif isinstance(value, set | frozenset | Mapping):
+        parts = value.items() if isinstance(value, Mapping) else value
+        yield from sorted("\0".join(_words(part, depth + 1)) for part in parts)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in filter(lambda field: field.compare, dataclasses.fields(value)):
+            yield from _words(getattr(value, field.name, None), depth + 1)
+    elif (torch and type(value) is torch.Tensor) or (numpy and type(value) is numpy.ndarray):
+        yield str(value)  # Its edges, if it is large.

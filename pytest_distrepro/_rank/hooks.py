@@ -1,0 +1,97 @@
+"""Connects the recorder to torch. Installed once in a template; idle until a rank attaches."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from . import torch_private as private
+from .operators import Operator
+from .recorder import Recorder
+
+_recorder: Recorder | None = None
+
+
+def attach(recorder: Recorder) -> None:
+    global _recorder
+    _recorder = recorder
+
+
+def _hook(owner: Any, name: str, method: str) -> None:
+    """Send calls of `owner.name` through the recorder's `method`, a dotted path."""
+    find = attrgetter(method)
+
+    def hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if _recorder is None:
+            return original(*args, **kwargs)
+        return find(_recorder)(original, *args, **kwargs)
+
+    private.around(owner, name, hook)
+
+
+def _record(operator: Operator) -> Callable[..., Any]:
+    def kernel(keyset: Any, *args: Any) -> Any:
+        __tracebackhide__ = True
+        if _recorder is None:
+            return operator.carry_on(keyset, *args)
+        return _recorder.dispatch(operator, keyset, args)
+
+    return kernel
+
+
+def _watch_wait_tensor() -> None:
+    operator = private.wait_tensor_operator()
+    carry_on = private.redispatcher(operator)
+
+    def kernel(keyset: Any, tensor: Any) -> Any:
+        __tracebackhide__ = True
+        if _recorder is None or private.is_weightless(tensor):
+            return carry_on(keyset, tensor)
+        return _recorder.waiting.wait_on_tensor(carry_on, keyset, tensor)
+
+    private.intercept(operator, kernel)
+
+
+def _ddp_dies(model: Any) -> None:
+    if _recorder is not None:
+        _recorder.units.report_unused(model)
+
+
+def install() -> None:
+    for name, overload in private.c10d_operators():
+        operator = Operator(name, overload)
+        if operator.group is not None:
+            private.intercept(overload, _record(operator))
+    _watch_wait_tensor()
+
+    for name in private.work_methods():
+        _hook(dist.ProcessGroup, name, "call_method")
+    _hook(*private.END_COALESCING, "end_batch")
+    _hook(dist.Work, "wait", "waiting.wait_on_work")
+    _hook(dist.Work, "is_completed", "waiting.poll")
+    for name in ("get_future", "get_future_result", "block_current_stream", "synchronize"):
+        _hook(dist.Work, name, "waiting.hand_over")
+    _hook(private.FUTURE, "wait", "waiting.wait_on_future")
+    _hook(private.FUTURE, "then", "waiting.chain")
+    _hook(*private.COLLECT_FUTURES, "waiting.collect")
+
+    _hook(threading.Thread, "start", "start_thread")
+    _hook(*private.NEW_GROUP, "groups.create")
+    _hook(dist.ProcessGroup, "shutdown", "groups.destroy")
+    _hook(dist.ProcessGroup, "abort", "groups.destroy")
+
+    _hook(private.UNIT, "__init__", "units.make_unit")
+    _hook(private.UNIT, "unshard", "units.gather")
+    _hook(private.UNIT, "post_backward", "units.finish_unit")
+    _hook(*private.UNIT_REDUCE, "units.reduce")
+    _hook(*private.UNITS_END_BACKWARD, "units.end_backward")
+    _hook(DistributedDataParallel, "__init__", "units.make_ddp")
+    _hook(*private.DDP_SYNC_STATES, "units.copy_states")
+    private.hide_from_dynamo(_ddp_dies)
+    DistributedDataParallel.__del__ = _ddp_dies  # type: ignore[assignment]

@@ -1,0 +1,57 @@
+"""Carries out injected faults and jitter."""
+
+from __future__ import annotations
+
+import os
+import random
+import signal
+import threading
+import time
+
+from .._model.channel import EventWriter, Injected
+from .._model.faults import Fault
+from .._model.records import Collective
+from .._model.spec import WorldSpec
+
+
+class Injector:
+    def __init__(self, events: EventWriter, spec: WorldSpec, rank: int) -> None:
+        self._events = events
+        self._matches = {fault: 0 for fault in spec.faults if fault.applies_to(rank, os.environ)}
+        self._reported: set[str] = set()
+        self._longest = spec.jitter / 1000
+        self._jitter = f"jitter of up to {spec.jitter:g} ms, seed {spec.seed}"
+        self._random = random.Random(f"jitter {spec.seed} {rank}")
+        self.is_active = bool(self._matches or spec.jitter)
+
+    def before_joining(self, record: Collective) -> bool:
+        """Delay or kill the rank as asked. Return whether the collective is then to stall."""
+        self.jitter()
+        stalls = False
+        for fault in filter(lambda fault: self._strikes(fault, record), self._matches):
+            self._report(repr(fault))
+            if fault.action == "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            time.sleep(fault.seconds or 0)
+            stalls |= fault.action == "stall"
+        return stalls
+
+    def _strikes(self, fault: Fault, record: Collective) -> bool:
+        if not fault.matches(record):
+            return False
+        self._matches[fault] += 1
+        return fault.at in (None, self._matches[fault])
+
+    def jitter(self) -> None:
+        if self._longest:
+            self._report(self._jitter)
+            time.sleep(self._random.uniform(0, self._longest))
+
+    def _report(self, what: str) -> None:
+        if what not in self._reported:
+            self._reported.add(what)
+            self._events.send(Injected(what))
+
+
+def stall() -> None:
+    threading.Event().wait()

@@ -1,0 +1,121 @@
+"""Reads a message's description out of a `c10d::` operator's arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .._model.records import Splits
+from . import torch_private
+
+# By the start of the operator's name, less underscores. The first match counts.
+_PLAIN_NAMES = {
+    "allgather": "all_gather",
+    "allreduce": "all_reduce",
+    "alltoall": "all_to_all",
+    "reducescatter": "reduce_scatter",
+    "reduce": "reduce",
+    "broadcast": "broadcast",
+    "gather": "gather",
+    "scatter": "scatter",
+    "barrier": "barrier",
+    "monitoredbarrier": "monitored_barrier",
+    "send": "send",
+    "recv": "recv",
+}
+REDUCE_OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+class Message(NamedTuple):
+    """Raw and hashable, as it is looked up on every call. Ranks count within the group."""
+
+    op: str
+    numel_in: int | None
+    numel_out: int | None
+    dtype: torch.dtype | None
+    device: str
+    reduce_op: int | None
+    root: int | None
+    peer: int | None
+    tag: int | None
+    splits: Splits | None
+    asynchronous: bool
+    names_device: bool
+
+
+def flat(tensors: Any) -> list[torch.Tensor]:
+    if not isinstance(tensors, list):
+        return [tensors]
+    if tensors and isinstance(tensors[0], list):
+        return [tensor for inner in tensors for tensor in inner]
+    return tensors
+
+
+class Operator:
+    """Knows from the schema where one operator keeps each argument."""
+
+    def __init__(self, name: str, operator: Any) -> None:
+        names = torch_private.argument_names(operator)
+        bare = name.replace("_", "")
+        known = (plain for start, plain in _PLAIN_NAMES.items() if bare.startswith(start))
+        self.op = next(known, name.strip("_"))
+        self.carry_on: Callable[..., Any] = torch_private.redispatcher(operator)
+        self._defaults = torch_private.argument_defaults(operator)
+        self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")
+
+        def find(*starts: str) -> int | None:
+            return next((i for i, each in enumerate(names) if each.startswith(starts)), None)
+
+        self.group = find("process_group")
+        self._input = find("input") or 0
+        self._reduce_op, self._root = find("reduce_op"), find("root_rank")
+        self._peer, self._tag = find("src", "dst"), find("tag")
+        self._async_op, self._device_ids = find("async_op"), find("device_ids")
+        self._splits = find("output_split_sizes")
+
+    def read(self, args: Sequence[Any], members: int) -> Message:
+        args = (*args, *self._defaults[len(args) :])  # The dispatcher drops trailing defaults.
+        op = self.op
+        outputs, inputs = flat(args[0]), flat(args[self._input])
+        sample = (inputs or outputs)[0]
+        is_barrier = self._device_ids is not None
+        received = [tensor.numel() for tensor in outputs]
+        sent = [tensor.numel() for tensor in inputs] if self._input else received
+        splits = None
+        if self._by_part:
+            splits = _uneven(sent, received, members)
+        elif self._splits is not None and (args[self._splits] or args[self._splits + 1]):
+            splits = Splits(
+                _elements(inputs[0], args[self._splits + 1], members),
+                _elements(outputs[0], args[self._splits], members),
+            )
+        return Message(
+            op,
+            None if is_barrier or op == "recv" or not sent else sum(sent),
+            None if is_barrier or op == "send" or not received else sum(received),
+            None if is_barrier else sample.dtype,
+            "cuda" if sample.is_cuda else "cpu" if sample.is_cpu else sample.device.type,
+            None if self._reduce_op is None else args[self._reduce_op].op(),
+            None if self._root is None else args[self._root],
+            None if self._peer is None else args[self._peer],
+            None if self._tag is None else args[self._tag],
+            splits,
+            self._tag is not None if self._async_op is None else args[self._async_op],
+            self._device_ids is not None and bool(args[self._device_ids]),
+        )
+
+
+def _uneven(sent: list[int], received: list[int], members: int) -> Splits | None:
+    if len({*sent, *received}) == 1 or {len(sent), len(received)} - {1, members}:
+        return None
+    return Splits(*(tuple(parts * (members // len(parts))) for parts in (sent, received)))
+
+
+def _elements(tensor: torch.Tensor, rows: list[int], members: int) -> tuple[int, ...]:
+    if not rows:
+        return (tensor.numel() // members,) * members
+    return tuple(count * math.prod(tensor.shape[1:]) for count in rows)

@@ -1,0 +1,91 @@
+"""Makes a new process look as if torchrun had started it, and report its own sudden end."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import os
+import random
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from .._model.channel import DUMP_SIGNAL, Changed, EventWriter, RankStart, Stream, stream_path
+from .stacks import user_stack
+
+_GENERATORS: dict[str, Any] = {"random": random, "numpy": numpy.random}
+_seeded_by_user: set[str] = set()
+_before_fork: dict[str, Any] = {}
+_torch_seed = torch.initial_seed()
+
+
+def notice_seeding() -> None:
+    """In a template: a module that seeds a generator on import means all ranks to share it."""
+
+    def spy(name: str, seed: Callable[..., Any]) -> Callable[..., Any]:
+        def seed_and_tell(*args: Any, **kwargs: Any) -> Any:
+            _seeded_by_user.add(name)
+            return seed(*args, **kwargs)
+
+        return seed_and_tell
+
+    for name, module in _GENERATORS.items():
+        module.seed = spy(name, module.seed)
+    # Python reseeds `random` in a forked child, which would undo the user's seed.
+    os.register_at_fork(before=lambda: _before_fork.update(random=random.getstate()))
+
+
+def reseed(start: RankStart) -> None:
+    """Forked ranks share their random state and torchrun's do not, which hides real bugs."""
+    seed = random.Random(f"rank {start.spec.seed} {start.rank}").getrandbits(32)
+    if "random" in _seeded_by_user and _before_fork:
+        random.setstate(_before_fork["random"])
+    for name in _GENERATORS.keys() - _seeded_by_user:
+        _GENERATORS[name].seed(seed)
+    if torch.initial_seed() == _torch_seed:
+        torch.manual_seed(seed)
+
+
+def take_over(start: RankStart) -> None:
+    os.setsid()
+    atexit._clear()  # What the template registered is the template's to clean up.
+    os.chdir(start.cwd)
+    for name, value in start.variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+    outputs: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+    for target, stream in outputs.items():
+        descriptor = os.open(stream_path(start.folder, start.rank, stream), flags)
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    # Python's own signal handlers do not run while a collective blocks. faulthandler's do.
+    faults = os.open(stream_path(start.folder, start.rank, "faults"), flags)
+    faulthandler.enable(faults)
+    faulthandler.register(DUMP_SIGNAL, faults)
+    faulthandler.register(signal.SIGTERM, faults, chain=True)
+
+
+def report_sudden_exits(events: EventWriter) -> None:
+    """Say where the rank ends itself in a way that leaves no traceback."""
+    exit_now, kill = os._exit, os.kill
+
+    def tell() -> None:
+        events.send(Changed({"exit_stack": user_stack(sys._getframe())}))
+
+    def _exit(status: int) -> None:
+        tell()
+        exit_now(status)
+
+    def _kill(pid: int, number: int, /) -> None:
+        if pid == os.getpid() and number and not callable(signal.getsignal(number)):
+            tell()
+        kill(pid, number)
+
+    os._exit, os.kill = _exit, _kill  # type: ignore[assignment]

@@ -1,0 +1,170 @@
+"""Every private torch name that the recorder leans on, so that a new torch breaks one file."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo  # Preloaded once: optimizers and FSDP2 import it on first use.
+import torch.distributed as dist
+import torch.distributed.tensor
+from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
+from torch.nn.parallel import distributed as ddp
+
+Hook = Callable[..., Any]  # Called with the original, then the original's arguments.
+
+in_backward_task: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward.
+MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
+C10D_FILES = (c10d.__file__, c10d.__file__.replace("distributed_c10d", "c10d_logger"))
+DDP_FILE: str = ddp.__file__
+
+_BELOW_RECORDER = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
+
+# Where `around` can put a hook: the owner and the attribute.
+NEW_GROUP = c10d, "_new_process_group_helper"
+COLLECT_FUTURES = torch._C, "_collect_all"
+FUTURE = torch._C.Future
+END_COALESCING = dist.ProcessGroup, "_end_coalescing"
+DDP_SYNC_STATES = ddp, "_sync_module_states"
+UNIT = _fsdp_param_group.FSDPParamGroup
+UNIT_REDUCE = _fsdp_param_group, "foreach_reduce"
+UNITS_END_BACKWARD = _fsdp_state.FSDPState, "_root_post_backward_final_callback"
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Keep torch.compile from tracing our code, which would add graph breaks."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.SKIP)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def around(owner: Any, name: str, hook: Hook) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return hook(original, *args, **kwargs)
+
+    hide_from_dynamo(wrapper)
+    setattr(owner, name, wrapper)
+
+
+def c10d_operators() -> Iterator[tuple[str, Any]]:
+    """Listed at run time, because each torch release adds some."""
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace == "c10d":
+            yield name, getattr(torch.ops.c10d, name).default
+
+
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def argument_defaults(operator: Any) -> tuple[Any, ...]:
+    return tuple(argument.default_value for argument in operator._schema.arguments)
+
+
+def intercept(operator: Any, kernel: Callable[..., Any]) -> None:
+    """Run `kernel(keyset, *args)` for every call of an operator, from any thread or language."""
+    namespace, _, name = operator.name().partition("::")
+    _libraries.append(torch.library.Library(namespace, "IMPL"))
+    hide_from_dynamo(kernel)
+    _libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def redispatcher(operator: Any) -> Callable[..., Any]:
+    redispatch = operator._handle.redispatch_boxed
+
+    def carry_on(keyset: Any, *args: Any) -> Any:
+        __tracebackhide__ = True
+        return redispatch(keyset & _BELOW_RECORDER, *args)
+
+    return carry_on
+
+
+def wait_tensor_operator() -> Any:
+    return torch.ops._c10d_functional.wait_tensor.default
+
+
+def is_weightless(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def work_methods() -> list[str]:
+    """The methods of `ProcessGroup` that issue an operator and return its `Work`."""
+    return [
+        name
+        for name, method in vars(dist.ProcessGroup).items()
+        if re.search(r"-> \S*Work$", getattr(method, "__doc__", None) or "", re.MULTILINE)
+        and name != END_COALESCING[1]
+    ]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call this once the backward pass under way is over, or now if there is none."""
+    if in_backward_task() == -1:
+        callback()
+    else:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def source_of(work: Any) -> int:
+    """The group rank that a finished receive heard from."""
+    return int(work._source_rank())
+
+
+def unit_name(unit: Any) -> str:
+    return unit._module_fqn or ""
+
+
+def unit_group(unit: Any) -> str | None:
+    group = getattr(unit.mesh_info, "shard_process_group", None)
+    return group.group_name if group else None
+
+
+def same_model(unit: Any, other: Any) -> bool:
+    return unit.comm_ctx is other.comm_ctx
+
+
+def unit_runs_forward(unit: Any) -> bool:
+    return bool(unit._training_state.name == "FORWARD")
+
+
+def unit_is_frozen(unit: Any) -> bool:
+    return not any(param.sharded_param.requires_grad for param in unit.fsdp_params)
+
+
+def unit_syncs_gradients(unit: Any) -> bool:
+    return bool(unit.reduce_grads)
+
+
+def parameter_names(fsdp_params: list[Any]) -> tuple[str, ...]:
+    return tuple(param._param_fqn or "" for param in fsdp_params)
+
+
+def ddp_unused_parameters(model: Any) -> tuple[str, ...]:
+    """The parameters that a backward pass left DDP waiting for. It takes the reducer's lock."""
+    if not hasattr(model, "reducer"):
+        return ()
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        listed = re.search(r"indices which did not receive grad.*?: ([\d ]+)", str(error))
+        indices = {int(index) for index in listed[1].split()} if listed else set()
+        reduced = (
+            name
+            for name, parameter in model.module.named_parameters()
+            if parameter.requires_grad and name not in model.parameters_to_ignore
+        )
+        return tuple(name for index, name in enumerate(reduced) if index in indices)
+    return ()

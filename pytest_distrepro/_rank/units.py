@@ -1,0 +1,117 @@
+"""Knows which FSDP2 unit or DDP model a collective serves, and which parameters it carries."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from .._model.channel import Changed, EventWriter
+from . import torch_private
+
+
+class Purpose(NamedTuple):
+    unit: str | None = None
+    model: int = 0
+    params: tuple[str, ...] = ()
+    gradients: Literal["synced", "unsynced", "frozen"] | None = None
+    backward_pass: int = 0
+    forward: bool = False
+
+
+class _Current(threading.local):
+    purpose = Purpose()
+
+
+class Units:
+    def __init__(self, events: EventWriter) -> None:
+        self.current = _Current()
+        self._events = events
+        self._backward_passes = 0
+        # Units are numbered as they are made on each group, which all its ranks do alike.
+        self._made: Counter[str | None] = Counter()
+        self._serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def _serving(self, purpose: Purpose, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        __tracebackhide__ = True
+        before, self.current.purpose = self.current.purpose, purpose
+        try:
+            return call(*args, **kw)
+        finally:
+            self.current.purpose = before
+
+    def _model_of(self, unit: Any) -> int:
+        """The number of the first-made unit of the same model."""
+        if unit not in self._models:
+            group = torch_private.unit_group(unit)
+            siblings = {
+                other: serial
+                for other, serial in self._serials.items()
+                if torch_private.same_model(unit, other)
+                and torch_private.unit_group(other) == group
+            }
+            first = min(siblings.values(), default=0)
+            self._models.update(dict.fromkeys([unit, *siblings], first))
+        return self._models[unit]
+
+    def make_unit(self, init: Callable[..., None], unit: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        init(unit, *args, **kwargs)
+        group = torch_private.unit_group(unit)
+        self._serials[unit] = self._made[group]
+        self._made[group] += 1
+
+    def gather(self, unshard: Callable[..., Any], unit: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        purpose = Purpose(torch_private.unit_name(unit), self._model_of(unit))
+        if torch_private.in_backward_task() == -1:
+            purpose = purpose._replace(forward=torch_private.unit_runs_forward(unit))
+        else:
+            gradients: Any = "frozen" if torch_private.unit_is_frozen(unit) else "synced"
+            if not torch_private.unit_syncs_gradients(unit):
+                gradients = "unsynced"
+            purpose = purpose._replace(gradients=gradients, backward_pass=self._backward_passes)
+        return self._serving(purpose, unshard, unit, *args, **kwargs)
+
+    def finish_unit(self, post_backward: Callable[..., Any], unit: Any, *args: Any) -> Any:
+        __tracebackhide__ = True
+        name, model = torch_private.unit_name(unit), self._model_of(unit)
+        purpose = Purpose(name, model, backward_pass=self._backward_passes)
+        return self._serving(purpose, post_backward, unit, *args)
+
+    def reduce(self, reduce: Callable[..., Any], params: list[Any], *args: Any, **kw: Any) -> Any:
+        __tracebackhide__ = True
+        purpose = self.current.purpose._replace(params=torch_private.parameter_names(params))
+        return self._serving(purpose, reduce, params, *args, **kw)
+
+    def end_backward(self, callback: Callable[..., None], state: Any) -> None:
+        __tracebackhide__ = True
+        callback(state)
+        # Not yet: another model in the same backward may still have reductions to issue.
+        torch_private.after_backward(self._count_pass)
+
+    def _count_pass(self) -> None:
+        self._backward_passes += 1
+
+    def make_ddp(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        init(model, *args, **kwargs)
+        self._ddp_models.add(model)
+
+    def copy_states(self, sync: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """DDP copies parameters and buffers from one rank by position, so their order matters."""
+        __tracebackhide__ = True
+        module = args[0] if args else kwargs["module"]
+        names = tuple(name for name, _ in (*module.named_parameters(), *module.named_buffers()))
+        return self._serving(Purpose(params=names), sync, *args, **kwargs)
+
+    def report_unused(self, *models: Any) -> None:
+        """Not from within a backward pass, where the reducer's lock may be held."""
+        if torch_private.in_backward_task() == -1:
+            for model in models or list(self._ddp_models):
+                if unused := torch_private.ddp_unused_parameters(model):
+                    self._events.send(Changed({"unused_parameters": unused}))

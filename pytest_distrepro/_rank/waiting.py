@@ -1,0 +1,165 @@
+"""Knows what each thread waits for, and which async work nobody has waited for.
+
+Handles are known by `id` and weak reference only: keeping a `Work` alive would hide the bugs that
+come from dropping one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from threading import get_ident
+from typing import Any, NamedTuple
+
+from .._model.channel import Answered, Dropped, EventWriter
+from .._model.records import TRANSFERS, Collective
+from . import torch_private
+from .stacks import CallSite, Key
+
+_REMEMBERED = 2048  # Handle-less ops. A thread waits for recent ones, and forgetting costs a proof.
+
+
+class Wait(NamedTuple):
+    records: tuple[int, ...] = ()
+    meeting: int | None = None
+
+
+class Issued(NamedTuple):
+    """One call of an operator."""
+
+    index: int  # type: ignore[assignment]
+    record: Collective
+    site: CallSite
+    members: tuple[int, ...]
+
+
+class Waiting:
+    def __init__(self, events: EventWriter, records: list[Collective]) -> None:
+        self.threads: dict[int, Wait] = {}
+        self.unwaited: set[int] = set()
+        self._events, self._records = events, records
+        self._outlived: set[int] = set()
+        self._handles: dict[int, tuple[tuple[Issued, ...], weakref.ref[Any]]] = {}
+        self._by_output: OrderedDict[int, Issued] = OrderedDict()
+        self._handleless: deque[tuple[int, Issued]] = deque(maxlen=_REMEMBERED)
+
+    @contextmanager
+    def on(self, wait: Wait) -> Iterator[None]:
+        thread = get_ident()
+        self.threads[thread] = wait
+        try:
+            yield
+        finally:
+            self.threads.pop(thread, None)
+
+    def track(self, handle: object, issued: tuple[Issued, ...]) -> None:
+        """Waiting on this `Work` or future is waiting for those calls."""
+        identity = id(handle)
+        self._handles[identity] = issued, weakref.ref(handle, lambda _: self._forget(identity))
+
+    def track_new_work(self, work: object, issued: Issued) -> None:
+        self.track(work, (issued,))
+        if issued.record.asynchronous and issued.record.issuer == "user":
+            self.unwaited.add(issued.index)
+
+    def _forget(self, identity: int) -> None:
+        for index, record, _, _ in self._handles.pop(identity, ((),))[0]:
+            if index not in self.unwaited or record.op not in TRANSFERS:
+                continue
+            if index < len(self._records) - 1:
+                self._outlived.add(index)
+            if record.device == "cpu":
+                self._events.send(Dropped(index))
+
+    def never_waited(self) -> set[int]:
+        """Less the sends whose handles lived through a later call, such as a barrier."""
+        held = {call.index for calls, _ in list(self._handles.values()) for call in calls}
+        records = self._records
+        outlived = self._outlived | {index for index in held if index < len(records) - 1}
+        return {i for i in self.unwaited if records[i].op != "send" or i not in outlived}
+
+    def calls_behind(self, handle: object) -> tuple[Issued, ...]:
+        return self._handles.get(id(handle), ((),))[0]
+
+    def track_handleless(self, issued: Issued, outputs: list[int]) -> None:
+        """A call from C++, which will wait there or in `wait_tensor`."""
+        self._handleless.append((get_ident(), issued))
+        for address in outputs:
+            self._by_output.pop(address, None)
+            self._by_output[address] = issued
+        while len(self._by_output) > _REMEMBERED:
+            self._by_output.popitem(last=False)
+
+    def issued_below(self, thread: int, key: Key) -> tuple[int, ...]:
+        """The handle-less calls made from within the very call that a thread is still in.
+
+        That is how DDP's reducer and its like show: they return only once those have finished.
+        """
+        return tuple(
+            issued.index
+            for issuer, issued in list(self._handleless)
+            if issuer == thread and issued.site.key[-len(key) :] == key
+        )
+
+    def wait_for(self, calls: tuple[Issued, ...], wait: Callable[..., Any], *args: Any) -> Any:
+        __tracebackhide__ = True
+        if not calls:
+            return wait(*args)
+        # Spelled out rather than `with self.on(...)`, as every collective comes through here.
+        thread, indices = get_ident(), tuple([call.index for call in calls])
+        self.unwaited.difference_update(indices)
+        self.threads[thread] = Wait(indices)
+        try:
+            return wait(*args)
+        finally:
+            self.threads.pop(thread, None)
+
+    def wait_on_work(self, wait: Callable[..., Any], work: Any, timeout: Any = None) -> Any:
+        __tracebackhide__ = True
+        calls = self.calls_behind(work)
+        if timeout in (None, timedelta(0)):
+            result = self.wait_for(calls, wait, work)
+        else:  # The user has a plan for when it does not finish, so it proves nothing.
+            self.unwaited.difference_update(call.index for call in calls)
+            result = wait(work, timeout)
+        for index, record, _, members in calls:
+            if record.op == "recv" and record.peer is None:
+                self._events.send(Answered(index, members[torch_private.source_of(work)]))
+        return result
+
+    def wait_on_future(self, wait: Callable[..., Any], future: Any) -> Any:
+        __tracebackhide__ = True
+        return self.wait_for(self.calls_behind(future), wait, future)
+
+    def wait_on_tensor(self, wait: Callable[..., Any], keyset: Any, tensor: Any) -> Any:
+        __tracebackhide__ = True
+        issued = self._by_output.pop(tensor.data_ptr(), None) if self._by_output else None
+        return self.wait_for((issued,) if issued else (), wait, keyset, tensor)
+
+    def poll(self, is_completed: Callable[..., bool], work: Any) -> bool:
+        if completed := is_completed(work):
+            self.unwaited.difference_update(call.index for call in self.calls_behind(work))
+        return completed
+
+    def hand_over(self, method: Callable[..., Any], work: Any) -> Any:
+        """`get_future` and its like: the wait is now another object's, perhaps in C++."""
+        result, calls = method(work), self.calls_behind(work)
+        for call in calls:
+            self.unwaited.discard(call.index)
+            self._handleless.append((get_ident(), call))
+        if result is not None:
+            self.track(result, calls)
+        return result
+
+    def chain(self, then: Callable[..., Any], future: Any, *args: Any) -> Any:
+        chained = then(future, *args)
+        self.track(chained, self.calls_behind(future))
+        return chained
+
+    def collect(self, collect_all: Callable[..., Any], futures: list[Any]) -> Any:
+        joint = collect_all(futures)
+        self.track(joint, tuple(call for each in futures for call in self.calls_behind(each)))
+        return joint

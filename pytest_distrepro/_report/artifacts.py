@@ -1,0 +1,48 @@
+"""Keeps the evidence of a failed run in a folder of its own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+from .._model import artifact
+from .._model.findings import Finding
+from .._model.run import RankLog, Run
+
+
+def keep_artifacts(root: Path, name: str, run: Run, findings: Sequence[Finding]) -> Path:
+    """`run.json` has everything. The text files beside it are for reading."""
+    folder = _new_folder(root, re.sub(r"[^\w.=-]+", "_", name, flags=re.ASCII).strip("._")[-120:])
+    (folder / artifact.FILE_NAME).write_bytes(artifact.encode(name, run))
+    texts = {"report.txt": "\n\n".join(finding.message for finding in findings)}
+    for log in run.ranks:
+        parts = {"stdout": log.stdout, "stderr": log.stderr, "stacks": _stacks(log)}
+        texts.update({f"rank{log.rank}.{part}.txt": text for part, text in parts.items()})
+    for file, text in texts.items():
+        if text:
+            (folder / file).write_text(f"{text.rstrip()}\n", encoding="utf-8", errors="replace")
+    return folder
+
+
+def _new_folder(root: Path, name: str) -> Path:
+    """An earlier run's evidence is never overwritten: a flaky hang may not come back."""
+    root.mkdir(parents=True, exist_ok=True)
+    for number in count(1):
+        folder = root / (f"{name}-{number}" if number > 1 else name or "run")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError("unreachable")
+
+
+def _stacks(log: RankLog) -> str:
+    lines = []
+    for thread in log.threads:
+        lines.append(f"{thread.name} ({thread.role})")
+        for frame in (*thread.stack, *thread.inside):
+            lines += [f"  {frame.file}:{frame.line} in {frame.function}", f"    {frame.code}"]
+    return "\n".join(lines)
