@@ -42,6 +42,7 @@ class RankStart:
     shared_dir: Path
     cwd: Path
     variables: dict[str, str | None]  # Set after the fork. None removes one.
+    gpu: int = 0  # The rank's CUDA device index, on NCCL.
 
 
 class Withdrawn(NamedTuple):

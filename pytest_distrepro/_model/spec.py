@@ -32,6 +32,7 @@ class WorldSpec:
     unchecked: frozenset[Kind] = frozenset()
     seed: int = 0  # Of each rank's random generators, and of the jitter.
     jitter: float = 0  # The longest injected delay around a collective, in milliseconds.
+    share_gpus: bool = False
 
 
 def checked_size(value: object, name: str, backend: str = "gloo") -> int:
@@ -84,7 +85,7 @@ def checked_spec(
         size=size,
         backend=backend,
         timeout=checked_amount(timeout, "timeout", "seconds"),
-        env=_checked_env({} if env is None else env),
+        env=checked_env({} if env is None else env),
         init=init,
         faults=_checked_faults(faults, size),
         unchecked=_unchecked_kinds({} if checks is None else checks),
@@ -93,7 +94,7 @@ def checked_spec(
     )
 
 
-def _checked_env(env: Any) -> dict[str, str]:
+def checked_env(env: Any) -> dict[str, str]:
     if not isinstance(env, Mapping):
         raise InputError(f"env must be a dict of variables, not {env!r}")
     for name, value in env.items():

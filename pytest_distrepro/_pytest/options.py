@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -10,12 +11,19 @@ from typing import Any, NamedTuple, TypeVar
 import pytest
 
 from .._model.errors import InputError
-from .._model.spec import DEFAULT_TIMEOUT, checked_amount, checked_backend, checked_size
+from .._model.spec import (
+    DEFAULT_TIMEOUT,
+    checked_amount,
+    checked_backend,
+    checked_env,
+    checked_size,
+)
 
 T = TypeVar("T")
 
 TEMPLATE_PLUGIN = "distrepro-template"  # Present only in the pytest that ranks are forked from.
 DEFAULT_RANKS = 2
+BASELINE = "baseline"
 
 _OPTIONS = {
     "ranks": ("N[,N...]", f"world size of the tests that pin none (default: {DEFAULT_RANKS})"),
@@ -28,8 +36,21 @@ _OPTIONS = {
     "artifacts": ("DIR", "keep each failed test's traces, stacks, output and environment"),
     "seed": ("N", "seed of each rank's random generators, and of the jitter (default: random)"),
     "jitter": ("MS", "inject seeded delays of up to this long around each collective"),
+    "repeat": ("N", "run each test N times, and report how often it hangs or fails"),
+    "arm": ('"NAME:VAR=value ..."', "also run each test under these variables (repeatable)"),
+    "emit": ("DIR", "write a reproducer test for each failure"),
 }
-_REPEATABLE = {"report"}
+_REPEATABLE = {"report", "arm"}
+_FLAGS = {
+    "multinode": "spread the ranks over the nodes of the torchrun or Slurm job that runs pytest",
+    "share-gpus": "run several NCCL ranks on one GPU",
+}
+_MOST_REPEATS = 100_000
+
+
+class Arm(NamedTuple):
+    name: str
+    env: dict[str, str]
 
 
 class Settings(NamedTuple):
@@ -40,6 +61,11 @@ class Settings(NamedTuple):
     artifacts: Path | None
     seed: int
     jitter: float
+    repeat: int
+    arms: tuple[Arm, ...]
+    emit: Path | None
+    multinode: bool
+    share_gpus: bool
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -52,6 +78,9 @@ def add_options(parser: pytest.Parser) -> None:
         action = "append" if many else "store"
         group.addoption(f"--dist-{name}", metavar=metavar, help=text, action=action)
         parser.addini(f"dist_{name}", text, type="linelist" if many else "string", default=None)
+    for name, text in _FLAGS.items():
+        group.addoption(f"--dist-{name}", help=text, action="store_true")
+        parser.addini(f"dist_{name.replace('-', '_')}", text, type="bool")
 
 
 def read_settings(config: pytest.Config) -> Settings:
@@ -75,6 +104,12 @@ def _read_settings(config: pytest.Config) -> Settings:
     def reports(texts: list[str], source: str) -> tuple[Path, ...]:
         return tuple(_report_file(path(text, source), source) for text in texts)
 
+    def flag(name: str) -> bool:
+        try:
+            return bool(config.getoption(f"dist_{name}") or config.getini(f"dist_{name}"))
+        except (TypeError, ValueError):
+            raise InputError(f"dist_{name} must be true or false") from None
+
     worker = getattr(config, "workerinput", {})
     return Settings(
         sizes=read("ranks", _sizes, None),
@@ -84,6 +119,11 @@ def _read_settings(config: pytest.Config) -> Settings:
         timeout=read(
             "timeout", lambda v, s: checked_amount(_number(v), s, "seconds"), DEFAULT_TIMEOUT
         ),
+        repeat=read("repeat", _repeats, 1),
+        arms=read("arm", _arms, ()),
+        emit=read("emit", lambda v, s: _folder(path(v, s), s), None),
+        multinode=flag("multinode"),
+        share_gpus=flag("share_gpus"),
         reports=read("report", reports, ()),
         artifacts=read("artifacts", lambda v, s: _folder(path(v, s), s), None),
         seed=read("seed", _whole, worker.get("dist_seed", random.SystemRandom().randrange(10**6))),
@@ -117,6 +157,28 @@ def _whole(text: str, source: str) -> int:
     if not isinstance(number := _number(text), int):
         raise InputError(f"{source} must be a whole number, not {text!r}")
     return number
+
+
+def _repeats(text: str, source: str) -> int:
+    if not 1 <= (count := _whole(text, source)) <= _MOST_REPEATS:
+        raise InputError(f"{source} must be from 1 to {_MOST_REPEATS}, not {count}")
+    return count
+
+
+def _arms(texts: list[str], source: str) -> tuple[Arm, ...]:
+    arms: dict[str, Arm] = {}
+    for text in texts:
+        name, _, rest = (part.strip() for part in text.partition(":"))
+        try:
+            pairs = [word.partition("=") for word in shlex.split(rest)]
+        except ValueError as error:
+            raise InputError(f"{source}: {error} in {text!r}") from None
+        if not name or "=" in name or not pairs or not all(equals for _, equals, _ in pairs):
+            raise InputError(f'{source} must look like "socket:NCCL_NET=Socket", not {text!r}')
+        if name in (*arms, BASELINE):
+            raise InputError(f"{source}: the name {name!r} is taken")
+        arms[name] = Arm(name, checked_env({variable: value for variable, _, value in pairs}))
+    return tuple(arms.values())
 
 
 def _sizes(text: str, source: str) -> tuple[int, ...]:

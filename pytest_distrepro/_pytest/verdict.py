@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 
+from .._model import artifact
 from .._model.findings import Finding
 from .._report.artifacts import keep_artifacts
 from .._report.json_report import finding_data
@@ -38,7 +39,14 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
             outcome = attempt.outcome
             kept = keep_artifacts(worlds.settings.artifacts, name, outcome.run, outcome.findings)
             report.sections.append(("Artifacts", str(kept)))
+    if report.failed and failures and worlds.settings.emit:
+        from .emit import emit_reproducers
+
+        report.sections.append(("Reproducers", emit_reproducers(worlds, failures)))
     vars(report)["dist_entry"] = _entry(attempts)
+    if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
+        runs = (artifact.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
+        vars(report)["dist_runs"] = [run.decode() for run in runs]
 
 
 def _failure_text(error: BaseException, attempt: Attempt) -> str:
@@ -72,5 +80,8 @@ def _entry(attempts: list[Attempt]) -> dict[str, Any]:
         "simulated": run.simulated,
         "seed": run.seed,
         "injected": sorted({fault for log in run.ranks for fault in log.injected}),
+        "environments": [
+            {"rank": log.rank, "host": log.host, **log.environment} for log in run.ranks
+        ],
         "findings": [finding_data(finding) for finding in findings],
     }

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
+from .._analysis.environment import environment_warnings
 from .._launch.calls import Call, Results, results_of
 from .._launch.messages import Job
 from .._launch.outcome import Outcome
@@ -80,6 +81,9 @@ class Worlds:
         __tracebackhide__ = True
         self.latest = attempt
         outcome = attempt.outcome
+        for message in set(environment_warnings(outcome.run)) - self._warned:
+            self._warned.add(message)
+            self.item.warn(pytest.PytestWarning(message))
         if outcome.errors:
             _raise(attempt)
         if way_out := outcome.way_out:

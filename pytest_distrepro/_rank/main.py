@@ -31,7 +31,7 @@ from .._model.channel import (
 from .._model.findings import Finding
 from .._model.records import Meeting
 from .._model.run import Role, Status, ThreadState
-from . import exceptions, hooks, process
+from . import environment, exceptions, hooks, process
 from .recorder import Recorder
 from .stacks import user_stack
 from .threads import Watcher
@@ -49,7 +49,7 @@ class Rank:
         self.recorder = Recorder(self._events, spec, start.rank)
         self.trace = Trace(self.recorder.records, self._compare)
         on_gpu = spec.backend == "nccl"
-        device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
+        device = torch.device(f"cuda:{start.gpu}" if on_gpu else "cpu")
         self.world = World(start.rank, spec.size, device, spec.backend, start.shared_dir)
         self._comparisons: queue.SimpleQueue[Finding | None] = queue.SimpleQueue()
         self._compared = count(1)
@@ -137,7 +137,7 @@ class Rank:
             body = pickle.loads(self.start.body)
             with self._joined(listener):
                 process.reseed(self.start)
-                self._change(status=Status.RUNNING)
+                self._change(status=Status.RUNNING, environment=environment.describe(self.start))
                 when = "call"
                 body(self)
         except BaseException as error:
@@ -147,6 +147,7 @@ class Rank:
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
         self.recorder.units.report_unused()
+        self._change(environment=environment.describe(self.start))
         self._change(status=Status.FINISHED, unwaited=self.recorder.waiting.never_waited())
         while True:  # Leaving would close its connections, and give slower peers a false error.
             threading.Event().wait()
