@@ -82,6 +82,15 @@ def test_a_truncated_dump_is_left_out_and_never_passes_for_healthy(gloo, tmp_pat
         read_runs([tmp_path / "healthy"])
 
 
+def test_an_empty_dump_still_counts_as_a_rank(gloo, tmp_path):
+    for file in (gloo / "wrapped_missing").glob("rank_[023]"):
+        shutil.copy(file, tmp_path)
+    (tmp_path / "rank_1").touch()
+    (finding,) = explain(only_run(tmp_path))
+    assert (finding.culprits, finding.proven) == ((1,), False)
+    assert "rank_1 is empty" in finding.notes[-1]
+
+
 def test_folders_of_nodes_join_and_folders_of_runs_do_not(gloo, tmp_path):
     for rank in range(4):
         (node := tmp_path / f"node{rank // 2}").mkdir(exist_ok=True)
@@ -220,6 +229,12 @@ def one_absent(me):
         me.call(done=False)
 
 
+def aborted(me):
+    if me.rank != 2:
+        me.call()
+        me.entries[-1].update(time_discovered_completed_ns=661 * 10**9, timeout_ms=600_000)
+
+
 def coalesced_sizes_differ(me):
     me.call("all_gather_into_tensor_coalesced", sizes=(3, 12) if me.rank else (2, 8), done=False)
 
@@ -259,6 +274,7 @@ def ring_lacks_a_rank(me):
         (running, []),
         (all_stuck, [("transport_stall", (), True)]),
         (one_absent, [("missing_rank", (2,), True)]),
+        (aborted, [("missing_rank", (2,), True)]),
         (coalesced_sizes_differ, [("collective_mismatch", (0,), True)]),
         (crossed_groups, [("group_cycle", (0,), False)]),
         (both_receive, [("p2p_deadlock", (), True)]),

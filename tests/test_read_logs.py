@@ -184,6 +184,8 @@ CASES = {
     "nccl's own count shows it": (nranks(8) + timeouts(range(7)), ("missing_rank", (7,), False)),
     "so does an all-gather": (timeouts(range(3), **GATHER), ("missing_rank", (3,), False)),
     "one rank of many": (timeout(5), ("stall", (), False)),
+    "the second rank alone": (timeout(1), ("stall", (), False)),
+    "one rank of two": (nranks(2) + timeout(1), ("missing_rank", (0,), False)),
     "one rank alone": (timeout(0), ("stall", (), False)),
     "a rank is one behind": (
         timeouts([0, 1, 3]) + timeout(2, 49),

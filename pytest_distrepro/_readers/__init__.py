@@ -47,6 +47,9 @@ def read_runs(
                 dumps.add(source, loader)
             else:
                 logs.append(scan(source))
+    for log in logs:
+        if not log.reports:
+            dumps.add_blank(log.name)
     runs += dumps.runs(ranks)
     runs += [(story.name, log_evidence(story, ranks)) for story in split_runs(logs)]
     if not runs:

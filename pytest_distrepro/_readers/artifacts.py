@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from .._model import artifact
 from .._model.errors import InputError
-from .._model.records import TRANSFERS
 from .._model.run import RankLog, Run, Status
 from .files import Source
 
@@ -35,25 +34,29 @@ def _flaws(run: Run) -> Iterator[str]:
     if not run.ranks:
         yield "it has no ranks"
     for name, group in run.groups.items():
-        if name != group.name or not group.ranks or _outside(group.ranks, run.size):
+        if (
+            name != group.name
+            or not group.ranks
+            or (group.paired and _outside(group.ranks, run.size))
+        ):
             yield f"group {name!r} is misnamed, empty or has ranks outside the world"
     for log in run.ranks:
         yield from (f"rank {log.rank} {flaw}" for flaw in _rank_flaws(run, log))
 
 
 def _rank_flaws(run: Run, log: RankLog) -> Iterator[str]:
-    if log.status is Status.UNHEARD or log.forgotten:
-        yield "has gaps in its records, which a live run never has"
+    if log.status is Status.UNHEARD:
+        yield "was never heard from, which a live run rules out"
     records = {id(record): record for record in log.records}.values()
-    for name in {record.group for record in records}:
+    for name in {*log.forgotten, *(record.group for record in records)}:
         if name not in run.groups:
             yield f"uses the unknown group {name!r}"
-        elif log.rank not in run.groups[name].ranks:
+        elif run.groups[name].paired and log.rank not in run.groups[name].ranks:
             yield f"uses group {name!r}, and is not in it"
     for record in records:
         if record.splits and len(record.splits.sent) != len(record.splits.received):
             yield "has unequal lists of splits"
-    peers = [record.peer for record in records if record.op in TRANSFERS]
+    peers = [record.peer for record in records if run.groups[record.group].paired]
     met = [rank for meeting in log.meetings for rank in meeting.ranks]
     if _outside([*peers, *met, *log.sources.values()], run.size):
         yield "names a rank outside the world"

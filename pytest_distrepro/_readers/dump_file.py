@@ -53,6 +53,9 @@ class _Entry(msgspec.Struct, gc=False):
     output_dtypes: tuple[str, ...] = ()
     state: str = ""
     retired: bool = False
+    time_created_ns: int = 0
+    time_discovered_completed_ns: int | None = None
+    timeout_ms: int = 0
     frames: Any = ()  # Checked once for each distinct stack.
 
 
@@ -155,6 +158,7 @@ class DumpLoader:
         stacks: dict[tuple[int, ...], Stack] = {}
         open_calls: dict[str, list[int]] = {}  # By group: what a "coalesced" entry would close.
         latest: dict[str, int] = {}
+        watched = any(entry.retired for entry in entries)
         records, numbers = dump.records, dump.numbers
         for entry in entries:
             frames = tuple(map(id, entry.frames))  # A pickle holds each distinct frame once.
@@ -166,6 +170,9 @@ class DumpLoader:
                 dump.labels[group] = _group_of(entry)[1]
             number = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
             finished = entry.retired or entry.state == "completed"
+            if (end := entry.time_discovered_completed_ns) and watched and entry.timeout_ms:
+                # Aborting a communicator ends its kernels, which then look as if they completed.
+                finished = end - entry.time_created_ns < entry.timeout_ms * 1_000_000
             if not entry.input_sizes and entry.profiling_name.endswith("coalesced"):
                 _close_batch(dump, open_calls.pop(group, []), entry, finished)
                 continue
@@ -204,7 +211,9 @@ class DumpLoader:
 
 def _decoded(data: bytes, pickled: bool) -> _File:
     if pickled:
-        return msgspec.convert(_DataUnpickler(io.BytesIO(data)).load(), _File, strict=False)
+        # With a stream that it can peek into, the unpickler is three times as fast.
+        stream = io.BufferedReader(io.BytesIO(data), buffer_size=1 << 20)
+        return msgspec.convert(_DataUnpickler(stream).load(), _File, strict=False)
     return msgspec.json.decode(data, type=_File, strict=False)
 
 

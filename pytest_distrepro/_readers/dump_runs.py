@@ -17,6 +17,7 @@ from .dump_file import Dump, DumpLoader
 from .files import Source
 
 _RANK_IN_NAME = (re.compile(r"(.*rank[_-]?)(\d{1,9})(?!\d)"), re.compile(r"(.*\D|)(\d{1,9})\D*$"))
+_SUFFIXES = ("", ".json", ".pkl", ".pickle")
 # These finish on no rank before every rank has joined.
 _NEED_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter", "barrier"})
 
@@ -42,6 +43,13 @@ class Dumps:
         # Of a rank's pickle and its JSON, only the pickle has stacks.
         if not isinstance(dumps.get(rank), Dump) or (isinstance(dump, Dump) and dump.has_stacks):
             dumps[rank] = dump
+
+    def add_blank(self, name: str) -> None:
+        """A file with nothing of use in it. Among dumps, it is one that was never finished."""
+        series, rank = _series_and_rank(name)
+        if series in self._series and rank is not None and Path(name).suffix in _SUFFIXES:
+            error = InputError(f"{name} is empty, or not a flight-recorder dump")
+            self._series[series].setdefault(rank, error)
 
     def damage(self) -> str:
         """Why a file that looked like a dump was passed over, if one was."""

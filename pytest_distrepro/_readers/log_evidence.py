@@ -166,9 +166,8 @@ def _circles(reports: list[Report], run: Evidence) -> Iterator[_Circle]:
                 circles.append(_Circle(_UNNAMED, []))
             if home := homes.get(id(report.witness), circles[0] if len(circles) == 1 else None):
                 home.reports.append(report)
-    for circle in circles:
-        if not circle.places and circle.name not in (DEFAULT_GROUP, _UNNAMED):
-            run.notes.append(f"Ranks are counted within group {circle.name}: no line has [rankN].")
+    if any(not c.places and c.name not in (DEFAULT_GROUP, _UNNAMED) for c in circles):
+        run.notes.append("These ranks are counted within their group: its lines lack [rankN].")
     return iter(circles)
 
 
@@ -186,7 +185,7 @@ def _apart(name: str, reports: list[Report], run: Evidence) -> list[_Circle]:
         for report in reports:
             parts.setdefault((report.stuck, report.op, report.sizes), []).append(report)
         if not run.anonymous:
-            run.doubts.append("The log mixes groups or runs, and its ranks count within each.")
+            run.doubts.append("The log mixes groups or runs, and does not tell them apart.")
     if len(parts) < 2:
         return [_Circle(name, reports)]
     stem = "" if name in (DEFAULT_GROUP, _UNNAMED) else name
