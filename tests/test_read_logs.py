@@ -297,6 +297,13 @@ def test_runs_in_one_log_are_kept_apart(read):
     assert list(map(verdict, read(by_repeat))) == [first, second]
 
 
+def test_runs_in_which_different_ranks_hang_are_no_mismatch(read):
+    later = timeouts([1, 2], op="BROADCAST", hour=12)
+    assert len(read(timeout(0) + "ChildFailedError: \n" + later)) == 2
+    assert len(read(timeout(0), later.replace("[E304", "[E309"))) == 2
+    assert len(read(timeout(0), later)) == 1
+
+
 def test_runs_are_matched_up_across_files(read):
     logs = [timeout(r) * (r != 1) + timeout(r, 9, hour=12) * (r != 2) for r in range(4)]
     assert [verdict(run)[1] for run in read(*logs)] == [(1,), (2,)]

@@ -63,5 +63,7 @@ def _rank_flaws(run: Run, log: RankLog) -> Iterator[str]:
     waited = [index for thread in log.threads for index in thread.records]
     if _outside([*waited, *log.sources, *log.unwaited, *log.dropped], len(log.records)):
         yield "refers to a record that it does not have"
+    if not all(run.groups[log.records[index].group].paired for index in waited):
+        yield "waits in a group that has no other real ranks"
     if _outside((thread.meeting for thread in log.threads), len(log.meetings)):
         yield "refers to a meeting that it does not have"

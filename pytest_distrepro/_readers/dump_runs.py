@@ -125,7 +125,7 @@ def _tell_namesakes_apart(dumps: Mapping[int, Dump]) -> None:
         if name == DEFAULT_GROUP:
             raise InputError("the dumps come from jobs of different sizes: explain each by itself")
         for dump in dumps.values():
-            if ranks := dump.members.pop(name, None):
+            if ranks := dump.members.pop(name, ()):
                 own = f"{name}/{ranks[0]}"
                 dump.members[own] = ranks
                 if name in dump.labels:
@@ -169,7 +169,7 @@ def _history(run: Evidence, rank: int, dump: Dump, aligned: bool) -> History:
     mixed = {record.group for record in dump.records if record.op in TRANSFERS}
     placed: dict[tuple[int, bool], Collective] = {}
     first = min(dump.unfinished, default=None)
-    waits = []
+    waits: list[int | None] = []
     for position, (record, number) in enumerate(zip(dump.records, dump.numbers, strict=True)):
         index: int | None
         if record.op in TRANSFERS:
@@ -249,7 +249,7 @@ def _compare_moments(run: Evidence, histories: Mapping[int, History]) -> None:
 def _finished_after(log: RankLog, group: str, count: int) -> list[int]:
     """Of a rank's last `count` collectives in a group, those from before its wait."""
     waiting = min((i for thread in log.threads for i in thread.records), default=len(log.records))
-    indices = []
+    indices: list[int] = []
     for index in reversed(range(len(log.records))):
         if len(indices) == count:
             break

@@ -17,6 +17,7 @@ from .log_lines import Launch, Log, Raised, Report
 
 _OPEN_RUNS = 64  # A piece is offered to this many of the latest runs.
 _DEFAULT_TIMEOUT = 600
+_DAY = 86400
 
 
 @dataclass
@@ -51,6 +52,13 @@ class Story:
             self.add(report)
 
     def contradicts(self, piece: Story) -> bool:
+        apart, _ = _distance(self, piece)
+        relaunched = not self.files.keys().isdisjoint(piece.files) and (
+            self.reports[-1].launch != piece.reports[0].launch
+        )
+        # Time alone says little, for nodes may be in different time zones.
+        if apart > (_DEFAULT_TIMEOUT if relaunched else _DAY):
+            return True
         if self.hangs and piece.hangs and {None} in ({*self.hangs}, {*piece.hangs}):
             return self.works.isdisjoint(piece.works)
         return any(
