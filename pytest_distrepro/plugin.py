@@ -21,11 +21,15 @@ def pytest_configure(config: pytest.Config) -> None:
         "dist(ranks, min_ranks, backend, timeout, env, init, faults, checks, seed, jitter):"
         " run the test on several torch ranks, and check that their collectives agree.",
     )
-    config.stash[options.SETTINGS] = options.read_settings(config)
+    config.stash[options.SETTINGS] = settings = options.read_settings(config)
     if not config.pluginmanager.has_plugin(options.TEMPLATE_PLUGIN):
         from ._pytest.controller import register
 
         register(config)
+        if settings.repeat > 1 or settings.arms:
+            from ._pytest.experiments import ExperimentSummary
+
+            config.pluginmanager.register(ExperimentSummary(), "distrepro-experiments")
 
 
 @pytest.hookimpl(trylast=True)

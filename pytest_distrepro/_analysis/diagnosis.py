@@ -69,8 +69,19 @@ class Diagnosis:
         if crashes or errors or rejected:
             return [*crashes, *errors]
         if hang := self._hang(waits):
-            return [hang]
+            return self._with_hazards(hang)
         return failures.errors(ledger, waits, symptoms=True)
+
+    def _with_hazards(self, hang: Finding) -> list[Finding]:
+        """On NCCL, calls that all pair up can still jam by their order."""
+        run = self.run
+        watched = run.backend == "nccl" and run.ending is Ending.TIMEOUT
+        if hang.kind is not Kind.TRANSPORT_STALL or not watched or self.ledger.has_loose_ends():
+            return [hang]
+        if found := [each for each in hazards(self.ledger) if each.kind is Kind.NCCL_HAZARD]:
+            advice = f"The likely cause is that {found[0].headline}. {found[0].advice}"
+            hang = replace(hang, sections=(*hang.sections, *found[0].sections), advice=advice)
+        return [hang]
 
     def _is_fallout(self, conflict: Finding) -> bool:
         """Whether a rank was cleaning up after an exception when it made the conflicting call."""

@@ -61,6 +61,7 @@ class Ledger:
         self.meetings: dict[str, dict[int, Meeting]] = defaultdict(dict)
         self.creations: dict[str, dict[int, Meeting]] = {}  # The meetings that are `new_group`.
         self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
+        self._absent: dict[tuple[str, int], frozenset[int]] = {}  # Until the next update.
         self._records_read = [0] * len(run.ranks)
         self._meetings_read = [0] * len(run.ranks)
         for log in run.ranks:
@@ -71,6 +72,7 @@ class Ledger:
     def update(self) -> None:
         """Take in what the run has gained since the last call."""
         groups = self.run.groups
+        self._absent.clear()
         for log in self.run.ranks:
             rank = log.rank
             for index in range(self._records_read[rank], len(log.records)):
@@ -156,8 +158,10 @@ class Ledger:
         record = self.record(rank, index)
         members = self.members(record.group)
         if record.op not in TRANSFERS:
-            number = self.number(rank, index)
-            return frozenset(peer for peer in members if self.issued(record.group, peer) < number)
+            key = group, number = record.group, self.number(rank, index)
+            if key not in self._absent:
+                self._absent[key] = frozenset(r for r in members if self.issued(group, r) < number)
+            return self._absent[key]
         route = route_of(rank, record)
         if self.counterpart(rank, index) or (record.op == "send" and self.unanswered(route)):
             return frozenset()
@@ -198,7 +202,7 @@ class Ledger:
         latest = (log.meetings[-1] for log in logs if log.meetings)
         return (
             next(self.unmatched(), None) is not None
-            or any(log.dropped for log in logs)
+            or any(log.dropped or log.held is not None for log in logs)
             or any(map(self.absent_from, {m.name: m for m in latest}.values()))
         )
 

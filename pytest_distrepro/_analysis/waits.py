@@ -93,6 +93,28 @@ def deadlocked(ledger: Ledger, stuck: set[int]) -> bool:
     )
 
 
+def held_by_injection(ledger: Ledger) -> bool:
+    """Whether every rank is done, or waits for an op that an injected stall keeps unfinished."""
+    logs = ledger.run.ranks
+    held = {(log.rank, log.held) for log in logs if log.held is not None}
+
+    def cannot_end(wait: Wait | None) -> bool:
+        if wait is None or wait.index is None or wait.record is None or wait.absent:
+            return bool(wait and wait.absent)
+        own = wait.rank, wait.index
+        if wait.is_transfer:
+            return own in held or ledger.counterpart(*own) in held
+        slot = ledger.slot(wait.record.group, ledger.number(*own)).items()
+        return not held.isdisjoint(slot)
+
+    def is_held(log: RankLog) -> bool:
+        waits = [thread_wait(ledger, log.rank, t) for t in log.threads if t.role is Role.WAITING]
+        quiet = log.still and all(thread.role is not Role.ACTIVE for thread in log.threads)
+        return quiet and (all(map(cannot_end, waits)) if waits else log.over)
+
+    return bool(held) and all(map(is_held, logs))
+
+
 def current_waits(ledger: Ledger) -> dict[int, Wait]:
     """What holds up each rank that is held up, at the end of a run."""
     first_unmatched: dict[int, int] = {}
@@ -101,6 +123,7 @@ def current_waits(ledger: Ledger) -> dict[int, Wait]:
     waits = {}
     for log in ledger.run.ranks:
         seen = [wait for t in log.threads if (wait := thread_wait(ledger, log.rank, t))]
+        seen += [wait_for_record(ledger, log.rank, index) for index in log.unfinished]
         if not seen and log.rank in first_unmatched:
             unmatched = wait_for_record(ledger, log.rank, first_unmatched[log.rank])
             # A running rank with an async op in the air is not held up by it, except on NCCL.
@@ -112,5 +135,7 @@ def current_waits(ledger: Ledger) -> dict[int, Wait]:
             if log.rank in meeting.ranks and (absent := ledger.absent_from(meeting)):
                 seen = [Wait(log.rank, absent, meeting=meeting)]
         if seen:
-            waits[log.rank] = max(seen, key=lambda wait: bool(wait.absent))
+            # A GPU works in order, so the oldest op that it has not finished holds up the rest.
+            oldest = [wait for wait in seen if wait.index in log.unfinished[:1]]
+            waits[log.rank] = max(oldest or seen, key=lambda wait: bool(wait.absent))
     return waits

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._analysis.symmetry import sequence_difference
-from .._analysis.waits import deadlocked, stuck_ranks
+from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
 from .._model.channel import Comparison, Look
 from .._model.findings import DEADLOCKS, Finding
 from .._model.run import Ending, RankLog, Role, Status
@@ -79,6 +79,8 @@ class Supervisor:
             self._looking, self._looked = False, now
             self._stuck = stuck_ranks(ledger)
             self._deadlocked = deadlocked(ledger, self._stuck)
+            if held_by_injection(ledger):
+                self._run.timeout = round(now - self._progressed, 1)
         least, most = _BETWEEN_LOOKS
         quiet = now - self._progressed
         due = quiet >= least and now - self._looked >= min(max(least, quiet / 8), most)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Annotated
 
 import msgspec
 
@@ -26,7 +27,7 @@ class _Artifact(_Header):
     name: str
     run: Run  # Less its records, which repeat and so are stored once each.
     records: list[Collective]
-    sequences: list[list[int]]  # For each rank, indices into `records`.
+    sequences: list[list[Annotated[int, msgspec.Meta(ge=0)]]]  # By rank, into `records`.
 
 
 def encode(name: str, run: Run) -> bytes:

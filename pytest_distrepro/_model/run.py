@@ -76,12 +76,15 @@ class RankLog:
     injected: list[str] = field(default_factory=list)
     threads: tuple[ThreadState, ...] = ()  # As last seen, the main thread first.
     still: bool = False  # No thread that matters has run between the last two looks.
+    unfinished: tuple[int, ...] = ()  # The oldest records that its GPU has yet to finish.
+    held: int | None = None  # The record at which an injected stall is to end the run.
     failure: Failure | None = None
     exit_code: int | None = None  # Negative for a signal.
     exit_stack: Stack = ()
     stdout: str = ""
     stderr: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # NCCL's log and dump, by name.
 
     @property
     def over(self) -> bool:

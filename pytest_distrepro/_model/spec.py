@@ -33,6 +33,7 @@ class WorldSpec:
     seed: int = 0  # Of each rank's random generators, and of the jitter.
     jitter: float = 0  # The longest injected delay around a collective, in milliseconds.
     share_gpus: bool = False
+    end_at_injected_stall: bool = False  # Once that holds up every rank, skip the timeout.
 
 
 def checked_size(value: object, name: str, backend: str = "gloo") -> int:

@@ -43,7 +43,9 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
         from .emit import emit_reproducers
 
         report.sections.append(("Reproducers", emit_reproducers(worlds, failures)))
-    vars(report)["dist_entry"] = _entry(attempts)
+    vars(report)["dist_entry"] = entry = _entry(attempts)
+    if repeats := worlds.experiment.results():
+        entry["repeats"] = repeats
     if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
         runs = (artifact.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
         vars(report)["dist_runs"] = [run.decode() for run in runs]

@@ -23,6 +23,7 @@ from .._model.run import Ending
 from .._model.spec import WorldSpec
 from . import given
 from .coverage import Covered
+from .experiments import Experiment
 from .marker import listed_sizes, plain_errors, skip, world_spec
 from .template_session import Collect
 from .timeouts import Clock
@@ -53,6 +54,7 @@ class Worlds:
     def __init__(self, controller: Controller, item: pytest.Item) -> None:
         self.item, self.settings = item, controller.settings
         self.latest: Attempt | None = None
+        self.experiment = Experiment(self.settings)
         self._controller = controller
         self._warned: set[str] = set()
 
@@ -66,6 +68,9 @@ class Worlds:
         return self.latest is not None and self.latest.outcome.run.ending is Ending.DEADLINE
 
     def run(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
+        return self.experiment.run(spec, lambda varied: self._launch(varied, body))
+
+    def _launch(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
         item = self.item
         shared_dir = Path(tempfile.mkdtemp(prefix="world-", dir=self._folder), "shared")
         job = Job(Covered.if_measuring(item.config, body), Collect(item.path), shared_dir)

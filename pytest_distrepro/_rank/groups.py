@@ -41,6 +41,10 @@ class Groups:
         except RuntimeError:  # It has no name.
             return self._register("", self._foreign("unnamed", process_group.size()))
 
+    def names(self) -> dict[str, str]:
+        """Ours, by torch's."""
+        return {name: group.name for name, group in list(self._known.items()) if group.paired}
+
     def _adopt(self, process_group: Any) -> Group:
         name = process_group.group_name
         group = self._foreign(name, process_group.size())

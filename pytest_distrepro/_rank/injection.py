@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 
-from .._model.channel import EventWriter, Injected
+from .._model.channel import Changed, EventWriter, Injected
 from .._model.faults import Fault
 from .._model.records import Collective
 from .._model.spec import WorldSpec
@@ -22,6 +22,7 @@ class Injector:
         self._longest = spec.jitter / 1000
         self._jitter = f"jitter of up to {spec.jitter:g} ms, seed {spec.seed}"
         self._random = random.Random(f"jitter {spec.seed} {rank}")
+        self._ends_at_stall = spec.end_at_injected_stall
         self.is_active = bool(self._matches or spec.jitter)
 
     def before_joining(self, record: Collective) -> bool:
@@ -52,6 +53,7 @@ class Injector:
             self._reported.add(what)
             self._events.send(Injected(what))
 
-
-def stall() -> None:
-    threading.Event().wait()
+    def stall(self, index: int) -> None:
+        if self._ends_at_stall:
+            self._events.send(Changed({"held": index}))
+        threading.Event().wait()

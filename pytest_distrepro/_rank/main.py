@@ -31,7 +31,7 @@ from .._model.channel import (
 from .._model.findings import Finding
 from .._model.records import Meeting
 from .._model.run import Role, Status, ThreadState
-from . import environment, exceptions, hooks, process
+from . import environment, exceptions, hooks, nccl, process
 from .recorder import Recorder
 from .stacks import user_stack
 from .threads import Watcher
@@ -93,7 +93,18 @@ class Rank:
                         seen = watcher.look()
                         if last and self._waits_outside_the_model(seen.threads[0]):
                             self.recorder.units.report_unused()
+                        if last:
+                            self._collect_evidence()
                         self._events.send(seen)
+
+    def _collect_evidence(self) -> None:
+        files: dict[str, str] = {}
+        unfinished: tuple[int, ...] = ()
+        if self.world.backend == "nccl":
+            unfinished, dump = nccl.inspect(self.recorder)
+            files = {**files, **dump}
+        described = environment.describe(self.start)
+        self._change(environment=described, files=files, unfinished=unfinished)
 
     def _waits_outside_the_model(self, thread: ThreadState) -> bool:
         records = (self.recorder.records[index] for index in thread.records)
@@ -115,6 +126,8 @@ class Rank:
                 host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
         on_gpu = spec.backend == "nccl"
+        if on_gpu:
+            nccl.prepare(spec)
         if spec.init:
             self.recorder.groups.launcher_is_calling = True
             if on_gpu:
@@ -147,7 +160,7 @@ class Rank:
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()
         self.recorder.units.report_unused()
-        self._change(environment=environment.describe(self.start))
+        self._collect_evidence()
         self._change(status=Status.FINISHED, unwaited=self.recorder.waiting.never_waited())
         while True:  # Leaving would close its connections, and give slower peers a false error.
             threading.Event().wait()

@@ -65,7 +65,7 @@ class Recorder:
         issued, stalls = self._issue(message, group, sys._getframe(1).f_back)
         tracked = (issued,) if group.paired else ()
         if stalls:
-            self.waiting.wait_for(tracked, injection.stall)
+            self.waiting.wait_for(tracked, self._injector.stall, issued.index)
         if message.op == "monitored_barrier":  # The one operator that waits before it returns.
             return self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)
         try:

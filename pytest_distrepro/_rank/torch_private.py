@@ -118,6 +118,12 @@ def after_backward(callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def nccl_flight_recorder() -> str:
+    """JSON. It polls each op's CUDA event, and waits for none."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
+    return dump().decode() if dump else ""
+
+
 def source_of(work: Any) -> int:
     """The group rank that a finished receive heard from."""
     return int(work._source_rank())

@@ -20,6 +20,7 @@ def keep_artifacts(root: Path, name: str, run: Run, findings: Sequence[Finding])
     for log in run.ranks:
         parts = {"stdout": log.stdout, "stderr": log.stderr, "stacks": _stacks(log)}
         texts.update({f"rank{log.rank}.{part}.txt": text for part, text in parts.items()})
+        texts.update({f"rank{log.rank}.{name}": text for name, text in log.files.items()})
     for file, text in texts.items():
         if text:
             (folder / file).write_text(f"{text.rstrip()}\n", encoding="utf-8", errors="replace")
