@@ -1,7 +1,5 @@
 """From a case to a model in the current world."""
 
-from dataclasses import asdict, fields
-
 import torch.distributed as dist
 from torch import nn
 
@@ -36,8 +34,4 @@ def build(case: LoraCase, *, sharded: bool) -> nn.Module:
 
 
 def plan_of(case: LoraCase, world_size: int) -> Plan:
-    settings = asdict(case) | asdict(case._geometry)
-    settings.update(
-        world_size=world_size, matrices=case._matrices, adapter_layers=case._adapted_layers
-    )
-    return Plan(**{field.name: settings[field.name] for field in fields(Plan)})
+    return Plan(**case._plan(world_size))

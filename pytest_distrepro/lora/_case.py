@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -119,6 +119,14 @@ class LoraCase:
     @property
     def _adapted_layers(self) -> tuple[int, ...]:
         return tuple(self.adapter_layers or range(self._geometry.depth))
+
+    def _plan(self, world_size: int) -> dict[str, Any]:
+        """The fields of the reference model's `Plan`, which is not to be had without torch."""
+        plan = asdict(self) | asdict(self._geometry)
+        for name in ("targets", "model", "tied_embeddings"):
+            del plan[name]
+        spelled_out = {"matrices": self._matrices, "adapter_layers": self._adapted_layers}
+        return plan | spelled_out | {"world_size": world_size}
 
     def _check_axes_fit(self) -> None:
         depth = self._geometry.depth

@@ -1,0 +1,1 @@
+"""Runs LoRA cases on worlds, chooses which to run next, and says what came of them."""

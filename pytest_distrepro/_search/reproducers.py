@@ -1,0 +1,48 @@
+"""Writes the reproducers of LoRA cases, and runs each once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from .._launch.calls import Script
+from .._launch.launcher import Launcher
+from .._launch.messages import Job
+from .._model.findings import Kind
+from .._report.reproducer_files import Diagnosis, Reproducer, confirm_tests, judged, write_source
+from .._report.reproducer_lora import LoraRepro
+
+_IMBALANCE = "AssertionError: all-gathered in backward"
+
+
+def write_reproducers(
+    repros: Sequence[LoraRepro], folder: Path, launcher: Launcher, *, confirm: bool = True
+) -> list[Reproducer]:
+    """For each case a pytest file and, for a built-in model, a script that needs only torch."""
+    tests, scripts = {}, {}
+    for repro in repros:
+        spec = repro.spec
+        subject = repr((repro.case, spec.size, spec.backend, spec.env, spec.faults, repro.sends))
+        tests[write_source(folder, f"test_{repro.name}", repro.pytest_source(), subject)] = repro
+        if repro.has_script:
+            scripts[write_source(folder, repro.name, repro.script_source(), subject)] = repro
+    if not confirm or not repros:
+        return [Reproducer(path, False, "it was not run") for path in (*tests, *scripts)]
+    expected = {path: repro.diagnosis for path, repro in tests.items()}
+    return [
+        *confirm_tests(expected, repros[0].spec),
+        *(_confirm_script(path, repro, launcher) for path, repro in scripts.items()),
+    ]
+
+
+def _confirm_script(path: Path, repro: LoraRepro, launcher: Launcher) -> Reproducer:
+    """Under the recorder: torchrun's exit status would not tell one failure from another."""
+    outcome = launcher.run(replace(repro.spec, init=False), Job(Script(path, ())), lambda *_: None)
+    found = next((Diagnosis(each.kind, each.message) for each in outcome.errors), None)
+    if found and found.message.startswith(_IMBALANCE):
+        found = found._replace(kind=Kind.UNIT_IMBALANCE)
+    verdict = judged(path, repro.diagnosis, found)
+    if any(log.injected for log in outcome.run.ranks):
+        return verdict._replace(remark=f"{verdict.remark}, with the fault injected from outside")
+    return verdict
