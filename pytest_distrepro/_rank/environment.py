@@ -2,13 +2,140 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import platform
+import re
+import socket
+import sys
+from functools import cache
+from pathlib import Path
 
 import torch
 
-from .._model.channel import RankStart
+from .._analysis.environment import shown_value
+from .._model.channel import RankStart, stream_path
+
+_RELEVANT = (
+    *("NCCL_", "TORCH_NCCL_", "TORCH_FR_", "TORCH_DISTRIBUTED_", "GLOO_", "TORCH_GLOO_"),
+    *("FI_", "OFI_NCCL_", "UCX_", "CUDA_", "CUBLAS_", "PYTORCH_ALLOC_", "PYTORCH_CUDA_"),
+    *("LD_LIBRARY_PATH", "LD_PRELOAD", "LOADEDMODULES", "OMP_NUM_THREADS"),
+)
+_LIBRARY = re.compile(r"/libnccl(-[0-9a-f]{8})?\.so")  # A wheel may add a hash to the name.
+_PLUGIN = re.compile(r"/libnccl[-_](net|ofi(?!.*tuner))")
+_LOG_END = 500_000  # Bytes kept from each end of NCCL's log: set-up is first, trouble last.
+_NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+_TRANSPORT = re.compile(r"NCCL INFO .*\] via ((?:P2P|SHM|NET|COLLNET)/[^/\n]+)(.*/GDRDMA)?")
+_PLUGIN_RELEASE = re.compile(r"NCCL INFO NET/\w+ (?:Initializing|Using) (\S*nccl\S* \S+)")
+_PLUGIN_INTERFACE = re.compile(r"NCCL INFO NET/Plugin:? Loaded net plugin (.+)")
 
 
 def describe(start: RankStart) -> dict[str, str]:
-    """Called once the rank has joined its world, and again when its body is over."""
-    return {"python": platform.python_version(), "torch": str(torch.__version__)}
+    """As it is now. It neither starts CUDA nor waits for the GPU, so a hung rank can be asked."""
+    facts = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    if torch.version.cuda:
+        facts["cuda"] = torch.version.cuda
+    if start.spec.backend == "nccl":
+        facts |= _gpu(start.gpu) | log_facts(_nccl_log(start))
+    facts |= _libraries(on_nccl=start.spec.backend == "nccl")
+    if "network" in facts:  # NCCL has looked for a plugin by now.
+        facts.setdefault("plugin", "none")
+    return facts | _variables(start)
+
+
+def files(start: RankStart) -> dict[str, str]:
+    """Texts for the artifacts, by name."""
+    in_a_file = start.spec.backend == "nccl" and os.environ.get("NCCL_DEBUG_FILE")
+    return {"nccl.log": text} if in_a_file and (text := _nccl_log(start)) else {}
+
+
+def _variables(start: RankStart) -> dict[str, str]:
+    asked, folder = start.spec.env, str(start.folder)
+    names = sorted(name for name in os.environ if name.startswith(_RELEVANT) or name in asked)
+    values = {name: os.environ.get(name, "") for name in names}
+    return {
+        f"env {name}": shown_value(name, value)
+        for name, value in values.items()
+        if not value.startswith(folder)  # Our own files, whose names change with every world.
+    }
+
+
+def _gpu(index: int) -> dict[str, str]:
+    facts = {"gpu": _gpu_name(index)} if torch.cuda.is_initialized() else {}
+    if driver := re.search(r"\s(\d+\.\d+[.\d]*)\s", _text(Path("/proc/driver/nvidia/version"))):
+        facts["driver"] = driver[1]
+    return facts
+
+
+@cache
+def _gpu_name(index: int) -> str:
+    return torch.cuda.get_device_name(index)
+
+
+def _libraries(*, on_nccl: bool) -> dict[str, str]:
+    chosen = os.environ.get("NCCL_NET_PLUGIN", "")  # A suffix for "libnccl-net-", or any file.
+    chosen = Path(chosen).resolve().name if ".so" in chosen else ""
+    mapped = _mapped_files("libnccl", *filter(None, [chosen]))
+    libraries = [path for path in mapped if _LIBRARY.search(path)]
+    plugins = [path for path in mapped if _PLUGIN.search(path) or (chosen and chosen in path)]
+    facts = {
+        "nccl": ", ".join(filter(None, map(_nccl_version, libraries))),
+        "nccl library": ", ".join(libraries),
+        "plugin": ", ".join(plugins),
+    }
+    if on_nccl and not libraries and torch.distributed.is_nccl_available():
+        version = ".".join(map(str, torch.cuda.nccl.version()[:3]))
+        facts |= {"nccl": version, "nccl library": "linked into torch"}
+    if facts["nccl library"]:
+        folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+        offers = (f"{folder}/libnccl.so.2" for folder in folders)
+        if offered := next(filter(os.path.exists, offers), None):
+            facts["nccl in LD_LIBRARY_PATH"] = os.path.realpath(offered)
+    return {key: value for key, value in facts.items() if value}
+
+
+def _mapped_files(*words: str) -> list[str]:
+    maps = Path("/proc/self/maps").read_text(errors="replace") if sys.platform == "linux" else ""
+    lines = (line for word in words if word in maps for line in maps.splitlines() if word in line)
+    return sorted({line.split(maxsplit=5)[-1] for line in lines})
+
+
+@cache
+def _nccl_version(path: str) -> str:
+    """The library's own word. torch reports the version that it was compiled against."""
+    code = ctypes.c_int()
+    try:
+        ctypes.CDLL(path, os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(code))
+    except (OSError, AttributeError):
+        return ""
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
+def _nccl_log(start: RankStart) -> str:
+    if not (name := os.environ.get("NCCL_DEBUG_FILE")):
+        return _text(stream_path(start.folder, start.rank, "stdout"))
+    host = socket.gethostname().partition(".")[0]
+    return _text(Path(name.replace("%h", host).replace("%p", str(os.getpid()))))
+
+
+def _text(path: Path) -> str:
+    """Both ends of a file, or nothing for what is not one: reading a pipe would block."""
+    if not os.access(path, os.R_OK) or not path.is_file():
+        return ""
+    with path.open("rb") as file:
+        data = file.read(_LOG_END)
+        if (skipped := path.stat().st_size - 2 * _LOG_END) > 0:
+            file.seek(skipped, os.SEEK_CUR)
+            data += b"\n[%d bytes left out]\n" % skipped
+        return (data + file.read(_LOG_END)).decode(errors="replace")
+
+
+def log_facts(log: str) -> dict[str, str]:
+    """What NCCL says that it chose."""
+    transports = (kind.strip() + "/GDRDMA" * bool(rdma) for kind, rdma in _TRANSPORT.findall(log))
+    found = {
+        "network": _NETWORK.findall(log),
+        "transport": list(transports),
+        "plugin version": _PLUGIN_RELEASE.findall(log) or _PLUGIN_INTERFACE.findall(log),
+    }
+    return {key: ", ".join(sorted(set(values))) for key, values in found.items() if values}
