@@ -1,0 +1,93 @@
+"""Runs in Chrome's trace event format, which Perfetto opens."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from .._model.findings import Finding
+from .._model.records import Collective
+from .._model.text import group_text, own_frames, place_text, record_text
+from .timeline import Timeline, calls_at
+
+VERSION = 1
+OPENING = b'{"otherData":{"format":"pytest-distrepro trace"'
+_CLOCK = "logical time: 1 ms is one step, and calls that pair up are aligned"
+_STEP = 1000  # Microseconds.
+_DURATION = 900
+
+
+class Process(NamedTuple):
+    """One run, or a span of its steps. Each rank is a thread."""
+
+    name: str
+    timeline: Timeline
+    findings: Sequence[Finding]
+    span: range
+
+
+def chrome_trace(processes: Sequence[Process]) -> bytes:
+    # Event by event, since a million dicts at once would take many times the file's size.
+    events = b",\n".join(
+        msgspec.json.encode(event)
+        for number, process in enumerate(processes, 1)
+        for event in _events(number, process)
+    )
+    about = f',"version":{VERSION},"clock":"{_CLOCK}"}},"traceEvents":[\n'
+    return b"".join([OPENING, about.encode(), events, b"\n]}\n"])
+
+
+def _events(pid: int, process: Process) -> Iterator[dict[str, Any]]:
+    name, timeline, findings, span = process
+    culprits = findings[0].culprits if findings else ()
+
+    def metadata(tid: int, key: str, **args: object) -> dict[str, Any]:
+        return {"ph": "M", "pid": pid, "tid": tid, "name": key, "args": args}
+
+    @cache
+    def details(record: Collective) -> dict[str, str]:
+        frames = own_frames(record.stack)
+        return {
+            "call": _encodable(record_text(record)),
+            "group": _encodable(group_text(timeline.run.groups[record.group])),
+            "line": _encodable(place_text(frames[-1])) if frames else "",
+        }
+
+    yield metadata(0, "process_name", name=_encodable(f"{name} (logical time)"))
+    for log in timeline.run.ranks:
+        tid = log.rank + 1  # Perfetto takes thread 0 for the idle thread.
+        label = f"rank {log.rank}" + " (culprit)" * (log.rank in culprits)
+        yield metadata(tid, "thread_name", name=label)
+        yield metadata(tid, "thread_sort_index", sort_index=log.rank)
+        for index in timeline.indices(log.rank, span):
+            record, call = log.records[index], (log.rank, index)
+            yield {
+                "ph": "X",
+                "pid": pid,
+                "tid": tid,
+                "ts": timeline.step(call) * _STEP,
+                "dur": _DURATION,
+                "name": record.op,
+                "cat": record.phase,
+                "args": {**details(record), "number": timeline.number(call)},
+            }
+    for finding in findings:
+        for call in calls_at(finding.sites):
+            if timeline.step(call) in span:
+                yield {
+                    "ph": "i",
+                    "s": "t",
+                    "pid": pid,
+                    "tid": call[0] + 1,
+                    "ts": timeline.step(call) * _STEP,
+                    "name": finding.kind.value,
+                    "cat": "finding",
+                    "args": {"verdict": _encodable(finding.headline)},
+                }
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

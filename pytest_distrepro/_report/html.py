@@ -1,0 +1,222 @@
+"""The HTML report: one offline page, with no script in it."""
+
+from __future__ import annotations
+
+import base64
+import gzip
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from textwrap import dedent
+from typing import Any, NamedTuple
+
+from .._analysis.environment import holders
+from .._model.findings import Finding
+from .._model.run import Run
+from .._model.text import own_frames, place_text, ranks_text, unit_text
+from .chrome import Process, chrome_trace
+from .html_lanes import lanes_of
+from .timeline import Timeline
+
+OPENING = b"<!doctype html><!-- pytest-distrepro page, version"
+_MOST_DRAWN = 100  # Entries whose runs are drawn, the worst first.
+_TRACE_EVENTS = 5000  # In the trace that a page carries for a run.
+_MOST_UNITS = 200
+_MOST_OUTPUTS = 8
+_LONGEST_TEXT = 8000
+_LONGEST_CYCLE = 8
+_OUTCOMES = {"failed": 0, "warned": 1, "passed": 3, "skipped": 4}  # Any other comes in between.
+_SEARCH_OUTCOMES = {
+    "hang": "H",
+    "mismatch": "M",
+    "crash": "C",
+    "imbalanced": "i",
+    "not run": "-",
+    "pass": "✓",
+}
+_MAP_WIDTH = 32
+_MOST_CASES = 50
+
+Diagnosed = tuple[Run, Sequence[Finding]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A test, or a job that is being explained."""
+
+    name: str
+    outcome: str
+    runs: Iterable[Diagnosed] = ()  # Read once, and only if the entry is drawn.
+    notes: Sequence[str] = ()
+    failure: str = ""  # In pytest's words.
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class _Link(NamedTuple):
+    rank: int
+    action: str
+    line: str
+
+
+def report_page(entries: Sequence[Entry], environment: Mapping[str, Any], noun: str) -> str:
+    """`noun` is what an entry is: a test or a run."""
+    ordered = sorted(entries, key=lambda entry: _OUTCOMES.get(entry.outcome, 2))
+    views = [
+        (entry, [_run_view(entry.name, *each) for each in entry.runs])
+        for entry in ordered[:_MOST_DRAWN]
+    ]
+    return _render(
+        "report.html",
+        noun=noun,
+        counts=Counter(entry.outcome for entry in ordered),
+        entries=views,
+        undrawn=ordered[_MOST_DRAWN:],
+        environment=environment,
+    )
+
+
+def search_page(rows: Sequence[Mapping[str, Any]], environment: Mapping[str, Any]) -> str:
+    """A map of outcomes. Where cases differ only on other axes, a cell shows the worst."""
+    order = list(_SEARCH_OUTCOMES)
+    ordered = sorted(rows, key=lambda row: (order.index(row["outcome"]), row["r"]))
+    cells: dict[tuple[str, int], dict[int, list[Mapping[str, Any]]]] = {}
+    for row in ordered:
+        line = ", ".join(row["targets"]) or "no LoRA", row["world_size"] or 0
+        cells.setdefault(line, {}).setdefault(row["r"], []).append(row)
+    rs = sorted({row["r"] for row in rows})
+    faults = [row for row in ordered if row["outcome"] not in ("pass", "not run")]
+    return _render(
+        "search.html",
+        symbols=_SEARCH_OUTCOMES,
+        counts=Counter(row["outcome"] for row in ordered),
+        lines=sorted(cells.items()),
+        bands=[rs[start : start + _MAP_WIDTH] for start in range(0, len(rs), _MAP_WIDTH)],
+        faults=faults[:_MOST_CASES],
+        fault_count=len(faults),
+        environment=environment,
+    )
+
+
+def _render(template: str, **values: Any) -> str:
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(ranks=ranks_text, clipped=_clipped, evidence=_evidence)
+    # A file's name may hold bytes that are no text.
+    return templates.get_template(template).render(values).encode(errors="replace").decode()
+
+
+def _clipped(text: str) -> str:
+    if len(text) <= _LONGEST_TEXT:
+        return text
+    half, cut = _LONGEST_TEXT // 2, len(text) - _LONGEST_TEXT
+    return f"{text[:half]}\n[... {cut:,} characters left out ...]\n{text[-half:]}"
+
+
+def _evidence(finding: Finding) -> str:
+    """The part of the terminal's report that the page does not set in its own type."""
+    bare = replace(finding, headline="", notes=(), advice="", stacks=())
+    return dedent(bare.message).strip("\n")
+
+
+def _run_view(name: str, run: Run, findings: Sequence[Finding]) -> dict[str, Any]:
+    timeline = Timeline(run)
+    first = findings[0] if findings else None
+    lanes = lanes_of(timeline, first)
+    reach = max(2, _TRACE_EVENTS // len(run.ranks))
+    span = timeline.around(lanes.focus, reach * 3 // 4, reach // 4)
+    trace = gzip.compress(chrome_trace([Process(name, timeline, findings, span)]), mtime=0)
+    units = _unit_rows(run)
+    outputs = _folded(
+        (f"{log.stdout}{log.stderr}".rstrip(), log.rank) for log in run.ranks if findings
+    )
+    outputs.pop("", None)
+    culprits = set(first.culprits if first else ())
+    telling = sorted(outputs.items(), key=lambda pair: culprits.isdisjoint(pair[1]))
+    return {
+        "size": run.size,
+        "backend": "simulated" if run.simulated else run.backend,
+        "findings": findings,
+        "cycle": _cycle(first) if first else [],
+        "lanes": lanes,
+        "trace": base64.b64encode(trace).decode(),
+        "trace_steps": len(span) if len(span) < timeline.length else None,
+        "units": units[:_MOST_UNITS],
+        "more_units": len(units[_MOST_UNITS:]),
+        "outputs": telling[:_MOST_OUTPUTS],
+        "more_outputs": len(telling[_MOST_OUTPUTS:]),
+        "settings": list(_settings(run)),
+    }
+
+
+def _folded(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
+    """The ranks that have each value."""
+    alike: dict[Any, list[int]] = {}
+    for value, rank in pairs:
+        alike.setdefault(value, []).append(rank)
+    return alike
+
+
+def _cycle(finding: Finding) -> list[_Link | int]:
+    """A number stands for that many links, left out."""
+    sites = {site.rank: site for site in reversed(finding.sites)}
+    links: list[_Link | int] = []
+    for rank in finding.cycle:
+        frames = own_frames(sites[rank].stack)
+        links.append(_Link(rank, sites[rank].action, place_text(frames[-1]) if frames else ""))
+    if len(links) > _LONGEST_CYCLE:
+        links[3:-1] = [len(links) - 4]
+    return links
+
+
+class _UnitRow(NamedTuple):
+    unit: str
+    forward_gathers: int
+    backward_gathers: int
+    scatters: int
+    gathered: str
+    scattered: str
+    remark: str
+
+
+def _unit_rows(run: Run) -> list[tuple[_UnitRow, list[int], bool]]:
+    """Each row with its ranks, and whether other ranks have another row for that unit."""
+    by_unit: dict[tuple[int, str], list[tuple[_UnitRow, int]]] = {}
+    for log in run.ranks:
+        times = Counter(map(id, log.records))
+        distinct: dict[tuple[int, str], list[Any]] = {}
+        for record in {id(record): record for record in log.records}.values():
+            if record.unit is not None:
+                distinct.setdefault((record.model, record.unit), []).append(record)
+        for key, records in distinct.items():
+            gathers = [record for record in records if record.op == "all_gather"]
+            scatters = [record for record in records if record.op == "reduce_scatter"]
+            owed = {record.gradients for record in gathers} if not scatters else set()
+            row = _UnitRow(
+                unit_text(key[1]),
+                sum(times[id(record)] for record in gathers if record.phase != "backward"),
+                sum(times[id(record)] for record in gathers if record.phase == "backward"),
+                sum(times[id(record)] for record in scatters),
+                ", ".join(sorted({str(record.numel_out) for record in gathers})),
+                ", ".join(sorted({str(record.numel_in) for record in scatters})),
+                "frozen" if "frozen" in owed else "no reduce-scatter" * ("synced" in owed),
+            )
+            by_unit.setdefault(key, []).append((row, log.rank))
+    return [
+        (row, ranks, len(ranks) < len(run.ranks))
+        for rows in by_unit.values()
+        for row, ranks in _folded(rows).items()
+    ]
+
+
+def _settings(run: Run) -> Iterator[tuple[str, dict[str, list[int]]]]:
+    """Each name in the ranks' environments, with the ranks that have each value."""
+    environments = {log.rank: log.environment for log in run.ranks if log.environment}
+    for name in dict.fromkeys(name for each in environments.values() for name in each):
+        yield name, holders(environments, name)

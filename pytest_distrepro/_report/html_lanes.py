@@ -1,0 +1,148 @@
+"""The page's lanes: what each rank issued, in a window about the first divergence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._model.findings import DEADLOCKS, MISMATCHES, Finding, Kind
+from .._model.records import LETTERS, TRANSFERS
+from .._model.run import RankLog, Status
+from .._model.text import group_text, own_frames, place_text, ranks_text, record_text
+from .timeline import Call, Timeline, calls_at
+
+# With two spelled-out steps, this many fit a laptop's screen.
+_BEFORE, _AFTER = 14, 4
+_SPELLED_OUT = 3
+_FOLD_ABOVE = 8
+_MOST_LANES = 128
+_STATES = {Status.UNHEARD: "not heard from", Status.DEAD: "died", Status.FINISHED: "finished"}
+
+
+class Cell(NamedTuple):
+    op: str = ""  # Empty where the rank has no call at this step.
+    call: str = ""
+    where: str = ""
+    line: str = ""
+    mark: str = ""  # "named" by the finding, or "absent" from a call that it names.
+
+    @property
+    def letter(self) -> str:
+        return LETTERS.get(self.op, "?")
+
+
+class Lane(NamedTuple):
+    label: str
+    culprit: bool
+    cells: tuple[Cell, ...]
+    state: str
+
+
+class Column(NamedTuple):
+    title: str  # Only a step whose calls are spelled out has one.
+    after_gap: bool
+
+
+@dataclass(frozen=True)
+class Lanes:
+    columns: list[Column]
+    lanes: list[Lane]  # In a large world, like ranks share one.
+    unfolded: list[Lane]  # Then these are a lane per rank.
+    legend: dict[str, str]
+    focus: int
+    remarks: list[str]
+
+
+def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
+    run = timeline.run
+    named = set(calls_at(finding.sites)) if finding else set()
+    marked = sorted(set(map(timeline.step, named)))
+    focus = marked[0] if marked else timeline.length - 1 if finding else 0
+    titles = _titles(timeline, finding, marked) if finding and marked else {}
+    window = timeline.around(focus, _BEFORE, _AFTER) if titles else timeline.around(focus, 35, 0)
+    steps = sorted({*window, *titles})
+    absent = _absences(timeline, finding) if finding else set()
+    culprits = set(finding.culprits) if finding else set()
+    sites = {site.rank: site for site in reversed(finding.sites)} if finding else {}
+
+    def lane(log: RankLog, with_peer: bool) -> Lane:
+        cells = []
+        for step in steps:
+            if indices := timeline.indices(log.rank, range(step, step + 1)):
+                call = log.rank, indices[0]
+                cells.append(_cell(timeline, call, call in named, with_peer))
+            else:
+                cells.append(Cell(mark="absent" * ((log.rank, step) in absent)))
+        site = sites.get(log.rank)
+        state = site.action if site and site.record is None else _state(log)
+        return Lane(f"rank {log.rank}", log.rank in culprits, tuple(cells), state)
+
+    lanes = [lane(log, True) for log in run.ranks[:_MOST_LANES]]
+    unfolded: list[Lane] = []
+    remarks = []
+    if len(steps) < timeline.length:
+        part = f"around the {titles[focus]}" if titles else "at the end" if finding else "first"
+        remarks.append(f"Only {len(steps)} of {timeline.length:,} steps are shown, those {part}.")
+    if len(run.ranks) > _FOLD_ABOVE:
+        alike: dict[Lane, list[int]] = {}
+        for log in run.ranks:
+            alike.setdefault(lane(log, False)._replace(label=""), []).append(log.rank)
+        rarest = sorted(alike, key=lambda each: (not each.culprit, len(alike[each])))
+        unfolded = lanes
+        lanes = [each._replace(label=ranks_text(alike[each])) for each in rarest[:_MOST_LANES]]
+        remarks.append("Ranks that did the same share a lane.")
+        if len(rarest) > _MOST_LANES:
+            remarks.append(f"The {len(rarest) - _MOST_LANES} commonest lanes are left out.")
+    legend = {cell.op: cell.letter for each in lanes for cell in each.cells if cell.op}
+    columns = [
+        Column(titles.get(step, ""), step != previous + 1)
+        for previous, step in zip([-1, *steps], steps, strict=False)
+    ]
+    return Lanes(columns, lanes, unfolded, legend, focus, remarks)
+
+
+def _titles(timeline: Timeline, finding: Finding, marked: Sequence[int]) -> dict[int, str]:
+    diverges = finding.kind in MISMATCHES | DEADLOCKS
+    first = "hazard" if finding.severity == "warning" else "first wait"
+    shown = sorted(map(timeline.step, calls_at(finding.sections[0].sites)))[:1]
+    titles = dict.fromkeys(marked[:_SPELLED_OUT], "then") | dict.fromkeys(shown, "where it shows")
+    return titles | {marked[0]: "first divergence" if diverges else first}
+
+
+def _absences(timeline: Timeline, finding: Finding) -> set[tuple[int, int]]:
+    """The rank and step of each call that others made, and this rank did not."""
+    if finding.severity == "warning" or finding.kind is Kind.TRANSPORT_STALL:
+        return set()
+    ledger = timeline.ledger
+    distinct = {
+        call if record.op in TRANSFERS else (record.group, timeline.step(call)): call
+        for call in calls_at(finding.sites)
+        if timeline.run.groups[(record := ledger.record(*call)).group].paired
+    }
+    return {
+        (rank, timeline.step(call))
+        for call in distinct.values()
+        for rank in ledger.absent(*call)
+        if timeline.run.ranks[rank].status is not Status.UNHEARD
+    }
+
+
+def _cell(timeline: Timeline, call: Call, named: bool, with_peer: bool) -> Cell:
+    record, number = timeline.ledger.record(*call), timeline.number(call)
+    group = group_text(timeline.run.groups[record.group])
+    frames = own_frames(record.stack)
+    return Cell(
+        record.op,
+        record_text(record, with_peer=with_peer),
+        f"#{number} in {group}" if number else f"in {group}",
+        place_text(frames[-1]) if frames else "",
+        "named" * named,
+    )
+
+
+def _state(log: RankLog) -> str:
+    if log.failure:
+        return f"raised {log.failure.type_name}"
+    waiting = any(thread.records or thread.meeting is not None for thread in log.threads)
+    return _STATES.get(log.status, "waiting" if waiting else "")
