@@ -6,8 +6,7 @@ import base64
 import gzip
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from textwrap import dedent
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .._analysis.environment import holders
@@ -15,6 +14,7 @@ from .._model.findings import Finding
 from .._model.run import Run
 from .._model.text import own_frames, place_text, ranks_text, unit_text
 from .chrome import Process, chrome_trace
+from .documents import render
 from .html_lanes import lanes_of
 from .timeline import Timeline
 
@@ -23,7 +23,6 @@ _MOST_DRAWN = 100  # Entries whose runs are drawn, the worst first.
 _TRACE_EVENTS = 5000  # In the trace that a page carries for a run.
 _MOST_UNITS = 200
 _MOST_OUTPUTS = 8
-_LONGEST_TEXT = 8000
 _LONGEST_CYCLE = 8
 _OUTCOMES = {"failed": 0, "warned": 1, "passed": 3, "skipped": 4}  # Any other comes in between.
 _SEARCH_OUTCOMES = {
@@ -65,7 +64,7 @@ def report_page(entries: Sequence[Entry], environment: Mapping[str, Any], noun: 
         (entry, [_run_view(entry.name, *each) for each in entry.runs])
         for entry in ordered[:_MOST_DRAWN]
     ]
-    return _render(
+    return render(
         "report.html",
         noun=noun,
         counts=Counter(entry.outcome for entry in ordered),
@@ -85,7 +84,7 @@ def search_page(rows: Sequence[Mapping[str, Any]], environment: Mapping[str, Any
         cells.setdefault(line, {}).setdefault(row["r"], []).append(row)
     rs = sorted({row["r"] for row in rows})
     faults = [row for row in ordered if row["outcome"] not in ("pass", "not run")]
-    return _render(
+    return render(
         "search.html",
         symbols=_SEARCH_OUTCOMES,
         counts=Counter(row["outcome"] for row in ordered),
@@ -95,34 +94,6 @@ def search_page(rows: Sequence[Mapping[str, Any]], environment: Mapping[str, Any
         fault_count=len(faults),
         environment=environment,
     )
-
-
-def _render(template: str, **values: Any) -> str:
-    import jinja2
-
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(ranks=ranks_text, clipped=_clipped, evidence=_evidence)
-    # A file's name may hold bytes that are no text.
-    return templates.get_template(template).render(values).encode(errors="replace").decode()
-
-
-def _clipped(text: str) -> str:
-    if len(text) <= _LONGEST_TEXT:
-        return text
-    half, cut = _LONGEST_TEXT // 2, len(text) - _LONGEST_TEXT
-    return f"{text[:half]}\n[... {cut:,} characters left out ...]\n{text[-half:]}"
-
-
-def _evidence(finding: Finding) -> str:
-    """The part of the terminal's report that the page does not set in its own type."""
-    bare = replace(finding, headline="", notes=(), advice="", stacks=())
-    return dedent(bare.message).strip("\n")
 
 
 def _run_view(name: str, run: Run, findings: Sequence[Finding]) -> dict[str, Any]:

@@ -1,0 +1,52 @@
+"""Folds the repeats in a sequence into loops."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+# A loop's next pass starts at one of the next few places where its first item comes again.
+# Longer passes are found in a later round, once their inner loops have shrunk them.
+_CANDIDATES = 32
+
+
+class Loop(NamedTuple):
+    times: int
+    body: tuple[Hashable, ...]
+
+
+def folded(items: Sequence[Hashable]) -> tuple[Hashable, ...]:
+    while len(shorter := _fold_once(items)) < len(items):
+        items = shorter
+    return tuple(items)
+
+
+def _fold_once(items: Sequence[Hashable]) -> list[Hashable]:
+    places: dict[Hashable, list[int]] = {}
+    for position, item in enumerate(items):
+        places.setdefault(item, []).append(position)
+    result: list[Hashable] = []
+    start = 0
+    while start < len(items):
+        again = places[items[start]]
+        first = bisect_right(again, start)
+        period, times = 1, 1
+        for place in again[first : first + _CANDIDATES]:
+            length = place - start
+            if length % period == 0 and length < period * times:
+                continue  # Several passes of the loop that is already found.
+            passes = _passes(items, start, length)
+            if passes > 1 and length * passes > period * times:
+                period, times = length, passes
+        body = items[start : start + period]
+        result.append(Loop(times, folded(body)) if times > 1 else items[start])
+        start += period * times
+    return result
+
+
+def _passes(items: Sequence[Hashable], start: int, period: int) -> int:
+    end = start + period
+    while end < len(items) and items[end] == items[end - period]:
+        end += 1
+    return (end - start) // period
