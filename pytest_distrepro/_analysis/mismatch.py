@@ -132,7 +132,7 @@ def _packing_difference(records: dict[int, Collective]) -> _Difference | None:
     contents = set(map(frozenset, packings))
     if len(contents) == 1:
         moved = [names[0] for names in zip(*packings, strict=True) if len(set(names)) > 1]
-        note = f"These are copied by position, and their order differs: {shortened(moved)}."
+        note = f"These are copied by position, and their order differs: {shortened(sorted(moved))}."
         return _Difference("order of tensors", acts, notes=(note,))
     if next(iter(records.values())).unit is None:
         return None  # DDP allows the ranks' modules different names.

@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from .._analysis.environment import shown_value
 from .._analysis.rates import Tally, rates
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
@@ -60,7 +61,7 @@ def _check_variables(arm: Arm, outcome: Outcome) -> None:
     """An intervention that never ran would look like one that changed nothing."""
     for log in outcome.run.ranks:
         for name, value in arm.env.items():
-            wanted, had = value, log.environment.get(f"env {name}")
+            wanted, had = shown_value(name, value), log.environment.get(f"env {name}")
             if log.environment and had != wanted:
                 raise InputError(
                     f"the arm {arm.name!r} did not take effect: rank {log.rank} had {name}={had},"

@@ -175,6 +175,7 @@ def pin_example(item: Any, example: Mapping[str, Any], rank: Rank) -> None:
 
     function.hypothesis.inner_test = run_body
     _keep_to_one_example(function, example)
+    vars(run_once).update(vars(function))  # Hypothesis's plugin reads the settings from the item.
     item.obj = run_once
 
 

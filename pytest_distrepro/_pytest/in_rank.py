@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import pickle
 import warnings
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import pytest
+from _pytest._io import TerminalWriter
 from _pytest.python import pytest_pyfunc_call
 
 from . import given, parameters, template_session
@@ -98,7 +100,9 @@ class _Relay:
 
     def _judge(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
         """Marks are the controller's to apply, so this goes by what was raised."""
-        text = report.longreprtext.strip("\n")
+        written = io.StringIO()
+        report.toterminal(TerminalWriter(written))
+        text = written.getvalue().strip("\n")
         if call.excinfo:
             self._rank.fail(call.excinfo.value, call.when, text)
         elif call.when == "call" and (count := self._failed_subtests):
@@ -111,7 +115,7 @@ class _Relay:
         item = self._item
         for title, text in report.sections:
             if title == f"Captured log {report.when}":
-                self._rank.note("log", (report.when, text))
+                self._rank.note("log", text)
         for pair in item.user_properties[self._properties :]:
             self._note_pickled("property", pair)
         for mark in item.own_markers[self._marks :]:

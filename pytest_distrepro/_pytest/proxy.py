@@ -12,7 +12,6 @@ import pytest
 
 from .._launch.calls import pickled
 from .._launch.outcome import Outcome
-from .._model.text import ranks_text
 from . import given
 from .in_rank import ItemBody
 from .marker import marker_arguments, parameters, plain_errors, sizes_of, world_spec
@@ -66,11 +65,9 @@ class Proxy:
     def _adopt(self, outcome: Outcome, *, with_logs: bool) -> None:
         """Make the item's own what pytest gathered in the ranks, each thing once."""
         item = self._item
-        for _, (when, warning) in self._fresh(outcome, "warning"):
+        for when, warning in self._fresh(outcome, "warning"):
             message, category, file, line = warning
-            kind = _loaded(category, Warning)
-            recorded = warnings.WarningMessage(kind.__new__(kind), kind, file, line)
-            recorded.message = message
+            recorded = warnings.WarningMessage(message, _loaded(category, Warning), file, line)
             item.ihook.pytest_warning_recorded.call_historic(
                 kwargs={
                     "warning_message": recorded,
@@ -79,22 +76,24 @@ class Proxy:
                     "location": None,
                 }
             )
-        for _, pair in self._fresh(outcome, "property"):
+        for pair in self._fresh(outcome, "property"):
             item.user_properties.append(_loaded(pair, ("unreadable", "")))
-        for _, mark in self._fresh(outcome, "xfail mark"):
+        for mark in self._fresh(outcome, "xfail mark"):
             if loaded := _loaded(mark, None):
                 item.add_marker(pytest.mark.xfail(*loaded.args, **loaded.kwargs))
-        for rank, (when, text) in outcome.noted("log") if with_logs else ():
-            lines = "".join(f"[rank {rank}] {line}\n" for line in text.splitlines())
-            item.add_report_section(when, f"log, {ranks_text([rank])},", lines)
+        logs = [
+            f"[rank {rank}] {line}"
+            for rank, text in outcome.noted("log")
+            for line in text.splitlines()
+        ]
+        if with_logs:
+            item.add_report_section("call", "log", "\n".join(logs))
         report_subtests(item, outcome)
 
-    def _fresh(self, outcome: Outcome, topic: str) -> list[tuple[int, Any]]:
-        fresh = []
-        for rank, content in outcome.noted(topic):
-            if content not in self._seen:
-                self._seen.add(content)
-                fresh.append((rank, content))
+    def _fresh(self, outcome: Outcome, topic: str) -> list[Any]:
+        contents = dict.fromkeys(content for _, content in outcome.noted(topic))
+        fresh = [content for content in contents if content not in self._seen]
+        self._seen.update(fresh)
         return fresh
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any
 
 import pytest
@@ -9,6 +10,9 @@ from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebac
 
 from .._model import artifact
 from .._model.findings import Finding
+from .._model.records import Frame
+from .._model.text import place_text
+from .._rank.stacks import is_machinery
 from .._report.artifacts import keep_artifacts
 from .._report.json_report import finding_data
 from .marker import Misuse, is_marked
@@ -60,6 +64,13 @@ def _failure_text(error: BaseException, attempt: Attempt) -> str:
         f"Then, in {failure.when} on rank {rank}:\n{failure.traceback}"
         for rank, failure in attempt.outcome.noted("later failure")[:1]
     ]
+    if attempt.call:
+        frames = traceback.extract_tb(error.__traceback__)[:-1]
+        own = [frame for frame in frames if not is_machinery(frame.filename)]
+        if own:
+            later.append(
+                f"From dist_run at {place_text(Frame(own[-1].filename, own[-1].lineno or 0))}"
+            )
     return "\n\n".join(filter(None, [report, *later, "\n".join(notes[ours:])]))
 
 

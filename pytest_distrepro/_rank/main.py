@@ -98,7 +98,7 @@ class Rank:
                         self._events.send(seen)
 
     def _collect_evidence(self) -> None:
-        files: dict[str, str] = {}
+        files = environment.files(self.start)
         unfinished: tuple[int, ...] = ()
         if self.world.backend == "nccl":
             unfinished, dump = nccl.inspect(self.recorder)

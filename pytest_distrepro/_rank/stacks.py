@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import re
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ Key = tuple[int, ...]  # A code object's id and an instruction, for each frame f
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LONGEST_CODE = 64
+_GENERATED = re.compile(r"/torchinductor_|/_hypothesis_|/bin/(pytest|distrepro)$")
 
 
 def _folder_of(package: str) -> str:
@@ -40,7 +42,7 @@ _MACHINERY = (
 def is_machinery(file: str) -> bool:
     """Whether a file is torch's, pytest's, Python's or ours: never the line to look at."""
     standard = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
-    return standard or file.startswith(_MACHINERY) or "/torchinductor_" in file
+    return standard or file.startswith(_MACHINERY) or bool(_GENERATED.search(file))
 
 
 def frame_at(file: str, line: int, function: str) -> Frame:
@@ -55,11 +57,18 @@ def split(places: Iterable[tuple[str, int, str]]) -> tuple[Stack, Stack]:
     inside: list[tuple[str, int, str]] = []
     for place in places:
         if not is_machinery(place[0]):
+            if users and _is_decorator_of(users[-1], place):
+                users.pop()
             users.append(place)
             inside.clear()
         elif not place[0].startswith(_OWN_FOLDER):
             inside.append(place)
     return tuple(frame_at(*at) for at in users), tuple(frame_at(*at) for at in inside[-2:])
+
+
+def _is_decorator_of(outer: tuple[str, int, str], inner: tuple[str, int, str]) -> bool:
+    """Hypothesis's wrapper poses as the test function, on the line of a decorator."""
+    return outer[::2] == inner[::2] and frame_at(*outer).code.startswith(("@", "def "))
 
 
 def frames_of(frame: FrameType | None) -> list[FrameType]:

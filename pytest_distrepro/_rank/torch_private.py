@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -55,6 +56,9 @@ def around(owner: Any, name: str, hook: Hook) -> None:
         return hook(original, *args, **kwargs)
 
     hide_from_dynamo(wrapper)
+    if not inspect.isfunction(original):
+        # Dynamo breaks the graph at a C++ method. It must not trace into the stand-in either.
+        vars(wrapper)["_torchdynamo_disable"] = True
     setattr(owner, name, wrapper)
 
 

@@ -1,0 +1,133 @@
+"""What passes on gloo and can hang NCCL gets a warning, and torch's own patterns get none."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from programs import on_this_rank
+from torch import nn
+from torch.distributed import pipelining
+
+from pytest_distrepro import HazardWarning
+
+quiet = pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")
+pytestmark = quiet
+
+
+def wait_all(*works):
+    for work in works:
+        work.wait()
+
+
+def crossed_groups(rank, size, backend=None):
+    groups = [dist.new_group(backend=backend) for _ in range(2)][:: -1 if rank else 1]
+    wait_all(*[dist.all_reduce(torch.ones(1), group=group, async_op=True) for group in groups])
+
+
+def both_send_first(rank, size):
+    work = dist.isend(torch.ones(1), dst=(rank + 1) % size)
+    dist.recv(torch.empty(1), src=(rank - 1) % size)
+    work.wait()
+
+
+def matched_by_tag(rank, size):
+    if rank == 0:
+        wait_all(*[dist.isend(torch.ones(1), dst=1, tag=tag) for tag in (1, 2)])
+    elif rank == 1:
+        wait_all(*[dist.irecv(torch.empty(1), src=0, tag=tag) for tag in (2, 1)])
+
+
+def first_batch_of_a_few(rank, size):
+    if rank < 2:
+        ops = [dist.P2POp(op, torch.ones(1), 1 - rank) for op in (dist.isend, dist.irecv)]
+        wait_all(*dist.batch_isend_irecv(ops))
+
+
+def never_waited(rank, size):
+    dist.all_reduce(torch.ones(1), async_op=True)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("program", "says"),
+    [
+        (crossed_groups, "several groups in different orders"),
+        (both_send_first, "queued before the one its peer needs"),
+        (matched_by_tag, "NCCL ignores tags"),
+        (first_batch_of_a_few, "batch_isend_irecv without rank 2"),
+        (never_waited, "never wait for an asynchronous operation"),
+    ],
+)
+def test_hazard(program, says, dist_run):
+    with pytest.warns(HazardWarning, match=says) as caught:
+        dist_run(on_this_rank, program, ranks=3)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def start_with(first):
+    dist.init_process_group("gloo")
+    first()
+    dist.barrier()
+
+
+def test_first_barrier_without_a_device(dist_run):
+    with pytest.warns(HazardWarning, match="without device_id starts with a barrier"):
+        dist_run(start_with, int, init=False)
+    dist_run(start_with, lambda: dist.all_reduce(torch.ones(1)), init=False)
+
+
+def cpu_groups_may_cross(rank, size):
+    crossed_groups(rank, size, backend="gloo")
+
+
+def batch_after_a_collective(rank, size):
+    dist.barrier()
+    first_batch_of_a_few(rank, size)
+
+
+def batched_ring(rank, size):
+    send = dist.P2POp(dist.isend, torch.ones(1), (rank + 1) % size)
+    receive = dist.P2POp(dist.irecv, torch.ones(1), (rank - 1) % size)
+    wait_all(*dist.batch_isend_irecv([send, receive]))
+
+
+def polled_and_chained(rank, size):
+    polled = dist.all_reduce(torch.ones(1), async_op=True)
+    dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+    while not polled.is_completed():
+        pass
+
+
+@pytest.mark.parametrize(
+    "program", [cpu_groups_may_cross, batch_after_a_collective, batched_ring, polled_and_chained]
+)
+def test_no_hazard(program, dist_run):
+    assert dist_run(on_this_rank, program, ranks=3).traces[0]
+
+
+def test_a_hazard_can_be_switched_off(dist_run):
+    assert dist_run(on_this_rank, both_send_first, checks={"nccl_hazard": False}).traces[0]
+
+
+@pytest.mark.dist(ranks=3, backend="gloo")
+@pytest.mark.parametrize(
+    ("name", "stages_per_rank"),
+    [
+        ("GPipe", 1),
+        ("1F1B", 1),
+        ("Interleaved1F1B", 2),
+        ("LoopedBFS", 2),
+        ("InterleavedZeroBubble", 2),
+    ],
+)
+def test_pipeline_schedules(name, stages_per_rank, dist_world, collectives):
+    count = stages_per_rank * dist_world.size
+    stages = [
+        pipelining.PipelineStage(nn.Linear(4, 4), index, count, dist_world.device)
+        for index in range(dist_world.rank, count, dist_world.size)
+    ]
+    schedule = getattr(pipelining, f"Schedule{name}")(
+        stages if stages_per_rank > 1 else stages[0], 6, loss_fn=nn.functional.mse_loss
+    )
+    inputs = [torch.ones(6, 4)] if dist_world.rank == 0 else []
+    schedule.step(*inputs, target=torch.ones(6, 4))
+    assert collectives.counts["send"] >= 6
