@@ -6,16 +6,15 @@ import os
 import pickle
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from .._model.channel import STREAMS, Command, RankStart, Stream, stream_path
-from .._model.spec import WorldSpec
 from .messages import Dump, End, Exited, Start
-from .templates import TemplateSet, rank_variables
+from .templates import TemplateSet
 
 _PAUSE = 0.005  # Seconds. Polling spares each collective the cost of waking the supervisor.
 _MOST_BYTES = 1 << 20  # Per stream and poll.
@@ -50,35 +49,21 @@ class LocalNode:
         self._fifos: dict[int, int] = {}
         self._unsent: dict[int, bytearray] = {}
 
-    def start(
-        self,
-        spec: WorldSpec,
-        body: bytes,
-        shared_dir: Path,
-        variables: Mapping[int, Mapping[str, str]],
-        listener: socket.socket | None,
-    ) -> None:
-        """Start the ranks that `variables` lists. Rank 0 serves the store on `listener`."""
-        before, now = self._templates.variables, rank_variables(spec.env)
-        changed: dict[str, str | None] = dict.fromkeys(before.keys() - now.keys())
-        changed.update(now.items() - before.items())
-        for rank, own in variables.items():
-            for stream in STREAMS:
-                path = stream_path(self._folder, rank, stream)
-                path.touch()
-                self._offsets[rank, stream, str(path)] = 0
-            os.mkfifo(commands := stream_path(self._folder, rank, "commands"))
-            self._fifos[rank] = os.open(commands, os.O_RDWR | os.O_NONBLOCK)
-            self._unsent[rank] = bytearray()
-            start = RankStart(
-                rank, spec, body, self._folder, shared_dir, Path.cwd(), {**changed, **own}
-            )
-            template = self._templates.for_rank(rank)
-            serves_store = rank == 0 and listener is not None
-            template.send(Start(start, serves_store))
-            if serves_store and listener:
-                with suppress(OSError):
-                    send_handle(template.connection, listener.fileno(), 0)
+    def start(self, start: RankStart, listener: socket.socket | None) -> None:
+        """Start one rank, which serves the store on `listener` if it is given one."""
+        rank = start.rank
+        for stream in STREAMS:
+            path = stream_path(self._folder, rank, stream)
+            path.touch()
+            self._offsets[rank, stream, str(path)] = 0
+        os.mkfifo(commands := stream_path(self._folder, rank, "commands"))
+        self._fifos[rank] = os.open(commands, os.O_RDWR | os.O_NONBLOCK)
+        self._unsent[rank] = bytearray()
+        template = self._templates.for_rank(rank)
+        template.send(Start(start, listener is not None))
+        if listener:
+            with suppress(OSError):
+                send_handle(template.connection, listener.fileno(), 0)
 
     def poll(self) -> list[Chunk]:
         time.sleep(_PAUSE)
@@ -120,9 +105,12 @@ class LocalNode:
                 while not isinstance(template.receive(_LONGEST_END), End):
                     pass
         finally:
-            while self._fifos:
-                os.close(self._fifos.popitem()[1])
+            self.close()
         return list(self._read(everything=True))
+
+    def close(self) -> None:
+        while self._fifos:
+            os.close(self._fifos.popitem()[1])
 
 
 def torchrun_variables(

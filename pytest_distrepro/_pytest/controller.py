@@ -13,6 +13,7 @@ from .options import DEFAULT_RANKS, SETTINGS
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
+    from .._launch.cluster import Cluster
     from .._launch.launcher import Launcher
     from .worlds import Worlds
 
@@ -37,10 +38,16 @@ class Controller:
         self._item: pytest.Item | None = None
         self._notices: list[str] = []
         self._sizes = self.settings.sizes or (DEFAULT_RANKS,)
+        self._cluster: Cluster | None = None
+        only_lists = config.option.help or config.option.markers or config.option.collectonly
+        if self.settings.multinode and not only_lists:
+            from .multinode import join
+
+            self._cluster = join(config)
         if self.settings.backend == "nccl":
             from .._launch.devices import nccl_obstacle
 
-            if obstacle := nccl_obstacle(max(self._sizes)):
+            if obstacle := nccl_obstacle(max(self._sizes), self.settings.share_gpus):
                 raise pytest.UsageError(f"--dist-backend=nccl cannot run here: {obstacle}")
 
     @cached_property
@@ -53,8 +60,8 @@ class Controller:
         shared = (
             self.temporary_paths.getbasetemp().parent if hasattr(config, "workerinput") else None
         )
-        host = PytestHost.like(config)
-        launcher = Launcher(host, config.invocation_params.dir, self._notices.append, shared)
+        host, folder = PytestHost.like(config), config.invocation_params.dir
+        launcher = Launcher(host, folder, self._notices.append, shared, self._cluster)
         config.add_cleanup(launcher.close)
         return launcher
 
@@ -74,7 +81,8 @@ class Controller:
     def pytest_report_header(self) -> str:
         from .._launch.devices import choose
 
-        choices = {size: choose(self.settings.backend, size) for size in self._sizes}
+        backend, share = self.settings.backend, self.settings.share_gpus
+        choices = {size: choose(backend, size, share) for size in self._sizes}
         if len({choice.backend for choice in choices.values()}) == 1:
             choices = {max(self._sizes): choices[max(self._sizes)]}
         backends = ", ".join(f"{choice.backend} ({choice.why})" for choice in choices.values())

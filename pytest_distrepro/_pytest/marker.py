@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -103,11 +102,12 @@ def world_spec(
     offered = spec.size if arguments.get("ranks") is None else max(settings.sizes or [0])
     if 0 < offered < (least := _least_ranks(arguments)):
         skip(f"needs {least} ranks or more, and --dist-ranks is {offered}")
-    if spec.backend == "nccl" and (obstacle := devices.nccl_obstacle(spec.size)):
+    share = settings.share_gpus
+    if spec.backend == "nccl" and (obstacle := devices.nccl_obstacle(spec.size, share, spec.env)):
         if settings.backend == "nccl":
             raise InputError(f"--dist-backend=nccl cannot run this test: {obstacle}")
         skip(f"needs NCCL: {obstacle}")
-    return replace(spec, backend=devices.choose(spec.backend, spec.size).backend)
+    return devices.placed(spec, share_gpus=share)
 
 
 def skip(reason: str) -> None:

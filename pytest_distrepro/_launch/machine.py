@@ -1,0 +1,131 @@
+"""One machine's part in each world: its templates, its leases and its ranks."""
+
+from __future__ import annotations
+
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from .._model.channel import Command, RankStart
+from .._model.errors import InputError
+from .._model.spec import WorldSpec
+from . import gpus
+from .devices import Gpu, visible_gpus
+from .leases import cores_for, gpus_for
+from .messages import Host, Preload
+from .node import Chunk, LocalNode, torchrun_variables
+from .templates import Templates, TemplateSet, rank_variables
+
+
+class Share(NamedTuple):
+    """The ranks of a world that one node runs."""
+
+    spec: WorldSpec
+    ranks: range
+    node: int
+    nodes: int
+
+
+class Machine:
+    """A `Node` for one world after another: `prepare`, `reserve`, `start`, and at last `end`."""
+
+    def __init__(
+        self, host: Host, cwd: Path, say: Callable[[str], None], core_locks: Path | None = None
+    ) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="distrepro-"))
+        self._templates = Templates(host, self._folder, cwd, say)
+        self._core_locks = core_locks
+        self._held = ExitStack()
+        self._share: Share
+        self._ready: TemplateSet
+        self._gpus: list[Gpu] = []
+        self._node: LocalNode | None = None
+
+    def warm_up(self) -> None:
+        self._templates.started({})
+
+    def prepare(self, share: Share, preload: Preload | None) -> None:
+        self._share, self._gpus = share, []
+        self._ready = self._templates.ready(share.spec.env, preload)
+
+    def reserve(self, taken: Collection[str]) -> list[str]:
+        """Wait for cores and GPUs. `taken` are the UUIDs that this world already holds."""
+        spec, count = self._share.spec, len(self._share.ranks)
+        if self._core_locks:
+            self._held.enter_context(cores_for(count, self._core_locks))
+        if spec.backend != "nccl":
+            return []
+        visible = visible_gpus(spec.env)
+        free = [gpu.uuid for gpu in visible if gpu.uuid not in taken]
+        if not visible or (len(free) < count and not spec.share_gpus):
+            raise InputError(f"{count} ranks need a GPU each, and have {len(free)}")
+        held = self._held.enter_context(gpus_for(count, free))
+        self._gpus = [gpu for gpu in visible if gpu.uuid in (held or taken)]
+        return held
+
+    def start(
+        self,
+        body: bytes,
+        address: tuple[str, int],
+        interfaces: Mapping[str, str],
+        shared_dir: Path | None = None,
+        listener: socket.socket | None = None,
+    ) -> None:
+        """Rank 0 serves the store on `listener`, which this node reaches at `address`."""
+        spec, ranks, node, nodes = self._share
+        folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
+        shared_dir = shared_dir or folder / "shared"
+        shared_dir.mkdir(exist_ok=True)
+        before, now = self._ready.variables, rank_variables(spec.env)
+        changed: dict[str, str | None] = dict.fromkeys(before.keys() - now.keys())
+        changed.update(now.items() - before.items())
+        chosen = spec.env if nodes == 1 else now  # One machine needs no site's network settings.
+        changed.update({name: chosen.get(name, value) for name, value in interfaces.items()})
+        self._node = LocalNode(self._ready, folder)
+        for rank, own in torchrun_variables(ranks, spec.size, address, node, nodes).items():
+            if self._gpus:
+                own |= gpus.gpu_variables(ranks.index(rank), self._gpus, now)
+                own |= gpus.log_variables(folder / f"{rank}.nccl", now, spec.env)
+                own |= gpus.sharing_variables(rank, spec.env) if spec.share_gpus else {}
+            gpu = int(own["LOCAL_RANK"]) if self._gpus else 0
+            start = RankStart(rank, spec, body, folder, shared_dir, Path.cwd(), changed | own, gpu)
+            self._node.start(start, listener if rank == 0 else None)
+
+    def poll(self) -> list[Chunk]:
+        assert self._node
+        return self._node.poll()
+
+    def tell(self, rank: int, command: Command) -> None:
+        assert self._node
+        self._node.tell(rank, command)
+
+    def dump_stacks(self, rank: int) -> None:
+        assert self._node
+        self._node.dump_stacks(rank)
+
+    def end(self) -> list[Chunk]:
+        """The leases go last, so a GPU is empty by the time that another world gets it."""
+        node, self._node = self._node, None
+        with self._held:
+            try:
+                return node.end() if node else []
+            except BaseException:
+                self._templates.discard(self._ready)
+                raise
+
+    def abandon(self) -> None:
+        """After an error, which may have left the templates in the middle of anything."""
+        node, self._node = self._node, None
+        with self._held:
+            if node:
+                self._templates.discard(self._ready)
+                node.close()
+
+    def close(self) -> None:
+        self.abandon()
+        self._templates.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
