@@ -18,8 +18,8 @@ from .._model.records import TRANSFERS
 from .._model.run import Run
 from .._model.text import ranks_text, shortened
 from .._readers import read_runs
-from .._report.json_report import VERSION
 from .._report.documents import save_new
+from .._report.json_report import VERSION
 from .._report.replay import one_line, replay_script
 from .._report.replay_schedule import Schedule, schedule_of, verdict
 
@@ -102,17 +102,15 @@ def _verdicts(finding: Finding | None, schedule: Schedule) -> Iterator[str]:
     if verdict(expected) == verdict(finding):
         return
     if expected and expected.severity == "error":
-        blame = (
-            f"blaming {ranks_text(expected.culprits)}" if expected.culprits else "with no culprit"
-        )
+        blame = ranks_text(expected.culprits) if expected.culprits else "no rank"
         yield (
-            f"Expect the replay to fail as {expected.kind}, {blame}: the recorded verdict rests on"
-            " more than the calls."
+            f"Expect the replay to fail as {expected.kind}, blaming {blame}: the recorded verdict"
+            " rests on more than the calls."
         )
     elif finding.kind in STALLS:
         yield (
-            "Expect the replay to pass: its calls agree. If the network or a device is at fault, run"
-            " it on the same nodes. Even there, bare collectives may pass where the model hangs."
+            "Expect the replay to pass: its calls agree. If the network or a device is at fault,"
+            " run it on the same nodes. Even there, bare calls may pass where the model hangs."
         )
     else:
         yield (
@@ -137,4 +135,4 @@ def _not_recorded(schedule: Schedule) -> Iterator[str]:
     if any(r.op in TRANSFERS and r.peer is None for log in recorded.ranks for r in log.records):
         yield "Transfers whose peer was not recorded are left out."
     if schedule.borrowed:
-        yield f"Nothing shows the call of {ranks_text(schedule.borrowed)}: it is copied from a peer."
+        yield f"Nothing shows the call of {ranks_text(schedule.borrowed)}: it copies a peer's."

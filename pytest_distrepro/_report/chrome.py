@@ -10,8 +10,8 @@ import msgspec
 
 from .._model.findings import Finding
 from .._model.records import Collective
-from .._model.text import group_text, own_frames, place_text, record_text
-from .timeline import Timeline, calls_at
+from .._model.text import group_text, record_text
+from .timeline import Timeline, calls_at, line_text
 
 VERSION = 1
 OPENING = b'{"otherData":{"format":"pytest-distrepro trace"'
@@ -49,11 +49,10 @@ def _events(pid: int, process: Process) -> Iterator[dict[str, Any]]:
 
     @cache
     def details(record: Collective) -> dict[str, str]:
-        frames = own_frames(record.stack)
         return {
             "call": _encodable(record_text(record)),
             "group": _encodable(group_text(timeline.run.groups[record.group])),
-            "line": _encodable(place_text(frames[-1])) if frames else "",
+            "line": _encodable(line_text(record.stack)),
         }
 
     yield metadata(0, "process_name", name=_encodable(f"{name} (logical time)"))

@@ -7,16 +7,19 @@ import gzip
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from .._analysis.environment import holders
 from .._model.findings import Finding
+from .._model.records import Collective
 from .._model.run import Run
-from .._model.text import own_frames, place_text, ranks_text, unit_text
+from .._model.text import unit_text
 from .chrome import Process, chrome_trace
 from .documents import render
 from .html_lanes import lanes_of
-from .timeline import Timeline
+from .timeline import Timeline, line_text
 
 OPENING = b"<!doctype html><!-- pytest-distrepro page, version"
 _MOST_DRAWN = 100  # Entries whose runs are drawn, the worst first.
@@ -34,7 +37,7 @@ _SEARCH_OUTCOMES = {
     "pass": "✓",
 }
 _MAP_WIDTH = 32
-_MOST_CASES = 50
+_MOST_CASES = 12  # Of each outcome, with their messages.
 
 Diagnosed = tuple[Run, Sequence[Finding]]
 
@@ -90,7 +93,11 @@ def search_page(rows: Sequence[Mapping[str, Any]], environment: Mapping[str, Any
         counts=Counter(row["outcome"] for row in ordered),
         lines=sorted(cells.items()),
         bands=[rs[start : start + _MAP_WIDTH] for start in range(0, len(rs), _MAP_WIDTH)],
-        faults=faults[:_MOST_CASES],
+        faults=[
+            row
+            for _, alike in groupby(faults, itemgetter("outcome"))
+            for row in islice(alike, _MOST_CASES)
+        ],
         fault_count=len(faults),
         environment=environment,
     )
@@ -137,10 +144,9 @@ def _folded(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
 def _cycle(finding: Finding) -> list[_Link | int]:
     """A number stands for that many links, left out."""
     sites = {site.rank: site for site in reversed(finding.sites)}
-    links: list[_Link | int] = []
-    for rank in finding.cycle:
-        frames = own_frames(sites[rank].stack)
-        links.append(_Link(rank, sites[rank].action, place_text(frames[-1]) if frames else ""))
+    links: list[_Link | int] = [
+        _Link(rank, sites[rank].action, line_text(sites[rank].stack)) for rank in finding.cycle
+    ]
     if len(links) > _LONGEST_CYCLE:
         links[3:-1] = [len(links) - 4]
     return links
@@ -161,7 +167,7 @@ def _unit_rows(run: Run) -> list[tuple[_UnitRow, list[int], bool]]:
     by_unit: dict[tuple[int, str], list[tuple[_UnitRow, int]]] = {}
     for log in run.ranks:
         times = Counter(map(id, log.records))
-        distinct: dict[tuple[int, str], list[Any]] = {}
+        distinct: dict[tuple[int, str], list[Collective]] = {}
         for record in {id(record): record for record in log.records}.values():
             if record.unit is not None:
                 distinct.setdefault((record.model, record.unit), []).append(record)

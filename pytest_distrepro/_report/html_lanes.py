@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from .._model.findings import DEADLOCKS, MISMATCHES, Finding, Kind
-from .._model.records import LETTERS, TRANSFERS
+from .._model.records import LETTERS, TRANSFERS, Collective
 from .._model.run import RankLog, Status
-from .._model.text import group_text, own_frames, place_text, ranks_text, record_text
-from .timeline import Call, Timeline, calls_at
+from .._model.text import group_text, ranks_text, record_text
+from .timeline import Timeline, calls_at, line_text
 
 # With two spelled-out steps, this many fit a laptop's screen.
 _BEFORE, _AFTER = 14, 4
@@ -66,12 +67,20 @@ def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
     culprits = set(finding.culprits) if finding else set()
     sites = {site.rank: site for site in reversed(finding.sites)} if finding else {}
 
+    @cache
+    def cell(record: Collective, number: int | None, is_named: bool, with_peer: bool) -> Cell:
+        group = group_text(run.groups[record.group])
+        where = f"#{number} in {group}" if number else f"in {group}"
+        text = record_text(record, with_peer=with_peer)
+        return Cell(record.op, text, where, line_text(record.stack), "named" * is_named)
+
     def lane(log: RankLog, with_peer: bool) -> Lane:
         cells = []
         for step in steps:
             if indices := timeline.indices(log.rank, range(step, step + 1)):
                 call = log.rank, indices[0]
-                cells.append(_cell(timeline, call, call in named, with_peer))
+                record = log.records[indices[0]]
+                cells.append(cell(record, timeline.number(call), call in named, with_peer))
             else:
                 cells.append(Cell(mark="absent" * ((log.rank, step) in absent)))
         site = sites.get(log.rank)
@@ -94,7 +103,7 @@ def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
         remarks.append("Ranks that did the same share a lane.")
         if len(rarest) > _MOST_LANES:
             remarks.append(f"The {len(rarest) - _MOST_LANES} commonest lanes are left out.")
-    legend = {cell.op: cell.letter for each in lanes for cell in each.cells if cell.op}
+    legend = {shown.op: shown.letter for each in lanes for shown in each.cells if shown.op}
     columns = [
         Column(titles.get(step, ""), step != previous + 1)
         for previous, step in zip([-1, *steps], steps, strict=False)
@@ -126,19 +135,6 @@ def _absences(timeline: Timeline, finding: Finding) -> set[tuple[int, int]]:
         for rank in ledger.absent(*call)
         if timeline.run.ranks[rank].status is not Status.UNHEARD
     }
-
-
-def _cell(timeline: Timeline, call: Call, named: bool, with_peer: bool) -> Cell:
-    record, number = timeline.ledger.record(*call), timeline.number(call)
-    group = group_text(timeline.run.groups[record.group])
-    frames = own_frames(record.stack)
-    return Cell(
-        record.op,
-        record_text(record, with_peer=with_peer),
-        f"#{number} in {group}" if number else f"in {group}",
-        place_text(frames[-1]) if frames else "",
-        "named" * named,
-    )
 
 
 def _state(log: RankLog) -> str:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from .._model.errors import InputError
 from .._model.records import TRANSFERS, Collective, Group
-from .._model.text import own_frames, place_text
 from .documents import render
 from .replay_loops import Loop, folded
 from .replay_schedule import Action, Schedule
+from .timeline import line_text
 
 _MOST_LINES = 50_000
 _WIDTH = 96
@@ -152,6 +152,7 @@ class _Writer:
     def endings(self) -> Iterator[str]:
         schedule = self._schedule
         statements = dict.fromkeys(schedule.stalled, _Statement("threading.Event().wait()"))
+        statements |= dict.fromkeys(schedule.destroyers, _Statement("dist.destroy_process_group()"))
         for rank, code in schedule.exit_codes.items():
             call = f"os.kill(os.getpid(), {-code})" if code < 0 else f"os._exit({code})"
             statements[rank] = _Statement(call, "it died here")
@@ -247,9 +248,8 @@ def _for_rank(arguments: list[str], record: Collective, group: Group, rank: int)
 
 
 def _origin(record: Collective) -> str:
-    frames = own_frames(record.stack)
-    places = [place_text(frames[-1])] if frames else []
-    return one_line(", ".join(places + [f"unit {record.unit}"] * bool(record.unit)))
+    parts = line_text(record.stack), record.unit and f"unit {record.unit}"
+    return one_line(", ".join(filter(None, parts)))
 
 
 def _batch_ends(actions: Sequence[Action]) -> Iterator[bool]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal, NamedTuple
 
 from .._analysis.diagnosis import diagnose
@@ -43,6 +44,7 @@ class Schedule:
     # By rank, where the ranks disagree on them. Otherwise all create the groups in use.
     creations: list[list[Meeting]] = field(default_factory=list)
     stalled: tuple[int, ...] = ()
+    destroyers: tuple[int, ...] = ()  # These destroy their groups while a transfer is pending.
     exit_codes: dict[int, int] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     borrowed: set[int] = field(default_factory=set)  # Ranks that were given a peer's call.
@@ -178,6 +180,8 @@ class _Chooser:
             ]
         elif self._kind is Kind.STALL and not isinstance(self._run, Evidence):
             schedule.stalled = tuple(log.rank for log in logs if _is_late(log))
+        elif self._kind is Kind.P2P_HANG_AFTER_ABORT:
+            schedule.destroyers = self._finding.culprits
         elif self._kind is Kind.RANK_CRASH:
             schedule.exit_codes = {rank: logs[rank].exit_code or 0 for rank in at_fault}
         elif self._kind is Kind.RANK_ERROR:
@@ -204,8 +208,14 @@ def _evened(records: dict[Call, Collective]) -> dict[Call, Collective]:
 
 def _foreseen(schedule: Schedule) -> Run:
     """The run that the script would make."""
+    reissued = cache(_as_reissued)
+
+    def record_of(action: Action) -> Collective:
+        # Only the blame for a transfer depends on its line, so other records can be shared.
+        return reissued(action if action.record.op in TRANSFERS else action._replace(step=0))
+
     logs = [
-        RankLog(rank, Status.FINISHED, records=[_as_reissued(action) for action in actions])
+        RankLog(rank, Status.FINISHED, records=list(map(record_of, actions)))
         for rank, actions in enumerate(schedule.actions)
     ]
     for log, actions in zip(logs, schedule.actions, strict=True):
@@ -222,6 +232,8 @@ def _foreseen(schedule: Schedule) -> Run:
             log.status, log.exit_code = Status.DEAD, schedule.exit_codes[log.rank]
         elif log.rank in schedule.failures:
             log.failure = Failure("RuntimeError", "")
+    for rank in schedule.destroyers:
+        logs[rank].destroyed = dict.fromkeys(run.groups, ())
     for rank in schedule.stalled:
         logs[rank].status, run.ending = Status.RUNNING, Ending.TIMEOUT
     return run
@@ -240,7 +252,7 @@ def _as_reissued(action: Action) -> Collective:
         record.numel_in,
         record.numel_out,
         record.dtype,
-        stack=(*record.stack[-1:], Frame("replay", action.step)),
+        stack=(*record.stack[-2:], Frame("replay", action.step)),
         reduce_op=record.reduce_op,
         root=record.root,
         peer=record.peer,

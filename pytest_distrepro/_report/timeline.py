@@ -19,14 +19,24 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from .._analysis.ledger import Ledger
 from .._model.findings import Site
-from .._model.records import TRANSFERS
+from .._model.records import TRANSFERS, Stack
 from .._model.run import RankLog, Run
+from .._model.text import own_frames, place_text
 
 Call = tuple[int, int]  # A rank, and an index into its records.
 
 
 def calls_at(sites: Iterable[Site]) -> list[Call]:
     return [(site.rank, site.record) for site in sites if site.record is not None]
+
+
+def line_text(stack: Stack) -> str:
+    """'train.py:21 > 13': the user's line after its caller, since a helper's line says little."""
+    match own_frames(stack)[-2:]:
+        case (caller, frame) if caller.file == frame.file:
+            return f"{place_text(caller)} > {frame.line}"
+        case frames:
+            return " > ".join(map(place_text, frames))
 
 
 class Timeline:
@@ -53,11 +63,9 @@ class Timeline:
     def number(self, call: Call) -> int | None:
         """A collective's number in its group."""
         record = self.ledger.record(*call)
-        if record.op in TRANSFERS:
+        if record.op in TRANSFERS or not self.run.groups[record.group].paired:
             return None
-        if self.run.groups[record.group].paired:
-            return self.ledger.number(*call)
-        return None
+        return self.ledger.number(*call)
 
     def _meetings(self, log: RankLog) -> Iterator[Hashable]:
         """For each record, a key that its counterparts share; None if it waits for none."""
