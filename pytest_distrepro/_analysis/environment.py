@@ -17,7 +17,6 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_VALUE = re.compile(r"://[^/\s]+@|^(hf_|gh[a-z]_|github_pat_|sk-|xox[a-z]-)\S{16}|-----BEG")
 _MODULE = re.compile(r"(?:^|[:/])(nccl[/-]v?(\d+(?:\.\d+)+)[^:]*)", re.IGNORECASE)
-_OTHER_PRODUCT = re.compile(r"[^:/]+-nccl[^:]*", re.IGNORECASE)  # Such as aws-ofi-nccl/1.6.0.
 # These follow from where a rank runs or what it has done so far, so healthy ranks differ in them.
 _OWN_TO_A_RANK = {
     "transport",
@@ -85,7 +84,6 @@ def _unmet_requests(environment: Mapping[str, str]) -> Iterator[str]:
     loaded = f"NCCL {version} ({path})"
     if (offered := environment.get("nccl in LD_LIBRARY_PATH")) and offered not in path.split(", "):
         yield f"{loaded}, not the {offered} in LD_LIBRARY_PATH"
-    modules = _OTHER_PRODUCT.sub("", environment.get("env LOADEDMODULES", ""))
-    for module, asked in _MODULE.findall(modules):
+    for module, asked in _MODULE.findall(environment.get("env LOADEDMODULES", "")):
         if "nccl" in environment and not f"{version}.".startswith(f"{asked}."):
             yield f"{loaded}, not that of the loaded module {module}"

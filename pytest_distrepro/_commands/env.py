@@ -1,0 +1,81 @@
+"""`distrepro env`: start a small world, and show what its ranks really loaded."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from .._analysis.environment import environment_warnings, holders, values_text
+from .._launch import devices
+from .._launch.launcher import Launcher, launch, print_labelled
+from .._launch.messages import Job
+from .._launch.outcome import Outcome
+from .._model.errors import InputError
+from .._model.spec import DEFAULT_TIMEOUT, WorldSpec, checked_size
+from .._model.text import table
+from .._report.json_report import VERSION, finding_data
+
+if TYPE_CHECKING:
+    from .._rank.main import Rank
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks", type=int, metavar="N", help="how many (default: one a GPU, or else one a node)")
+    add("--backend", choices=("auto", "gloo", "nccl"), default="auto", help="(default: auto)")
+    add("--multinode", action="store_true", help="use the nodes of this torchrun or Slurm job")
+    add("--share-gpus", action="store_true", help="run several NCCL ranks on one GPU")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.ranks is not None:
+        checked_size(arguments.ranks, "--ranks")
+    return launch(lambda launcher: _show(launcher, arguments), multinode=arguments.multinode)
+
+
+def _communicate(rank: Rank) -> None:
+    """NCCL loads its plugin and picks its transports only when it has something to send."""
+    import torch
+
+    torch.distributed.all_reduce(torch.ones(1, device=rank.world.device))
+
+
+def _show(launcher: Launcher, arguments: argparse.Namespace) -> int:
+    gpus = [len(devices.visible_gpus()), *map(len, devices.other_nodes)]
+    size, share = arguments.ranks or len(gpus) * max(1, min(gpus)), arguments.share_gpus
+    if arguments.backend == "nccl" and (obstacle := devices.nccl_obstacle(size, share)):
+        raise InputError(f"--backend nccl cannot run here: {obstacle}")
+    spec = devices.placed(WorldSpec(size, arguments.backend, DEFAULT_TIMEOUT), share_gpus=share)
+    outcome = launcher.run(
+        spec, Job(_communicate), lambda rank, _, line: print_labelled(rank, "stderr", line)
+    )
+    data = _data(outcome)
+    if arguments.json:
+        print(json.dumps(data, indent=1))
+    else:
+        why = devices.choose(arguments.backend, size, share).why
+        rows = [("backend", f"{spec.backend} ({why})"), ("ranks", str(size))]
+        parts = [
+            "\n".join(table([*rows, *data["environment"].items()])),
+            *(f"Warning: {warning}" for warning in data["warnings"]),
+            *([outcome.report] if outcome.errors else []),
+        ]
+        print("\n\n".join(parts))
+    return 1 if outcome.errors else 0
+
+
+def _data(outcome: Outcome) -> dict[str, Any]:
+    run = outcome.run
+    ranks = {log.rank: {"host": log.host, **log.environment} for log in run.ranks}
+    described = {log.rank: ranks[log.rank] for log in run.ranks if log.environment}
+    keys = dict.fromkeys(key for facts in described.values() for key in facts)
+    return {
+        "version": VERSION,
+        "ranks": run.size,
+        "backend": run.backend,
+        "environment": {key: values_text(holders(described, key)) for key in keys},
+        "environments": [{"rank": rank, **facts} for rank, facts in ranks.items()],
+        "warnings": environment_warnings(run),
+        "findings": [finding_data(finding) for finding in outcome.findings],
+    }
