@@ -3,13 +3,17 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: repros test lint test-torch-versions benchmarks
+.PHONY: repros test test-gpu lint test-torch-versions benchmarks
 
 repros: $(VENV)/ready
 	$(BIN)/pytest --dist-ranks=8 repros/ $(ARGS)
 
 test: $(VENV)/ready
 	$(BIN)/pytest -n 2 --dist loadfile tests/ $(ARGS)
+
+# Needs one NVIDIA card and a CUDA build of torch. An explicit nccl fails where it cannot run.
+test-gpu: $(VENV)/ready
+	$(BIN)/pytest --dist-backend=nccl --dist-share-gpus tests/gpu repros/ $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .

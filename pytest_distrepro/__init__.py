@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._analysis.trace import Trace
     from ._model.records import Collective
     from ._rank.world import World
+    from ._report.reproducer_original import Original
 
 __all__ = [
     "Collective",
@@ -32,6 +33,7 @@ __all__ = [
     "HazardWarning",
     "ImbalanceError",
     "MismatchError",
+    "Original",
     "RankCrashError",
     "StallError",
     "Trace",
@@ -39,7 +41,12 @@ __all__ = [
 ]
 
 # Every pytest run imports this package, so what only some need waits until it is asked for.
-_LAZY = {"Collective": "._model.records", "Trace": "._analysis.trace", "World": "._rank.world"}
+_LAZY = {
+    "Original": "._report.reproducer_original",
+    "Collective": "._model.records",
+    "Trace": "._analysis.trace",
+    "World": "._rank.world",
+}
 
 for _name in set(__all__) - set(_LAZY):
     globals()[_name].__module__ = __name__  # Reports then show the name that users import.

@@ -35,7 +35,9 @@ def test_torchruns_variables_and_own_init(dist_run, monkeypatch):
 def test_nothing_listens_beyond_loopback(dist_run):
     def addresses():
         dist.barrier(dist.new_group())
-        return {each.laddr.ip for each in psutil.Process().net_connections()}
+        return {
+            each.laddr.ip.removeprefix("::ffff:") for each in psutil.Process().net_connections()
+        }
 
     assert dist_run(addresses).values == [{"127.0.0.1"}] * 2
 
@@ -59,7 +61,8 @@ IMPORTED_BY = os.getpid()
 @pytest.mark.dist(env={"READ_ON_IMPORT": "yes"})
 def test_forked_and_seeded():
     drawn = [None, None]
-    torch.distributed.all_gather_object(drawn, (random.random(), numpy.random.rand(), torch.rand(1)))
+    own = random.random(), numpy.random.rand(), torch.rand(1)
+    torch.distributed.all_gather_object(drawn, own)
     assert drawn[0] == drawn[1]
     assert IMPORTED_BY != os.getpid()
     assert ON_IMPORT == "yes"

@@ -115,7 +115,7 @@ def test_output_is_labelled(session):
 
 def test_warnings_subtests_and_properties_come_once(session):
     assert session.output.count("DeprecationWarning: careful") == 1
-    assert "3 subtests passed" in session.output
+    assert session.output.count("SUBFAILED(number=") == 2
     assert (session.folder / "junit.xml").read_text().count('name="answer" value="42"') == 1
 
 

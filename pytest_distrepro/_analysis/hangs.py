@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 
 from .._model.findings import Finding, Kind, Section, Site
+from .._model.records import Collective
 from .._model.run import Ending, Status
 from .._model.text import group_text, ranks_do, ranks_text, sentence, shortened
 from . import creation, stalls
@@ -38,7 +39,7 @@ def explain_hang(ledger: Ledger, waits: Waits) -> Finding | None:
     last = [wait for wait in blocked.values() if any(map(beyond_reach, wait.absent))]
     if not last:
         return _cycle(ledger, blocked)
-    wait = max(last, key=lambda wait: sharing[wait.absent])
+    wait = max(last, key=lambda wait: (all(map(beyond_reach, wait.absent)), sharing[wait.absent]))
     causes = set(filter(beyond_reach, wait.absent))
     if all(rank in waits and rank not in blocked for rank in causes):
         return stalls.unfinished(ledger, waits)
@@ -61,12 +62,14 @@ def _missed_collective(ledger: Ledger, waits: Waits, wait: Wait) -> Finding:
     group, number = wait.record.group, ledger.number(wait.rank, wait.index)
     members = ledger.members(group)
     present = set(members) - wait.absent
+    # A rank that is held up elsewhere has not chosen to stay away.
+    free = present | {r for r in wait.absent if r not in waits or ledger.run.ranks[r].over}
     unheard = [rank for rank in wait.absent if ledger.run.ranks[rank].status is Status.UNHEARD]
-    culprits = tuple(sorted(unheard)) or minority({rank: rank in present for rank in members})
+    culprits = tuple(sorted(unheard)) or minority({rank: rank in present for rank in free})
     slot = ledger.slot(group, number)
     here = {r: Wait(r, wait.absent, index, ledger.record(r, index)) for r, index in slot.items()}
     where = f"{group_text(ledger.run.groups[group])}, collective #{number}"
-    earlier = parting(ledger, group, number, wait.rank, min(wait.absent))
+    earlier = parting(ledger, group, number, wait.rank, min(free - present or wait.absent))
     notes: tuple[str, ...] = ()
     advice = "Make the call on every rank, or on none."
     if wait.record.handling:
@@ -200,13 +203,7 @@ def _cycle(ledger: Ledger, blocked: Waits) -> Finding:
         kind, how = Kind.GROUP_CYCLE, "in different groups"
         advice = "Use the groups in the same order on every rank."
 
-    def act(wait: Wait) -> Hashable:
-        if wait.record is None:
-            return wait.meeting and wait.meeting.name
-        group = ledger.run.groups[wait.record.group]
-        return wait.record.op, group.label or group.name
-
-    culprits = minority({rank: act(wait) for rank, wait in blocked.items()})
+    culprits = _out_of_step(ledger, inside)
     arrows = shortened([str(rank) for rank in (*cycle, cycle[0])], " -> ")
     return Finding(
         kind,
@@ -216,3 +213,26 @@ def _cycle(ledger: Ledger, blocked: Waits) -> Finding:
         advice=odd_ones_out(culprits) + advice,
         cycle=cycle,
     )
+
+
+def _out_of_step(ledger: Ledger, cycle: list[Wait]) -> tuple[int, ...]:
+    """The ranks that are outvoted wherever the cycle has a majority, present or absent."""
+    verdicts = set()
+    for wait in cycle:
+        if wait.meeting:
+            members = wait.meeting.ranks
+        elif wait.record and not wait.is_transfer:
+            members = ledger.members(wait.record.group)
+        else:
+            continue
+        verdicts.add(minority({rank: rank in wait.absent for rank in members}))
+    if verdicts := verdicts - {()}:
+        return tuple(sorted(set.intersection(*map(set, verdicts))))
+    # Among pairs there is no majority, but one rank may wait in another kind of call than the rest.
+    return minority(
+        {wait.rank: wait.record and _kind_of_call(ledger, wait.record) for wait in cycle}
+    )
+
+
+def _kind_of_call(ledger: Ledger, record: Collective) -> Hashable:
+    return record.op, ledger.run.groups[record.group].label

@@ -136,7 +136,7 @@ def _read_settings(config: pytest.Config) -> Settings:
 def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(name)
-    except TypeError:  # Native TOML keeps a number a number, which a "string" setting refuses.
+    except (TypeError, pytest.UsageError):  # A number in native TOML, where text was declared.
         value = config._inicfg[name].value
         if name.removeprefix("dist_") in _REPEATABLE:
             return [str(value)]

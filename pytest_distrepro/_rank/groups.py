@@ -25,7 +25,7 @@ class Groups:
         self._known: dict[str, Group] = {}  # By torch's name.
         self._default: Group | None = None
         self._generation = 0  # torch reuses its names once the default group is destroyed.
-        self._meetings = count()
+        self._meetings, self._stores = count(), count()
 
     @contextmanager
     def meeting(self, meeting: Meeting) -> Iterator[None]:
@@ -98,6 +98,18 @@ class Groups:
         meeting = Meeting(call, group.name, ranks, user_stack(sys._getframe()))
         with self.meeting(meeting) if group.paired else nullcontext():
             return helper(*args, **kwargs)
+
+    def connect(self, make_store: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A script that hosts its own store waits for late ranks here, before any group exists."""
+        __tracebackhide__ = True
+        given = inspect.signature(make_store).bind(*args, **kwargs).arguments
+        if (given["rank"], given["world_size"]) != self._place:
+            return make_store(*args, **kwargs)
+        name, everyone = f"store {next(self._stores)}", tuple(range(self._place[1]))
+        with self.meeting(
+            Meeting("init_process_group", name, everyone, user_stack(sys._getframe()))
+        ):
+            return make_store(*args, **kwargs)
 
     def destroy(self, shutdown: Callable[..., Any], process_group: Any) -> Any:
         self._events.send(Destroyed(self.of(process_group).name, user_stack(sys._getframe())))

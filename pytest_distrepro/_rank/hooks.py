@@ -82,6 +82,7 @@ def install() -> None:
     _hook(*private.COLLECT_FUTURES, "waiting.collect")
 
     _hook(threading.Thread, "start", "start_thread")
+    _hook(*private.NEW_STORE, "groups.connect")
     _hook(*private.NEW_GROUP, "groups.create")
     _hook(dist.ProcessGroup, "shutdown", "groups.destroy")
     _hook(dist.ProcessGroup, "abort", "groups.destroy")

@@ -119,12 +119,19 @@ class Rank:
             with simulated_world(self.start.rank, spec.size):
                 yield
             return
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         if listener:
             # As under torchrun the store is up beforehand, on a port that nobody can race for.
-            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             self._store = dist.TCPStore(
                 host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
             )
+        if not spec.init:
+            # The test's own timeout for joining must not be spent on our starting its peers.
+            store = dist.TCPStore(host, port)
+            if store.add("distrepro/started", 1) == spec.size:
+                store.set("distrepro/go", "")
+            store.wait(["distrepro/go"])
+            del store
         on_gpu = spec.backend == "nccl"
         if on_gpu:
             nccl.prepare(spec)
@@ -144,7 +151,6 @@ class Rank:
         process.report_sudden_exits(self._events)
         hooks.attach(self.recorder)
         threading.Thread(target=self._obey, name="distrepro monitor", daemon=True).start()
-        self._change(host=socket.gethostname())
         when = "start-up"
         try:
             body = pickle.loads(self.start.body)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from types import CodeType
 from typing import Any
 
@@ -31,6 +32,7 @@ _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its li
 
 # Where `around` can put a hook: the owner and the attribute.
 NEW_GROUP = c10d, "_new_process_group_helper"
+NEW_STORE = import_module("torch.distributed.rendezvous"), "_create_c10d_store"
 COLLECT_FUTURES = torch._C, "_collect_all"
 FUTURE = torch._C.Future
 END_COALESCING = dist.ProcessGroup, "_end_coalescing"

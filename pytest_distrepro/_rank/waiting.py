@@ -11,6 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
 
@@ -58,14 +59,14 @@ class Waiting:
     def track(self, handle: object, issued: tuple[Issued, ...]) -> None:
         """Waiting on this `Work` or future is waiting for those calls."""
         identity = id(handle)
-        self._handles[identity] = issued, weakref.ref(handle, lambda _: self._forget(identity))
+        self._handles[identity] = issued, weakref.ref(handle, partial(self._forget, identity))
 
     def track_new_work(self, work: object, issued: Issued) -> None:
         self.track(work, (issued,))
         if issued.record.asynchronous and issued.record.issuer == "user":
             self.unwaited.add(issued.index)
 
-    def _forget(self, identity: int) -> None:
+    def _forget(self, identity: int, _: object) -> None:
         for index, record, _, _ in self._handles.pop(identity, ((),))[0]:
             if index not in self.unwaited or record.op not in TRANSFERS:
                 continue
@@ -163,3 +164,6 @@ class Waiting:
         joint = collect_all(futures)
         self.track(joint, tuple(call for each in futures for call in self.calls_behind(each)))
         return joint
+
+
+torch_private.hide_from_dynamo(Waiting._forget)  # It runs wherever the user's code drops a handle.

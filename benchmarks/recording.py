@@ -1,0 +1,91 @@
+"""What recording costs: per collective, per FSDP2 step, over a million calls, and when unused."""
+
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from _peers import bare_world
+
+from pytest_distrepro import lora
+from pytest_distrepro._launch.calls import Call, results_of
+from pytest_distrepro._launch.launcher import Launcher
+from pytest_distrepro._launch.messages import Job
+from pytest_distrepro._model.spec import WorldSpec
+
+ROUNDS = 9
+
+
+def seconds_each(act, count):
+    for _ in range(count // 5):
+        act()
+    start = time.perf_counter()
+    for _ in range(count):
+        act()
+    return (time.perf_counter() - start) / count
+
+
+def all_reduce():
+    tensor = torch.zeros(16)
+    return seconds_each(lambda: dist.all_reduce(tensor), 2000)
+
+
+def fsdp2_step():
+    model = lora.build(lora.LoraCase(depth=4))
+    return seconds_each(lambda: lora.train_step(model), 30)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def many(count):
+    tensor, start = torch.zeros(1), time.perf_counter()
+    for _ in range(count):
+        dist.all_reduce(tensor)
+    return time.perf_counter() - start, peak_megabytes()
+
+
+def loading_seconds():
+    code = """
+import time, pytest
+start = time.perf_counter()
+import pytest_distrepro.plugin, pytest_distrepro._pytest.controller
+from pytest_distrepro._launch.devices import choose
+choose("auto", 2)
+print(time.perf_counter() - start)
+"""
+    return statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(9)
+    )
+
+
+def main():
+    import torch._dynamo  # noqa: F401  As a template has it, so that both sides fork the same.
+
+    with Launcher() as launcher:
+
+        def recorded(function, *args, size=2):
+            outcome = launcher.run(WorldSpec(size), Job(Call.of(function, *args)))
+            assert not outcome.findings, outcome.findings[0].message
+            return results_of(outcome).values[0]
+
+        for function in (all_reduce, fsdp2_step):
+            pairs = [(recorded(function), bare_world(function, 2)) for _ in range(ROUNDS)]
+            ours, bare = (statistics.median(side) for side in zip(*pairs, strict=True))
+            times = f"{ours * 1e6:.0f} us against {bare * 1e6:.0f}"
+            print(f"{function.__name__}: {times}, {ours / bare:.2f} x")
+        for count in () if "--quick" in sys.argv else (100_000, 1_000_000):
+            seconds, megabytes = recorded(many, count)
+            print(
+                f"{count} collectives: {seconds / count * 1e6:.0f} us each;"
+                f" peak {megabytes:.0f} MB in a rank, {peak_megabytes():.0f} MB in the supervisor"
+            )
+    print(f"loading the plugin: {loading_seconds() * 1000:.0f} ms")
+
+
+if __name__ == "__main__":
+    main()

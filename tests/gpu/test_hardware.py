@@ -1,0 +1,76 @@
+"""The checks that need a GPU, and only one. Only `make test-gpu` runs them."""
+
+import subprocess
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from pytest_distrepro import DeadlockError, MismatchError, StallError, faults, lora
+
+on_nccl = pytest.mark.dist(ranks=2, backend="nccl")
+
+
+def ones(count=4):
+    return torch.ones(count, device="cuda")
+
+
+@on_nccl
+def test_gpu_and_cpu_tensors(dist_world, collectives):
+    for tensor in (ones(), torch.ones(4)):
+        dist.all_reduce(tensor)
+        assert tensor.tolist() == [2] * 4
+    assert [record.device for record in collectives] == ["cuda", "cpu"]
+    assert dist.group.WORLD.bound_device_id == dist_world.device
+
+
+@on_nccl
+def test_units_and_the_users_line_from_the_autograd_thread(collectives):
+    lora.train_step(lora.build(lora.LoraCase(depth=6)))
+    assert collectives.backward.pattern == "AAARARARARARAR"
+    assert all(__file__ in {frame.file for frame in record.stack} for record in collectives)
+
+
+@on_nccl
+@pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")
+def test_batched_transfers(dist_world, collectives):
+    incoming, peer = torch.zeros_like(ones()), 1 - dist_world.rank
+    ops = [dist.P2POp(dist.isend, ones(), peer), dist.P2POp(dist.irecv, incoming, peer)]
+    for work in dist.batch_isend_irecv(ops):
+        work.wait()
+    assert (incoming.sum().item(), collectives.pattern) == (4, "><")
+
+
+def test_a_mismatch(dist_run):
+    with pytest.raises(MismatchError):
+        dist_run(lambda: dist.all_reduce(ones(4 + dist.get_rank())), ranks=2, backend="nccl")
+
+
+def test_a_rank_stuck_in_a_kernel_is_killed_and_frees_its_gpu(dist_run):
+    def hang():
+        dist.all_reduce(ones())
+        if dist.get_rank() == 0:
+            dist.all_reduce(ones())
+
+    def users():
+        query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+        return subprocess.check_output(query).split()
+
+    before = users()
+    with pytest.raises(DeadlockError, match="collective #2"):
+        dist_run(hang, ranks=2, backend="nccl")
+    assert users() == before
+
+
+def test_the_flight_recorder_shows_where_an_injected_stall_holds_the_gpu(dist_run):
+    def three():
+        for count in (1, 2, 3):
+            dist.all_reduce(ones(count))
+
+    stall = faults.stall(ranks=1, numel=2)
+    with pytest.raises(StallError, match="collective #2") as raised:
+        dist_run(three, ranks=2, backend="nccl", timeout=10, faults=[stall])
+    assert raised.value.kind == "transport_stall"
+    assert [site.action for site in raised.value.findings[0].sites] == [
+        "all_reduce float32[2] sum"
+    ] * 2
