@@ -120,7 +120,7 @@ def _run_view(name: str, run: Run, findings: Sequence[Finding]) -> dict[str, Any
     return {
         "size": run.size,
         "backend": "simulated" if run.simulated else run.backend,
-        "findings": findings,
+        "findings": list(findings),
         "cycle": _cycle(first) if first else [],
         "lanes": lanes,
         "trace": base64.b64encode(trace).decode(),

@@ -33,6 +33,9 @@ USUAL_TARGETS = (
     ("unembed",),
 )
 _SIMULATION_TIMEOUT = 600.0  # Sharding makes no progress that shows, and takes long in big worlds.
+_ONE_TEMPLATE = {
+    "PYTHONHASHSEED": "1"
+}  # Else torch is also imported for odd ranks: there are none.
 
 Targets = tuple[str, ...]
 
@@ -139,17 +142,24 @@ class Simulator:
     def _messages(self, case: lora.LoraCase) -> set[tuple[str, Message]]:
         if case not in self._sent:
             ranks = case.world_size or 1
-            spec = WorldSpec(ranks, backend="fake", timeout=_SIMULATION_TIMEOUT)
+            spec = WorldSpec(ranks, "fake", _SIMULATION_TIMEOUT, _ONE_TEMPLATE)
             job = Job(Call.of(_step, case), None if case.model in BUILT_IN else _import_models)
             outcome = self._launcher.run(spec, job, lambda *_: None)
             if outcome.errors:
                 raise SimulationError(outcome.errors[0].headline.removesuffix(" (on rank 0)"))
             self._sent[case] = {
-                (record.unit, Message(ranks, record.op, record.numel_in, record.numel_out))
+                (_reference_name(record.unit), Message(ranks, record.op, record.numel_in, record.numel_out))
                 for record in outcome.run.ranks[0].records
                 if record.unit is not None and record.op in OPS
             }
         return self._sent[case]
+
+
+def _reference_name(unit: str) -> str:
+    """transformers has "model.embed_tokens", "model.layers.0" and "model.norm, lm_head"."""
+    if unit.endswith(BLOCK):
+        return BLOCK
+    return HEAD if "," in unit else EMBEDDING if unit else ROOT
 
 
 def _step(case: lora.LoraCase) -> None:

@@ -1,0 +1,141 @@
+"""`distrepro identify`."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pytest_distrepro._launch.launcher import Launcher
+from pytest_distrepro._search import senders
+from pytest_distrepro._search.senders import Match, Message
+from pytest_distrepro.cli import main
+from pytest_distrepro.lora._geometry import BUILT_IN
+
+LOGS = Path(__file__).parent / "data" / "logs"
+CONFIG = {
+    "model_type": "qwen2",  # It has biases, which no setting mentions.
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 50,
+    "num_hidden_layers": 3,
+    "vocab_size": 100,
+    "tie_word_embeddings": True,
+}
+
+
+@pytest.fixture
+def identify(capsys):
+    def run(*arguments, model="agpt-2b", simulate=False):
+        options = ["--json", f"--model={model}", *["--no-simulation"] * (not simulate)]
+        status = main(["identify", *options, *map(str, arguments)])
+        matches = json.loads(capsys.readouterr().out)["matches"]
+        assert status == (0 if matches else 1)
+        return matches
+
+    return run
+
+
+def configurations(matches):
+    return [(match["r"], ",".join(match["targets"])) for match in matches]
+
+
+def test_the_incidents_message_is_confirmed_by_simulation(identify):
+    assert identify("--ranks=8", "--numel-in=419840", simulate=True) == [
+        {
+            "r": 8,
+            "targets": ["attn", "mlp"],
+            "units": [f"layers.{n}" for n in range(12)],
+            "ranks": 8,
+            "op": "reduce_scatter",
+            "numel_in": 419840,
+            "numel_out": 52480,
+            "confirmed": True,
+        }
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--ranks=8 --numel-in=1055232", [(17, "attn,mlp")]),
+        ("--ranks=8 --numel-in=1,084,416", [(18, "attn,mlp"), (113, "q,k,v")]),
+        ("--ranks=8 --numel-in=212992", [(16, "attn"), (32, "q,v")]),
+        ("--ranks=24 --numel-out=44036", [(17, "attn,mlp")]),
+        ("--numel-in=793344 --numel-out=33056", [(8, "attn,mlp")]),
+        (f"--ranks=8 --numel-in={2048 * 52480} --op=reduce_scatter", [(2048, "attn,mlp")]),
+        ("--ranks=8 --numel-in=212992 --targets=q_proj,v_proj", [(32, "q,v")]),
+        ("--ranks=8 --numel-in=419841", []),
+    ],
+)
+def test_numbers(identify, arguments, expected):
+    assert configurations(identify(*arguments.split())) == expected
+
+
+@pytest.mark.parametrize(("log", "r"), [("all_joined.log", 8), ("pasted_excerpt.txt", 17)])
+def test_logs(identify, log, r):
+    assert configurations(identify(LOGS / log)) == [(r, "attn,mlp")]
+
+
+def test_any_targets_lists_sets_that_look_alike(identify):
+    found = configurations(identify("--ranks=8", "--numel-in=32768", "--targets=any"))
+    assert {(8, "q"), (8, "o")} <= set(found)
+
+
+def test_no_lora_and_frozen_units(identify):
+    embedding = 256128 * 2048
+    (gather,) = identify("--ranks=8", f"--numel-in={embedding // 8}", f"--numel-out={embedding}")
+    assert (gather["r"], gather["op"], gather["units"]) == (None, "all_gather", ["tok_embeddings"])
+
+
+def test_calculation_agrees_with_fsdp2_where_everything_is_padded():
+    geometry, ranks = BUILT_IN["tiny"], 7
+    sizes = senders.llama_sizes(geometry, ranks)
+    everything = Message(ranks, None, None, None)
+    found = senders.matches(everything, geometry, sizes, [("attn", "down", "unembed")])
+    some = [match for match in found if match.r in (None, 9)]
+    assert len(some) == 10
+    with Launcher() as launcher:
+        simulator = senders.Simulator(launcher, "tiny")
+        assert all(map(simulator.confirms, some))
+        assert not simulator.confirms(Match(10, some[0].targets, some[0].unit, some[0].message))
+
+
+def test_a_config_is_measured_as_transformers_builds_it(identify, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    weights, biases = 32 * (32 + 16 + 16 + 32) + 3 * 50 * 32 + 2 * 32, 32 + 16 + 16
+    adapters = 4 * (32 + 32) + 4 * (32 + 16)
+    arguments = "--ranks=2", "--op=all_gather", f"--numel-out={weights + biases + adapters}"
+    (match,) = identify(*arguments, "--targets=q,v", model=tmp_path, simulate=True)
+    assert (match["r"], match["confirmed"], len(match["units"])) == (4, True, 3)
+
+
+def test_a_match_is_emitted(tmp_path, capsys):
+    command = ["identify", "--model=agpt-2b", "--no-simulation", f"--emit={tmp_path}"]
+    assert main([*command, "--ranks=8", "--numel-in=212992"]) == 2
+    assert "--match, from 1 to 2" in capsys.readouterr().err
+    assert main([*command, str(LOGS / "pasted_excerpt.txt")]) == 0
+    assert "r=17, targets attn,mlp  layers.0 to layers.11" in capsys.readouterr().out
+    (test,) = tmp_path.glob("test_*.py")
+    assert "r=17" in test.read_text()
+    assert "1055232" in test.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--ranks=8"], "give a log, or the message's --numel-in"),
+        (["--numel-in=8"], "give --ranks"),
+        (["--numel-in=8", "--ranks=1"], "nothing on one rank"),
+        (["--numel-in=8", "--ranks=-2"], "1 or more"),
+        (["--numel-in=64", "--numel-out=8", "--ranks=4"], "must be 4 times the other"),
+        (["--numel-in=8", "--ranks=2", "--targets=atn"], "unknown target 'atn'"),
+        (["--numel-in=8", "--ranks=2", "--model=absent"], "cannot read absent"),
+        (["--numel-in=8", str(LOGS / "all_joined.log")], "not both"),
+        ([str(LOGS / "old_format_mismatch.log")], "stuck: all_reduce, broadcast"),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, cause, capsys):
+    assert main(["identify", "--model=tiny", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line

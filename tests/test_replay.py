@@ -1,0 +1,210 @@
+"""`distrepro replay`: the scripts are run on real ranks, and must fail as the recording did."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sessions import CASES, users_environment
+
+from pytest_distrepro._launch.calls import Script
+from pytest_distrepro._launch.launcher import Launcher
+from pytest_distrepro._launch.messages import Job
+from pytest_distrepro._model.records import Collective, Frame, Group
+from pytest_distrepro._model.run import RankLog, Run, Status
+from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._report.artifacts import keep_artifacts
+from pytest_distrepro._report.replay_loops import Loop, folded
+from pytest_distrepro.cli import main
+
+DATA = Path(__file__).parent / "data"
+BUGS = {
+    "extra_metric": ("missing_rank", [0]),
+    "other_reduce_op": ("collective_mismatch", [2]),
+    "other_dtype": ("collective_mismatch", [0]),
+    "wrong_splits": ("collective_mismatch", [1]),
+    "crossed_groups": ("group_cycle", []),
+    "skipped_group": ("group_creation", [2]),
+    "ring_sends_first": ("p2p_deadlock", []),
+    "dropped_handle": ("p2p_deadlock", [0]),
+    "short_send": ("p2p_mismatch", [0]),
+    "destroys_early": ("p2p_hang_after_abort", [1]),
+    "blocked_loader": ("stall", [3]),
+    "killed": ("rank_crash", [1]),
+    "raises": ("rank_error", [2]),
+}
+
+
+@pytest.fixture(scope="module")
+def run_script():
+    with Launcher() as launcher:
+
+        def run(path, *arguments, ranks=4, timeout=60):
+            spec = WorldSpec(ranks, init=False, timeout=timeout)
+            return launcher.run(spec, Job(Script(path, arguments)), lambda *_: None)
+
+        yield run
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    def write(source, *options):
+        if isinstance(source, Run):
+            source = keep_artifacts(tmp_path, "recorded", source, [])
+        path = tmp_path / f"replay_{len(list(tmp_path.iterdir()))}.py"
+        assert main(["replay", "--json", str(source), "--out", str(path), *options]) == 0
+        return path, json.loads(capsys.readouterr().out)
+
+    return write
+
+
+def verdict(outcome):
+    assert outcome.errors
+    return outcome.errors[0].kind.value, list(outcome.errors[0].culprits)
+
+
+def finished(*sequences):
+    logs = [RankLog(rank, Status.FINISHED, records=each) for rank, each in enumerate(sequences)]
+    return Run(logs, {"default": Group("default", tuple(range(len(logs))))})
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_replay_fails_as_its_artifact_did(name, run_script, replay):
+    timeout = 3 if name == "blocked_loader" else 60
+    recorded = run_script(CASES / "replayed.py", name, timeout=timeout)
+    assert verdict(recorded) == BUGS[name]
+    path, result = replay(recorded.run)
+    assert verdict(run_script(path, timeout=timeout)) == BUGS[name]
+    assert tuple(result["expected"].values()) == BUGS[name]
+    assert "zeros(16)" not in result["script"]
+
+
+def test_a_replay_of_dumps_fails_under_distrepro_run(replay):
+    path, result = replay(DATA / "gloo_dumps")
+    command = [Path(sys.executable).with_name("distrepro"), "run", "--json", "--ranks=4", path]
+    done = subprocess.run(command, capture_output=True, env=users_environment(), timeout=300)
+    finding = json.loads(done.stdout)["findings"][0]
+    assert (done.returncode, finding["kind"], finding["culprits"]) == (
+        1,
+        "collective_mismatch",
+        [2],
+    )
+    assert result["calls"] == 4
+    assert "# The dump did not record: reduce ops" in result["script"]
+    assert "# A replay cannot keep" in result["script"]
+    imports = [n for n in ast.walk(ast.parse(result["script"])) if isinstance(n, ast.Import)]
+    assert {node.names[0].name for node in imports} == {"os", "torch", "torch.distributed"}
+
+
+def test_whole_keeps_the_lead_up(run_script, replay):
+    path, result = replay(DATA / "gloo_dumps", "--whole")
+    assert result["calls"] > 12
+    assert verdict(run_script(path)) == ("collective_mismatch", [2])
+
+
+def test_every_op_is_reissued_as_recorded_and_loops_fold(run_script, replay):
+    def calls(outcome):
+        assert not outcome.errors, outcome.report
+        fields = "op group numel_in numel_out dtype reduce_op root peer tag splits batched"
+        return [
+            [[getattr(record, name) for name in fields.split()] for record in log.records]
+            for log in outcome.run.ranks
+        ]
+
+    recorded = run_script(CASES / "replayed.py", "every_op")
+    path, result = replay(recorded.run)
+    assert calls(run_script(path)) == calls(recorded)
+    loops = [
+        line for line in result["script"].splitlines() if line.endswith("):") and "for" in line
+    ]
+    assert loops == ["for _ in range(20):", "for _ in range(3):", "    for _ in range(5):"]
+
+
+def test_a_log_of_a_network_fault_says_that_its_replay_passes(replay):
+    _, result = replay(DATA / "logs" / "all_joined.log")
+    assert (result["recorded"]["kind"], result["expected"]) == ("transport_stall", None)
+    assert "\nreduce_scatter(zeros(52480), zeros(419840))" in result["script"]
+    assert "# Expect the replay to pass" in result["script"]
+
+
+def test_a_fault_that_calls_cannot_show_is_owned_up_to(replay):
+    first, second = (
+        Collective("all_gather", numel_in=4, unit=unit, phase="forward") for unit in "ab"
+    )
+    _, result = replay(finished([first], [second]))
+    assert (result["recorded"]["kind"], result["expected"]) == ("forward_order_violation", None)
+    assert any("the fault lies in what it cannot keep" in note for note in result["notes"])
+
+
+def test_a_large_world_makes_a_short_script(replay):
+    def ring(rank):
+        send = Collective("send", numel_in=4, peer=(rank + 1) % 64, batched=True)
+        return [send, Collective("recv", numel_out=4, peer=(rank - 1) % 64, batched=True)] * 100
+
+    _, result = replay(finished(*map(ring, range(64))))
+    assert result["calls"] == 12800
+    assert (
+        "for _ in range(100):\n"
+        "    batch.append(dist.P2POp(dist.isend, zeros(4), (rank + 1) % WORLD_SIZE))\n"
+        "    batch.append(dist.P2POp(dist.irecv, zeros(4), (rank - 1) % WORLD_SIZE))\n"
+        "    start_batch()\n"
+    ) in result["script"]
+
+
+def test_recorded_text_stays_text(replay):
+    text = '"""\nplanted()\r\x0cplanted()\0'
+    stack = (Frame(text, 1),)
+    record = Collective("all_reduce", text, 1, dtype=text, unit=text, stack=stack, reduce_op=text)
+    run = finished([record], [])
+    run.groups[text] = Group(text, (0, 1), label=text)
+    tree = ast.parse(replay(run)[1]["script"])
+    assert "planted" not in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def test_another_file_is_never_overwritten(tmp_path, capsys):
+    path = tmp_path / "replay.py"
+    command = ["replay", str(DATA / "gloo_dumps"), "--out", str(path)]
+    assert (main(command), main(command)) == (0, 0)
+    assert f"distrepro run --ranks 4 {path}" in capsys.readouterr().out
+    edited = path.read_text() + "print('mine')\n"
+    path.write_text(edited)
+    assert main(command) == 2
+    assert "holds something else" in capsys.readouterr().err
+    assert path.read_text() == edited
+
+
+def test_bad_input_gets_one_line(tmp_path, capsys):
+    def refusal(*arguments):
+        assert main(["replay", *map(str, arguments)]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    both = DATA / "gloo_dumps", DATA / "logs" / "all_joined.log"
+    assert "there are 2 runs; choose with --run" in refusal(*both)
+    assert "--run must be from 1 to 2" in refusal(*both, "--run=3")
+    assert "no call that can be reissued" in refusal(
+        keep_artifacts(tmp_path, "a", finished([]), [])
+    )
+    simulated = Run([RankLog(0)], backend="fake", size=8)
+    assert "was simulated" in refusal(keep_artifacts(tmp_path, "b", simulated, []))
+    assert "directory" in refusal(both[0], "--out", tmp_path)
+
+
+def unfolded(items):
+    return [x for i in items for x in (unfolded(i.body) * i.times if isinstance(i, Loop) else [i])]
+
+
+@given(st.lists(st.tuples(st.text("abc", max_size=4), st.integers(1, 5))))
+def test_folding_loses_nothing(runs):
+    items = list("".join(text * times for text, times in runs))
+    assert unfolded(folded(items)) == items
+
+
+def test_long_inner_loops_fold_within_outer_ones():
+    inner = Loop(500, ("a",))
+    assert folded(("b" + "a" * 500) * 30) == (Loop(30, ("b", inner)),)
+    assert len(folded(("a" * 500 + "b") * 30)) <= 3  # The loop may start in mid-pass.
