@@ -8,12 +8,12 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
-import psutil
 from hypothesis import reject
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from pytest_distrepro.lora import LoraCase, _case
+from pytest_distrepro.lora._capacity import ranks_in_memory
 
 __all__ = ["lora_cases", "lora_ranks", "lora_targets", "meshes", "world_sizes"]
 
@@ -21,8 +21,6 @@ __all__ = ["lora_cases", "lora_ranks", "lora_targets", "meshes", "world_sizes"]
 _MAX_R = 64
 _MAX_WORLD = 8
 _MAX_DEPTH = 4
-# A gloo rank with torch loaded and a small model, rounded up.
-_BYTES_PER_RANK = 400 * 2**20
 _BACKENDS = ("auto", "gloo", "nccl", "fake")
 
 
@@ -197,8 +195,7 @@ def _largest_world(least: int, most: int, backend: str) -> int:
         # Unlike is_available, this asks NVML, and so leaves the process safe to fork.
         capacity, resource = torch.cuda.device_count(), "GPUs"
     else:
-        # Total memory, because a strategy must not change between examples.
-        capacity, resource = psutil.virtual_memory().total // _BYTES_PER_RANK, "memory"
+        capacity, resource = ranks_in_memory(), "memory"
     if capacity < least:
         raise InvalidArgument(
             f"this machine has {resource} for {capacity} {backend} ranks, not {least}; "

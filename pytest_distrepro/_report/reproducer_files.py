@@ -130,7 +130,15 @@ def confirm_tests(
     with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
         report = Path(scratch, "report.json")
         command = [
-            *(sys.executable, "-B", "-m", "pytest", "-q", "-rE", "--continue-on-collection-errors"),
+            *(
+                sys.executable,
+                "-B",
+                "-m",
+                "pytest",
+                "-q",
+                "-rEs",
+                "--continue-on-collection-errors",
+            ),
             *(f"--override-ini={each}" for each in (*_ONE_PLAIN_RUN, f"cache_dir={scratch}/cache")),
             *(f"--dist-report={report}", f"--dist-artifacts={scratch}", f"--basetemp={scratch}/t"),
             *["--dist-share-gpus"] * spec.share_gpus,

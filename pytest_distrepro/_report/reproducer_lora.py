@@ -33,7 +33,6 @@ def main() -> None:
         raise SystemExit(f"Start {PLAN.world_size} ranks, not {dist.get_world_size()}.")
     model = build_llama(PLAN)
     loss = STEP(model)
-    dist.barrier()
     print(f"rank {dist.get_rank()} finished with loss {loss.item():.4f}")
     dist.destroy_process_group()
 
@@ -57,7 +56,6 @@ def balanced_step(model: nn.Module) -> Tensor:
             gathered.add(unit)
         elif label == "FSDP::post_backward_reduce":
             scattered.add(unit)
-    dist.barrier()
     if owed := sorted(gathered - scattered):
         raise AssertionError(f"all-gathered in backward with no reduce-scatter: {owed}")
     return loss

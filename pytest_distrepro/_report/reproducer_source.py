@@ -120,8 +120,7 @@ class Source:
 
     def value(self, value: Any, depth: int = 0) -> Code:
         self._written += 1
-        if self._written > _MOST_VALUES or depth > _DEEPEST:
-            raise UnwritableError(f"it has over {_MOST_VALUES} parts, or {_DEEPEST} levels")
+        _check_size(self._written, depth)
         if (literal := _literal(value)) is not None:
             return literal
         try:
@@ -195,6 +194,11 @@ class Source:
         return f"{self.use('importlib', 'import_module')}({quoted(name)}).{member}"
 
 
+def _check_size(parts: int, depth: int = 0) -> None:
+    if parts > _MOST_VALUES or depth > _DEEPEST:
+        raise UnwritableError(f"it has over {_MOST_VALUES} parts, or {_DEEPEST} levels")
+
+
 def _lookup(module: ModuleType, path: str) -> Any:
     first, *rest = path.split(".")
     found = vars(module).get(first)
@@ -222,9 +226,12 @@ def _set_fields(value: Any) -> dict[str, Any]:
     return {
         field.name: part
         for field, part in given.items()
-        if not (_literal(part) or part == () if type(part) is tuple else _literal(part))
-        or repr(part) != repr(field.default)
+        if part is not field.default and not _same_literal(part, field.default)
     }
+
+
+def _same_literal(one: Any, other: Any) -> bool:
+    return _literal(one) is not None and _literal(one) == _literal(other)
 
 
 def _recipe(value: Any) -> tuple[Any, Iterable[Any], Mapping[str, Any]] | None:
@@ -235,16 +242,20 @@ def _recipe(value: Any) -> tuple[Any, Iterable[Any], Mapping[str, Any]] | None:
         return kind, (), _set_fields(value)
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return kind, (), value._asdict()
+    if kind is complex:
+        return kind, (value.real, value.imag), {}
     if kind is partial:
         return partial, (value.func, *value.args), value.keywords
-    if torch and kind is torch.Tensor and value.numel() <= _MOST_VALUES:
+    if torch and kind is torch.Tensor:
+        _check_size(value.numel())
         options = {"dtype": value.dtype} | ({"requires_grad": True} if value.requires_grad else {})
         if value.device.type != "cpu":
             options["device"] = str(value.device)
         if not value.numel():
             return torch.empty, (tuple(value.shape),), options
         return torch.tensor, (value.tolist(),), options
-    if numpy and kind is numpy.ndarray and value.size <= _MOST_VALUES:
+    if numpy and kind is numpy.ndarray:
+        _check_size(value.size)
         maker, first = (numpy.array, value.tolist()) if value.size else (numpy.empty, value.shape)
         return maker, (first,), {"dtype": str(value.dtype)}
     if numpy and isinstance(value, numpy.generic):
@@ -254,7 +265,7 @@ def _recipe(value: Any) -> tuple[Any, Iterable[Any], Mapping[str, Any]] | None:
         if attributes and attributes.keys() == inspect.signature(kind).parameters.keys():
             return kind, (), attributes
         maker, args, *state = value.__reduce__()
-    except (TypeError, ValueError):
+    except Exception:  # Each class refuses in a way of its own.
         return None
     if maker is kind and isinstance(value, Mapping) and not any(state[:-1]):
         return kind, (*args, dict(value)), {}

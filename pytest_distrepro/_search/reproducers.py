@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._launch.calls import Script
 from .._launch.launcher import Launcher
@@ -12,6 +14,9 @@ from .._launch.messages import Job
 from .._model.findings import Kind
 from .._report.reproducer_files import Diagnosis, Reproducer, confirm_tests, judged, write_source
 from .._report.reproducer_lora import LoraRepro
+
+if TYPE_CHECKING:
+    from .._rank.main import Rank
 
 _IMBALANCE = "AssertionError: all-gathered in backward"
 
@@ -38,7 +43,9 @@ def write_reproducers(
 
 def _confirm_script(path: Path, repro: LoraRepro, launcher: Launcher) -> Reproducer:
     """Under the recorder: torchrun's exit status would not tell one failure from another."""
-    outcome = launcher.run(replace(repro.spec, init=False), Job(Script(path, ())), lambda *_: None)
+    job = Job(partial(_run_copy, path.name, path.read_bytes()))
+    spec = replace(repro.spec, init=False, end_at_injected_stall=True)
+    outcome = launcher.run(spec, job, echo=lambda *_: None)
     found = next((Diagnosis(each.kind, each.message) for each in outcome.errors), None)
     if found and found.message.startswith(_IMBALANCE):
         found = found._replace(kind=Kind.UNIT_IMBALANCE)
@@ -46,3 +53,11 @@ def _confirm_script(path: Path, repro: LoraRepro, launcher: Launcher) -> Reprodu
     if any(log.injected for log in outcome.run.ranks):
         return verdict._replace(remark=f"{verdict.remark}, with the fault injected from outside")
     return verdict
+
+
+def _run_copy(name: str, source: bytes, rank: Rank) -> None:
+    """Another node may not see the file itself."""
+    copy = rank.world.shared_dir / f"rank{rank.world.rank}" / name
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(source)
+    Script(copy, ())(rank)

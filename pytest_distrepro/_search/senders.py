@@ -148,7 +148,10 @@ class Simulator:
             if outcome.errors:
                 raise SimulationError(outcome.errors[0].headline.removesuffix(" (on rank 0)"))
             self._sent[case] = {
-                (_reference_name(record.unit), Message(ranks, record.op, record.numel_in, record.numel_out))
+                (
+                    _reference_name(record.unit),
+                    Message(ranks, record.op, record.numel_in, record.numel_out),
+                )
                 for record in outcome.run.ranks[0].records
                 if record.unit is not None and record.op in OPS
             }

@@ -1,0 +1,96 @@
+"""A search's saved results: a file of JSON lines that only ever grows.
+
+Each search begins with a `Began` line, and one that got to its end closes with `Finished`.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from .._model.errors import InputError
+
+VERSION = 1
+
+Result = Literal["pass", "imbalanced", "mismatch", "hang", "crash"]
+
+
+class Began(msgspec.Struct, tag="distrepro search"):
+    version: int
+    question: str = ""
+    seed: int = 0
+
+
+class Probe(msgspec.Struct, tag="probe", frozen=True):
+    """One run of one case."""
+
+    case: str
+    outcome: Result
+    kind: str = ""
+    message: str = ""
+    numel: int | None = None  # The input of a block's reduce-scatter.
+    injected: bool = False
+
+
+class Ran(msgspec.Struct, tag="environment"):
+    environment: dict[str, str]
+
+
+class Finished(msgspec.Struct, tag="finished"):
+    pass
+
+
+_Line = Began | Probe | Ran | Finished
+
+
+class Journal:
+    def __init__(self, folder: Path, question: str, seed: int, *, resume: bool = True) -> None:
+        """Take up the last search of this `question`, with its seed, if it was left unfinished.
+
+        A finished one is run again: the machine that it describes may have been mended since.
+        """
+        digest = hashlib.sha256(ascii(question).encode()).hexdigest()[:12]
+        self.path = folder / f"search-{digest}.jsonl"
+        lines = self._last_search() if resume and self.path.exists() else []
+        self.earlier = [line for line in lines if isinstance(line, Probe)]
+        self.environment = next((each.environment for each in lines if isinstance(each, Ran)), {})
+        if lines and isinstance(lines[0], Began):
+            self.seed = lines[0].seed
+        else:
+            self.seed = seed
+            folder.mkdir(parents=True, exist_ok=True)
+            self._append(Began(VERSION, ascii(question), seed))
+
+    def add(self, probe: Probe, environment: dict[str, str]) -> None:
+        if environment and not self.environment:
+            self.environment = environment
+            self._append(Ran(environment))
+        self._append(probe)
+
+    def finish(self) -> None:
+        self._append(Finished())
+
+    def _append(self, line: _Line) -> None:
+        with self.path.open("ab") as file:
+            # The break comes first, so that a line cut short by a kill spoils no other.
+            file.write(b"\n" * bool(file.tell()) + msgspec.json.encode(line))
+
+    def _last_search(self) -> list[_Line]:
+        lines: list[_Line] = []
+        for text in self.path.read_text("utf-8-sig", errors="replace").split("\n"):
+            with suppress(msgspec.DecodeError):
+                line = msgspec.json.decode(text, type=_Line)
+                if isinstance(line, Began | Finished):
+                    lines = [line] if isinstance(line, Began) else []
+                elif lines:
+                    lines.append(line)
+        if lines and isinstance(lines[0], Began) and lines[0].version != VERSION:
+            raise InputError(
+                f"{self.path} has format {lines[0].version}, and this version reads {VERSION}:"
+                " pass --fresh to start again"
+            )
+        return lines

@@ -1,0 +1,215 @@
+"""Values, docstrings and files, as reproducers write them."""
+
+import ast
+import collections
+import dataclasses
+import datetime
+import decimal
+import enum
+import fractions
+import functools
+import json
+import pathlib
+import subprocess
+import sys
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_distrepro import faults
+from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._report.reproducer_files import Diagnosis, judged, write_source
+from pytest_distrepro._report.reproducer_lora import LoraRepro
+from pytest_distrepro._report.reproducer_source import (
+    Source,
+    UnwritableError,
+    docstring,
+    laid_out,
+    prefixed,
+)
+from pytest_distrepro.lora import LoraCase
+
+THIS = sys.modules[__name__]
+DOUBLE = lambda x: 2 * x  # noqa: E731
+Point = collections.namedtuple("Point", "x y")
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+@dataclasses.dataclass
+class Options:
+    size: object = 1
+    parts: tuple = ()
+
+
+class Plain:
+    def __init__(self, size):
+        self.size = size
+
+    def __eq__(self, other):
+        return self.size == other.size
+
+
+PLAIN_DATA = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(),
+    lambda inner: (
+        st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(st.text(max_size=5), inner)
+    ),
+    max_leaves=10,
+)
+VALUES = [
+    *(set(), {1, "a"}, frozenset({(1,)}), range(1, 9, 2), slice(1, None), 1 + 2j, bytearray(b"'")),
+    *(1e100, "'\"'\n", [("x" * 60,), ("y" * 90,)], collections.OrderedDict(a=1), len, int),
+    *(Colour.RED, Point(1, [2]), Options(True, (1,)), Options(), Plain(3), DOUBLE),
+    *(decimal.Decimal("1.10"), fractions.Fraction(1, 3), pathlib.PurePosixPath("/a b/c")),
+    *(datetime.timedelta(3), datetime.date(2020, 1, 2), numpy.float32(0.1)),
+    *(torch.bfloat16, torch.device("cpu"), torch.Size([2, 3]), torch.nn.Linear, torch.relu),
+    faults.stall(op="reduce_scatter", numel=range(3, 9), when_env={"A": None}),
+    faults.delay(0, ranks=0),
+    LoraCase(r=3, targets=(), frozen=["norm, output"], routing="expert"),
+]
+
+
+def assignment(value):
+    source = Source(THIS, "home")
+    code = laid_out(prefixed("value = ", source.value(value)))
+    return source.imports(), code
+
+
+def written_and_read(value):
+    names = {"home": THIS}
+    exec("\n".join(assignment(value)), names)
+    return names["value"]
+
+
+def ruff(folder, *command):
+    done = subprocess.run(
+        [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache"],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@given(PLAIN_DATA)
+def test_plain_data_comes_back(value):
+    assert repr(written_and_read(value)) == repr(value)
+
+
+@pytest.mark.parametrize("value", VALUES, ids=lambda value: type(value).__name__)
+def test_objects_come_back(value):
+    again = written_and_read(value)
+    assert (again, type(again)) == (value, type(value))
+
+
+def test_a_field_that_only_equals_its_default_is_kept():
+    assert written_and_read(Options(True)).size is True
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        torch.tensor([[0.1, 2]], dtype=torch.bfloat16),
+        torch.zeros(0, 3),
+        torch.tensor(3.0, requires_grad=True),
+        numpy.arange(4, dtype="int8").reshape(2, 2),
+        numpy.zeros((0, 3)),
+        functools.partial(max, 1, key=abs),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_arrays_and_partials_come_back(value):
+    assert repr(written_and_read(value)) == repr(value)
+
+
+def test_values_are_laid_out_as_ruff_would(tmp_path):
+    (tmp_path / "values.py").write_text("".join(f"{assignment(v)[1]}\n" for v in VALUES))
+    ruff(tmp_path, "format", "--diff")
+
+
+def endless():
+    loop = []
+    loop.append(loop)
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("value", "why"),
+    [
+        (lambda: 0, "<lambda> cannot be imported"),
+        ([torch.nn.Linear(1, 1)], "an instance of Linear"),
+        (object(), "an instance of object"),
+        (endless(), "levels"),
+        (list(range(30_000)), "over 20000 parts"),
+        (torch.zeros(30_000), "over 20000 parts"),
+    ],
+    ids=["lambda", "module", "object", "loop", "long", "tensor"],
+)
+def test_a_value_without_source_is_refused(value, why):
+    with pytest.raises(UnwritableError, match=f"x cannot be written as source: .*{why}"):
+        Source().named_value("x", value)
+
+
+@given(st.text(st.sampled_from('"\\\n\r\0 \ta\ud800')))
+def test_text_stays_inside_its_docstring(text):
+    (statement,) = ast.parse(docstring(f"a{text}", text)).body
+    assert statement.value.value.count('"') == 2 * text.count('"')
+
+
+def test_only_an_unchanged_file_on_the_same_subject_is_replaced(tmp_path):
+    first = write_source(tmp_path, "test_../a", "x = 1\n", "bug")
+    assert first == tmp_path / "test_a.py"
+    assert write_source(tmp_path, "test_a", "x = 2\n", "bug") == first
+    assert first.read_text().startswith("x = 2\n")
+    assert write_source(tmp_path, "test_a", "x = 3\n", "other bug").name == "test_a_2.py"
+
+    for edit in (lambda text: text.replace("2", "4", 1), lambda text: text + "y = 1\n", str.lower):
+        path = write_source(tmp_path, "test_a", "X = 2\n", "bug")
+        path.write_text(edited := edit(path.read_text()))
+        assert write_source(tmp_path, "test_a", "X = 2\n", "bug") != path
+        assert path.read_text() == edited
+
+
+@pytest.mark.parametrize(
+    ("found", "confirmed"),
+    [
+        (Diagnosis("rank_error", "ValueError: other words"), True),
+        (Diagnosis("rank_error", "ImportError: no such module"), False),
+        (Diagnosis("missing_rank", "rank 0 waits"), False),
+        (None, False),
+    ],
+)
+def test_confirmed_means_failing_in_the_same_way(tmp_path, found, confirmed):
+    expected = Diagnosis("rank_error", "ValueError: bad (on rank 0)")
+    assert judged(tmp_path, expected, found).confirmed is confirmed
+
+
+def test_lora_reproducers_are_clean_and_stand_alone(tmp_path):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = {**sizes, "intermediate_size": 8, "vocab_size": 16, "model_type": "llama"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    stall = faults.stall(op="reduce_scatter", numel=range(419840, 1055233))
+    spec = WorldSpec(8, env={"NCCL_NET": "a b"}, faults=(stall,))
+    diagnosis = Diagnosis("unit_imbalance", 'says """\\\n\n  ' + "word " * 40)
+    case = LoraCase(model="agpt-2b", activation_checkpointing=True, frozen=["layers.0"])
+    built_in = LoraRepro(case, spec, diagnosis, sends=("reduce_scatter", 419840))
+    own = LoraRepro(LoraCase(model=tmp_path), spec)
+
+    (tmp_path / "test_built_in.py").write_text(built_in.pytest_source())
+    (tmp_path / "test_own.py").write_text(own.pytest_source())
+    ruff(tmp_path, "format", "--diff")
+    (tmp_path / "script.py").write_text(built_in.script_source())
+    ruff(tmp_path, "check", "--extend-select=I")
+
+    assert str(tmp_path) not in own.pytest_source()
+    assert not own.has_script
+    nodes = list(ast.walk(ast.parse(built_in.script_source())))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [node.names[0].name for node in nodes if isinstance(node, ast.Import)]
+    assert {name.partition(".")[0] for name in modules} - sys.stdlib_module_names == {"torch"}

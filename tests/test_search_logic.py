@@ -1,0 +1,215 @@
+"""Which cases a search runs and what it concludes, with a rule in place of the worlds."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_distrepro import faults
+from pytest_distrepro._model.errors import InputError
+from pytest_distrepro._search import summary
+from pytest_distrepro._search.axes import AXES, grid, read_axes, read_fault
+from pytest_distrepro._search.boundary import search_boundary
+from pytest_distrepro._search.journal import Journal, Probe
+from pytest_distrepro._search.results import OutOfTimeError, Results
+from pytest_distrepro._search.sampling import draw_cases, search_at_random
+from pytest_distrepro.cli import main
+from pytest_distrepro.lora import LoraCase
+
+SIZES = {"world_size": list(range(2, 9))}
+
+
+def results_by(rule, **options):
+    def run(case):
+        outcome = rule(case)
+        return Probe(repr(case), outcome, "" if outcome == "pass" else outcome)
+
+    return Results(run, **options)
+
+
+def along_r(rule, most=64, repeats=3):
+    results, cases = results_by(lambda case: rule(case.r)), grid({"r": range(1, most + 1)})
+    search_boundary(results, cases, repeats)
+    return summary.boundary(results, cases, "r"), results
+
+
+def edges_of(found):
+    return [(edge["below"]["value"], edge["above"]["value"]) for edge in found["edges"]]
+
+
+def test_both_edges_of_a_band_are_found_and_repeated():
+    found, results = along_r(lambda r: "hang" if 8 <= r <= 17 else "pass")
+    assert edges_of(found) == [(7, 8), (17, 18)]
+    assert found["edges"][1]["below"]["runs"] == ["hang"] * 3
+    assert found["edges"][1]["above"]["runs"] == ["pass"] * 3
+    assert not found["monotone"]
+    assert len(results.probes) < 20
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 40), st.integers(0, 40))
+def test_any_one_band_is_found_however_narrow(first, width):
+    band = range(first, first + width)
+    found, _ = along_r(lambda r: "hang" if r in band else "pass", most=40)
+    assert edges_of(found) == [(r, r + 1) for r in range(1, 40) if (r in band) != (r + 1 in band)]
+    assert all(edge["exact"] for edge in found["edges"])
+
+
+def test_a_single_flip_is_monotone():
+    found, _ = along_r(lambda r: "imbalanced" if r < 30 else "hang")
+    assert (edges_of(found), found["monotone"], found["flaky"]) == ([(29, 30)], True, [])
+
+
+def test_a_hang_on_a_repeat_moves_the_edge_and_is_called_flaky():
+    sometimes = itertools.cycle(["pass", "hang", "pass"])
+    found, _ = along_r(lambda r: next(sometimes) if r == 18 else "hang" if r < 18 else "pass")
+    assert (edges_of(found), found["flaky"]) == ([(18, 19)], [18])
+
+
+def two_bugs(case):
+    if case.r >= 11 and case.mixed_precision:
+        return "hang"
+    return "pass" if case.keep_frozen_gathered else "imbalanced"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_bug_is_shrunk_and_its_axes_are_named(seed):
+    results = results_by(two_bugs)
+    search_at_random(results, SIZES, itertools.islice(draw_cases(SIZES, seed), 20))
+
+    least = {"targets": ["attn"], "world_size": 2, "depth": 1}
+    assert {probe.outcome: case for case, probe in results.failures()} == {
+        "imbalanced": LoraCase(r=1, **least),
+        "hang": LoraCase(r=11, mixed_precision=True, **least),
+    }
+    separating = summary.separating_axes({case: two_bugs(case) for case in results.probes})
+    assert {(each["outcome"], each["axis"], each["alone"]) for each in separating} == {
+        ("hang", "r", False),
+        ("hang", "mixed_precision", False),
+        ("imbalanced", "keep_frozen_gathered", True),
+    }
+
+
+def test_shrinking_keeps_to_the_values_that_were_given():
+    axes = {"world_size": [4, 8], "r": [3, 5], "replicas": [2], "adapter_layers": [(2,)]}
+    results = results_by(lambda case: "hang")
+    search_at_random(results, axes, itertools.islice(draw_cases(axes, 0), 3, 6))
+    for case in results.probes:
+        assert all(getattr(case, name) in values for name, values in axes.items())
+    ((case, _),) = results.failures()
+    assert (case.world_size, case.r, case.depth, case.frozen) == (4, 3, 3, ())
+
+
+def test_a_seed_fixes_the_draws():
+    first, again, other = (list(itertools.islice(draw_cases(SIZES, n), 3)) for n in (1, 1, 2))
+    assert first == again != other
+
+
+def test_drawing_ends_when_every_case_has_come():
+    axes = {name: [value] for name, value in vars(LoraCase()).items() if name in AXES}
+    assert [case.r for case in draw_cases(axes | {"r": [4, 5]}, 0)] == [4, 5]
+
+
+def test_a_spent_budget_stops_new_worlds_but_not_saved_ones():
+    first, saved, new = grid({"r": [1, 2, 3]})
+    results = results_by(lambda case: "pass", earlier=[Probe(repr(saved), "hang")], budget=1e-12)
+    results.planned = [first, saved, new]
+    assert [results.of(case).outcome for case in (first, saved)] == ["pass", "hang"]
+    with pytest.raises(OutOfTimeError):
+        results.of(new)
+    assert [row["outcome"] for row in summary.rows(results)] == ["pass", "hang", "not run"]
+
+
+def test_only_an_unfinished_search_of_the_same_question_resumes(tmp_path):
+    journal = Journal(tmp_path, "question", seed=1)
+    journal.add(Probe("a", "hang"), {"torch": "2"})
+    with journal.path.open("ab") as file:
+        file.write(b'\n{"type":"probe","ca')  # Killed while writing.
+    assert Journal(tmp_path, "another", seed=2).earlier == []
+
+    Journal(tmp_path, "question", seed=2).add(Probe("b", "pass"), {})
+    resumed = Journal(tmp_path, "question", seed=2)
+    assert [probe.case for probe in resumed.earlier] == ["a", "b"]
+    assert (resumed.seed, resumed.environment) == (1, {"torch": "2"})
+
+    resumed.finish()
+    again = Journal(tmp_path, "question", seed=3)
+    assert (again.earlier, again.seed) == ([], 3)
+    assert b'"case":"a"' in again.path.read_bytes()
+
+
+def test_saved_results_survive_an_editor(tmp_path):
+    journal = Journal(tmp_path, "question", seed=1)
+    journal.add(Probe("a", "hang"), {})
+    journal.path.write_bytes(b"\xef\xbb\xbf" + journal.path.read_bytes().replace(b"\n", b"\r\n"))
+    assert len(Journal(tmp_path, "question", seed=2).earlier) == 1
+
+
+def test_results_in_a_newer_format_are_refused(tmp_path):
+    path = Journal(tmp_path, "question", seed=1).path
+    path.write_text(json.dumps({"type": "distrepro search", "version": 2}))
+    with pytest.raises(InputError, match="has format 2"):
+        Journal(tmp_path, "question", seed=1)
+    assert Journal(tmp_path, "question", seed=1, resume=False).earlier == []
+
+
+def test_axes_and_faults_are_read_as_people_write_them():
+    texts = {
+        "r": ["16, 8", "1..2", "7-8"],
+        "targets": ["q_proj, v_proj", "mlp,attn", "none"],
+        "frozen": ["layers.3,norm, output"],
+        "mixed_precision": ["off,ON"],
+        "routing": ["off,expert"],
+    }
+    assert read_axes("tiny", dict.fromkeys(AXES) | texts) == {
+        "model": ["tiny"],
+        "r": [1, 2, 7, 8, 16],
+        "targets": [("q", "v"), ("attn", "mlp"), ()],
+        "frozen": [("layers.3", "norm, output")],
+        "mixed_precision": [False, True],
+        "routing": [None, "expert"],
+    }
+    assert read_fault("stall numel=3..5 unit='norm, output' ranks=0,1") == faults.stall(
+        numel=range(3, 6), unit="norm, output", ranks=[0, 1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--r 0", "--r: r must be an integer of at least 1"),
+        ("--r 9..3", "put the smaller number first"),
+        ("--r eight", "'eight' is not a number"),
+        ("--r 1..999999999999", "over the limit"),
+        ("--ranks 1", "fewer than 2 ranks"),
+        ("--ranks 2,999", "over the limit of 256"),
+        ("--targets atn", "unknown target 'atn'"),
+        ("--targets ,", "the value is empty"),
+        ("--model nowhere", "--model: cannot read nowhere"),
+        ("--mixed-precision maybe", "write on, off"),
+        ("--boundary r", "needs several values of --r"),
+        ("--boundary r --r 1..9 --depth 1,2", "one value of every other axis"),
+        ("--grid --boundary r", "choose one"),
+        ("--grid --r 1..999 --depth 1..999", "998001 configurations"),
+        ("--grid --ranks 3 --replicas 2", "does not divide"),
+        ("--ranks 3 --replicas 2", "does not divide"),
+        ("--repeat 2", "does not apply to a random search"),
+        ("--budget 0", "--budget must be more than 0"),
+        ("--env NCCL_NET", "must look like"),
+        ("--inject freeze", "start with one of"),
+        ("--inject delay", "takes seconds="),
+        ("--routing --backend fake", "runs only one"),
+        ("--report a.py", "ends in .html or .json"),
+        ("--out file/folder", "is a file"),
+    ],
+)
+def test_bad_input_names_its_cause_and_writes_nothing(
+    arguments, cause, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    assert main(["search", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
