@@ -30,10 +30,10 @@ def _digest(path: Path) -> str | None:
     return None
 
 
-def own_digest() -> str:
-    """Of pytest-distrepro itself, whose pickles only the same code can read."""
-    digests = [_digest(path) or "" for path in sorted(_PACKAGE.rglob("*.py"))]
-    return hashlib.sha256("".join(digests).encode()).hexdigest()
+def foundations() -> dict[str, object]:
+    """What two nodes must have in common before one can read the other's pickles."""
+    digests = [_digest(path) for path in sorted(_PACKAGE.rglob("*.py"))]
+    return {"Python": sys.version_info[:2], "pytest-distrepro": digests}
 
 
 class Survey:

@@ -132,15 +132,13 @@ def _links(seat: Seat, timeout: float) -> list[Link]:
 
 def lead(seat: Seat, root: Path, timeout: float, refusal_status: int) -> Cluster:
     """Wait for the other nodes. If they cannot be used, they exit with `refusal_status`."""
-    links, ours = _links(seat, timeout), checkout.own_digest()
+    links, ours = _links(seat, timeout), checkout.foundations()
     try:
         hellos = [link.receive() for link in links]
         for link, hello in zip(links, hellos, strict=True):
             link.name += f" ({hello['host']})"
-            if hello["digest"] != ours:
-                raise NodeError(
-                    f"the nodes have different code: {link.name} has another pytest-distrepro"
-                )
+            for name in (name for name in ours if hello.get(name) != ours[name]):
+                raise NodeError(f"the nodes have different code: {link.name} has another {name}")
     except NodeError as error:
         _dismiss(links, refusal_status, error)
         raise
@@ -155,8 +153,9 @@ def follow(seat: Seat, root: Path, timeout: float, machine: Machine) -> tuple[in
         (link,) = _links(seat, timeout)
         link.name += f" ({seat.address})"
         gpus = [gpu.uuid for gpu in devices.visible_gpus()]
-        host, digest = socket.gethostname(), checkout.own_digest()
-        link.send({"host": host, "root": str(root), "digest": digest, "gpus": gpus})
+        hello = {"host": socket.gethostname(), "root": str(root), "gpus": gpus}
+        link.send(hello | checkout.foundations())
+        machine.warm_up()
         status, reason = _serve(link, machine)
     except NodeError as error:
         return 1, str(error)

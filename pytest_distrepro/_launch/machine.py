@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import socket
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,6 +20,8 @@ from .leases import cores_for, gpus_for
 from .messages import Host, Preload
 from .node import Chunk, LocalNode, torchrun_variables
 from .templates import Templates, TemplateSet, rank_variables
+
+_QUIET_WAIT = 10  # Seconds. After that, a wait for GPUs could be mistaken for a hang.
 
 
 class Share(NamedTuple):
@@ -38,7 +41,7 @@ class Machine:
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="distrepro-"))
         self._templates = Templates(host, self._folder, cwd, say)
-        self._core_locks = core_locks
+        self._core_locks, self._say = core_locks, say
         self._held = ExitStack()
         self._share: Share
         self._ready: TemplateSet
@@ -63,7 +66,12 @@ class Machine:
         free = [gpu.uuid for gpu in visible if gpu.uuid not in taken]
         if not visible or (len(free) < count and not spec.share_gpus):
             raise InputError(f"{count} ranks need a GPU each, and have {len(free)}")
-        held = self._held.enter_context(gpus_for(count, free))
+        notice = threading.Timer(_QUIET_WAIT, self._say, ["waiting for GPUs that other runs hold"])
+        notice.start()
+        try:
+            held = self._held.enter_context(gpus_for(count, free))
+        finally:
+            notice.cancel()
         self._gpus = [gpu for gpu in visible if gpu.uuid in (held or taken)]
         return held
 
