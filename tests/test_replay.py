@@ -32,6 +32,7 @@ BUGS = {
     "ring_sends_first": ("p2p_deadlock", []),
     "dropped_handle": ("p2p_deadlock", [0]),
     "short_send": ("p2p_mismatch", [0]),
+    "long_send_to_any_source": ("p2p_mismatch", []),
     "destroys_early": ("p2p_hang_after_abort", [1]),
     "blocked_loader": ("stall", [3]),
     "killed": ("rank_crash", [1]),
@@ -122,6 +123,12 @@ def test_every_op_is_reissued_as_recorded_and_loops_fold(run_script, replay):
         line for line in result["script"].splitlines() if line.endswith("):") and "for" in line
     ]
     assert loops == ["for _ in range(20):", "for _ in range(3):", "    for _ in range(5):"]
+
+
+def test_a_handle_that_died_in_good_time_makes_no_fault(run_script, replay):
+    path, result = replay(run_script(CASES / "replayed.py", "send_held_through_a_barrier").run)
+    assert (result["recorded"], result["expected"]) == (None, None)
+    assert run_script(path).findings == []
 
 
 def test_a_log_of_a_network_fault_says_that_its_replay_passes(replay):

@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
     with Launcher() as launcher:
         simulator = None if arguments.no_simulation else Simulator(launcher, arguments.model)
         notes: list[str] = []
-        found = []
+        found: list[Match] = []
         for message in wanted:
             sizes = senders.llama_sizes(geometry, message.ranks)
             if simulator and arguments.model not in BUILT_IN:

@@ -160,12 +160,19 @@ class _Chooser:
     def _action(self, call: Call, record: Collective) -> Action:
         log, index = self._run.ranks[call[0]], call[1]
         handle: Handle = "waited" if record.asynchronous or record.batched else "none"
-        if index in log.dropped:
+        # Every handle dies in the end, so only the finding says that one died too soon.
+        if index in log.dropped and self._kind is Kind.P2P_DEADLOCK and call in self._needed:
             handle = "dropped"
         elif index in log.unwaited and self._run.ending is Ending.FINISHED:
             handle = "kept"
         if record.op == "recv" and index in log.sources:
             record = replace(record, peer=log.sources[index])
+        elif record.op == "recv" and record.peer is None and self._kind is Kind.P2P_MISMATCH:
+            # The backend aborted a receive from any rank, before it could say whose send it took.
+            senders = (
+                rank for rank, _ in self._needed if rank != log.rank and call in self._needed
+            )
+            record = replace(record, peer=next(senders, None))
         return Action(self.timeline.step(call), record, handle)
 
     def _add_endings(self, schedule: Schedule) -> None:

@@ -66,6 +66,21 @@ def short_send():
         dist.send(ones(8 if rank else 6), following)
 
 
+def long_send_to_any_source():
+    if rank == 0:
+        dist.recv(ones(2))
+    elif rank == 1:
+        dist.send(ones(4), 0)
+
+
+def send_held_through_a_barrier():
+    handle = dist.isend(ones(2), 1) if rank == 0 else None
+    if rank == 1:
+        dist.recv(ones(2), 0)
+    dist.barrier()
+    del handle
+
+
 def destroys_early():
     if rank == 1:
         dist.destroy_process_group()
