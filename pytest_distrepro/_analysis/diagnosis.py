@@ -14,7 +14,7 @@ from .hangs import Waits, explain_hang
 from .hazards import hazards
 from .ledger import Ledger
 from .mismatch import CollectiveCheck, Conflict
-from .positions import thread_stacks
+from .positions import last_issued, thread_stacks
 from .transfers import TransferCheck
 from .waits import current_waits, deadlocked, stuck_ranks
 
@@ -121,7 +121,8 @@ class Diagnosis:
             hang = Finding(Kind.STALL, headline, hang.culprits, hang.sections, proven=False)
         else:
             hang = replace(hang, headline=f"{hang.headline} (no progress for {run.timeout:g} s)")
-        return replace(hang, stacks=thread_stacks(run))
+        sections = (*hang.sections, last_issued(self.ledger, waits))
+        return replace(hang, sections=sections, stacks=thread_stacks(run))
 
 
 def _why_unproven(run: Run, kind: Kind) -> str:

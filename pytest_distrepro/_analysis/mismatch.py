@@ -176,7 +176,7 @@ def _flow_difference(
 
 def _flows(record: Collective, members: int) -> Splits | None:
     if record.splits:
-        return record.splits if len(record.splits.sent) == members else None
+        return record.splits if {*map(len, record.splits)} == {members} else None
     if record.numel_in is None or record.numel_out is None:
         return None
     sent = record.numel_in if record.op == "all_gather" else record.numel_in // members

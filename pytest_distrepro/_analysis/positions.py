@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from .._model.findings import Site
+from .._model.findings import Section, Site
 from .._model.records import Stack
 from .._model.run import RankLog, Role, Run, Status
 from .._model.text import group_text, place_text, ranks_text, record_text, table
 from .creation import meeting_site
 from .ledger import Ledger
+from .parting import record_site
 from .waits import Wait
 
 _MOST_PEERS = 4  # Beyond this many transfers, naming each peer would keep rows from folding.
@@ -61,6 +62,13 @@ def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
         return Site(log.rank, f"finished{after}", last_stack)
     stack = log.threads[0].stack if log.threads else last_stack
     return Site(log.rank, f"outside communication{after}", stack)
+
+
+def last_issued(ledger: Ledger, waits: Mapping[int, Wait]) -> Section:
+    """How far the ranks got that are still running, and wait for nothing."""
+    logs = (log for log in ledger.run.ranks if log.records and not log.over)
+    last = [(log.rank, len(log.records) - 1) for log in logs if log.rank not in waits]
+    return Section("the last call before that", tuple(record_site(ledger, *each) for each in last))
 
 
 def thread_stacks(run: Run) -> tuple[str, ...]:

@@ -6,7 +6,6 @@ import argparse
 import json
 import random
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 from .._launch import devices
@@ -61,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
         init=False,
         checks=dict.fromkeys(arguments.ignore, False),
     )
-    spec = replace(spec, backend=devices.choose("auto", spec.size).backend)
+    spec = devices.placed(spec)
 
     def echo(rank: int, stream: str, line: str) -> None:
         print_labelled(rank, "stderr" if arguments.json else stream, line)

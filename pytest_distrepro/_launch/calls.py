@@ -44,12 +44,14 @@ class Call:
     """A body that calls a function, and sends back what it returns."""
 
     call: bytes  # Unpickled in the rank, where tensors among the arguments belong.
+    path: tuple[str, ...]  # The caller's `sys.path`, which may have grown since the template began.
 
     @classmethod
     def of(cls, function: Callable[..., Any], *args: Any) -> Call:
-        return cls(pickled((function, args), "the function and its arguments"))
+        return cls(pickled((function, args), "the function and its arguments"), tuple(sys.path))
 
     def __call__(self, rank: Rank) -> None:
+        sys.path += [folder for folder in self.path if folder not in sys.path]
         function, args = pickle.loads(self.call)
         rank.recorder.sites.outermost = Call.__call__.__code__
         rank.note("value", pickled(function(*args), "the function's result"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from .node import Node
 _BETWEEN_LOOKS = 0.05, 0.25  # The least, and the most once the ranks have long been quiet.
 _GRACE = 2.0  # After something has gone wrong, for the other ranks to show where they stand.
 _LONG_GRACE = 10.0  # Where waiting changes who is blamed, or lets a failed rank clean up.
-_LAST_LOOK = 3.0
+_LAST_LOOK = 2.0
 _START_UP = 300.0  # Not the test's time, and slow under load, so the stall timeout does not apply.
 
 
@@ -164,33 +165,22 @@ class Supervisor:
 
     def _last_look(self) -> None:
         """Get every rank's stacks, by signal from one whose monitor cannot get a turn."""
-        intake = self._intake
-        self._await_answers()
+        intake, logs = self._intake, self._run.ranks
+        self._wait_until(lambda: not intake.unanswered)  # A round may be under way.
         silent = set(intake.unanswered)
-        if not silent:
-            stillness = [log.still for log in self._run.ranks]
-            self._ask(Look(last=True))
-            self._await_answers()
-            silent = set(intake.unanswered)
-            for log, still in zip(self._run.ranks, stillness, strict=True):
-                log.still = still and log.rank in self._stuck  # The proof stands as it was made.
-        elif answering := [log for log in self._living() if log.rank not in silent]:
-            for log in answering:
-                self._node.tell(log.rank, Look())
-        for rank in silent:
+        self._ask(Look(last=True))
+        self._wait_until(lambda: intake.unanswered <= silent)
+        for rank in (silent := set(intake.unanswered)):
             self._node.dump_stacks(rank)
-        give_up = time.monotonic() + _LAST_LOOK
-        while not all(map(intake.dumped_threads, silent)) and time.monotonic() < give_up:
-            intake.take(self._node.poll())
+        self._wait_until(lambda: all(map(intake.dumped_threads, silent)))
         if silent:
             intake.take(self._node.poll())  # The rest of a dump that was being written.
-        for rank in silent & intake.unanswered:
-            self._run.ranks[rank].threads = intake.dumped_threads(rank)
-            self._run.ranks[rank].still = False
+        for rank in intake.unanswered:
+            logs[rank].threads = intake.dumped_threads(rank)
+        for log in logs:
+            log.still = log.rank in self._stuck  # The proof stands as it was made.
 
-    def _await_answers(self) -> None:
+    def _wait_until(self, done: Callable[[], bool]) -> None:
         give_up = time.monotonic() + _LAST_LOOK
-        while self._intake.unanswered and time.monotonic() < give_up:
-            if self._starting():
-                return
+        while not done() and time.monotonic() < give_up:
             self._intake.take(self._node.poll())

@@ -120,6 +120,10 @@ class Comparison(NamedTuple):
 Command = Look | Comparison
 
 
+def framed(pickled: bytes) -> bytes:
+    return _NUMBER.pack(-len(pickled)) + pickled
+
+
 class EventWriter:
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -130,8 +134,7 @@ class EventWriter:
         self._fd = os.open(os.devnull, os.O_WRONLY)
 
     def send(self, event: Event) -> None:
-        data = pickle.dumps(event)
-        os.write(self._fd, _NUMBER.pack(-len(data)) + data)
+        os.write(self._fd, framed(pickle.dumps(event)))
 
     def repeat(self, number: int) -> None:
         """Issue again the nth record sent, counted from 0."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -44,5 +45,9 @@ def _words(value: object, depth: int) -> Iterator[str]:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in filter(lambda field: field.compare, dataclasses.fields(value)):
             yield from _words(getattr(value, field.name, None), depth + 1)
-    elif (torch and type(value) is torch.Tensor) or (numpy and type(value) is numpy.ndarray):
+    elif inspect.isclass(value) or inspect.isroutine(value):
+        yield getattr(value, "__qualname__", "")
+    elif (torch and type(value) in (torch.Tensor, torch.dtype)) or (
+        numpy and type(value) is numpy.ndarray
+    ):
         yield str(value)  # Its edges, if it is large.

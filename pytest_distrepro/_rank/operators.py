@@ -27,6 +27,7 @@ _PLAIN_NAMES = {
     "send": "send",
     "recv": "recv",
 }
+_NOTHING = torch.empty(0)
 REDUCE_OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
@@ -81,7 +82,7 @@ class Operator:
         args = (*args, *self._defaults[len(args) :])  # The dispatcher drops trailing defaults.
         op = self.op
         outputs, inputs = flat(args[0]), flat(args[self._input])
-        sample = (inputs or outputs)[0]
+        sample = (inputs or outputs or [_NOTHING])[0]
         is_barrier = self._device_ids is not None
         received = [tensor.numel() for tensor in outputs]
         sent = [tensor.numel() for tensor in inputs] if self._input else received

@@ -70,6 +70,13 @@ def take_over(start: RankStart) -> None:
     faulthandler.enable(faults)
     faulthandler.register(DUMP_SIGNAL, faults)
     faulthandler.register(signal.SIGTERM, faults, chain=True)
+    os.register_at_fork(after_in_child=_stop_dumping)
+
+
+def _stop_dumping() -> None:
+    """The stacks of a rank's children, such as a terminated worker's, are not the rank's."""
+    faulthandler.unregister(signal.SIGTERM)
+    faulthandler.enable(2)
 
 
 def report_sudden_exits(events: EventWriter) -> None:

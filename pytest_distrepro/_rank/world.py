@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -16,7 +16,7 @@ class World:
     size: int
     device: torch.device
     backend: str  # "gloo", "nccl" or "fake".
-    shared_dir: Path  # One folder for all the ranks of a node.
+    shared_dir: Path = field(repr=False)  # One folder for all the ranks of a node.
 
     @cached_property
     def mesh(self) -> DeviceMesh:

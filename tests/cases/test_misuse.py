@@ -17,7 +17,7 @@ WRONG = {
     "unknown": {"rank": 2},
     "env": {"env": {"RANK": "3"}},
     "fault": {"faults": ["stall"]},
-    "fault_rank": {"faults": [faults.kill(ranks=2)]},
+    "fault_rank": {"faults": [faults.kill(ranks=3)]},
     "check": {"checks": {"rank_error": False}},
 }
 
