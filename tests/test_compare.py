@@ -107,13 +107,14 @@ def test_a_report_saved_another_way_is_the_same_report(compare, save):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"<!doctype html>", "it is a page"),
+        (b"<!doctype html>", "it begins with '<!doctype html>'"),
+        (b"", "it is empty"),
         (b'{"version": 1, "tests": [', "line 1 column 26"),
         (b'{"version": 2, "tests": []}', "format version 2"),
         (b'{"version": 1, "tests": [{"nodeid": "a"}]}', "missing required field `outcome`"),
         (b"[" * 100_000, "recursion"),
     ],
-    ids=["page", "cut", "newer", "incomplete", "nested"],
+    ids=["page", "empty", "cut", "newer", "incomplete", "nested"],
 )
 def test_anything_else_is_refused_with_its_cause(compare, content, cause):
     status, message = compare(report(), content)

@@ -1,6 +1,7 @@
 """Two nodes on loopback, each with its own checkout and temporary folder."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -19,7 +20,8 @@ from pytest_distrepro._launch.link import Link
 from pytest_distrepro._launch.rendezvous import NodeError, Seat, find_seat, first_host
 from pytest_distrepro._model.errors import InputError
 
-PATIENCE = 240
+PATIENCE = 500
+REPROS = Path(__file__).parents[1] / "repros"
 
 
 @dataclass
@@ -98,22 +100,37 @@ def job(folder, launcher, *args):
                 process.kill()
 
 
-def entries(node):
+def entries(node, within=""):
     tests = json.loads((node.folder / "report.json").read_text())["tests"]
-    return {test["nodeid"].rpartition("::")[2]: test for test in tests}
+    chosen = (test for test in tests if test["nodeid"].startswith(within))
+    return {test["nodeid"].removeprefix(within): test for test in chosen}
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     checkouts(folder, "across_nodes.py")
-    with job(folder, under_torchrun, "--dist-ranks=8", "across_nodes.py") as nodes:
+    for home in folder.iterdir():
+        shutil.copytree(REPROS, home / "repros", ignore=shutil.ignore_patterns("__pycache__"))
+    arguments = "--dist-ranks=8", "--dist-backend=gloo", "across_nodes.py", "repros"
+    with job(folder, under_torchrun, *arguments) as nodes:
         pass
     return nodes
 
 
+def test_the_repros_pass_with_8_ranks(finished):
+    tests = entries(finished[0], "repros/")
+    files = {nodeid.partition("::")[0] for nodeid in tests}
+    assert files == {path.name for path in REPROS.glob("test_*.py")}
+    outcomes = {test["outcome"] for test in tests.values()}
+    assert outcomes - {"skipped"} == {"passed", "xfailed"}, finished[0].output
+    hosts = [[rank["host"] for rank in test.get("environments", ())] for test in tests.values()]
+    assert [f"{socket.gethostname()} (node {rank // 4})" for rank in range(8)] in hosts
+
+
 def test_outcomes_are_those_of_one_node(finished):
-    assert {name: test["outcome"] for name, test in entries(finished[0]).items()} == {
+    tests = entries(finished[0], "across_nodes.py::")
+    assert {name: test["outcome"] for name, test in tests.items()} == {
         "test_ranks_are_dealt_out_in_blocks": "passed",
         "test_sum": "passed",
         "test_deadlock": "failed",
@@ -126,7 +143,7 @@ def test_outcomes_are_those_of_one_node(finished):
 
 
 def test_a_deadlock_across_nodes_is_proven_and_names_the_host(finished):
-    (finding,) = entries(finished[0])["test_deadlock"]["findings"]
+    (finding,) = entries(finished[0])["across_nodes.py::test_deadlock"]["findings"]
     assert (finding["kind"], finding["culprits"], finding["proven"]) == ("missing_rank", [3], True)
     assert f"{socket.gethostname()} (node 1)" in finding["message"]
     files = {site["stack"][-1]["file"] for site in finding["sites"]}
@@ -150,7 +167,7 @@ def test_a_killed_agent_ends_the_run_and_leaves_no_process(tmp_path, killed):
     assert survivor.process.returncode == 1
     assert f"lost node {killed}" in survivor.output
     assert {name: t["outcome"] for name, t in entries(nodes[0]).items()} == {
-        "test_interrupted": "failed"
+        "losing_a_node.py::test_interrupted": "failed"
     }
 
 

@@ -97,7 +97,9 @@ def _read(path: str) -> _Report:
             )
         return msgspec.convert(data, _Report)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        why = "it is a page or XML" if text.lstrip().startswith(b"<") else error
+        why = str(error)
+        if isinstance(error, json.JSONDecodeError) and not error.doc[: error.pos].strip():
+            why = f"it begins with {error.doc.strip()[:15]!r}" if text.strip() else "it is empty"
         raise InputError(f"{source.name} is not a JSON report from --dist-report: {why}") from None
 
 
