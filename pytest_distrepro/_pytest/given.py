@@ -7,7 +7,6 @@ In a rank, the example runs as an explicit one of a real `@given`, so that `note
 from __future__ import annotations
 
 import functools
-import inspect
 import io
 import sys
 from collections.abc import Callable, Mapping
@@ -31,12 +30,12 @@ def is_given(item: pytest.Item) -> bool:
     return hasattr(getattr(item, "obj", None), "hypothesis")
 
 
-def _function(item: Any) -> Any:
-    """The function that `@given` made, below any method binding or further decorators."""
-    function = getattr(item.obj, "__func__", item.obj)
-    return inspect.unwrap(
-        function, stop=lambda f: not hasattr(getattr(f, "__wrapped__", 0), "hypothesis")
-    )
+def _layers(item: Any) -> list[Any]:
+    """The test's function, and those that it wraps down to the one that `@given` made."""
+    layers = [getattr(item.obj, "__func__", item.obj)]
+    while hasattr(getattr(layers[-1], "__wrapped__", None), "hypothesis"):
+        layers.append(layers[-1].__wrapped__)
+    return layers
 
 
 def _is_drawing() -> bool:
@@ -52,7 +51,7 @@ def allow_for_worlds(item: pytest.Item) -> None:
     checks = {HealthCheck.too_slow, HealthCheck.differing_executors}
     if item.get_closest_marker("dist"):
         checks.add(HealthCheck.function_scoped_fixture)
-    for function in {_function(item), getattr(item.obj, "__func__", item.obj)}:  # type: ignore[attr-defined]
+    for function in _layers(item):
         own = function._hypothesis_internal_use_settings
         function._hypothesis_internal_use_settings = settings(
             own,
@@ -158,7 +157,7 @@ def pass_on(outcome: Outcome) -> None:
 
 def pin_example(item: Any, example: Mapping[str, Any], rank: Rank) -> None:
     """In a rank: make the item run its body once, on this example."""
-    test, function = item.obj, _function(item)
+    test, function = item.obj, _layers(item)[-1]
     body, raised = function.hypothesis.inner_test, list[BaseException]()
 
     @functools.wraps(body)

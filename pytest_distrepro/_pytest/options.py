@@ -76,8 +76,9 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (metavar, text) in _OPTIONS.items():
         many = name in _REPEATABLE
         action = "append" if many else "store"
+        kind: Any = "linelist" if many else "string"
         group.addoption(f"--dist-{name}", metavar=metavar, help=text, action=action)
-        parser.addini(f"dist_{name}", text, type="linelist" if many else "string", default=None)
+        parser.addini(f"dist_{name}", text, type=kind, default=None)
     for name, text in _FLAGS.items():
         group.addoption(f"--dist-{name}", help=text, action="store_true")
         parser.addini(f"dist_{name.replace('-', '_')}", text, type="bool")
@@ -110,26 +111,23 @@ def _read_settings(config: pytest.Config) -> Settings:
         except (TypeError, ValueError):
             raise InputError(f"dist_{name} must be true or false") from None
 
+    def folder(text: str, source: str) -> Path:
+        return _folder(path(text, source), source)
+
     worker = getattr(config, "workerinput", {})
     return Settings(
         sizes=read("ranks", _sizes, None),
-        backend=read(
-            "backend", lambda v, s: checked_backend(v, s, ("auto", "gloo", "nccl")), "auto"
-        ),
-        timeout=read(
-            "timeout", lambda v, s: checked_amount(_number(v), s, "seconds"), DEFAULT_TIMEOUT
-        ),
+        backend=read("backend", _real_backend, "auto"),
+        timeout=read("timeout", _seconds, DEFAULT_TIMEOUT),
+        reports=read("report", reports, ()),
+        artifacts=read("artifacts", folder, None),
+        seed=read("seed", _whole, worker.get("dist_seed", random.SystemRandom().randrange(10**6))),
+        jitter=read("jitter", _milliseconds, 0.0),
         repeat=read("repeat", _repeats, 1),
         arms=read("arm", _arms, ()),
-        emit=read("emit", lambda v, s: _folder(path(v, s), s), None),
+        emit=read("emit", folder, None),
         multinode=flag("multinode"),
         share_gpus=flag("share_gpus"),
-        reports=read("report", reports, ()),
-        artifacts=read("artifacts", lambda v, s: _folder(path(v, s), s), None),
-        seed=read("seed", _whole, worker.get("dist_seed", random.SystemRandom().randrange(10**6))),
-        jitter=read(
-            "jitter", lambda v, s: checked_amount(_number(v), s, "milliseconds", allow_zero=True), 0
-        ),
     )
 
 
@@ -151,6 +149,18 @@ def _number(text: str) -> object:
         except ValueError:
             pass
     return text
+
+
+def _real_backend(text: str, source: str) -> str:
+    return checked_backend(text, source, ("auto", "gloo", "nccl"))
+
+
+def _seconds(text: str, source: str) -> float:
+    return checked_amount(_number(text), source, "seconds")
+
+
+def _milliseconds(text: str, source: str) -> float:
+    return checked_amount(_number(text), source, "milliseconds", allow_zero=True)
 
 
 def _whole(text: str, source: str) -> int:

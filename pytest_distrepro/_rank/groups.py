@@ -51,7 +51,9 @@ class Groups:
         if self._default and self._default.paired:
             with suppress(KeyError, ValueError):
                 ranks = tuple(dist.get_process_group_ranks(process_group))
-                group = Group(self._lasting(name), ranks, _label(process_group.group_desc))
+                # The parts of one split may share torch's name.
+                part = f"{self._lasting(name)}/{min(ranks)}"
+                group = Group(part, ranks, _label(process_group.group_desc))
         return self._register(name, group)
 
     def _foreign(self, name: str, size: int) -> Group:
@@ -80,7 +82,8 @@ class Groups:
         else:
             ours = bool(self._default and self._default.paired)
             has_device |= bool(self._default and self._default.has_device)
-            name = torch_name
+            # A group of one connects to nobody, so ranks get away with making only their own.
+            name = f"{torch_name}/{ranks[0]}" if len(ranks) == 1 else torch_name
         simulated = "fake" in backend
         group = Group(
             self._lasting(name) if ours or simulated else f"{name}@rank{self._place[0]}",

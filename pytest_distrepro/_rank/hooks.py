@@ -95,4 +95,4 @@ def install() -> None:
     _hook(DistributedDataParallel, "__init__", "units.make_ddp")
     _hook(*private.DDP_SYNC_STATES, "units.copy_states")
     private.hide_from_dynamo(_ddp_dies)
-    DistributedDataParallel.__del__ = _ddp_dies  # type: ignore[assignment]
+    DistributedDataParallel.__del__ = _ddp_dies  # type: ignore[attr-defined]

@@ -44,7 +44,8 @@ class Watcher:
         frames = sys._current_frames()
         del frames[threading.get_ident()]
         main = threading.main_thread().ident
-        states, watched, ignored = [], set(), {threading.get_native_id()}
+        states: list[ThreadState] = []
+        watched, ignored = set[int](), {threading.get_native_id()}
         for ident in sorted(frames, key=lambda ident: ident != main):
             thread = known.get(ident)
             states.append(self._state(ident, thread.name if thread else "native", frames[ident]))
