@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from pytest_distrepro import faults
 from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._report.reproducer_files import Diagnosis, judged, write_source
+from pytest_distrepro._report.reproducer_files import Diagnosis, judged, versions_text, write_source
 from pytest_distrepro._report.reproducer_lora import LoraRepro
 from pytest_distrepro._report.reproducer_source import (
     Source,
@@ -160,6 +160,12 @@ def test_a_value_without_source_is_refused(value, why):
 def test_text_stays_inside_its_docstring(text):
     (statement,) = ast.parse(docstring(f"a{text}", text)).body
     assert statement.value.value.count('"') == 2 * text.count('"')
+
+
+def test_versions_are_those_that_the_ranks_loaded():
+    loaded = {"torch": "9.1", "nccl": "2.29.7", "env NCCL_NET": "Socket", "env LD_PRELOAD": "a"}
+    assert "torch 9.1, NCCL 2.29.7, " in versions_text(loaded)
+    assert versions_text(loaded).endswith("The ranks had NCCL_NET=Socket.")
 
 
 def test_only_an_unchanged_file_on_the_same_subject_is_replaced(tmp_path):

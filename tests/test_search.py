@@ -99,7 +99,7 @@ def test_an_interrupted_boundary_search_resumes_to_both_edges(search, monkeypatc
     assert "Edge: r=1 imbalanced (2 of 2), r=2 hang (2 of 2)." in output.out
     assert "Edge: r=3 hang (2 of 2), r=4 imbalanced (2 of 2)." in output.out
     assert "Not monotone" in output.out
-    assert "hang (transport_stall, injected)" in output.out
+    assert "hang (transport_stall, injected), first at LoraCase(r=2," in output.out
 
 
 def test_a_grid_lists_what_its_budget_left_out(search):

@@ -57,6 +57,12 @@ def test_any_one_band_is_found_however_narrow(first, width):
     assert all(edge["exact"] for edge in found["edges"])
 
 
+def test_a_bug_is_shown_by_its_first_case_on_the_axis():
+    _, results = along_r(lambda r: "hang" if 8 <= r <= 17 else "pass")
+    results.prefer_first_of(grid({"r": range(1, 65)}))
+    assert [case.r for case, _ in results.failures()] == [8]
+
+
 def test_a_single_flip_is_monotone():
     found, _ = along_r(lambda r: "imbalanced" if r < 30 else "hang")
     assert (edges_of(found), found["monotone"], found["flaky"]) == ([(29, 30)], True, [])

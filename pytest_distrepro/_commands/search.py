@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import os
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from .._launch.launcher import Launcher, launch
 from .._model.errors import InputError
 from .._model.spec import BACKENDS, DEFAULT_TIMEOUT, WorldSpec, checked_amount, checked_spec
 from .._report.html import search_page
-from .._report.reproducer_files import Diagnosis, Reproducer
+from .._report.reproducer_files import NETWORK_VARIABLES, Diagnosis, Reproducer
 from .._report.reproducer_lora import LoraRepro
 from .._search import summary
 from .._search.axes import AXES, MOST_CASES, grid, read_axes, read_fault
@@ -190,6 +191,7 @@ class _Search:
         if journal.earlier:
             _say(f"resuming after {len(journal.earlier)} runs that are in {journal.path}")
         results, stop = self._search(launcher, spec, journal)
+        results.prefer_first_of(self._grid)
         found = self._summary(results, spec, journal, stop)
         try:
             if not options.json:
@@ -226,13 +228,14 @@ class _Search:
                 )
             sizes = [size for size in sizes if size <= room]
         self._axes.setdefault("world_size", sizes)
-        return spec
+        return replace(spec, share_gpus=share)
 
     def _question(self, spec: WorldSpec) -> str:
         """All that the results depend on. The seed counts only if it was asked for."""
         options, model = self._options, LoraCase(model=self._options.model)._geometry
         how = self._mode, options.boundary, options.allow_frozen, options.multinode, options.seed
-        return repr((how, self._axes, model, replace(spec, seed=0), devices.torch_build()))
+        shell = sorted(each for each in os.environ.items() if each[0].startswith(NETWORK_VARIABLES))
+        return repr((how, self._axes, model, replace(spec, seed=0), shell, devices.torch_build()))
 
     def _search(
         self, launcher: Launcher, spec: WorldSpec, journal: Journal
@@ -276,9 +279,15 @@ class _Search:
     def _summary(
         self, results: Results, spec: WorldSpec, journal: Journal, stop: BaseException | None
     ) -> summary.Data:
+        outcomes = {case: results.of(case).outcome for case in results.probes}
         notes = [f"Injected: {fault!r}." for fault in spec.faults]
         if spec.faults and not any(p.injected for some in results.probes.values() for p in some):
             notes.append("No collective matched, so nothing was in fact injected.")
+        if "imbalanced" in outcomes.values() and not self._options.allow_frozen:
+            notes.append(
+                "An imbalanced case ran to its end: that is no hang."
+                " --allow-frozen passes it if only frozen units are the cause."
+            )
         if spec.backend == "fake":
             notes.append("Simulated: rank 0 ran alone, so no hang or mismatch could show.")
         if stop is not None:
@@ -286,7 +295,6 @@ class _Search:
             again = " without --fresh" * self._options.fresh
             notes.append(f"{why}. Run the same command{again} to resume from {journal.path}.")
         axis = _FIELDS.get(self._options.boundary)
-        outcomes = {case: results.of(case).outcome for case in results.probes}
         return {
             "version": VERSION,
             "mode": self._mode,

@@ -21,6 +21,7 @@ from .._model.findings import Kind
 from .._model.spec import WorldSpec
 from .reproducer_source import Code, Source
 
+NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "FI_", "OFI_NCCL_", "UCX_")
 _FOOTER = "# distrepro reproducer, format 1, checksum "
 _LONGEST_NAME = 100
 _LONGEST_DIAGNOSIS = 40  # Lines.
@@ -72,9 +73,17 @@ def versions_text(environment: Mapping[str, Any]) -> str:
         "pytest-distrepro": version("pytest-distrepro"),
         "torch": environment.get("torch") or version("torch"),
         "NCCL": environment.get("nccl"),
+        "NCCL plugin": environment.get("plugin"),
         "Python": environment.get("python") or platform.python_version(),
     }
-    return f"Written with {', '.join(f'{k} {v}' for k, v in versions.items() if v)}."
+    # Shown and not pinned: they describe one machine, and changing one may be the fix.
+    variables = [
+        f"{key.removeprefix('env ')}={value}"
+        for key, value in environment.items()
+        if key.removeprefix("env ").startswith(NETWORK_VARIABLES)
+    ]
+    seen = f" The ranks had {', '.join(variables)}." if variables else ""
+    return f"Written with {', '.join(f'{k} {v}' for k, v in versions.items() if v)}.{seen}"
 
 
 def pinned_world(spec: WorldSpec, source: Source) -> dict[str, Code]:

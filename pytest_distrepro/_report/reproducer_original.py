@@ -61,8 +61,8 @@ class Original:
         holders: list[Any] = [*modules]
         for name in classes:
             owner = getattr(owner, name)
-            is_unittest = issubclass(owner, unittest.TestCase)  # type: ignore[arg-type]
-            holders.append(owner(*[self._name] * is_unittest))  # type: ignore[operator]
+            is_unittest = issubclass(owner, unittest.TestCase)
+            holders.append(owner(*[self._name] * is_unittest))
         self._owner = holders[-1]
         self._random_states: list[tuple[Callable[[Any], None], Any]] = []
 

@@ -10,6 +10,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -68,17 +69,32 @@ def quoted(text: str) -> str:
 
 def docstring(*paragraphs: str) -> str:
     lines = []
-    for line in "\n\n".join(filter(None, paragraphs)).expandtabs().splitlines():
+    for line in _unwrapped("\n\n".join(filter(None, paragraphs)).expandtabs().splitlines()):
         safe = "".join(c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in line)
         indent = " " * min(len(safe) - len(safe.lstrip()), WIDTH // 2)
         lines += textwrap.wrap(
             safe.replace('"""', r"\"\"\""),
             WIDTH if lines else WIDTH - 3,
-            subsequent_indent=indent + "    " * bool(indent),
+            subsequent_indent=indent + "    " * _is_row(safe),
             break_long_words=False,
             break_on_hyphens=False,
         ) or [""]
     return "\n".join([f'"""{lines[0]}', *lines[1:], '"""'])
+
+
+def _is_row(line: str) -> bool:
+    return "  " in line.strip()
+
+
+def _unwrapped(lines: list[str]) -> list[str]:
+    """Prose that was wrapped for a wider terminal, joined again."""
+    joined: list[str] = []
+    for before, line in pairwise(["", *lines]):
+        if len(before) > WIDTH and line.strip() and not _is_row(before) and not _is_row(line):
+            joined[-1] += f" {line.strip()}"
+        else:
+            joined.append(line)
+    return joined
 
 
 class Source:

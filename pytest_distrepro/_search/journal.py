@@ -21,7 +21,6 @@ Result = Literal["pass", "imbalanced", "mismatch", "hang", "crash"]
 
 class Began(msgspec.Struct, tag="distrepro search"):
     version: int
-    question: str = ""
     seed: int = 0
 
 
@@ -63,7 +62,7 @@ class Journal:
         else:
             self.seed = seed
             folder.mkdir(parents=True, exist_ok=True)
-            self._append(Began(VERSION, ascii(question), seed))
+            self._append(Began(VERSION, seed))
 
     def add(self, probe: Probe, environment: dict[str, str]) -> None:
         if environment and not self.environment:

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import get_args
 
 from .._analysis.symmetry import imbalance
+from .._launch import devices
 from .._launch.calls import Call
 from .._launch.launcher import Launcher
 from .._launch.messages import Job
@@ -33,7 +34,9 @@ def worst(probes: Sequence[Probe]) -> Probe:
 
 
 def spec_for(case: LoraCase, spec: WorldSpec) -> WorldSpec:
-    return replace(spec, size=case.world_size or spec.size)
+    """`spec.share_gpus` allows sharing, which a case gets only if it has too few GPUs."""
+    sized = replace(spec, size=case.world_size or spec.size)
+    return devices.placed(sized, share_gpus=spec.share_gpus)
 
 
 def run_case(

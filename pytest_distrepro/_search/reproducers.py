@@ -35,8 +35,9 @@ def write_reproducers(
     if not confirm or not repros:
         return [Reproducer(path, False, "it was not run") for path in (*tests, *scripts)]
     expected = {path: repro.diagnosis for path, repro in tests.items()}
+    largest = max((repro.spec for repro in repros), key=lambda spec: spec.size)
     return [
-        *confirm_tests(expected, repros[0].spec),
+        *confirm_tests(expected, largest),
         *(_confirm_script(path, repro, launcher) for path, repro in scripts.items()),
     ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from .._report.reproducer_files import Diagnosis
 from ..lora import LoraCase
@@ -57,6 +57,13 @@ class Results:
         if probe.outcome != "pass":
             self.smallest.setdefault(signature(probe), case)
         return probe
+
+    def prefer_first_of(self, cases: Sequence[LoraCase]) -> None:
+        """Let each bug be shown by the earliest of these cases that has it."""
+        for case in reversed(cases):
+            for probe in self.probes.get(case, ()):
+                if probe.outcome != "pass":
+                    self.smallest[signature(probe)] = case
 
     def failures(self) -> list[tuple[LoraCase, Probe]]:
         return [
