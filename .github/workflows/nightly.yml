@@ -104,8 +104,8 @@ jobs:
         with:
           pattern: "*-ranks-${{ matrix.ranks }}"
           path: jobs
-      - name: Install, without torch
-        run: pip install --quiet --no-deps . msgspec
+      - name: Install
+        run: pip install --quiet .
       - name: Outcomes and environments that differ
         working-directory: jobs
         run: distrepro compare ./*/report.json | sed 's/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import cloudpickle
 
-from .._model.channel import _NUMBER, Command, EventReader
+from .._model.channel import Command, EventReader, framed
 from .._model.errors import InputError
 from .._model.spec import WorldSpec
 from . import checkout, devices
@@ -76,8 +76,7 @@ class Spread:
         for chunk in chunks:
             if chunk.stream == "events" and peer.root != root:
                 events = self._readers[chunk.rank].feed(chunk.data)
-                pickles = (checkout.moved(event, peer.root, root) for event in events)
-                data = b"".join(_NUMBER.pack(-len(each)) + each for each in pickles)
+                data = b"".join(framed(checkout.moved(e, peer.root, root)) for e in events)
                 chunk = chunk._replace(data=data)
             yield chunk
 
