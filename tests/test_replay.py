@@ -82,6 +82,9 @@ def test_a_replay_fails_as_its_artifact_did(name, run_script, replay):
     assert verdict(run_script(path, timeout=timeout)) == BUGS[name]
     assert tuple(result["expected"].values()) == BUGS[name]
     assert "zeros(16)" not in result["script"]
+    if name == "dropped_handle":  # Or the receive would race with the freeing of the handle.
+        calls = [result["script"].index(f"dist.{call}(") for call in ("isend", "barrier", "recv")]
+        assert calls == sorted(calls)
 
 
 def test_a_replay_of_dumps_fails_under_distrepro_run(replay):

@@ -102,6 +102,8 @@ class _Chooser:
         for rank, action in borrowed:
             schedule.actions[rank].append(action)
             schedule.borrowed.add(rank)
+        if lead_up is None:
+            _drop_handles_first(schedule)
         for actions in schedule.actions:
             actions.sort(key=lambda action: action.step)
         self._add_endings(schedule)
@@ -193,6 +195,15 @@ class _Chooser:
             schedule.exit_codes = {rank: logs[rank].exit_code or 0 for rank in at_fault}
         elif self._kind is Kind.RANK_ERROR:
             schedule.failures = {r: failure for r in at_fault if (failure := logs[r].failure)}
+
+
+def _drop_handles_first(schedule: Schedule) -> None:
+    """A transfer whose other half is already waiting can finish before its handle is freed."""
+    if any(action.handle == "dropped" for actions in schedule.actions for action in actions):
+        everyone = next(name for name, group in schedule.run.groups.items() if group.is_default)
+        for actions in schedule.actions:
+            actions[:] = [a._replace(step=-2) if a.handle == "dropped" else a for a in actions]
+            actions.append(Action(-1, Collective("barrier", everyone), "none"))
 
 
 def _is_late(log: RankLog) -> bool:
