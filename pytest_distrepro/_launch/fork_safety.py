@@ -26,7 +26,7 @@ class ForkSafety:
                 self._note_reader(name)
             return get(environment, name)
 
-        type(os.environ).__getitem__ = get_and_tell  # type: ignore[assignment]
+        type(os.environ).__getitem__ = get_and_tell  # type: ignore[method-assign]
 
     def stop_watching(self) -> None:
         type(os.environ).__getitem__ = self._get  # type: ignore[method-assign]
