@@ -201,7 +201,7 @@ def test_lora_reproducers_are_clean_and_stand_alone(tmp_path):
     config = {**sizes, "intermediate_size": 8, "vocab_size": 16, "model_type": "llama"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     stall = faults.stall(op="reduce_scatter", numel=range(419840, 1055233))
-    spec = WorldSpec(8, env={"NCCL_NET": "a b"}, faults=(stall,))
+    spec = WorldSpec(8, env={"NCCL_NET": "a b", "HF_TOKEN": "made-up"}, faults=(stall,))
     diagnosis = Diagnosis("unit_imbalance", 'says """\\\n\n  ' + "word " * 40)
     case = LoraCase(model="agpt-2b", activation_checkpointing=True, frozen=["layers.0"])
     built_in = LoraRepro(case, spec, diagnosis, sends=("reduce_scatter", 419840))
@@ -215,6 +215,10 @@ def test_lora_reproducers_are_clean_and_stand_alone(tmp_path):
 
     assert str(tmp_path) not in own.pytest_source()
     assert not own.has_script
+    for text in (built_in.pytest_source(), built_in.script_source()):
+        assert '"NCCL_NET": "a b"' in text
+        assert "set it yourself: HF_TOKEN" in text
+        assert "made-up" not in text
     nodes = list(ast.walk(ast.parse(built_in.script_source())))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [node.names[0].name for node in nodes if isinstance(node, ast.Import)]

@@ -2,17 +2,23 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_distrepro import faults
+from pytest_distrepro._launch.outcome import Outcome
 from pytest_distrepro._model.errors import InputError
+from pytest_distrepro._model.records import Collective
+from pytest_distrepro._model.run import RankLog, Run
+from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._search import summary
 from pytest_distrepro._search.axes import AXES, grid, read_axes, read_fault
 from pytest_distrepro._search.boundary import search_boundary
 from pytest_distrepro._search.journal import Journal, Probe
+from pytest_distrepro._search.probes import run_case
 from pytest_distrepro._search.results import OutOfTimeError, Results
 from pytest_distrepro._search.sampling import draw_cases, search_at_random
 from pytest_distrepro.cli import main
@@ -106,6 +112,16 @@ def test_shrinking_keeps_to_the_values_that_were_given():
         assert all(getattr(case, name) in values for name, values in axes.items())
     ((case, _),) = results.failures()
     assert (case.world_size, case.r, case.depth, case.frozen) == (4, 3, 3, ())
+
+
+@pytest.mark.parametrize("block", ["layers.0", "model.layers.11"])
+def test_the_size_is_that_of_a_block_in_either_model(block):
+    units = {"norm, output": 1, f"{block}.expert": 2, block: 3}
+    records = [Collective("reduce_scatter", numel_in=n, unit=unit) for unit, n in units.items()]
+    outcome = Outcome(WorldSpec(2), Run([RankLog(0, records=records)]), [], [], 0)
+    launcher = SimpleNamespace(run=lambda *_, **__: outcome)
+    probe, _ = run_case(launcher, WorldSpec(2), LoraCase(), allow_frozen=False)
+    assert (probe.outcome, probe.numel) == ("pass", 3)
 
 
 def test_a_seed_fixes_the_draws():

@@ -19,6 +19,7 @@ from .._report.reproducer_files import (
     confirm_tests,
     is_reproducer,
     pinned_world,
+    unpinned_text,
     versions_text,
     write_source,
 )
@@ -93,7 +94,9 @@ def _write(
     original = file.original(folder)
     environment = attempt.outcome.run.ranks[0].environment
     title = f"Reproduces a failure of {item.nodeid}."
-    head = docstring(title, diagnosis.excerpt, versions_text(environment))
+    head = docstring(
+        title, diagnosis.excerpt, unpinned_text(attempt.outcome.spec), versions_text(environment)
+    )
     text = f"{head}\n\n{file.source.imports()}\n\n{original}\n\n\n{test}\n"
     name = f"test_{item.path.stem.removeprefix('test_')}_{file.name.removeprefix('test')}"
     # The seed differs from run to run, and would otherwise leave a file for each.

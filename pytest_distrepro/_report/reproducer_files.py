@@ -17,6 +17,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .._analysis.environment import shown_value
 from .._model.findings import Kind
 from .._model.spec import WorldSpec
 from .reproducer_source import Code, Source
@@ -86,13 +87,23 @@ def versions_text(environment: Mapping[str, Any]) -> str:
     return f"Written with {', '.join(f'{k} {v}' for k, v in versions.items() if v)}.{seen}"
 
 
+def pinned_variables(spec: WorldSpec) -> dict[str, str]:
+    """The file is made to be committed or attached to a ticket, so it gets no secrets."""
+    return {name: value for name, value in spec.env.items() if shown_value(name, value) == value}
+
+
+def unpinned_text(spec: WorldSpec) -> str:
+    secret = ", ".join(sorted(spec.env.keys() - pinned_variables(spec)))
+    return f"Left out because it looks secret, so set it yourself: {secret}." if secret else ""
+
+
 def pinned_world(spec: WorldSpec, source: Source) -> dict[str, Code]:
     """The arguments of the `dist` marker that start this world again."""
     timeout = int(spec.timeout) if spec.timeout == int(spec.timeout) else spec.timeout
     always = {"ranks": spec.size, "backend": spec.backend, "timeout": timeout, "seed": spec.seed}
     if_set = {
         "jitter": spec.jitter,
-        "env": dict(spec.env),
+        "env": pinned_variables(spec),
         "faults": list(spec.faults),
         "checks": dict.fromkeys(sorted(map(str, spec.unchecked)), False),
     }

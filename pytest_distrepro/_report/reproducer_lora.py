@@ -12,7 +12,13 @@ from .._model.findings import Kind
 from .._model.spec import WorldSpec
 from ..lora import LoraCase
 from ..lora._geometry import BUILT_IN, read_config
-from .reproducer_files import Diagnosis, pinned_world, versions_text
+from .reproducer_files import (
+    Diagnosis,
+    pinned_variables,
+    pinned_world,
+    unpinned_text,
+    versions_text,
+)
 from .reproducer_source import Brackets, Source, call, docstring, flat, laid_out, prefixed
 
 _INDENT = "    "
@@ -128,14 +134,14 @@ class LoraRepro:
             "PLAN": call("Plan", **plan),
             "BACKEND": source.value(spec.backend),
             "TIMEOUT": source.value(spec.timeout),
-            "VARIABLES": source.value(dict(spec.env)),
+            "VARIABLES": source.value(pinned_variables(spec)),
         }
         reference = files("pytest_distrepro.lora").joinpath("_reference.py").read_text("utf-8")
         model = reference.partition('"""\n\n')[2]
         for old, new in _SCRIPT_IMPORTS.items():
             model = model.replace(old, new, 1)
         variables = "".join(
-            f"{shlex.quote(name)}={shlex.quote(v)} " for name, v in spec.env.items()
+            f"{shlex.quote(name)}={shlex.quote(v)} " for name, v in pinned_variables(spec).items()
         )
         usage = f"{_INDENT}{variables}torchrun --standalone --nproc-per-node {spec.size} THIS_FILE"
         faults = "The script injects no fault of its own." if spec.faults else ""
@@ -150,4 +156,11 @@ class LoraRepro:
     def _docstring(self, *usage: str) -> str:
         title = f"One training step of LoRA under FSDP2, on {self.spec.size} ranks."
         diagnosis = self.diagnosis.excerpt if self.diagnosis else ""
-        return docstring(title, *usage, self.about, diagnosis, versions_text(self.environment))
+        return docstring(
+            title,
+            *usage,
+            self.about,
+            diagnosis,
+            unpinned_text(self.spec),
+            versions_text(self.environment),
+        )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -21,6 +22,7 @@ from ..lora._geometry import BUILT_IN
 from .journal import Probe, Result
 
 SEVERITY: tuple[Result, ...] = get_args(Result)
+_BLOCK = re.compile(r"\blayers\.[0-9]+$")  # transformers calls it "model.layers.0".
 _RESULTS: dict[Kind, Result] = {
     Kind.UNIT_IMBALANCE: "imbalanced",
     **dict.fromkeys(MISMATCHES, "mismatch"),
@@ -73,7 +75,7 @@ def _classified(case: LoraCase, outcome: Outcome, allow_frozen: bool) -> Probe:
     sizes = (
         record.numel_in
         for record in logs[0].records
-        if record.op == "reduce_scatter" and (record.unit or "").startswith("layers.")
+        if record.op == "reduce_scatter" and _BLOCK.search(record.unit or "")
     )
     numel, injected = next(sizes, None), any(log.injected for log in logs)
     # Balance is judged only of a step that ended: one that hangs owes many reduce-scatters.
