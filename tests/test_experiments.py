@@ -20,6 +20,11 @@ def test_fails_once():
     assert len(pathlib.Path("order.txt").read_text().split()) != 3
 
 @pytest.mark.dist(ranks=1)
+def test_skips_under_the_arm():
+    if "NCCL_NET" in os.environ:
+        pytest.skip()
+
+@pytest.mark.dist(ranks=1)
 def test_overrides_the_arm():
     os.environ["NCCL_NET"] = "IB"
 """
@@ -54,7 +59,11 @@ def test_an_arm_that_did_not_take_effect_is_an_error(session):
     assert "did not take effect: rank 0 had NCCL_NET=IB" in session["test_overrides_the_arm"].text
 
 
+def test_an_arm_that_skips_is_still_listed(session):
+    assert "socket: never ran (6 skipped)" in session.output
+
+
 def test_equal_rates_are_no_evidence():
-    _, arm = rates(Tally("baseline", 10, 3, 3, [1]), Tally("arm", 10, 3, 3, [1]))
+    _, arm = rates(Tally("baseline", 10, 3, 3), Tally("arm", 10, 3, 3))
     assert arm["p_value"] == pytest.approx(1)
     assert arm["interval"] == pytest.approx([0.0667, 0.6525], abs=1e-4)

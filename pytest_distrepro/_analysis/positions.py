@@ -45,7 +45,7 @@ def _wait_site(ledger: Ledger, wait: Wait, group: str | None, with_peer: bool) -
 
 def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
     if log.status is Status.UNHEARD:
-        return Site(log.rank, "nothing was heard from it")
+        return Site(log.rank, "nothing was heard")
     if log.status is Status.STARTING:
         return Site(log.rank, "still starting")
     lane = ledger.lanes[group].get(log.rank) if group in ledger.lanes else None

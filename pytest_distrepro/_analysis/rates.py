@@ -16,6 +16,7 @@ class Tally:
     runs: int = 0
     hangs: int = 0
     failures: int = 0  # Hangs included.
+    skips: int = 0  # Not among the runs.
     failing_seeds: list[int] = field(default_factory=list)
     same_as_baseline: bool = False  # The baseline had the arm's variables already.
 
@@ -33,6 +34,10 @@ def rates(baseline: Tally, *arms: Tally) -> list[dict[str, Any]]:
 
     results = []
     for tally in (baseline, *arms):
+        if not tally.runs:
+            summary = f"{tally.arm}: never ran ({tally.skips} skipped)"
+            results.append({**asdict(tally), "interval": None, "p_value": None, "summary": summary})
+            continue
         low, high = binomtest(tally.failures, tally.runs).proportion_ci(0.95, method="exact")
         p_value = None
         if tally is not baseline:
@@ -53,6 +58,8 @@ def _summary(tally: Tally, low: float, high: float, p_value: float | None) -> st
     text += f" (95% interval {low:.1%} to {high:.1%})"
     if p_value is not None:
         text += f", p = {p_value:.2g} against the baseline"
+    if tally.skips:
+        text += f", {tally.skips} more skipped"
     if tally.same_as_baseline:
         text += ", which has these variables too"
     if not tally.failures:

@@ -42,7 +42,9 @@ class Experiment:
                     return decisive if decisive.errors else outcome
                 if outcome.way_out and outcome is decisive:
                     return outcome  # A skip is no trial.
-                if not outcome.way_out:
+                if outcome.way_out and arm.name != BASELINE and outcome.way_out.verb != "reject":
+                    tally.skips += 1
+                elif not outcome.way_out:
                     _check_variables(arm, outcome)
                     tally.count(seed, outcome.errors)
                 before = {**os.environ, **spec.env}
@@ -52,9 +54,8 @@ class Experiment:
 
     def results(self) -> list[dict[str, Any]]:
         """Nothing, unless an experiment was asked for."""
-        tried = [tally for tally in self._tallies if tally.runs]
         wanted = self._repeat > 1 or len(self._arms) > 1
-        return rates(*tried) if wanted and self._tallies[0].runs else []
+        return rates(*self._tallies) if wanted and self._tallies[0].runs else []
 
 
 def _check_variables(arm: Arm, outcome: Outcome) -> None:

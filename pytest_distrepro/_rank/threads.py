@@ -23,7 +23,6 @@ _SERVICES = re.compile(
     r"|/torch/_inductor/async_compile\.py"
 )
 _STATUS = re.compile(r"Name:\t(.*?)\n.*?State:\t(.).*?\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL)
-_SOCKET_LOOP = "gloo_tcp_loop"
 _ALWAYS_BLOCK = {"all_reduce", "all_gather", "reduce_scatter", "send", "recv"}
 
 
@@ -120,10 +119,9 @@ def _read_tasks() -> dict[int, _Task]:
     for folder in _TASKS.glob("*"):
         with suppress(OSError):  # The thread has just ended.
             if found := _STATUS.match((folder / "status").read_text(errors="replace")):
-                name, asleep, ticks = found[1], found[2] == "S", 0
-                if name == _SOCKET_LOOP:
-                    ticks = sum(map(int, (folder / "stat").read_text().split()[13:15]))
-                tasks[int(folder.name)] = _Task(name, asleep, int(found[3]), ticks)
+                times = (folder / "stat").read_bytes().rpartition(b")")[2].split()[11:13]
+                ticks = sum(map(int, times))
+                tasks[int(folder.name)] = _Task(found[1], found[2] == "S", int(found[3]), ticks)
     return tasks
 
 
@@ -132,9 +130,7 @@ def _is_idle(before: _Task | None, now: _Task, runs_python: bool, waits_are_sure
         return False
     if runs_python or now.name == "pt_gloo_runloop":
         return now.asleep and now == before
-    if now.name != _SOCKET_LOOP:
-        return now.asleep
-    # It wakes on a timer, so it only must not be starved with a message in hand. It spins for
-    # ever on a transfer that was cancelled.
+    # gloo's socket loop, which older torch leaves unnamed, wakes on a timer. It only must not be
+    # starved with a message in hand. It spins for ever on a transfer that was cancelled.
     spinning = waits_are_sure and now.ticks > before.ticks + 1
     return now.asleep or now.naps > before.naps + 1 or spinning
