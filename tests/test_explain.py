@@ -44,6 +44,12 @@ def keep(folder, run):
     return folder / "run.json"
 
 
+def test_what_to_collect_is_said_once(tmp_path, capsys):
+    (tmp_path / "job.log").write_bytes(SAMPLE + SAMPLE.replace(b"E912", b"E915"))
+    _, out, _ = explain(capsys, tmp_path)
+    assert (out.count("suspected: "), out.count("TORCH_FR_BUFFER_SIZE")) == (2, 1)
+
+
 def test_artifacts_give_exactly_the_live_findings(tmp_path, capsys):
     runs = [live_run(absent=1), live_run(absent=2)]
     for number, run in enumerate(runs):

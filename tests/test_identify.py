@@ -110,6 +110,22 @@ def test_a_config_is_measured_as_transformers_builds_it(identify, tmp_path):
     assert (match["r"], match["confirmed"], len(match["units"])) == (4, True, 3)
 
 
+def test_projections_that_the_model_lacks_are_refused(tmp_path, capsys):
+    fused = {**CONFIG, "model_type": "phi3", "pad_token_id": 0}
+    (tmp_path / "config.json").write_text(json.dumps(fused))
+    message = "--ranks=2", "--op=reduce_scatter", f"--numel-in={4 * (32 + 32) + 4 * (32 + 16)}"
+    emit = f"--emit={tmp_path / 'out'}"
+    assert main(["identify", f"--model={tmp_path}", "--targets=q,v", emit, *message]) == 2
+    assert "has no q_proj, v_proj to adapt" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_no_match_names_the_targets_tried(capsys):
+    command = ["identify", "--model=tiny", "--no-simulation", "--ranks=2", "--numel-in=7"]
+    assert main([*command, "--targets=q,v", "--targets=mlp"]) == 1
+    assert "r from 1 to 2048 with targets q,v; mlp." in capsys.readouterr().out
+
+
 def test_a_match_is_emitted(tmp_path, capsys):
     command = ["identify", "--model=agpt-2b", "--no-simulation", f"--emit={tmp_path}"]
     assert main([*command, "--ranks=8", "--numel-in=212992"]) == 2

@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_distrepro._analysis.postmortem import environment, explain
+from pytest_distrepro._analysis.evidence import environment
+from pytest_distrepro._analysis.postmortem import explain
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._readers import read_runs
 

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_distrepro._analysis.postmortem import environment, explain, stuck_ops
+from pytest_distrepro._analysis.evidence import environment, stuck_ops
+from pytest_distrepro._analysis.postmortem import explain
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._readers import files, read_runs
 
@@ -92,6 +93,12 @@ def each_line(change):
     return lambda data: b"".join(map(change, data.splitlines(keepends=True)))
 
 
+def quoted(text, width):
+    return "".join(
+        f"> {part}\n" for line in text.splitlines() for part in textwrap.wrap(line, width)
+    )
+
+
 DISGUISES = {
     "plain": lambda data: data,
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
@@ -110,6 +117,7 @@ DISGUISES = {
     "ray": each_line(lambda line: b"(RayTrainWorker pid=61, ip=10.0.0.2) " + line),
     "quoted": each_line(lambda line: b"> " + line),
     "word wrap": each_line(lambda line: textwrap.fill(line.decode(), 60).encode() + b"\n"),
+    "wrapped, then quoted": each_line(lambda line: quoted(line.decode(), 60).encode()),
 }
 
 
@@ -302,6 +310,121 @@ def test_runs_in_which_different_ranks_hang_are_no_mismatch(read):
     assert len(read(timeout(0) + "ChildFailedError: \n" + later)) == 2
     assert len(read(timeout(0), later.replace("[E304", "[E309"))) == 2
     assert len(read(timeout(0), later)) == 1
+
+
+def at(clock, text):
+    return text.replace("10:15:09", clock)
+
+
+@pytest.mark.parametrize(
+    ("clock", "expected"),
+    [
+        ("10:15:50", ("transport_stall", (), True)),
+        ("10:19:00", ("transport_stall", (), True)),  # The others were still waiting.
+        ("10:24:50", ("stall", (2,), False)),
+        ("10:30:09", ("stall", (2,), False)),
+        ("15:45:10", ("transport_stall", (), False)),  # Another time zone, perhaps.
+    ],
+)
+def test_a_rank_that_came_after_the_timeout_is_a_suspect(read, clock, expected):
+    (run,) = read(timeouts([0, 1, 3], **GATHER) + at(clock, timeout(2, **GATHER)))
+    assert verdict(run) == expected
+    assert explain(run)[0].headline.startswith("suspected: ") != expected[2]
+
+
+def test_calls_far_apart_in_time_never_prove_a_mismatch(read):
+    first, other = timeouts([1, 2, 3]), timeout(0, op="BROADCAST")
+    assert len(read(first + at("13:45:09", other))) == 2
+    assert len(read(first, at("13:37:00", other))) == 2
+    assert verdict(*read(first, at("13:15:09", other))) == ("collective_mismatch", (0,), False)
+    assert verdict(*read(first + at("10:31:00", other))) == ("collective_mismatch", (0,), False)
+
+
+def test_a_run_may_span_the_end_of_a_short_month(read):
+    before = timeouts([0, 1], **GATHER).replace("E304 10:15:09", "E430 23:59:59")
+    after = timeouts([2, 3], **GATHER).replace("E304 10:15:09", "E501 00:00:01")
+    assert verdict(*read(before + after)) == ("transport_stall", (), True)
+
+
+def summary(rank, code, clock="10:05:00"):
+    return (
+        "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \nFailures:\n[1]:\n"
+        f"  time : 2026-03-04_{clock}\n  host : n0\n  rank : 9 (local_rank: 1)\n"
+        f"  exitcode : -9 (pid: 6)\nRoot Cause (first observed failure):\n[0]:\n"
+        f"  time      : 2026-03-04_{clock}\n  host : n1\n  rank : {rank} (local_rank: 0)\n"
+        f"  exitcode  : {code} (pid: 7)\n  error_file: <N/A>\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("", summary(3, -9), ("rank_crash", (3,), True)),
+        (summary(3, -11), "", ("rank_crash", (3,), True)),
+        ("", quoted(summary(3, -9), 30), ("rank_crash", (3,), True)),
+        ("", summary(3, 1), ("rank_crash", (3,), False)),
+        (OUT_OF_MEMORY, summary(3, 1), ("rank_error", (3,), True)),
+        ("", summary(3, -6), ("missing_rank", (3,), False)),
+        ("", summary(3, -15), ("missing_rank", (3,), False)),
+        ("", summary(1, -9), ("missing_rank", (3,), False)),  # It lived to time out.
+        (summary(3, -9, "04:00:00"), "", ("missing_rank", (3,), False)),
+    ],
+    ids=range(9),
+)
+def test_the_launchers_root_cause(read, before, after, expected):
+    assert verdict(*read(before + timeouts(range(3), **GATHER) + after)) == expected
+
+
+def test_a_kill_needs_no_timeout(read):
+    (run,) = read(summary(2, -9))
+    assert verdict(run) == ("rank_crash", (2,), True)
+    assert "out-of-memory killer on n1" in explain(run)[0].message
+
+
+def test_a_rank_that_waits_nowhere_is_suspected_of_holding_up_unnamed_groups(read):
+    (run,) = read(
+        timeout(1, local=0, group=TP, **GATHER)
+        + timeout(2, local=2, group="ID 3 PG GUID 9(mesh_dp)")
+        + timeout(5, local=1, group="ID 4 PG GUID 8(mesh_pp)")
+        + signalled(3, 5, 5)
+    )
+    assert verdict(run)[::2] == ("missing_rank", False)
+    assert "mesh_tp (rank 1 and 3 more)" in explain(run)[0].message
+    (run,) = read(timeout(2, local=1, group=TP) + signalled(3, 5, 5))
+    assert verdict(run) == ("missing_rank", (3,), False)
+    assert "mesh_tp (rank 2 and at least 1 more)" in explain(run)[0].message
+
+
+def test_a_headline_counts_the_ranks_stuck_in_other_groups(read):
+    (run,) = read("".join(f"[rank{r}]:" + old(r % 4, **GATHER) for r in range(8)))
+    assert explain(run)[0].headline == (
+        "suspected: all of group unnamed 1 (ranks 0-3) joined the all_gather, and none finished"
+        " it; ranks 4-7 are stuck in other groups"
+    )
+
+
+def test_nccls_first_warning_is_quoted(read):
+    warning = "gpu-7:77:99 [2] transport/net_ib.cc:1698 NCCL WARN NET/IB : status={}\n"
+    (run,) = read(warning.format(12) + warning.format(5) + timeouts(range(4), **GATHER))
+    assert explain(run)[0].notes[-1] == "NCCL's first warning, on gpu-7: NET/IB : status=12"
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        (f"{prefix(0)} ProcessGroupNCCL's watchdog got stuck for 480 seconds", "py-spy"),
+        ("[gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 9ms", "distrepro run"),
+    ],
+)
+def test_hangs_that_name_no_call_get_their_own_advice(read, line, advice):
+    with pytest.raises(InputError, match=advice):
+        read(line)
+
+
+@pytest.mark.parametrize("width", range(40, 100, 7))
+def test_a_quoted_status_survives_any_wrap(read, width):
+    text = quoted(timeouts([0, 1, 2]) + signalled(3, 49, 49), width)
+    assert verdict(*read(text)) == ("missing_rank", (3,), True)
 
 
 def test_runs_are_matched_up_across_files(read):

@@ -141,6 +141,46 @@ def test_a_log_of_a_network_fault_says_that_its_replay_passes(replay):
     assert "# Expect the replay to pass" in result["script"]
 
 
+def stuck_log(path, *calls):
+    path.write_text(
+        "".join(
+            f"[rank{rank}]:[E ProcessGroupNCCL.cpp:1] [PG ID 1 PG GUID {group} Rank {place}]"
+            f" Watchdog caught collective operation timeout: WorkNCCL(SeqNum=5, OpType={op},"
+            f" NumelIn={numel_in}, NumelOut={numel_out}, Timeout(ms)=1000)\n"
+            for rank, group, place, op, numel_in, numel_out in calls
+        )
+    )
+    return path
+
+
+def test_a_rank_keeps_its_own_stuck_call(replay, run_script, tmp_path):
+    scatters = [(rank, 3, rank // 2, "_REDUCE_SCATTER_BASE", 400, 200) for rank in (0, 2)]
+    path, result = replay(stuck_log(tmp_path / "log", *scatters, (1, 1, 1, "ALLREDUCE", 64, 64)))
+    assert "3 of its 3 calls" in result["notes"][0]
+    assert "if rank == 1:\n    dist.all_reduce(zeros(64)" in result["script"]
+    assert "else:\n    reduce_scatter(zeros(200), zeros(400)" in result["script"]
+    assert verdict(run_script(path, ranks=3)) == tuple(result["expected"].values())
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        ((1, 4, 0, "_REDUCE_SCATTER_BASE", 2000, 1000), "(rank 1 and 1 more), whose other members"),
+        ((3, 4, 1, "ALLREDUCE", 8, 8), "(rank 3 and at least 1 more), whose other members"),
+        ((1, 0, 1, "SEND", 8, 8), "a transfer whose peer"),
+    ],
+)
+def test_a_stuck_call_that_cannot_be_reissued_is_refused(call, cause, tmp_path, capsys):
+    assert main(["replay", str(stuck_log(tmp_path / "log", call))]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_copied_calls_are_neither_counted_nor_said_to_agree(replay):
+    notes = " ".join(replay(DATA / "logs" / "pasted_excerpt.txt")[1]["notes"])
+    assert "1 of its 1 calls" in notes
+    assert "says nothing of the cause: not every call of ranks 1-7 is known" in notes
+
+
 def test_a_fault_that_calls_cannot_show_is_owned_up_to(replay):
     first, second = (
         Collective("all_gather", numel_in=4, unit=unit, phase="forward") for unit in "ab"

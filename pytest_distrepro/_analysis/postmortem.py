@@ -7,69 +7,28 @@ rank, a group's members or a transfer's peer, so each verdict is weighed here ag
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from dataclasses import replace
 
-from .._model.findings import MISMATCHES, Finding, Kind, Section, Site
-from .._model.records import TRANSFERS, UNKNOWN_OP, Collective
+from .._model.findings import MISMATCHES, Finding, Kind, Section
+from .._model.records import TRANSFERS, UNKNOWN_OP
 from .._model.run import RankLog, Run, Status
-from .._model.text import group_text, ranks_do, ranks_text, record_text, sentence
+from .._model.text import group_text, ranks_do, ranks_text, sentence
 from .blame import minority
 from .diagnosis import Diagnosis, diagnose
+from .evidence import Evidence, is_peerless, stuck_ops, waits_of
+from .evidence_sites import call_text, reworded, wait_sites, with_unlisted_members
 from .ledger import Ledger
+from .suspects import idle_ranks, late_ranks
 
 COLLECT_DUMPS = (
-    "rerun with TORCH_FR_BUFFER_SIZE=2000 (TORCH_NCCL_TRACE_BUFFER_SIZE on older torch),"
-    " TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_FR_DUMP_TEMP_FILE=/shared/folder/rank_"
-    " (TORCH_NCCL_DEBUG_INFO_TEMP_FILE), then explain that folder"
+    "rerun with TORCH_FR_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1"
+    " TORCH_FR_DUMP_TEMP_FILE=FOLDER/rank_ and explain FOLDER"
 )
-_COLLECT = {
-    "log": f"To settle it, explain the whole log of every node together, or {COLLECT_DUMPS}."
-    " NCCL_DEBUG=INFO adds the number of ranks and the network plugin to the log.",
-    "dump": "To settle it, explain every rank's dump of one moment together."
-    " A larger TORCH_FR_BUFFER_SIZE keeps more, and `distrepro run` records everything.",
+COLLECT = {
+    "log": f"To settle it, explain all nodes' logs together, or {COLLECT_DUMPS}.",
+    "dump": "To settle it, explain every rank's dump of one moment, or raise TORCH_FR_BUFFER_SIZE.",
 }
-
-
-@dataclass
-class Evidence(Run):
-    """A run read from logs or dumps, with what they leave open."""
-
-    source: Literal["log", "dump"] = "log"
-    sizes: dict[str, int] = field(default_factory=dict)  # Of the groups whose size is certain.
-    whole: set[int] = field(default_factory=set)  # Ranks whose records go back to the start.
-    anonymous: bool = False  # Nothing says which rank spoke, so the numbers are placeholders.
-    doubts: list[str] = field(default_factory=list)  # Any of these makes a verdict a suspicion.
-    notes: list[str] = field(default_factory=list)
-    environment: dict[str, str] = field(default_factory=dict)
-
-    def knows(self, rank: int, group: str) -> bool:
-        """Whether the evidence says how far a rank had come in a group."""
-        return rank in self.whole or group in self.ranks[rank].forgotten
-
-
-class Stuck(NamedTuple):
-    record: Collective
-    group_size: int | None
-    ranks: tuple[int, ...]
-
-
-def stuck_ops(run: Run) -> list[Stuck]:
-    """What the ranks were waiting in, the commonest first."""
-    waiting: dict[Collective, list[int]] = {}
-    for log in run.ranks:
-        for index in _waits(log):
-            if log.records[index].op != UNKNOWN_OP:
-                waiting.setdefault(log.records[index], []).append(log.rank)
-    sizes = {name: len(group.ranks) for name, group in run.groups.items()}
-    sizes = run.sizes if isinstance(run, Evidence) else sizes
-    stuck = [Stuck(op, sizes.get(op.group), tuple(ranks)) for op, ranks in waiting.items()]
-    return sorted(stuck, key=lambda each: -len(each.ranks))
-
-
-def environment(run: Run) -> dict[str, str]:
-    return run.environment if isinstance(run, Evidence) else run.ranks[0].environment
 
 
 def explain(run: Run) -> list[Finding]:
@@ -83,31 +42,23 @@ def explain(run: Run) -> list[Finding]:
         found = [cycle]
     elif found:
         found[0] = _weighed(run, ledger, found[0])
-    elif any(map(_waits, run.ranks)):
+    elif any(map(waits_of, run.ranks)):
         found = [_transfers_only(run, ledger) or _undecided(run, ledger)]
     if not found:
         return []
-    first = _doubted(found[0], *run.doubts)
+    first = _doubted(with_unlisted_members(run, found[0]), *run.doubts)
     if not first.proven:
-        verdict = "" if first.kind is Kind.STALL else "suspected: "
-        advice = f"{first.advice} {_COLLECT[run.source]}".strip()
+        verdict = "" if first.kind is Kind.STALL and not first.culprits else "suspected: "
+        advice = f"{first.advice} {COLLECT[run.source]}".strip()
         first = replace(first, headline=verdict + first.headline, advice=advice)
     return [replace(first, notes=(*first.notes, *run.notes)), *found[1:]]
-
-
-def _waits(log: RankLog) -> list[int]:
-    return [index for thread in log.threads for index in thread.records]
-
-
-def _is_peerless(record: Collective) -> bool:
-    return record.op in TRANSFERS and record.peer is None
 
 
 def _without_peerless_waits(run: Evidence) -> Evidence:
     """A transfer whose peer is unknown would pass for one that every peer has joined."""
 
     def cleared(log: RankLog) -> RankLog:
-        kept = tuple(index for index in _waits(log) if not _is_peerless(log.records[index]))
+        kept = tuple(index for index in waits_of(log) if not is_peerless(log.records[index]))
         return replace(log, threads=(replace(log.threads[0], records=kept),) if kept else ())
 
     return replace(run, ranks=list(map(cleared, run.ranks)))
@@ -121,11 +72,11 @@ def _queued_cycle(run: Evidence) -> Finding | None:
     """NCCL's host runs ahead, so a rank seems to have joined calls that its GPU never reached."""
     if run.backend == "gloo" or run.source == "log":
         return None
-    waited = {log.records[index].group for log in run.ranks for index in _waits(log)}
+    waited = {log.records[index].group for log in run.ranks for index in waits_of(log)}
     if len(waited) < 2 and not any(each.record.op in TRANSFERS for each in stuck_ops(run)):
         return None
     reached = [
-        replace(log, records=log.records[: max(_waits(log)) + 1]) if _waits(log) else log
+        replace(log, records=log.records[: max(waits_of(log)) + 1]) if waits_of(log) else log
         for log in run.ranks
     ]
     found = diagnose(_without_peerless_waits(replace(run, ranks=reached)))
@@ -154,12 +105,12 @@ def _weighed(run: Evidence, ledger: Ledger, finding: Finding) -> Finding:
             places,
             key=lambda at: (at[1] > joined[at[0]], set(ledger.members(at[0])) == shown, places[at]),
         )
-        return _missing(run, ledger, _reworded(run, ledger, finding, group), group, number)
+        return _missing(run, ledger, reworded(run, ledger, finding, group), group, number)
     if finding.kind is Kind.TRANSPORT_STALL and places:
         group = places.most_common(1)[0][0][0]
         number = min(number for name, number in places if name == group)
-        return _unfinished(run, ledger, _reworded(run, ledger, finding, group), group, number)
-    finding = _reworded(run, ledger, finding, None)
+        return _unfinished(run, ledger, reworded(run, ledger, finding, group), group, number)
+    finding = reworded(run, ledger, finding, None)
     if finding.kind is Kind.COLLECTIVE_MISMATCH:
         group, number = next(iter(places))
         unseen = set(ledger.members(group)) - {rank for rank, _ in calls}
@@ -167,6 +118,8 @@ def _weighed(run: Evidence, ledger: Ledger, finding: Finding) -> Finding:
         return replace(finding, notes=(*finding.notes, *notes))
     if finding.kind is Kind.RANK_ERROR:
         return finding
+    if finding.kind is Kind.RANK_CRASH:
+        return _reported_crash(run, finding)
     doubts = []
     involved = {site.rank for site in finding.sites}
     if unheard := [rank for rank in involved if run.ranks[rank].status is Status.UNHEARD]:
@@ -176,6 +129,23 @@ def _weighed(run: Evidence, ledger: Ledger, finding: Finding) -> Finding:
     elif run.source == "log" and finding.kind not in MISMATCHES:
         doubts.append("A log shows a rank's state only in the groups where it timed out.")
     return _doubted(finding, *doubts)
+
+
+def _reported_crash(run: Evidence, finding: Finding) -> Finding:
+    log = run.ranks[finding.culprits[0]]
+    finding = replace(
+        finding,
+        headline=finding.headline.replace(" before the test was over", ", says the launcher"),
+        sections=tuple(
+            section
+            for section in finding.sections
+            if any(run.ranks[site.rank].status is not Status.UNHEARD for site in section.sites)
+        ),
+        advice=finding.advice and f"Look for the out-of-memory killer on {log.host or 'its host'}.",
+    )
+    if (log.exit_code or 0) < 0:
+        return finding
+    return _doubted(finding, "Its own error is not in the log, and may have come from the hang.")
 
 
 def _silence(run: Evidence, ranks: Iterable[int]) -> str:
@@ -220,7 +190,7 @@ def _unfinished(
 ) -> Finding:
     members, size = ledger.members(group), run.sizes.get(group)
     slot = ledger.slot(group, number)
-    inside = [rank for rank, index in slot.items() if index in _waits(run.ranks[rank])]
+    inside = [rank for rank, index in slot.items() if index in waits_of(run.ranks[rank])]
     described = {
         rank: record
         for rank, index in slot.items()
@@ -242,12 +212,20 @@ def _unfinished(
             culprits=minority({rank: rank in inside for rank in members}),
             advice="Check that all ranks make the same calls with the same sizes; then the link.",
         )
+    elif late := late_ranks(run, finding, group, inside):
+        return late
     elif unseen or size is None or "all_to_all" in ops:
         finding = replace(
             finding,
             headline=f"the ranks that are known joined the {min(ops)},"
             f" and {ranks_text(inside)} never finished it",
             advice=finding.advice.replace("The calls agree, so", "If the calls agree,"),
+        )
+    elif others := [log.rank for log in run.ranks if waits_of(log) and log.rank not in members]:
+        finding = replace(
+            finding,
+            headline=f"all of {group_text(run.groups[group])} joined the {min(ops)}, and none"
+            f" finished it; {ranks_do(others, 'is', 'are')} stuck in other groups",
         )
     doubts = []
     if unseen:
@@ -275,7 +253,7 @@ def _strangers(run: Evidence, ledger: Ledger, finding: Finding, group: str) -> F
     others = [log.rank for log in run.ranks if log.rank not in members]
     if run.source == "log" or not others:
         return _undecided(run, ledger)
-    idle = [rank for rank in others if not _waits(run.ranks[rank])]
+    idle = [rank for rank in others if not waits_of(run.ranks[rank])]
     lacking = run.sizes.get(group, 0) - len(members)
     finding = replace(
         finding,
@@ -289,12 +267,12 @@ def _strangers(run: Evidence, ledger: Ledger, finding: Finding, group: str) -> F
 
 
 def _transfers_only(run: Evidence, ledger: Ledger) -> Finding | None:
-    if run.anonymous or len(run.ranks) < 2 or not all(map(_waits, run.ranks)):
+    if run.anonymous or len(run.ranks) < 2 or not all(map(waits_of, run.ranks)):
         return None
     return Finding(
         Kind.P2P_DEADLOCK,
         f"{ranks_do(range(len(run.ranks)), 'waits')} in transfers",
-        sections=(Section("", tuple(_sites(run, ledger))),),
+        sections=(Section("", tuple(wait_sites(run, ledger))),),
         notes=("A log does not name a transfer's peer, so a network fault looks the same.",),
         advice="Order each pair so that one sends as the other receives.",
         proven=False,
@@ -302,9 +280,11 @@ def _transfers_only(run: Evidence, ledger: Ledger) -> Finding | None:
 
 
 def _undecided(run: Evidence, ledger: Ledger) -> Finding:
-    sites = tuple(_sites(run, ledger))
+    if suspected := idle_ranks(run, ledger):
+        return suspected
+    sites = tuple(wait_sites(run, ledger))
     stuck = next(iter(stuck_ops(run)), None)
-    what = _call_text(stuck.record) if stuck else "a collective"
+    what = call_text(stuck.record) if stuck else "a collective"
     if stuck and stuck.group_size:
         what += f" in a group of {stuck.group_size}"
     heard = "The input does not say which rank reports it"
@@ -317,53 +297,3 @@ def _undecided(run: Evidence, ledger: Ledger) -> Finding:
         notes=(f"{heard}. The other ranks may be absent, in another call, or in the same one.",),
         proven=False,
     )
-
-
-def _call_text(record: Collective) -> str:
-    if record.op == UNKNOWN_OP:
-        return "a collective of unknown kind"
-    if _is_peerless(record) and record.batched:
-        return "a batch of coalesced calls"
-    return record_text(record, with_peer=record.peer is not None)
-
-
-def _wait_site(run: Evidence, ledger: Ledger, rank: int, index: int) -> Site:
-    record = ledger.record(rank, index)
-    number = "" if record.op in TRANSFERS else f" #{ledger.number(rank, index)}"
-    where = f"{number} in {group_text(run.groups[record.group])}"
-    return Site(rank, _call_text(record) + where, record.stack, index)
-
-
-def _sites(run: Evidence, ledger: Ledger) -> Iterator[Site]:
-    for log in run.ranks:
-        for index in _waits(log):
-            yield _wait_site(run, ledger, log.rank, index)
-
-
-def _reworded(run: Evidence, ledger: Ledger, finding: Finding, group: str | None) -> Finding:
-    """No one saw these ranks' threads, so a site says only what their records show."""
-
-    def reworded(site: Site) -> Site:
-        log = run.ranks[site.rank]
-        if site.record is not None:
-            record = log.records[site.record]
-            if record.op == UNKNOWN_OP:
-                return site._replace(action=site.action.replace(UNKNOWN_OP, _call_text(record), 1))
-            if record.group == group and site.record in _waits(log) and record.op not in TRANSFERS:
-                number = ledger.number(site.rank, site.record)
-                if f"#{number}" not in finding.sections[0].title.split():
-                    return site._replace(action=f"{site.action}, as #{number}")
-            return site
-        if log.status is Status.UNHEARD or log.failure:
-            return site
-        if waits := _waits(log):
-            return _wait_site(run, ledger, site.rank, waits[0])
-        if group is None:
-            return site._replace(action="nothing unfinished is recorded")
-        if not run.knows(site.rank, group):
-            return Site(site.rank, "its state in this group is unknown")
-        issued = ledger.issued(group, site.rank)
-        return site._replace(action=f"issued nothing after #{issued}" if issued else "issued none")
-
-    sections = (Section(each.title, tuple(map(reworded, each.sites))) for each in finding.sections)
-    return replace(finding, sections=tuple(sections))

@@ -7,10 +7,12 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._analysis import postmortem
+from .._analysis.evidence import Evidence, environment
 from .._model.errors import InputError
 from .._model.findings import Finding
 from .._model.run import Run, Status
@@ -55,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         Explained(name, each, postmortem.explain(each))
         for name, each in read_runs(arguments.paths or ["-"], arguments.ranks)
     ]
+    _advise_once(results)
     # Files first: a reader such as `head` may close the output early.
     if arguments.report:
         page = html.report_page(list(map(_entry, results)), {}, "run")
@@ -72,8 +75,18 @@ def run(arguments: argparse.Namespace) -> int:
     return int(any(f.severity == "error" for result in results for f in result.findings))
 
 
+def _advise_once(results: Sequence[Explained]) -> None:
+    """What to collect is the same for every run, so only the last that needs it says so."""
+    for advice in postmortem.COLLECT.values():
+        needy = [r.findings for r in results if r.findings and advice in r.findings[0].advice]
+        for findings in needy[:-1]:
+            findings[0] = replace(
+                findings[0], advice=findings[0].advice.replace(advice, "").strip()
+            )
+
+
 def _notes(result: Explained) -> list[str]:
-    return result.run.notes if isinstance(result.run, postmortem.Evidence) else []
+    return result.run.notes if isinstance(result.run, Evidence) else []
 
 
 def _entry(result: Explained) -> html.Entry:
@@ -81,7 +94,7 @@ def _entry(result: Explained) -> html.Entry:
     severities = {finding.severity for finding in findings}
     outcome = "failed" if "error" in severities else "warned" if findings else "no fault found"
     notes, settings = [], {}
-    if isinstance(recorded, postmortem.Evidence):
+    if isinstance(recorded, Evidence):
         notes, settings = [] if findings else [*recorded.notes], recorded.environment
         if recorded.anonymous:
             notes.append("The input names no rank, so the lanes' numbers are placeholders.")
@@ -99,7 +112,7 @@ def _data(results: Sequence[Explained]) -> dict[str, Any]:
             "name": result.name,
             "ranks": result.run.size,
             "backend": result.run.backend,
-            "environment": postmortem.environment(result.run),
+            "environment": environment(result.run),
             "notes": _notes(result),
         }
         for result in results
@@ -123,7 +136,7 @@ def _text(result: Explained) -> str:
         count = sum(len(log.records) for log in logs)
         verdict = f"No fault found in {count} calls of {len(logs)} rank{'s' * (len(logs) != 1)}."
         parts = ["\n".join([verdict, *_notes(result)])]
-    settings = postmortem.environment(result.run)
+    settings = environment(result.run)
     known = [f"{title} {settings[key]}" for key, title in _SHOWN.items() if settings.get(key)]
     title = f"{result.name} ({', '.join(known)})" if known else result.name
     return "\n\n".join([f"== {title}", *parts])

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._analysis.postmortem import stuck_ops
+from .._analysis.evidence import stuck_ops
 from .._launch.launcher import Launcher
 from .._model.errors import InputError
 from .._model.spec import WorldSpec, checked_size
@@ -80,6 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
             if simulator and arguments.model not in BUILT_IN:
                 try:
                     sizes = simulator.sizes(message.ranks)
+                except senders.UnsupportedError as error:
+                    raise InputError(str(error)) from None
                 except SimulationError as error:
                     notes.append(f"Taken for a plain Llama, as it cannot be simulated: {error}")
                     simulator = None
@@ -90,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
             matches = [_match_data(match, geometry) for match in found]
             print(json.dumps({"version": VERSION, "matches": matches, "notes": notes}, indent=1))
         else:
-            print(*_lines(arguments.model, wanted, found, geometry), *notes, sep="\n")
+            print(*_lines(arguments, wanted, found, geometry), *notes, sep="\n")
         if found and arguments.emit:
             _emit(found, arguments, launcher)
     return 0 if found else 1
@@ -147,16 +149,26 @@ def _logged(arguments: argparse.Namespace) -> list[Message]:
 
 def _simulated(found: list[Match], simulator: Simulator, notes: list[str]) -> list[Match]:
     """Less the matches that the simulation does not bear out."""
+    unsupported: dict[senders.Targets, str] = {}
     for place, match in enumerate(found[:_MOST_SIMULATED]):
+        if match.targets in unsupported:
+            continue
         try:
             found[place] = replace(match, confirmed=simulator.confirms(match))
+        except senders.UnsupportedError as error:
+            unsupported[match.targets] = " ".join(str(error).split())
         except SimulationError as error:
             notes.append(f"{_configuration(match)} cannot be simulated: {error}")
         if found[place].confirmed is False:
             notes.append(f"Left out {_configuration(match)}: simulated, it sends other sizes.")
     if found[_MOST_SIMULATED:]:
         notes.append(f"Only the first {_MOST_SIMULATED} were simulated: narrow --targets.")
-    return [match for match in found if match.confirmed is not False]
+    kept = [m for m in found if m.confirmed is not False and m.targets not in unsupported]
+    if unsupported and not any(match.confirmed for match in kept):
+        why = next(iter(unsupported.values()))
+        raise InputError(f"{why}. Fused or renamed projections are not supported")
+    notes += [f"Left out targets {','.join(some)}: {why}." for some, why in unsupported.items()]
+    return kept
 
 
 def _configuration(match: Match) -> str:
@@ -186,14 +198,23 @@ def _message_text(message: Message) -> str:
 
 
 def _lines(
-    model: str, wanted: Sequence[Message], found: Sequence[Match], geometry: Geometry
+    arguments: argparse.Namespace,
+    wanted: Sequence[Message],
+    found: Sequence[Match],
+    geometry: Geometry,
 ) -> list[str]:
+    model = arguments.model
     asked = shortened(list(map(_message_text, wanted)), "; ")
     if not found:
+        sets = [",".join(targets) for targets in _target_sets(arguments.targets)]
+        every = "any" in (arguments.targets or ())
+        tried = "every target set" if every else f"targets {'; '.join(sets)}"
         return [
             f"No configuration of {model} matches: {asked}.",
-            f"Tried r from 1 to {HIGHEST_R}, and no LoRA. Try --targets any; under HSDP or tensor"
-            " parallelism, --ranks is the size of the shard group.",
+            f"Tried no LoRA, and r from 1 to {HIGHEST_R} with {tried}."
+            + " Try --targets any." * (not every),
+            "Fused projections, such as qkv_proj, are not tried. Under HSDP or tensor parallelism,"
+            " --ranks is the size of the shard group.",
         ]
     rows: list[tuple[str, ...]] = [("", "configuration", "unit", "op", "in", "out", "simulation")]
     for number, match in enumerate(found, 1):

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._analysis.postmortem import Evidence, explain
+from .._analysis.evidence import Evidence
+from .._analysis.postmortem import explain
 from .._model.errors import InputError
-from .._model.findings import STALLS, Finding
+from .._model.findings import STALLS, Finding, Kind
 from .._model.records import TRANSFERS
 from .._model.run import Run
 from .._model.text import ranks_text, shortened
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{name} has no call that can be reissued: see `distrepro explain`")
     total = sum(len(log.records) for log in recorded.ranks)
     remarks = [
-        f"From {name}, with {kept:,} of its {total:,} calls.",
+        f"From {name}, with {schedule.recorded:,} of its {total:,} calls.",
         *_verdicts(finding, schedule),
         _NOT_KEPT,
         *_not_recorded(schedule),
@@ -107,6 +108,13 @@ def _verdicts(finding: Finding | None, schedule: Schedule) -> Iterator[str]:
             f"Expect the replay to fail as {expected.kind}, blaming {blame}: the recorded verdict"
             " rests on more than the calls."
         )
+    elif schedule.borrowed or schedule.left_out:
+        yield (
+            "Expect the replay to pass, which says nothing of the cause: not every call of"
+            f" {ranks_text(schedule.borrowed | schedule.left_out)} is known."
+        )
+    elif finding.kind is Kind.STALL:
+        yield "Expect the replay to pass: it cannot keep what held a rank up."
     elif finding.kind in STALLS:
         yield (
             "Expect the replay to pass: its calls agree. If the network or a device is at fault,"
@@ -134,5 +142,7 @@ def _not_recorded(schedule: Schedule) -> Iterator[str]:
         yield f"Calls are left out where the dumps of {ranks_text(cut)} lack them."
     if any(r.op in TRANSFERS and r.peer is None for log in recorded.ranks for r in log.records):
         yield "Transfers whose peer was not recorded are left out."
+    if schedule.left_out:
+        yield f"The stuck call of {ranks_text(schedule.left_out)} is left out: too little is known."
     if schedule.borrowed:
         yield f"Nothing shows the call of {ranks_text(schedule.borrowed)}: it copies a peer's."

@@ -24,6 +24,15 @@ from .log_runs import split_runs
 
 __all__ = ["read_runs"]
 
+_SIGNS = {
+    "heartbeat": "shows that torch's watchdog thread itself got stuck, as when a CUDA call blocks"
+    " or the GIL is held, and names no collective. Take every rank's stack with `py-spy dump`"
+    f" while it hangs, check dmesg for Xid errors, or {COLLECT_DUMPS}",
+    "gloo": "shows that gloo timed out or lost a peer, and gloo names neither the collective nor"
+    " the absent rank. Look for an earlier error on another rank, or run the script under"
+    " `distrepro run`, which names both",
+}
+
 
 def read_runs(
     paths: Iterable[str | os.PathLike[str]], ranks: int | None = None
@@ -63,6 +72,9 @@ def _nothing_found(names: list[str], logs: list[Log]) -> str:
         return f"{where} is empty"
     if all(log.binary for log in logs):
         return f"{where} is binary, and not a flight-recorder dump"
+    for sign, meaning in _SIGNS.items():
+        if showing := [log.name for log in logs if sign in log.signs]:
+            return f"{showing[0]} {meaning}"
     return (
         f"no NCCL watchdog timeout, flight-recorder dump or artifact in {where}. Wait for the"
         f" timeout and give every rank's standard error, or {COLLECT_DUMPS}"

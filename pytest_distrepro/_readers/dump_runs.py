@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from .._analysis.postmortem import Evidence
+from .._analysis.evidence import Evidence
 from .._model.errors import InputError
 from .._model.records import DEFAULT_GROUP, TRANSFERS, Collective, Group
 from .._model.run import Ending, RankLog, Status

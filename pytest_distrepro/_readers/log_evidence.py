@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from .._analysis.postmortem import Evidence
+from .._analysis.evidence import Evidence
 from .._model.records import DEFAULT_GROUP, TRANSFERS, UNKNOWN_OP, Collective, Group
 from .._model.run import Ending, Failure, RankLog, Status
 from .._model.text import shortened
@@ -58,8 +58,15 @@ def _places(reports: Sequence[Report]) -> dict[int, int]:
 
 def log_evidence(story: Story, given_size: int | None) -> Evidence:
     run = Evidence([], backend="nccl", ending=Ending.POSTMORTEM, source="log")
-    run.timeout = max(report.timeout for report in story.reports)
+    run.timeout = story.timeout
     run.environment = _environment(story)
+    for host, text, *_ in story.warnings[:1]:
+        run.notes.append(f"NCCL's first warning{host and f', on {host}'}: {text}")
+    if not story.reports:  # The launcher stopped the others before any of them timed out.
+        run.size = world_size(story.deaths[0].rank + 1, given_size)
+        run.ranks = [RankLog(rank, Status.UNHEARD) for rank in range(run.size)]
+        _add_deaths(run, story)
+        return run
     reports = _distinct(story.reports)
     if named := [report for report in reports if report.local is not None]:
         reports = named
@@ -80,6 +87,7 @@ def log_evidence(story: Story, given_size: int | None) -> Evidence:
         world_size(circle.size or 0, None)
     seen = [rank for c in circles for rank in c.members(c.size or c.needed).values()]
     seen += [*raised, *(launch.highest_rank for launch in story.launches)]
+    seen += [death.rank for death in story.deaths]
     stated = max(stated, sizes.get("0", 0))
     largest = max(circle.size or 0 for circle in circles)
     run.size = world_size(max(max(seen, default=0) + 1, stated, largest), given_size)
@@ -104,7 +112,26 @@ def log_evidence(story: Story, given_size: int | None) -> Evidence:
         if not (log := run.ranks[rank]).threads:
             log.status = Status.FINISHED
             log.failure = Failure(each.type_name, f"{each.type_name}: {each.message}")
+    _add_deaths(run, story)
+    _doubt_distant_times(run)
     return run
+
+
+def _add_deaths(run: Evidence, story: Story) -> None:
+    # A rank that reported on the hang outlived its start, so its death is no cause.
+    alive = {r.local if r.rank is None else r.rank for r in story.reports if not r.witness}
+    for rank, exit_code, host, _ in story.deaths:
+        if rank not in alive and not (log := run.ranks[rank]).failure:
+            log.status, log.exit_code, log.host, log.threads = Status.DEAD, exit_code, host, ()
+
+
+def _doubt_distant_times(run: Evidence) -> None:
+    times = run.began.values()
+    if times and (gap := max(times) - min(times)) >= max(run.timeout, 120):
+        run.doubts.append(
+            f"The stuck calls began up to {gap / 60:.0f} minutes apart, so they may be of"
+            " different runs or time zones."
+        )
 
 
 def _environment(story: Story) -> dict[str, str]:
@@ -180,7 +207,10 @@ def _apart(name: str, reports: list[Report], run: Evidence) -> list[_Circle]:
         for report in reports:
             if report.rank is not None:
                 parts.setdefault(report.rank - (report.local or 0) * step, []).append(report)
-        run.doubts.append("The log does not tell its groups apart: they are taken to be regular.")
+        run.doubts.append(
+            "The log does not tell its groups apart: they are taken to be evenly spaced, and"
+            " numbered here."
+        )
     elif not pairs and _speak_twice(reports):
         for report in reports:
             parts.setdefault((report.stuck, report.op, report.sizes), []).append(report)
@@ -231,6 +261,9 @@ def _add_group(
 ) -> None:
     name = circle.name
     label = next((report.label for report in circle.reports if report.label), "")
+    if "?" in name:
+        label = label or f"unnamed {name.rpartition('?')[2]}"
+    run.least_sizes[name] = circle.needed
     run.groups[name] = Group(name, tuple(dict.fromkeys(members.values())), label)
     if circle.size:
         run.sizes[name] = circle.size
@@ -254,6 +287,8 @@ def _add_group(
         if report.stuck is None:
             history.reach(name, report.issued or 0)
             continue
+        if report.time and report.ran is not None:
+            run.began[name, rank] = report.time - report.ran / 1000
         waits = [index for thread in history.log.threads for index in thread.records]
         if record.op in TRANSFERS:
             history.wait_in([*waits, history.add_transfer(record)])

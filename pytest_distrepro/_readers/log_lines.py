@@ -10,6 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from .._model.errors import InputError
@@ -23,6 +24,7 @@ _LONGEST_BLOCK = 1 << 20  # A desync report lists every rank.
 _LONGEST_STACK = 1 << 14
 _NO_NUMBER = 1 << 62  # torch prints -1 as an unsigned number.
 _WORDS = (b"WorkNCCL", b"OpType", b"enqueued", b"ProcessGroupNCCL.cpp", b"ChildFailed", b"OMP_NUM_")
+_ENDING_WORDS = (b"Root Cause", b"gloo/transport")
 _BLOCK_WORDS = (b"knowledge", b"Snapshot")
 _PHRASES = (
     re.compile(rb"NCCL\s+(?:version|INFO\s+(?:Using\s+network|NET/(?:OFI|Plugin)|\S*[cC]omm\S* ))"),
@@ -30,6 +32,8 @@ _PHRASES = (
 )
 _COLOUR = re.compile(rb"\x1b\[[\d;?]*[A-Za-z]")
 _STRAY = re.compile("[\ufffd\ufeff\u200b\x01-\x08\x0e-\x1f]")
+_QUOTE_MARKS = re.compile(r"([\r\n]) *>[> ]*")
+_DAYS_BEFORE = tuple(accumulate((0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
 
 
 def _loose(pattern: str) -> str:
@@ -61,6 +65,12 @@ _PATTERNS = {
     "raised": r"\[rank(?P<rank>\d{1,9})\]: +(?:\w+\.)*(?P<type>\w*(?:Error|Exception))"
     r"(?::(?P<message>[^\n\r]{0,300})|(?=[\r\n]))",
     "launch": r"ChildFailedError|Setting\s+OMP_NUM_THREADS",
+    "death": r"`Root Cause (first observed failure)`(?s:.{0,200}?)`time :`\d{4}-(?P<month>\d\d)-"
+    r"(?P<day>\d\d)_(?P<h>\d\d):(?P<m>\d\d):(?P<s>\d\d)(?s:.{0,120}?)`host :`(?P<host>[\w.-]{0,80})"
+    r"(?s:.{0,120}?)`rank :`%rank%`(`(?s:.{0,140}?)`exitcode :`%code%`(`",
+    "warning": r"NCCL\s+WARN\s+(?P<text>[^\n\r]{1,200})",
+    "heartbeat": r"`watchdog got stuck for`",
+    "gloo": r"gloo/transport\S{0,80}\s+(?:`Timed out waiting`|`Connection closed`|`Read error`)",
     "nccl": r"NCCL\s+version:?\s+(?P<value>\d+\.\d+\.\d+(?:\+[a-z]+\d+\.\d+)?)",
     "network": r"INFO\s+Using\s+network\s+(?P<value>(?:AWS\s+)?[\w-]+)",
     "plugin": r"NET/OFI\s+(?:Initializing|Using)\s+(?P<value>aws-ofi-nccl\s+[\w.-]+)",
@@ -78,8 +88,11 @@ _HEAD = re.compile(
     r"(?:\[Rank(?P<local>\d{1,9})\])?(?P<words>[^\[\]]{0,200})\Z"
 )
 _AT_WORK = re.compile(r"work(?:sequenceid)?:(\d{1,18})\D*\Z")
+_HOST = re.compile(r"([\w.-]{1,80}):\d+:\d+ +\[\d+\] +(?:\S+ +)?\Z")
 _FRAME = re.compile(r"#(\d{1,4}) +(\S+) +from +(.+):(\d{1,9})\s*$")
 _SYMPTOM = re.compile(r"NCCL|Dist\w+Error|SignalException|[cC]onnection|[tT]imed? ?out")
+# The watchdog's own SIGABRT and the launcher's SIGTERM, also as a shell passes them on.
+_CONSEQUENCES = (-6, -15, 134, 143)
 _SETTINGS = {"nccl": "nccl", "network": "network", "plugin": "plugin", "loaded": "plugin"}
 
 
@@ -118,6 +131,22 @@ class Raised(NamedTuple):
     launch: int
 
 
+class Warned(NamedTuple):
+    host: str
+    text: str
+    position: int
+    launch: int
+
+
+class Death(NamedTuple):
+    """The rank that torchrun's summary gives as the root cause."""
+
+    rank: int
+    exit_code: int
+    host: str
+    time: int
+
+
 @dataclass
 class Launch:
     """What a job printed as it started."""
@@ -136,6 +165,9 @@ class Log:
     reports: list[Report] = field(default_factory=list)
     raised: dict[tuple[int, int], Raised] = field(default_factory=dict)  # By rank and launch.
     launches: dict[int, Launch] = field(default_factory=dict)  # By the reports before them.
+    warnings: dict[tuple[int, int], Warned] = field(default_factory=dict)  # By position and launch.
+    deaths: list[Death] = field(default_factory=list)
+    signs: set[str] = field(default_factory=set)  # Of a hang whose messages name no call.
 
 
 def scan(source: Source) -> Log:
@@ -143,7 +175,7 @@ def scan(source: Source) -> Log:
     parser = _Parser(log)
     for text in _passages(source, log):
         parser.feed(text)
-        if len(log.reports) + len(log.raised) > _MOST_REPORTS:
+        if sum(map(len, (log.reports, log.raised, log.warnings, log.deaths))) > _MOST_REPORTS:
             raise InputError(f"{source.name} has over {_MOST_REPORTS} watchdog messages")
     return log
 
@@ -172,14 +204,20 @@ def _passages(source: Source, log: Log) -> Iterator[str]:
 
 
 def _text(data: bytes) -> str:
-    return _STRAY.sub("", data.decode(errors="replace"))
+    text = _STRAY.sub("", data.decode(errors="replace"))
+    return _QUOTE_MARKS.sub(r"\1", text) if ">" in text else text
 
 
 def _spans(data: bytes) -> list[tuple[int, int]]:
     reaches = [
         (found.start(), _AFTER // 4) for phrase in _PHRASES for found in phrase.finditer(data)
     ]
-    words = {**dict.fromkeys(_WORDS, _AFTER), **dict.fromkeys(_BLOCK_WORDS, _LONGEST_STACK)}
+    at = data.find(b"NCCL WARN")
+    while at >= 0:  # Only a run's first warning is wanted, and they may come in floods.
+        reaches.append((at, _AFTER // 4))
+        at = data.find(b"NCCL WARN", at + 4 * _LONGEST_STACK)
+    words = dict.fromkeys(_WORDS + _ENDING_WORDS, _AFTER)
+    words |= dict.fromkeys(_BLOCK_WORDS, _LONGEST_STACK)
     for word, reach in {**words, b"failed collective:": _LONGEST_STACK}.items():
         at = data.find(word)
         while at >= 0:
@@ -200,6 +238,11 @@ def _spans(data: bytes) -> list[tuple[int, int]]:
 def _number(text: str | None) -> int | None:
     number = int("".join(text.split())) if text else -1
     return number if 0 <= number < _NO_NUMBER else None
+
+
+def _seconds(stamp: re.Match[str]) -> int:
+    day = _DAYS_BEFORE[(int(stamp["month"]) - 1) % 12] + int(stamp["day"])
+    return ((day * 24 + int(stamp["h"])) * 60 + int(stamp["m"])) * 60 + int(stamp["s"])
 
 
 class _Parser:
@@ -242,8 +285,7 @@ class _Parser:
             launch=self._launch,
         )
         if head["day"]:
-            day = int(head["month"]) * 31 + int(head["day"])
-            report.time = ((day * 24 + int(head["h"])) * 60 + int(head["m"])) * 60 + int(head["s"])
+            report.time = _seconds(head)
         return report, head["words"]
 
     def _on_work(self, match: re.Match[str]) -> None:
@@ -302,6 +344,23 @@ class _Parser:
             rank, message = int(match["rank"]), (match["message"] or "").strip()
             raised = Raised(rank, match["type"], message, len(self._log.reports), self._launch)
             self._log.raised[rank, self._launch] = raised
+
+    def _on_death(self, match: re.Match[str]) -> None:
+        rank, code = _number(match["rank"]), int("".join(match["code"].split()))
+        if rank is not None and code not in _CONSEQUENCES:
+            self._log.deaths.append(Death(rank, code, match["host"], _seconds(match)))
+
+    def _on_warning(self, match: re.Match[str]) -> None:
+        if (key := (len(self._log.reports), self._launch)) not in self._log.warnings:
+            host = _HOST.search(match.string[max(0, match.start() - 200) : match.start()])
+            text = " ".join(match["text"].split())
+            self._log.warnings[key] = Warned(host[1] if host else "", text, *key)
+
+    def _on_heartbeat(self, match: re.Match[str]) -> None:
+        self._log.signs.add("heartbeat")
+
+    def _on_gloo(self, match: re.Match[str]) -> None:
+        self._log.signs.add("gloo")
 
     def _on_stack(self, match: re.Match[str]) -> None:
         speaker, _ = self._speaker(match)

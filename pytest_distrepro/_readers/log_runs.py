@@ -2,7 +2,7 @@
 
 One file may hold several runs, as when a job is restarted, and one run may span a file per node.
 So each file is cut wherever a run might have ended, and the pieces are joined again unless they
-contradict each other: a rank hangs once in a run.
+contradict each other: a rank hangs once in a run, and at about the time that the others do.
 """
 
 from __future__ import annotations
@@ -12,12 +12,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from .._analysis.evidence import longest_lag
 from .._model.text import shortened
-from .log_lines import Launch, Log, Raised, Report
+from .log_lines import Death, Launch, Log, Raised, Report, Warned
 
 _OPEN_RUNS = 64  # A piece is offered to this many of the latest runs.
 _DEFAULT_TIMEOUT = 600
-_DAY = 86400
+_DAY, _ZONE_STEP, _ZONE_SLACK = 86400, 1800, 120
 
 
 @dataclass
@@ -28,15 +29,23 @@ class Story:
     reports: list[Report] = field(default_factory=list)
     raised: list[Raised] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    warnings: list[Warned] = field(default_factory=list)
+    deaths: list[Death] = field(default_factory=list)
     hangs: dict[int | None, set[tuple[object, ...]]] = field(default_factory=dict)  # By rank.
     numbers: set[int | None] = field(default_factory=set)
     works: set[tuple[object, ...]] = field(default_factory=set)
     time: int | None = None
+    timeout: float = 0
     name: str = ""
+
+    @property
+    def longest_lag(self) -> float:
+        return longest_lag(self.timeout or _DEFAULT_TIMEOUT)
 
     def add(self, report: Report) -> None:
         self.reports.append(report)
         self.time = self.time or report.time
+        self.timeout = max(self.timeout, report.timeout)
         if report.timed_out:
             self.numbers.add(report.stuck)
             self.works.add((report.stuck, report.op, report.sizes))
@@ -47,18 +56,22 @@ class Story:
     def absorb(self, piece: Story) -> None:
         self.files |= piece.files
         self.raised += piece.raised
+        self.warnings += piece.warnings
         self.launches += piece.launches
         for report in piece.reports:
             self.add(report)
 
     def contradicts(self, piece: Story) -> bool:
         apart, _ = _distance(self, piece)
-        relaunched = not self.files.keys().isdisjoint(piece.files) and (
-            self.reports[-1].launch != piece.reports[0].launch
-        )
-        # Time alone says little, for nodes may be in different time zones.
-        if apart > (_DEFAULT_TIMEOUT if relaunched else _DAY):
+        one_file = not self.files.keys().isdisjoint(piece.files)
+        relaunched = one_file and self.reports[-1].launch != piece.reports[0].launch
+        if relaunched and apart > _DEFAULT_TIMEOUT:
             return True
+        if apart > max(self.longest_lag, piece.longest_lag):
+            # Unless the nodes are in different time zones, which takes more than the gap to show.
+            zones = apart <= _DAY and (apart + _ZONE_SLACK) % _ZONE_STEP <= 2 * _ZONE_SLACK
+            if not zones or (one_file and self.works.isdisjoint(piece.works)):
+                return True
         if self.hangs and piece.hangs and {None} in ({*self.hangs}, {*piece.hangs}):
             return self.works.isdisjoint(piece.works)
         return any(
@@ -82,13 +95,34 @@ def split_runs(logs: Sequence[Log]) -> list[Story]:
         for log in logs:
             if not log.reports:
                 runs[0].raised += log.raised.values()
+                runs[0].warnings += log.warnings.values()
                 runs[0].launches += log.launches.values()
+    _place_deaths(logs, runs)
     names = [shortened(list(run.files)) for run in runs]
     total, seen = Counter(names), Counter[str]()
     for run, name in zip(runs, names, strict=True):
         seen[name] += 1
         run.name = f"{name}, run {seen[name]} of {total[name]}" if total[name] > 1 else name
     return runs
+
+
+def _place_deaths(logs: Sequence[Log], runs: list[Story]) -> None:
+    """A launcher's summary may come long before or after the timeouts, or in another file."""
+    hung = sorted((run for run in runs if run.time), key=lambda run: run.time or 0)
+    times = [run.time or 0 for run in hung]
+    untimed = runs[0] if len(runs) == 1 and not hung else None
+    nothing_hung = not runs
+    for log in logs:
+        for death in dict.fromkeys(log.deaths):
+            after = bisect_right(times, death.time)
+            near = range(max(0, after - 1), min(after + 1, len(hung)))
+            at = min(near, key=lambda at: abs(times[at] - death.time), default=None)
+            if at is not None and abs(times[at] - death.time) <= hung[at].longest_lag:
+                hung[at].deaths.append(death)
+            elif untimed:
+                untimed.deaths.append(death)
+            elif nothing_hung and death.exit_code < 0:
+                runs.append(Story({log.name: None}, deaths=[death]))
 
 
 def _distance(run: Story, piece: Story) -> tuple[int, bool]:
@@ -110,10 +144,13 @@ def _pieces(log: Log) -> list[Story]:
     for position, launch in log.launches.items():
         if position < len(log.reports):
             piece_at(position).launches.append(launch)
-    for raised in log.raised.values():
-        for position in (raised.position, raised.position - 1):
-            if 0 <= position < len(log.reports) and log.reports[position].launch == raised.launch:
-                piece_at(position).raised.append(raised)
+    for event in (*log.raised.values(), *log.warnings.values()):
+        for position in (event.position, event.position - 1):
+            if 0 <= position < len(log.reports) and log.reports[position].launch == event.launch:
+                if isinstance(event, Raised):
+                    piece_at(position).raised.append(event)
+                else:
+                    piece_at(position).warnings.append(event)
                 break
     return pieces
 

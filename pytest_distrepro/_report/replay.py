@@ -7,6 +7,7 @@ where the ranks differ.
 from __future__ import annotations
 
 import textwrap
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
@@ -133,17 +134,20 @@ class _Writer:
             yield from self._branches(statements, {})
 
     def steps(self) -> list[str]:
-        by_step: dict[int, dict[int, _Statement]] = {}
-        peers: dict[int, dict[int, int | None]] = {}
+        by_step: dict[tuple[int, int], dict[int, _Statement]] = {}
+        peers: dict[tuple[int, int], dict[int, int | None]] = {}
         known: dict[Hashable, _Statement] = {}
         for rank, actions in enumerate(self._schedule.actions):
+            taken: Counter[int] = Counter()  # A copied call may share a step with the rank's own.
             for action, ends_batch in zip(actions, _batch_ends(actions), strict=True):
                 key = rank, id(action.record), action.handle, ends_batch
                 if key not in known:
                     known[key] = self._statement(rank, action)._replace(ends_batch=ends_batch)
-                by_step.setdefault(action.step, {})[rank] = known[key]
+                step = action.step, taken[action.step]
+                taken[action.step] += 1
+                by_step.setdefault(step, {})[rank] = known[key]
                 if action.record.op in TRANSFERS:
-                    peers.setdefault(action.step, {})[rank] = action.record.peer
+                    peers.setdefault(step, {})[rank] = action.record.peer
         return [
             "\n".join(self._branches(by_step[step], peers.get(step, {})))
             for step in sorted(by_step)

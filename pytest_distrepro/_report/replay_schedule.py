@@ -13,9 +13,10 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from .._analysis.diagnosis import diagnose
+from .._analysis.evidence import Evidence, group_words, is_peerless, waits_of
 from .._analysis.ledger import Ledger
-from .._analysis.postmortem import Evidence
 from .._analysis.waits import wait_for_record
+from .._model.errors import InputError
 from .._model.findings import MISMATCHES, STALLS, Finding, Kind
 from .._model.records import LETTERS, TRANSFERS, Collective, Frame, Meeting, Splits
 from .._model.run import Ending, Failure, RankLog, Role, Run, Status, ThreadState
@@ -48,6 +49,8 @@ class Schedule:
     exit_codes: dict[int, int] = field(default_factory=dict)
     failures: dict[int, Failure] = field(default_factory=dict)
     borrowed: set[int] = field(default_factory=set)  # Ranks that were given a peer's call.
+    recorded: int = 0  # How many of the actions are calls of the recording.
+    left_out: set[int] = field(default_factory=set)  # Ranks whose stuck call cannot be reissued.
     expected: Finding | None = None
 
 
@@ -83,6 +86,13 @@ class _Chooser:
         # NCCL's host runs ahead, so a dump lists calls that the cycle kept from starting.
         queued = finding and finding.cycle and isinstance(self._run, Evidence)
         self._last = dict(self._needed) if queued else {}
+        self._stuck: list[Call] = []
+        if finding and isinstance(self._run, Evidence):
+            self._stuck = [(log.rank, i) for log in self._run.ranks for i in waits_of(log)]
+            obstacles = {call: _obstacle(self._run, call) for call in self._stuck}
+            if why := next(filter(None, map(obstacles.get, self._needed)), None):
+                raise InputError(f"too little evidence for a faithful replay: {why}")
+            self._needed += [call for call in self._stuck if not obstacles[call]]
 
     def schedule(self, lead_up: int | None) -> Schedule:
         """The calls that the finding names and, unless None, all from that many steps before."""
@@ -99,9 +109,15 @@ class _Chooser:
         for call, record in chosen.items():
             if _can_be_reissued(record):
                 schedule.actions[call[0]].append(self._action(call, record))
+                schedule.recorded += 1
         for rank, action in borrowed:
             schedule.actions[rank].append(action)
             schedule.borrowed.add(rank)
+        schedule.left_out = {
+            call[0]
+            for call in self._stuck
+            if call not in chosen or not _can_be_reissued(chosen[call])
+        } - schedule.borrowed
         if lead_up is None:
             _drop_handles_first(schedule)
         for actions in schedule.actions:
@@ -155,7 +171,8 @@ class _Chooser:
             action = Action(self.timeline.step(next(iter(known))), usual, "none")
             for rank in set(self._ledger.members(group)) - {rank for rank, _ in known}:
                 joined = self._ledger.issued(group, rank) >= number and rank not in self._last
-                if joined or self._kind in STALLS:
+                # A rank that is stuck in another call has no time to make this one.
+                if joined or (self._kind in STALLS and not waits_of(self._run.ranks[rank])):
                     borrowed.append((rank, action))
         return borrowed
 
@@ -195,6 +212,20 @@ class _Chooser:
             schedule.exit_codes = {rank: logs[rank].exit_code or 0 for rank in at_fault}
         elif self._kind is Kind.RANK_ERROR:
             schedule.failures = {r: failure for r in at_fault if (failure := logs[r].failure)}
+
+
+def _obstacle(run: Evidence, call: Call) -> str | None:
+    """Why a stuck call cannot be reissued as it was made."""
+    record = run.ranks[call[0]].records[call[1]]
+    stuck = f"rank {call[0]} is stuck in"
+    if is_peerless(record):
+        return f"{stuck} a transfer whose peer the {run.source} does not name"
+    if run.unlisted(record.group) and run.groups[record.group].is_default:
+        return "nothing shows the job's size: give it with --ranks"
+    if run.unlisted(record.group):
+        group = group_words(run, record.group)
+        return f"{stuck} {group}, whose other members the {run.source} does not name"
+    return None
 
 
 def _drop_handles_first(schedule: Schedule) -> None:

@@ -71,6 +71,10 @@ class SimulationError(Exception):
     pass
 
 
+class UnsupportedError(SimulationError):
+    """The model cannot be built that way anywhere, so a reproducer would fail too."""
+
+
 def every_target_set() -> list[Targets]:
     sizes = range(1, len(MATRICES) + 1)
     return [normal_targets(some) for size in sizes for some in combinations(MATRICES, size)]
@@ -146,6 +150,9 @@ class Simulator:
             job = Job(Call.of(_step, case), None if case.model in BUILT_IN else _import_models)
             outcome = self._launcher.run(spec, job, lambda *_: None)
             if outcome.errors:
+                failure = outcome.run.ranks[0].failure
+                if failure and failure.type_name == "ValueError":
+                    raise UnsupportedError(failure.message.removeprefix("ValueError: "))
                 raise SimulationError(outcome.errors[0].headline.removesuffix(" (on rank 0)"))
             self._sent[case] = {
                 (
