@@ -13,7 +13,7 @@ from sessions import run_pytest, with_cases
 
 from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._model.records import Collective, Frame, Group
-from pytest_distrepro._model.run import RankLog, Run, Status
+from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
 from pytest_distrepro._pytest.options import SETTINGS
 from pytest_distrepro._pytest.reports import ReportWriter
 from pytest_distrepro._report.html import Entry, report_page, search_page
@@ -213,3 +213,12 @@ def test_explain_replaces_its_own_file_and_no_other(option, tmp_path, capsys):
     assert main(command) == 2
     assert "holds something else" in capsys.readouterr().err
     assert path.read_text() == "my notes"
+
+
+def test_a_cycles_calls_are_not_said_to_pair_up():
+    calls = [Collective("all_reduce", group, 1) for group in "ab"]
+    waiting = (ThreadState("MainThread", Role.WAITING, records=(0,)),)
+    logs = [RankLog(r, Status.RUNNING, records=[calls[r]], threads=waiting) for r in range(2)]
+    run = Run(logs, {name: Group(name, (0, 1)) for name in "ab"}, ending=Ending.POSTMORTEM)
+    text = report_page([Entry("crossed", "failed", [(run, diagnose(run))], [])], {}, "run")
+    assert "The calls of the wait cycle do not pair up" in text

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from .._analysis.evidence import group_words
 from .._model.findings import DEADLOCKS, MISMATCHES, Finding, Kind
 from .._model.records import LETTERS, TRANSFERS, Collective
 from .._model.run import RankLog, Status
-from .._model.text import group_text, ranks_text, record_text
+from .._model.text import ranks_text, record_text
 from .timeline import Timeline, calls_at, line_text
 
 # With two spelled-out steps, this many fit a laptop's screen.
@@ -69,7 +70,7 @@ def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
 
     @cache
     def cell(record: Collective, number: int | None, is_named: bool, with_peer: bool) -> Cell:
-        group = group_text(run.groups[record.group])
+        group = group_words(run, record.group)
         where = f"#{number} in {group}" if number else f"in {group}"
         text = record_text(record, with_peer=with_peer)
         return Cell(record.op, text, where, line_text(record.stack), "named" * is_named)
@@ -90,6 +91,10 @@ def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
     lanes = [lane(log, True) for log in run.ranks[:_MOST_LANES]]
     unfolded: list[Lane] = []
     remarks = []
+    if finding and finding.cycle:
+        remarks.append(
+            "The calls of the wait cycle do not pair up, even where they share a column."
+        )
     if len(steps) < timeline.length:
         part = f"around the {titles[focus]}" if titles else "at the end" if finding else "first"
         remarks.append(f"Only {len(steps)} of {timeline.length:,} steps are shown, those {part}.")
