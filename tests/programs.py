@@ -6,6 +6,7 @@ A `# <- here` marks a line that the report must show. The labels are model-label
 import concurrent.futures
 import datetime
 import io
+import multiprocessing.pool
 import queue
 import tempfile
 import threading
@@ -176,6 +177,14 @@ def thread_on_the_same_group(rank, size):
         mean(1.0)
 
 
+@bug("collective_mismatch", [0], "Only rank 0 is in a backward pass")
+def extra_batch_then_a_metric(rank, size):
+    model = DDP(nn.Linear(4, 1))
+    for _ in range(3 if rank == 0 else 2):
+        model(torch.ones(4)).sum().backward()  # <- here
+    mean(1.0)
+
+
 @bug("p2p_mismatch", [], "differ in their size", ranks=2)
 def short_message(rank, size):
     if rank == 0:
@@ -288,6 +297,14 @@ def with_loader_and_progress_bar(rank, size):
     loader = DataLoader(range(2 if rank == 1 else 9), num_workers=1, persistent_workers=True)
     for _ in tqdm(loader, file=io.StringIO()):
         mean(1.0)  # <- here
+
+
+@bug("missing_rank", [0], "proven")
+def with_idle_pools(rank, size):
+    with multiprocessing.pool.ThreadPool(1), concurrent.futures.ThreadPoolExecutor() as executor:
+        executor.submit(int).result()
+        if rank == 0:
+            mean(1.0)  # <- here
 
 
 @bug("p2p_deadlock", [], "0 -> 1 -> 2 -> 0")
@@ -415,6 +432,14 @@ def joined_ddp(rank, size):
     with model.join():
         for _ in range(1 + rank):
             model(torch.ones(2, 4)).sum().backward()
+
+
+@healthy
+def ddp_is_freed_after_its_group(rank, size):
+    model = DDP(nn.Linear(4, 4))
+    for _ in range(4):
+        model(torch.ones(2, 4)).sum().backward()
+    dist.destroy_process_group()
 
 
 @healthy

@@ -1,9 +1,11 @@
 """Real bugs on real ranks get their right diagnosis, and their look-alikes get none."""
 
 import inspect
+from datetime import timedelta
 
 import programs
 import pytest
+import torch.distributed as dist
 
 from pytest_distrepro import DeadlockError, DistReproError, MismatchError, StallError
 
@@ -45,6 +47,18 @@ def test_a_check_can_be_switched_off(dist_run):
     off = {"collective_mismatch": False}
     results = dist_run(programs.on_this_rank, programs.other_reduce_op, ranks=2, checks=off)
     assert [trace[0].reduce_op for trace in results.traces] == ["sum", "max"]
+
+
+def test_a_monitored_barrier_may_be_expected_to_fail(dist_run):
+    def probe():
+        group = dist.new_group()
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError):
+                dist.monitored_barrier(group, timeout=timedelta(seconds=1))
+        dist.barrier()
+
+    traces = dist_run(probe, checks={"missing_rank": False}).traces
+    assert [trace.pattern for trace in traces] == ["||", "|"]
 
 
 def test_a_hang_whose_check_is_off_still_fails(dist_run):

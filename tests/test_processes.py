@@ -163,6 +163,12 @@ def test_run_command(tmp_path, capsys):
     assert "[rank 1] arguments ['--fixed', '--json']" in capsys.readouterr().out
 
 
+def test_run_command_does_not_pass_what_it_could_not_see(tmp_path, capsys):
+    (tmp_path / "alone.py").write_text("print('no group')")
+    assert main(["run", "--ranks", "1", str(tmp_path / "alone.py")]) == 2
+    assert "nothing was checked" in capsys.readouterr().err
+
+
 def test_run_command_refuses_bad_input(tmp_path, capsys):
     assert main(["run", str(tmp_path / "absent.py")]) == 2
     assert main(["run", "--ranks", "0", sys.executable]) == 2

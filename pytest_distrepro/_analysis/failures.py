@@ -17,6 +17,7 @@ from .waits import Wait
 
 _MOST_MESSAGES = 5
 _DDP_UNFINISHED = "Expected to have finished reduction"
+_OWN_INIT = "The default group is ready in a dist test. To make it yourself, pass init=False."
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -113,6 +114,7 @@ def _error(
         (raised, *others),
         details=(failure.traceback,) if failure.traceback else (),
         notes=tuple(notes),
+        advice=_OWN_INIT if "default process group twice" in failure.message else "",
     )
 
 

@@ -12,6 +12,7 @@ from .._model.text import group_text, ranks_do, ranks_text, sentence, shortened
 from . import creation, stalls
 from .blame import minority, odd_ones_out
 from .ledger import Ledger, route_of
+from .mismatch import SAME_STEPS
 from .parting import parting, record_site
 from .positions import positions
 from .transfers import conflicting_pair
@@ -76,10 +77,8 @@ def _missed_collective(ledger: Ledger, waits: Waits, wait: Wait) -> Finding:
         culprits = tuple(sorted(present))
         notes = (sentence(f"{ranks_do(present, 'was', 'were')} handling {wait.record.handling}"),)
     elif wait.record.issuer == "ddp" or wait.record.unit is not None:
-        advice = (
-            "Every rank must run the model equally often: even out the batches or, with DDP, use"
-            " `model.join()`. To run DDP on one rank alone, call `model.module`."
-        )
+        alone = wait.record.issuer == "ddp" and wait.record.phase == "forward"
+        advice = SAME_STEPS + " To run DDP on one rank alone, call `model.module`." * alone
     waiting = not all(ledger.run.ranks[rank].over for rank in present)
     acts = ranks_do(present, "waits") + " in" if waiting else f"{ranks_text(present)} issued"
     return Finding(
@@ -196,12 +195,12 @@ def _cycle(ledger: Ledger, blocked: Waits) -> Finding:
         kind, how, advice = Kind.GROUP_CREATION, "while creating groups", creation.ADVICE
     elif any(wait.is_transfer for wait in inside):
         kind, how = Kind.P2P_DEADLOCK, "through transfers"
-        advice = (
-            "Order each pair so that one sends as the other receives, or use batch_isend_irecv."
-        )
+        advice = "Give every send one receive, and check each one's peer."
+        if all(wait.is_transfer and wait.record and not wait.record.batched for wait in inside):
+            advice = "Have one side receive while the other sends, or use batch_isend_irecv."
     else:
         kind, how = Kind.GROUP_CYCLE, "in different groups"
-        advice = "Use the groups in the same order on every rank."
+        advice = "Use the groups in the same order on every rank, and equally often."
 
     culprits = _out_of_step(ledger, inside)
     arrows = shortened([str(rank) for rank in (*cycle, cycle[0])], " -> ")

@@ -41,6 +41,10 @@ _TOPICS = {
     "order of tensors": "the order of the model's parameters and buffers",
 }
 _SAME_CALLS = "Make the same calls on every rank, in the same order."
+SAME_STEPS = (
+    "Every rank must run forward and backward equally often, and sync gradients in the same steps."
+    " Even out the batches, or use DDP's `model.join()`; agree before skipping a step."
+)
 _ADVICE = {
     "op": _SAME_CALLS,
     "FSDP2 unit": "Run every unit on every rank, in the same order, even with an empty input.",
@@ -202,8 +206,14 @@ def _finding(
     odd = culprits[0] if culprits else next(iter(acts))
     usual = next((rank for rank in acts if acts[rank] != acts[odd] and rank not in culprits), odd)
     earlier = parting(ledger, group, number, odd, usual)
-    if earlier:
+    in_backward = [rank for rank, record in records.items() if record.phase == "backward"]
+    if 0 < len(in_backward) < len(records):
+        notes.append(sentence(f"only {ranks_do(in_backward, 'is', 'are')} in a backward pass"))
+        advice = SAME_STEPS
+    elif earlier or len({record.issuer for record in records.values()}) > 1:
         advice = _SAME_CALLS
+    elif advice != _SAME_CALLS and len({record.stack for record in records.values()}) > 1:
+        advice += f" If these lines are not meant to pair up: {_SAME_CALLS.lower()}"
     if 0 < len(unwinding) < len(records):
         culprits = unwinding
         handled = records[unwinding[0]].handling
@@ -225,6 +235,8 @@ def _finding(
     if 0 < len(culprits) < len(acts):
         who = f"{ranks_do(culprits, 'disagrees')} with {ranks_text(acts.keys() - {*culprits})}"
     topic = _TOPICS.get(difference.aspect, f"the {records[odd].op}'s {difference.aspect}")
+    if 0 < len(in_backward) < len(records):
+        topic = _TOPICS["op"]
     where = f"{group_text(ledger.run.groups[group])}, collective #{number}"
     return Finding(
         kind,

@@ -79,7 +79,8 @@ def unfinished(ledger: Ledger, waits: Mapping[int, Wait]) -> Finding:
             Kind.INIT_TIMEOUT,
             f"every rank called {wait.meeting.call}, and {ranks_text(inside)} never got through",
             sections=(Section("", everyone),),
-            advice="Check that the ranks reach each other: the network interface and firewall.",
+            advice="Check that each passes its own rank, and that they reach each other:"
+            " the network interface and firewall.",
         )
     group, number = ledger.run.groups[wait.record.group], identity(wait)[1]
     section = Section(group_text(group) + (f", collective #{number}" if number else ""), everyone)

@@ -67,6 +67,11 @@ def run(arguments: argparse.Namespace) -> int:
 
     with Launcher() as launcher:
         outcome = launcher.run(spec, Job(Script(arguments.script, (*arguments.arguments,))), echo)
+    if not outcome.errors and not any(group.paired for group in outcome.run.groups.values()):
+        raise InputError(
+            "nothing was checked: the script made no process group from torchrun's RANK and"
+            " WORLD_SIZE. Processes that it starts itself, as with mp.spawn, are not watched"
+        )
     if arguments.json:
         findings = [finding_data(finding) for finding in outcome.findings]
         print(json.dumps({"version": VERSION, "ranks": spec.size, "findings": findings}, indent=1))
@@ -86,4 +91,4 @@ def _verdict(outcome: Outcome) -> str:
     hazards = [f"HazardWarning: {finding.message}\n" for finding in outcome.findings]
     issued = sum(len(log.records) for log in outcome.run.ranks)
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
-    return "\n".join([*hazards, f"All {outcome.spec.size} ranks finished, and {summary}."])
+    return "\n".join([*hazards, f"Every rank finished, and {summary}."])

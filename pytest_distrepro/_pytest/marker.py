@@ -99,6 +99,8 @@ def world_spec(
     defaults = {name: getattr(settings, name) for name in ("backend", "timeout", "seed", "jitter")}
     given = {name: arguments[name] for name in _SPEC_ARGUMENTS if arguments.get(name) is not None}
     spec = checked_spec(_size_from(size, values) if callable(size) else size, **defaults | given)
+    if isinstance(arguments.get("ranks"), int) and spec.size < _least_ranks(arguments):
+        raise InputError(f"ranks={spec.size} is less than min_ranks={_least_ranks(arguments)}")
     offered = spec.size if arguments.get("ranks") is None else max(settings.sizes or [0])
     if 0 < offered < (least := _least_ranks(arguments)):
         skip(f"needs {least} ranks or more, and --dist-ranks is {offered}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import count
@@ -24,6 +25,8 @@ class Groups:
         self._place = rank, size
         self._known: dict[str, Group] = {}  # By torch's name.
         self._default: Group | None = None
+        self._destroyed: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._kept: list[Any] = []
         self._generation = 0  # torch reuses its names once the default group is destroyed.
         self._meetings, self._stores = count(), count()
 
@@ -98,15 +101,16 @@ class Groups:
         if self._place[0] in ranks or not group.paired:
             self._register(torch_name, group)
         call: Any = "init_process_group" if is_default else "new_group"
-        meeting = Meeting(call, group.name, ranks, user_stack(sys._getframe()))
-        with self.meeting(meeting) if group.paired else nullcontext():
+        meeting = Meeting(call, self._lasting(name), ranks, user_stack(sys._getframe()))
+        meets = group.paired or (is_default and not simulated and size == self._place[1])
+        with self.meeting(meeting) if meets else nullcontext():
             return helper(*args, **kwargs)
 
     def connect(self, make_store: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A script that hosts its own store waits for late ranks here, before any group exists."""
         __tracebackhide__ = True
         given = inspect.signature(make_store).bind(*args, **kwargs).arguments
-        if (given["rank"], given["world_size"]) != self._place:
+        if given["world_size"] != self._place[1]:
             return make_store(*args, **kwargs)
         name, everyone = f"store {next(self._stores)}", tuple(range(self._place[1]))
         with self.meeting(
@@ -116,7 +120,17 @@ class Groups:
 
     def destroy(self, shutdown: Callable[..., Any], process_group: Any) -> Any:
         self._events.send(Destroyed(self.of(process_group).name, user_stack(sys._getframe())))
+        self._destroyed.add(process_group)
         return shutdown(process_group)
+
+    def outlive(self, process_group: Any) -> None:
+        """Keep a destroyed group from being freed by the DDP model that last used it.
+
+        DDP's reducer would join gloo's threads while it holds the GIL, which one of them may still
+        need. That race is torch's, at the end of a healthy script, and would be a false alarm.
+        """
+        if process_group in self._destroyed:
+            self._kept.append(process_group)
 
 
 def _label(description: str | None) -> str:

@@ -61,6 +61,7 @@ def _watch_wait_tensor() -> None:
 def _ddp_dies(model: Any) -> None:
     if _recorder is not None:
         _recorder.units.report_unused(model)
+        _recorder.groups.outlive(vars(model).get("process_group"))
 
 
 def install() -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._model.channel import EventWriter, Withdrawn
+from .._model.findings import Kind
 from .._model.records import Collective, Group, Phase
 from .._model.spec import WorldSpec
 from . import injection, torch_private
@@ -24,6 +25,7 @@ from .stacks import CallSite, CallSites
 from .units import Purpose, Units
 from .waiting import Issued, Waiting
 
+_SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that soon gives up is left to do so.
 _MOST_CACHED = 50_000  # Distinct records. Past this, sizes vary so much that a cache is a leak.
 
 
@@ -48,6 +50,7 @@ class Recorder:
         self.units = Units(events)
         self._events = events
         self._injector = injection.Injector(events, spec, rank)
+        self._expects_absence = Kind.MISSING_RANK in spec.unchecked
         self._simulated = spec.backend == "fake"
         self._cache: dict[tuple[Any, ...], tuple[int, Collective]] = {}
         self._defined = 0
@@ -67,7 +70,10 @@ class Recorder:
         if stalls:
             self.waiting.wait_for(tracked, self._injector.stall, issued.index)
         if message.op == "monitored_barrier":  # The one operator that waits before it returns.
-            return self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)
+            expires = self._expects_absence or args[3] <= _SHORT_WAIT
+            return self.waiting.wait_for(
+                () if expires else tracked, operator.carry_on, keyset, *args
+            )
         try:
             if message.device == "cuda":  # NCCL may connect to its peers now, and wait for them.
                 result = self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)

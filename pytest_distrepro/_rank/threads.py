@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .._model.channel import Seen
 from .._model.run import Role, ThreadState
 from .recorder import Recorder
-from .stacks import TORCH_FOLDER, places_of, split
+from .stacks import TORCH_FOLDER, is_machinery, places_of, split
 
 _TASKS = Path("/proc/self/task")
 # Libraries whose threads neither communicate nor run the user's code.
@@ -23,6 +23,13 @@ _SERVICES = re.compile(
     r"|/torch/_inductor/async_compile\.py"
 )
 _STATUS = re.compile(r"Name:\t(.*?)\n.*?State:\t(.).*?\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL)
+# Innermost only while they wait on a queue of this process.
+_IDLE_POOL_THREADS = {
+    ("thread.py", "_worker"),
+    ("pool.py", "worker"),
+    ("pool.py", "_handle_tasks"),
+    ("pool.py", "_handle_results"),
+}
 _ALWAYS_BLOCK = {"all_reduce", "all_gather", "reduce_scatter", "send", "recv"}
 
 
@@ -83,6 +90,8 @@ class Watcher:
                 _SERVICES.search(own.file) for own in stack
             ):
                 role = Role.SERVICE
+        elif any(function == "_handle_workers" for _, _, function in places) and not stack:
+            role = Role.SERVICE  # It only replaces a pool's workers.
         elif _is_parked(frame):
             role = Role.PARKED
         return ThreadState(name, role, stack, inside)
@@ -109,9 +118,10 @@ def _busy(threads: tuple[ThreadState, ...]) -> list[ThreadState]:
 def _is_parked(frame: FrameType) -> bool:
     code = frame.f_code
     if code.co_filename == threading.__file__:
-        waits = code.co_name in ("wait", "join", "_wait_for_tstate_lock")
+        waits = code.co_name in ("wait", "join", "_wait_for_tstate_lock", "_shutdown")
         return waits and frame.f_locals.get("timeout") in (None, -1)
-    return code.co_name == "_worker" and code.co_filename.endswith("concurrent/futures/thread.py")
+    place = Path(code.co_filename).name, code.co_name
+    return place in _IDLE_POOL_THREADS and is_machinery(code.co_filename)
 
 
 def _read_tasks() -> dict[int, _Task]:
