@@ -19,7 +19,8 @@ from .calls import MOST_RANKS
 from .dump_file import DumpLoader
 from .dump_runs import Dumps
 from .log_evidence import log_evidence
-from .log_lines import Log, scan
+from .log_facts import Log
+from .log_lines import scan
 from .log_runs import split_runs
 
 __all__ = ["read_runs"]

@@ -15,7 +15,7 @@ from .._model.records import DEFAULT_GROUP, TRANSFERS, UNKNOWN_OP, Collective, G
 from .._model.run import Ending, Failure, RankLog, Status
 from .._model.text import shortened
 from .calls import History, call, implied_size, world_size
-from .log_lines import Report
+from .log_facts import Report
 from .log_runs import Story
 
 _UNNAMED = "unnamed"

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from .._analysis.evidence import longest_lag
 from .._model.text import shortened
-from .log_lines import Death, Launch, Log, Raised, Report, Warned
+from .log_facts import Death, Launch, Log, Raised, Report, Warned
 
 _OPEN_RUNS = 64  # A piece is offered to this many of the latest runs.
 _DEFAULT_TIMEOUT = 600
@@ -144,7 +144,8 @@ def _pieces(log: Log) -> list[Story]:
     for position, launch in log.launches.items():
         if position < len(log.reports):
             piece_at(position).launches.append(launch)
-    for event in (*log.raised.values(), *log.warnings.values()):
+    events: list[Raised | Warned] = [*log.raised.values(), *log.warnings.values()]
+    for event in events:
         for position in (event.position, event.position - 1):
             if 0 <= position < len(log.reports) and log.reports[position].launch == event.launch:
                 if isinstance(event, Raised):
