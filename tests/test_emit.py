@@ -63,6 +63,7 @@ def test_the_world_and_the_example_are_pinned(clean):
     assert "Written with pytest-distrepro" in text
     text = (clean / "test_user_given_missing_rank.py").read_text()
     assert "shape=ORIGINAL.module.Shape(rows=3" in text
+    assert "skipif" not in (clean / "test_user_method_missing_rank.py").read_text()
 
 
 @pytest.mark.parametrize("command", [("check", "--extend-select=I,E501,PT"), ("format", "--diff")])
@@ -78,10 +79,11 @@ def test_files_are_ruff_clean(clean, command):
 
 
 def test_files_fail_from_a_clean_folder_until_the_bug_is_fixed(project, clean):
-    broken = run_pytest(clean, "-p", "no:cacheprovider", "--dist-emit=again")
+    broken = run_pytest(clean, "-p", "no:cacheprovider", "--strict-markers", "--dist-emit=again")
     kinds = {name: entry["findings"][0]["kind"] for name, entry in by_function(broken).items()}
     assert kinds == KINDS, broken.output
     assert "ValueError: out of range" in broken["test_given_rank_error"].text
+    assert f"tests the code in {project}," in broken.output
     assert not (clean / "again").exists()
 
     trainer = project / "src" / "emit_trainer.py"

@@ -9,6 +9,8 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +42,12 @@ from .marker import SIZE_FIXTURE, parameters
 from .worlds import Attempt, Worlds
 
 _INDENT = "    "
-_CARRIED_MARKS = ("usefixtures", "filterwarnings")
+_DROPPED_MARKS = (
+    *("dist", "parametrize", "usefixtures"),  # Written in another form.
+    *("skip", "skipif", "xfail"),  # They would hide the failure.
+    *("flaky", "repeat"),
+    *("hypothesis", "only", "order", "dependency", "depends"),  # They choose among a suite's tests.
+)
 # The others come only from the test's own call, which may be one of several that differ.
 _PINNED_FOR_DIST_RUN = ("ranks", "backend", "timeout", "seed", "jitter", "env")
 
@@ -151,12 +158,12 @@ class _File:
         return f"{laid_out(call(f'def {self.name}', 'dist_run'), suffix=':')}\n{body}"
 
     def _test(self, example: Mapping[str, Any]) -> str:
-        source, names = self.source, self._item._fixtureinfo.argnames
+        source = self.source
         values = {name: source.named_value(repr(name), v) for name, v in example.items()}
-        body = call("ORIGINAL.run", **{name: name for name in names}, **values)
+        body = call("ORIGINAL.run", **values)
         lines = [
             *map(laid_out, self._marks()),
-            laid_out(call(f"def {self.name}", *names), suffix=":"),
+            f"def {self.name}():",
             laid_out(body, _INDENT),
         ]
         return "\n".join(lines)
@@ -164,11 +171,10 @@ class _File:
     def _marks(self) -> list[Code]:
         item, source = self._item, self.source
         mark = f"@{source.use('pytest')}.mark"
-        marks: list[Code] = [
-            call(f"{mark}.{each.name}", *map(source.value, each.args))
-            for each in item.iter_markers()
-            if each.name in _CARRIED_MARKS
-        ]
+        # The closest mark comes first, and is the lowest of a function's decorators.
+        carried = [each for each in item.iter_markers() if each.name not in _DROPPED_MARKS]
+        marks: list[Code] = [*map(self._carried, reversed(carried))]
+        marks.append(f"{mark}.usefixtures(*ORIGINAL.fixtures)")
         for name, value in parameters(item).items():
             if name == SIZE_FIXTURE:
                 continue
@@ -179,6 +185,18 @@ class _File:
             options = {"indirect": "True"} if indirect else {}
             marks.append(call(f"{mark}.parametrize", quoted(name), listed, **options))
         return marks
+
+    def _carried(self, mark: pytest.Mark) -> Code:
+        written = partial(self.source.named_value, f"the mark {mark.name!r}")
+        if not all(
+            name.isidentifier() and not iskeyword(name) for name in (mark.name, *mark.kwargs)
+        ):
+            raise UnwritableError(f"the mark {mark.name!r} has a name that is no Python name")
+        maker = f"@ORIGINAL.mark.{mark.name}"
+        if any(map(callable, mark.args)):  # Or the mark would decorate its argument.
+            maker += ".with_args"
+        keywords = {name: written(value) for name, value in mark.kwargs.items()}
+        return call(maker, *map(written, mark.args), **keywords) if mark.args or keywords else maker
 
 
 def _drawn(item: pytest.Function, error: BaseException) -> Mapping[str, Any]:

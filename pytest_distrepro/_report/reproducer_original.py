@@ -5,18 +5,22 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import random
+import re
 import sys
 import unittest
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
+from _pytest.compat import getfuncargnames
 from _pytest.fixtures import FixtureFunctionDefinition
+from _pytest.mark.structures import get_unpacked_marks
 
 _MODULE_HOOKS = (
     *("setup_module", "teardown_module", "setUpModule", "tearDownModule"),
@@ -36,7 +40,11 @@ class Original:
     The fixtures of its class, its module and its conftest files are put into `namespace`, the
     reproducer's `globals()`. `test` is a node id within the project's root. `roots` are the places
     to look for that root, and `python_path` is within it. A relative root starts at the reproducer.
+    An absolute one is the last resort, after the folders above the reproducer and the current one.
     """
+
+    mark = pytest.MarkGenerator(_ispytest=True)
+    """As `pytest.mark`, for marks that are registered only in the test's own project."""
 
     def __init__(
         self,
@@ -47,36 +55,108 @@ class Original:
         python_path: Sequence[str] = (),
     ) -> None:
         path, *classes, self._name = test.split("::")
-        here = Path(namespace["__file__"]).parent
-        places = [(here / root).resolve() for root in roots]
-        root = next((place for place in places if (place / path).is_file()), None)
-        if root is None:
-            searched = " or ".join(map(str, places))
-            raise FileNotFoundError(f"{path} is not in {searched}: correct `roots` in this file")
+        self._file, self._id = Path(namespace["__file__"]).resolve(), test
+        root = self._root(path, roots)
         for folder in reversed(python_path):
             _put_first(root / folder)
         conftests = (root / folder / "conftest.py" for folder in reversed(Path(path).parents))
         modules = [_imported(file) for file in (*conftests, root / path) if file.is_file()]
         self.module = owner = modules[-1]
         holders: list[Any] = [*modules]
-        for name in classes:
-            owner = getattr(owner, name)
+        marked: list[Any] = [owner]
+        for name in (*classes, self._name):
+            if not hasattr(owner, name):
+                self._ask_for_edit(
+                    f"{root / path} has no {name}", "name the test as it now is", test
+                )
+            marked.append(owner := getattr(owner, name))
+        for owner in marked[1:-1]:
             is_unittest = issubclass(owner, unittest.TestCase)
             holders.append(owner(*[self._name] * is_unittest))
         self._owner = holders[-1]
+        self._test = getattr(self._owner, self._name)
+        is_unittest = isinstance(self._owner, unittest.TestCase)
+        self._arguments = () if is_unittest else getfuncargnames(self._test, name=self._name)
+        marks = (mark for each in reversed(marked) for mark in get_unpacked_marks(each))
+        used = [name for mark in marks if mark.name == "usefixtures" for name in mark.args]
+        self.fixtures = (*used, *self._arguments)
+        """The names that the test now asks pytest for."""
         self._random_states: list[tuple[Callable[[Any], None], Any]] = []
 
         namespace["pytest_plugins"] = [name for module in modules for name in _plugins(module)]
+        namespace["pytest_generate_tests"] = self._drop_stale_parameters
         namespace.update({n: v for n, v in vars(self.module).items() if n in _MODULE_HOOKS})
         # pytest reads a module's names in sorted order, and a later fixture overrides an earlier.
         namespace["_0_start"] = pytest.fixture(self._start, autouse=True, name="_original_start")
         for level, holder in enumerate(holders, 1):
             namespace.update({f"_{level:03}_{each.name}": each for each in _fixtures(holder)})
 
+    def _root(self, path: str, roots: Sequence[str]) -> Path:
+        """Another checkout may have the fix that this one lacks, so none is taken unannounced."""
+
+        def holding(*places: Path) -> list[Path]:
+            return [place.resolve() for place in places if (place / path).is_file()]
+
+        above, current = holding(*self._file.parents), holding(Path.cwd(), *Path.cwd().parents)
+        relative = holding(*(self._file.parent / r for r in roots if not Path(r).is_absolute()))
+        if checkout := next((place for place in above if (place / ".git").exists()), None):
+            relative = [place for place in relative if place.is_relative_to(checkout)]
+        near = [*relative, *above, *current]
+        if not (found := near or holding(*(Path(r) for r in roots if Path(r).is_absolute()))):
+            problem = f"{path} is not in {' or '.join(roots)}, nor above this file"
+            self._ask_for_edit(problem, "correct the test's path, or `roots` below it", self._id)
+        root = found[0]
+        if not near or (current and root not in (*above, *current)):
+            text = (
+                f"{self._file.name} tests the code in {root}, which is neither above it nor the"
+                " current project. If that is the wrong checkout, correct `roots`"
+            )
+            line = self._line_of("roots=")
+            warnings.warn_explicit(text, pytest.PytestWarning, str(self._file), line)
+        return root
+
+    def _line_of(self, text: str) -> int:
+        """The last one that has the text, since the docstring may have it too."""
+        lines = enumerate(self._file.read_text("utf-8", "replace").split("\n"), 1)
+        return max(
+            (n for n, line in lines if re.search(rf"(?<!\w){re.escape(text)}", line)), default=1
+        )
+
+    def _ask_for_edit(self, problem: str, remedy: str, at: str) -> NoReturn:
+        where = f"line {self._line_of(at)} of {self._file}"
+        pytest.fail(f"{problem}. Edit {where}: {remedy}.", pytrace=False)
+
+    def _drop_stale_parameters(self, metafunc: pytest.Metafunc) -> None:
+        """A fixture that is no longer used needs no parameter."""
+        marks = metafunc.definition.own_markers
+        for mark in [each for each in marks if each.name == "parametrize" and each.args]:
+            name = str(mark.args[0])
+            if name.isidentifier() and name not in metafunc.fixturenames:
+                if not mark.kwargs.get("indirect"):
+                    self._refuse_stale(name, f'"{name}",')
+                marks[:] = [each for each in marks if each is not mark]
+
+    def _refuse_stale(self, name: str, at: str) -> NoReturn:
+        self._ask_for_edit(f"{self._id} no longer takes {name!r}", "rename or remove it", at)
+
+    def _check_provided(self, name: str) -> None:
+        request = self._request
+        known = request._arg2fixturedefs.get(name) or name == "request"
+        if not (known or request._fixturemanager.getfixturedefs(name, request.node)):
+            self._ask_for_edit(
+                f"{self._id} now takes {name!r}, which is no fixture",
+                f'put @pytest.mark.parametrize("{name}", [VALUE]) above it',
+                f"def {request.node.originalname}(",
+            )
+
     def _start(self, request: pytest.FixtureRequest) -> Iterator[None]:
         """Note the random state that the seed gave, and run a class's own set-up methods."""
         import numpy
 
+        self._request: pytest.FixtureRequest = request.node._request
+        for name in self._arguments:
+            if name in request.fixturenames:
+                self._check_provided(name)
         self._random_states = [
             (random.setstate, random.getstate()),
             (numpy.random.set_state, numpy.random.get_state()),
@@ -93,14 +173,29 @@ class Original:
         if name.endswith("_class"):  # With or without @classmethod.
             holder = subject = type(self._owner)
         else:
-            holder, subject = self._owner, getattr(self._owner, self._name)
+            holder, subject = self._owner, self._test
         if hook := getattr(holder, name, None):
             hook(*[subject][: len(inspect.signature(hook).parameters)])
+
+    def _completed(self, pinned: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that the test now takes: those pinned, and fixtures for the rest."""
+        drawn = self._test.hypothesis._given_kwargs if hasattr(self._test, "hypothesis") else ()
+        taken = {*drawn, *inspect.signature(self._test).parameters}
+        for name in sorted(pinned.keys() - taken - {*self._request.fixturenames}):
+            self._refuse_stale(name, f"{name}=")
+        for name in sorted({*drawn} - pinned.keys()):
+            self._ask_for_edit(f"{self._id} now draws {name!r}", f"add {name}=VALUE", "run(")
+        arguments = {name: value for name, value in pinned.items() if name in taken}
+        for name in self._arguments:
+            if name not in arguments:
+                self._check_provided(name)
+                arguments[name] = self._request.getfixturevalue(name)
+        return arguments
 
     def run(self, /, **arguments: Any) -> None:
         """Call the test once. Under `@given`, the arguments take the place of what it draws."""
         __tracebackhide__ = True
-        test = getattr(self._owner, self._name)
+        test, arguments = self._test, self._completed(arguments)
         if not hasattr(test, "hypothesis"):
             test(**arguments)
             return

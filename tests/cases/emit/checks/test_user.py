@@ -54,6 +54,7 @@ def test_given(width, size, shape):
 
 @pytest.mark.dist(ranks=2)
 @pytest.mark.parametrize("size", [4])
+@pytest.mark.accum(1)
 class TestInClass:
     def setup_method(self):
         self.prepared = True
@@ -62,7 +63,11 @@ class TestInClass:
     def width(self, width):
         return -width
 
-    def test_method(self, width, size):
+    @pytest.mark.accum.with_args(Shape, steps=4)
+    @pytest.mark.skipif(False, reason="never")
+    def test_method(self, width, size, request):
+        marks = [(mark.args, mark.kwargs) for mark in request.node.iter_markers("accum")]
+        assert marks == [((Shape,), {"steps": 4}), ((1,), {})]
         assert (self.prepared, width) == (True, -21)
         sync(size)
 
