@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_distrepro import faults
+from pytest_distrepro._commands import search as command
 from pytest_distrepro._launch.outcome import Outcome
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._model.records import Collective
@@ -38,7 +39,7 @@ def results_by(rule, **options):
 def along_r(rule, most=64, repeats=3):
     results, cases = results_by(lambda case: rule(case.r)), grid({"r": range(1, most + 1)})
     search_boundary(results, cases, repeats)
-    return summary.boundary(results, cases, "r"), results
+    return summary.boundary(results, cases, "r", complete=True), results
 
 
 def edges_of(found):
@@ -144,6 +145,64 @@ def test_a_spent_budget_stops_new_worlds_but_not_saved_ones():
     assert [row["outcome"] for row in summary.rows(results)] == ["pass", "hang", "not run"]
 
 
+@pytest.fixture
+def search(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    launcher = SimpleNamespace(warm_up=lambda: None)
+    monkeypatch.setattr(command, "launch", lambda work, multinode: work(launcher))
+
+    def run(arguments, outcome="pass"):
+        def run_case(_launcher, _spec, case, **_):
+            if outcome is None:
+                raise KeyboardInterrupt
+            return Probe(repr(case), outcome, "" if outcome == "pass" else outcome), {}
+
+        monkeypatch.setattr(command, "run_case", run_case)
+        status = main(["search", "--backend=fake", "--no-reproducers", *arguments.split()])
+        return status, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outcome", "expected"),
+    [
+        ("--grid --r 1..32", "pass", 3),
+        ("--grid --repeat 2", "pass", 3),
+        ("--boundary r --r 1..32", "pass", 3),
+        ("--boundary r --r 1..32", "hang", 1),
+        ("--examples 5", "pass", 0),
+    ],
+)
+def test_a_search_that_was_cut_short_concludes_nothing(search, arguments, outcome, expected):
+    status, text = search(f"{arguments} --budget 1e-12", outcome)
+    assert status == expected
+    assert "No edge" not in text
+    assert "No axis" not in text
+    assert ("Unfinished after 1 of 32 values" in text) == ("boundary" in arguments)
+
+
+def test_no_edge_is_said_once_every_value_has_run(search):
+    status, text = search("--boundary r --r 1..32")
+    assert (status, "32 of 32 values tried\nNo edge" in text) == (0, True)
+
+
+@pytest.mark.parametrize("mode", ["", "--grid", "--boundary r --r 1..32"])
+def test_an_interruption_before_any_result_says_only_that(search, mode):
+    status, text = search(mode, outcome=None)
+    assert (status, text.splitlines()[0]) == (130, "No case ran to a result.")
+    assert "No edge" not in text
+
+
+def test_a_grid_explains_its_gaps(search):
+    _, text = search("--grid --ranks 2,3 --replicas 2", "hang")
+    assert "Left out: 1 of 2 combinations" in text
+    assert "replicas=2 does not divide world_size=3" in text
+    assert "A size of - means" in text
+    assert "No axis" not in text
+    assert "No axis that was changed alone" in search("--grid --r 1,2", "hang")[1]
+
+
 def test_only_an_unfinished_search_of_the_same_question_resumes(tmp_path):
     journal = Journal(tmp_path, "question", seed=1)
     journal.add(Probe("a", "hang"), {"torch": "2"})
@@ -208,6 +267,8 @@ def test_axes_and_faults_are_read_as_people_write_them():
         ("--ranks 1", "fewer than 2 ranks"),
         ("--ranks 2,999", "over the limit of 256"),
         ("--targets atn", "unknown target 'atn'"),
+        ("--targets all-linear", "or none for no LoRA"),
+        ("--routing moe", "must be 'off', 'adapter' or"),
         ("--targets ,", "the value is empty"),
         ("--model nowhere", "--model: cannot read nowhere"),
         ("--mixed-precision maybe", "write on, off"),

@@ -26,7 +26,7 @@ from .._report.html import search_page
 from .._report.reproducer_files import NETWORK_VARIABLES, Diagnosis, Reproducer
 from .._report.reproducer_lora import LoraRepro
 from .._search import summary
-from .._search.axes import AXES, MOST_CASES, grid, read_axes, read_fault
+from .._search.axes import AXES, MOST_CASES, first_conflict, grid, read_axes, read_fault
 from .._search.boundary import search_boundary
 from .._search.journal import VERSION, Journal, Probe
 from .._search.probes import run_case, spec_for
@@ -40,6 +40,7 @@ _EXAMPLES = 20
 _EDGE_REPEATS = 3
 _RANDOM_SIZES = range(2, 9)
 _FIELDS = {axis.option: name for name, axis in AXES.items()}
+_UNFINISHED = 3
 _INTERRUPTED = 130
 
 
@@ -62,7 +63,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"runs of each grid case (default: 1), or each side of an edge ({_EDGE_REPEATS})",
     )
-    add("--budget", type=float, metavar="SECONDS", help="start no world after this long")
+    add(
+        "--budget",
+        type=float,
+        metavar="SECONDS",
+        help="start no world after this long; a grid or boundary search that is cut short"
+        f" with nothing found exits {_UNFINISHED}",
+    )
     add("--seed", type=int, metavar="N", help="seed of the draws and the ranks (default: random)")
     add("--fresh", action="store_true", help="do not resume an unfinished search")
     add("--allow-frozen", action="store_true", help="count the imbalance of frozen units as a pass")
@@ -209,7 +216,12 @@ class _Search:
             raise stop
         if stop is None:
             journal.finish()
-        return _INTERRUPTED if isinstance(stop, KeyboardInterrupt) else int(bool(found["failures"]))
+        if isinstance(stop, KeyboardInterrupt):
+            return _INTERRUPTED
+        if found["failures"]:
+            return 1
+        # A random search is a sample, however long. The others promise to cover their axes.
+        return _UNFINISHED if stop is not None and self._mode != "random" else 0
 
     def _placed(self) -> WorldSpec:
         """One backend for the whole search, so that its outcomes can be compared."""
@@ -290,6 +302,12 @@ class _Search:
             )
         if spec.backend == "fake":
             notes.append("Simulated: rank 0 ran alone, so no hang or mismatch could show.")
+        left_out = math.prod(map(len, self._axes.values())) - len(self._grid) if self._grid else 0
+        if left_out:
+            notes.append(
+                f"Left out: {left_out} of {left_out + len(self._grid)} combinations,"
+                f" which do not fit together. In the first, {first_conflict(self._axes)}."
+            )
         if stop is not None:
             why = "The budget ran out" if isinstance(stop, OutOfTimeError) else "Interrupted"
             again = " without --fresh" * self._options.fresh
@@ -301,12 +319,14 @@ class _Search:
             "backend": spec.backend,
             "seed": spec.seed,
             "complete": stop is None,
+            "left_out": left_out,
             "injected": [repr(fault) for fault in spec.faults],
             "environment": journal.environment,
             "rows": summary.rows(results),
             "failures": summary.failures(results),
             "separating": summary.separating_axes(outcomes),
-            "boundary": axis and summary.boundary(results, self._grid, axis),
+            "axis_changed": summary.was_an_axis_changed(outcomes),
+            "boundary": axis and summary.boundary(results, self._grid, axis, complete=stop is None),
             "reproducers": [],
             "notes": notes,
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from itertools import product
@@ -115,11 +115,16 @@ def read_axes(model: str, texts: Mapping[str, Sequence[str] | None]) -> dict[str
         try:
             values = [_checked(name, v) for text in texts[name] or () for v in axis.read(text)]
         except ValueError as error:
-            raise InputError(f"--{axis.option}: {error}") from None
+            raise InputError(f"--{axis.option}: {_respelled(str(error))}") from None
         if values:
             distinct = list(dict.fromkeys(values))
             axes[name] = sorted(distinct) if axis.read is _numbers else distinct
     return axes
+
+
+def _respelled(message: str) -> str:
+    """`LoraCase` offers its choices as they are written in Python."""
+    return message.replace("or () for", "or none for").replace("be None, ", "be 'off', ")
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -136,16 +141,25 @@ def grid(axes: Axes) -> list[LoraCase]:
     """Every combination that fits together."""
     if (size := prod(map(len, axes.values()))) > MOST_CASES:
         raise InputError(f"the grid has {size} configurations, over the limit of {MOST_CASES}")
-    combinations = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    if cases := list(fitting(combinations)):
+    if cases := list(fitting(_combinations(axes))):
         return cases
+    raise InputError(f"no configuration fits together: {first_conflict(axes)}")
+
+
+def _combinations(axes: Axes) -> Iterator[dict[str, Any]]:
+    return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def first_conflict(axes: Axes) -> str | None:
     try:
-        return [LoraCase(**combinations[0])]
+        for combination in _combinations(axes):
+            LoraCase(**combination)
     except ConflictError as error:
-        raise InputError(f"no configuration fits together: {error}") from None
+        return str(error)
+    return None
 
 
-def fitting(combinations: Sequence[Mapping[str, Any]]) -> Iterator[LoraCase]:
+def fitting(combinations: Iterable[Mapping[str, Any]]) -> Iterator[LoraCase]:
     for combination in combinations:
         with suppress(ConflictError):
             yield LoraCase(**combination)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 from .._model.text import shortened, table
@@ -90,6 +91,16 @@ def separating_axes(outcomes: Mapping[LoraCase, str]) -> list[Data]:
     return found
 
 
+def was_an_axis_changed(outcomes: Mapping[LoraCase, str]) -> bool:
+    """Whether any case differs from a failing one in a single axis."""
+    for name in AXES:
+        others = attrgetter(*(other for other in AXES if other != name))
+        alike = Counter(map(others, outcomes))
+        if any(alike[others(case)] > 1 for case in outcomes if outcomes[case] != "pass"):
+            return True
+    return False
+
+
 def _sides(lines: Sequence[Mapping[Any, bool]]) -> list[list[Any]]:
     sides = (
         {value for line in lines for value, failed in line.items() if failed == side}
@@ -98,8 +109,9 @@ def _sides(lines: Sequence[Mapping[Any, bool]]) -> list[list[Any]]:
     return [sorted(side, key=lambda value: (value is not None, value)) for side in sides]
 
 
-def boundary(results: Results, cases: Sequence[LoraCase], axis: str) -> Data:
+def boundary(results: Results, cases: Sequence[LoraCase], axis: str, *, complete: bool) -> Data:
     found = spans(results, cases)
+    comes_back = len({span.outcome for span in found}) < len(found)
 
     def side(position: int) -> Data:
         case = cases[position]
@@ -111,6 +123,8 @@ def boundary(results: Results, cases: Sequence[LoraCase], axis: str) -> Data:
     tried = [side(position) for position, case in enumerate(cases) if case in results.probes]
     return {
         "axis": axis,
+        "tried": len(tried),
+        "values": len(cases),
         "spans": [
             {
                 "first": getattr(cases[span.first], axis),
@@ -129,20 +143,22 @@ def boundary(results: Results, cases: Sequence[LoraCase], axis: str) -> Data:
             }
             for low, high in pairwise(found)
         ],
-        "monotone": len({span.outcome for span in found}) == len(found),
+        "monotone": not comes_back if complete or comes_back else None,
         "flaky": [each["value"] for each in tried if len(set(each["runs"])) > 1],
     }
 
 
 def summary_text(summary: Data) -> str:
     counts = Counter(row["outcome"] for row in summary["rows"])
+    if counts.keys() <= {NOT_RUN}:
+        return "\n".join(["No case ran to a result.", *summary["notes"]])
     tally = ", ".join(f"{counts[each]} {each}" for each in (*SEVERITY, NOT_RUN) if counts[each])
     parts = [
         "\n".join(_table(summary["rows"])),
         f"{tally}, on {summary['backend']} with seed {summary['seed']}.",
         *map(_failure_text, summary["failures"]),
         "\n".join(_separation_text(summary)),
-        "\n".join(_boundary_text(summary["boundary"])) if summary["boundary"] else "",
+        "\n".join(_boundary_text(summary)) if summary["boundary"] else "",
         "\n".join(summary["notes"]),
     ]
     return "\n\n".join(filter(None, parts))
@@ -179,6 +195,8 @@ def _table(all_rows: Sequence[Data]) -> Iterator[str]:
     yield from table(cells)
     if not_run > _MOST_NOT_RUN:
         yield f"... and {not_run - _MOST_NOT_RUN} more that were not run"
+    if not all(row["numel"] for row in all_rows):
+        yield "A size of - means that rank 0 started no block's reduce-scatter, or was not run."
 
 
 def _failure_text(failure: Data) -> str:
@@ -207,11 +225,12 @@ def _separation_text(summary: Data) -> Iterator[str]:
     if cells:
         yield "Axes that change the outcome, all else being equal:"
         yield from table(cells)
-    elif summary["failures"]:
+    elif summary["axis_changed"] and summary["complete"]:
         yield "No axis that was changed alone turned a failure into anything milder."
 
 
-def _boundary_text(found: Data) -> Iterator[str]:
+def _boundary_text(summary: Data) -> Iterator[str]:
+    found = summary["boundary"]
     name = found["axis"]
     option = option_of(name)
 
@@ -234,9 +253,12 @@ def _boundary_text(found: Data) -> Iterator[str]:
     for edge in found["edges"]:
         rough = "" if edge["exact"] else "; the values between were not run"
         yield f"Edge: {side(edge['below'])}, {side(edge['above'])}{rough}."
-    if not found["edges"]:
-        yield "No edge: every value that ran had the same outcome."
-    if not found["monotone"]:
+    if not summary["complete"]:
+        tried = f"{found['tried']} of {found['values']} values"
+        yield f"Unfinished after {tried}, so edges may have been missed."
+    elif not found["edges"]:
+        yield "No edge: every value had the same outcome."
+    if found["monotone"] is False:
         yield "Not monotone: an outcome comes back. Use --grid to try every value."
     if found["flaky"]:
         values = shortened([value_text(name, value) for value in found["flaky"]])
