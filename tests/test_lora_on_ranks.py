@@ -46,6 +46,13 @@ def test_a_simulated_world_has_any_size(dist_world, collectives):
     assert collectives[0].numel_out == 1024 * 10**9
 
 
+@pytest.mark.dist(ranks=2, backend="fake")
+def test_a_simulation_refuses_routing():
+    for routing in ("adapter", "expert"):
+        with pytest.raises(ValueError, match="makes ranks differ"):
+            lora.build(lora.LoraCase(routing=routing))
+
+
 def test_a_simulation_has_no_values_and_says_so(dist_run):
     with pytest.raises(Exception, match="Simulated: rank 0 of 8 ran alone") as raised:
         dist_run(lambda: torch.ones(4).sum().item(), ranks=8, backend="fake")

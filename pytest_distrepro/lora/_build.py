@@ -27,6 +27,11 @@ def build(case: LoraCase, *, sharded: bool) -> nn.Module:
         )
     elif world_size % case.replicas:
         raise ValueError(f"replicas={case.replicas} does not divide a world of {world_size} ranks")
+    elif case.routing and dist.get_backend() == "fake":
+        raise ValueError(
+            f'routing={case.routing!r} makes ranks differ, and backend="fake" runs only one: '
+            "use gloo or nccl"
+        )
     plan = plan_of(case, world_size)
     if case.model in BUILT_IN:
         return build_llama(plan, sharded=sharded)
