@@ -209,9 +209,9 @@ def test_lora_reproducers_are_clean_and_stand_alone(tmp_path):
 
     (tmp_path / "test_built_in.py").write_text(built_in.pytest_source())
     (tmp_path / "test_own.py").write_text(own.pytest_source())
-    ruff(tmp_path, "format", "--diff")
     (tmp_path / "script.py").write_text(built_in.script_source())
-    ruff(tmp_path, "check", "--extend-select=I")
+    ruff(tmp_path, "format", "--diff")
+    ruff(tmp_path, "check", "--extend-select=I,E501")
 
     assert str(tmp_path) not in own.pytest_source()
     assert not own.has_script

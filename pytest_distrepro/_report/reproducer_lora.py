@@ -32,9 +32,11 @@ def main() -> None:
         os.environ.setdefault(name, value)
     device = None
     if BACKEND == "nccl":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+        device = torch.device("cuda", index)
         torch.cuda.set_device(device)
-    dist.init_process_group(BACKEND, timeout=timedelta(seconds=TIMEOUT), device_id=device)
+    timeout = timedelta(seconds=TIMEOUT)
+    dist.init_process_group(BACKEND, timeout=timeout, device_id=device)
     if dist.get_world_size() != PLAN.world_size:
         raise SystemExit(f"Start {PLAN.world_size} ranks, not {dist.get_world_size()}.")
     model = build_llama(PLAN)
@@ -48,8 +50,9 @@ if __name__ == "__main__":
 """
 _BALANCED_STEP = '''\
 def balanced_step(model: nn.Module) -> Tensor:
-    """Fail if the last backward pass all-gathers a unit and does not reduce-scatter it."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    """Fail if the last backward pass gathers a unit and does not reduce-scatter it."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities) as profile:
         loss = train_step(model)
     gathered, scattered, in_backward = set(), set(), False
     for event in sorted(profile.events(), key=lambda event: event.time_range.start):

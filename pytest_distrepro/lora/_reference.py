@@ -1,7 +1,7 @@
 """A Llama-style transformer with LoRA, its FSDP2 sharding and its training step.
 
-This file needs only torch, so that it can be pasted into a standalone script, followed by
-`train_step(build_llama(Plan(...)))`.
+This file needs only torch, so that it can be pasted into a standalone script, followed
+by `train_step(build_llama(Plan(...)))`. For the script's sake it keeps to 88 columns.
 """
 
 import math
@@ -82,8 +82,8 @@ class Attention(nn.Module):
             return t * cos + torch.cat((-second, first), dim=-1) * sin
 
         q, k, v = rotate(heads(self.q)), rotate(heads(self.k)), heads(self.v)
-        attended = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return self.o(attended.transpose(1, 2).flatten(2))
+        mixed = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return self.o(mixed.transpose(1, 2).flatten(2))
 
 
 class SwiGlu(nn.Module):
@@ -122,8 +122,8 @@ class Llama(nn.Module):
     def forward(self, tokens: Tensor) -> Any:
         x = self.tok_embeddings(tokens)
         pairs = torch.arange(0, self.head_dim, 2, device=x.device) / self.head_dim
-        angles = torch.arange(tokens.shape[1], device=x.device)[:, None] * ROPE_BASE**-pairs
-        angles = angles.repeat(1, 2)
+        positions = torch.arange(tokens.shape[1], device=x.device)
+        angles = (positions[:, None] * ROPE_BASE**-pairs).repeat(1, 2)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for layer in self.layers:
             x = layer(x, cos, sin)
@@ -145,21 +145,25 @@ def build_llama(plan: Plan, *, sharded: bool = True) -> nn.Module:
             adapted.append((model, "output"))
         for parent, name in adapted:
             setattr(parent, name, LoraLinear(getattr(parent, name), plan.r))
-    units = name_units(model.tok_embeddings, list(model.layers), model.norm, model.output)
+    layers = list(model.layers)
+    units = name_units(model.tok_embeddings, layers, model.norm, model.output)
     prepare(model, units, plan, sharded=sharded)
     fill_weights(model)
     return model
 
 
 def name_units(
-    embedding: nn.Module, layers: Sequence[nn.Module], norm: nn.Module, output: nn.Module
+    embedding: nn.Module,
+    layers: Sequence[nn.Module],
+    norm: nn.Module,
+    output: nn.Module,
 ) -> Units:
     blocks = {f"layers.{index}": [layer] for index, layer in enumerate(layers)}
     return {"tok_embeddings": [embedding], **blocks, "norm, output": [norm, output]}
 
 
 def prepare(model: Any, units: Units, plan: Plan, *, sharded: bool) -> None:
-    """Apply the plan to a model on the meta device, and allocate what this rank holds of it."""
+    """Apply the plan to a model on the meta device, and allocate this rank's part."""
     model.plan = plan
     model.skips_route = False
     if plan.routing == "expert":
@@ -211,10 +215,11 @@ def shard(model: nn.Module, units: Units, plan: Plan, device_type: str) -> None:
         mesh = init_device_mesh(device_type, (plan.world_size,))
     else:
         shape = (plan.replicas, plan.world_size // plan.replicas)
-        mesh = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard"))
-    precision = MixedPrecisionPolicy()
+        names = ("replicate", "shard")
+        mesh = init_device_mesh(device_type, shape, mesh_dim_names=names)
+    policy = MixedPrecisionPolicy()
     if plan.mixed_precision:
-        precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
 
     # Tied weights must be in one unit, so the root keeps both ends of such a model.
     embedding, output = units["tok_embeddings"][0], units["norm, output"][1]
@@ -224,16 +229,17 @@ def shard(model: nn.Module, units: Units, plan: Plan, device_type: str) -> None:
             continue
         stays_gathered = plan.keep_frozen_gathered and not any(map(trains, modules))
         reshard = plan.reshard_after_forward and not stays_gathered
-        fully_shard(modules, mesh=mesh, mp_policy=precision, reshard_after_forward=reshard)
-    fully_shard(model, mesh=mesh, mp_policy=precision)
+        fully_shard(modules, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
 
 
 @torch.no_grad()
 def fill_weights(model: nn.Module) -> None:
     """Give every weight a value that depends only on its name and position.
 
-    A matrix is the sine of an outer product of random vectors: it has full rank, and a rank can
-    compute its own rows alone. Unlike in real LoRA, B is not zero, so A gets a gradient at once.
+    A matrix is the sine of an outer product of random vectors: it has full rank, and
+    a rank can compute its own rows alone. Unlike in real LoRA, B is not zero, so A
+    gets a gradient at once.
     """
     if dist.is_initialized() and dist.get_backend() == "fake":
         return  # A simulated world holds no values.
@@ -247,12 +253,15 @@ def fill_weights(model: nn.Module) -> None:
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
             last_dim = mesh.ndim - 1
-            first = min(rows, mesh.get_local_rank(last_dim) * math.ceil(rows / mesh.size(last_dim)))
+            rows_per_rank = math.ceil(rows / mesh.size(last_dim))
+            first = min(rows, mesh.get_local_rank(last_dim) * rows_per_rank)
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        noise = torch.normal(0.0, 8.0, (rows + columns,), generator=generator, device="cpu")
+        shape = (rows + columns,)
+        noise = torch.normal(0.0, 8.0, shape, generator=generator, device="cpu")
         noise = noise.to(local.device)
         own_rows = noise[first : first + len(local), None]
-        local.view(-1, columns).copy_(own_rows).mul_(noise[rows:]).sin_().mul_(columns**-0.5)
+        matrix = local.view(-1, columns).copy_(own_rows)
+        matrix.mul_(noise[rows:]).sin_().mul_(columns**-0.5)
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -261,7 +270,8 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def batch(plan: Plan, rank: int, microbatch: int) -> Tensor:
     generator = torch.Generator().manual_seed(rank * plan.accumulation + microbatch)
-    return torch.randint(plan.vocab, (1, TOKENS_PER_BATCH + 1), generator=generator, device="cpu")
+    shape = (1, TOKENS_PER_BATCH + 1)
+    return torch.randint(plan.vocab, shape, generator=generator, device="cpu")
 
 
 def train_step(model: Any, ranks: Sequence[int] | None = None) -> Tensor:
@@ -289,5 +299,6 @@ def train_step(model: Any, ranks: Sequence[int] | None = None) -> Tensor:
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.grad is not None:
-                local_part(parameter).sub_(local_part(parameter.grad), alpha=LEARNING_RATE)
+                gradient = local_part(parameter.grad)
+                local_part(parameter).sub_(gradient, alpha=LEARNING_RATE)
     return total
