@@ -10,7 +10,7 @@ import sys
 import unittest
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from importlib import import_module
 from pathlib import Path
@@ -60,7 +60,8 @@ class Original:
         for folder in reversed(python_path):
             _put_first(root / folder)
         conftests = (root / folder / "conftest.py" for folder in reversed(Path(path).parents))
-        modules = [_imported(file) for file in (*conftests, root / path) if file.is_file()]
+        with _marks_of(root):
+            modules = [_imported(file) for file in (*conftests, root / path) if file.is_file()]
         self.module = owner = modules[-1]
         holders: list[Any] = [*modules]
         marked: list[Any] = [owner]
@@ -233,6 +234,16 @@ class Original:
 
 class _Done(BaseException):
     """Gets past Hypothesis, which would go on to other examples."""
+
+
+@contextmanager
+def _marks_of(root: Path) -> Iterator[None]:
+    """Only a project's own session knows its marks, so another must not call them typos."""
+    config = pytest.mark._config
+    with pytest.MonkeyPatch.context() as patch:
+        if config and config.rootpath.resolve() != root:
+            patch.setattr(pytest.mark, "_config", None)
+        yield
 
 
 def _put_first(folder: Path) -> None:
