@@ -9,6 +9,8 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 import torch
 import torch.distributed as dist
 
+torch.set_num_threads(1)  # Should torch have been imported before the variable was set.
+
 
 def trivial():
     dist.all_reduce(torch.ones(1))

@@ -30,12 +30,12 @@ def seconds_each(act, count):
 
 def all_reduce():
     tensor = torch.zeros(16)
-    return seconds_each(lambda: dist.all_reduce(tensor), 2000)
+    return seconds_each(lambda: dist.all_reduce(tensor), 1000)
 
 
 def fsdp2_step():
     model = lora.build(lora.LoraCase(depth=4))
-    return seconds_each(lambda: lora.train_step(model), 30)
+    return seconds_each(lambda: lora.train_step(model), 20)
 
 
 def peak_megabytes():

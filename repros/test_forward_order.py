@@ -16,14 +16,18 @@ from pytest_distrepro import MismatchError
 pytestmark = pytest.mark.dist(min_ranks=2)
 
 
-class Towers(nn.ModuleDict):
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.text, self.image = nn.Linear(8, 8), nn.Linear(8, 8)
+
     def forward(self, x, order):
-        return sum(self[name](x).sum() for name in order)
+        return sum(getattr(self, name)(x).sum() for name in order)
 
 
 def train(world, order):
-    model = Towers({"text": nn.Linear(8, 8), "image": nn.Linear(8, 8)})
-    for unit in (*model.values(), model):
+    model = Towers()
+    for unit in (model.text, model.image, model):
         fully_shard(unit, mesh=world.mesh)
     for _ in range(11):
         model(torch.ones(2, 8, device=world.device), order).backward()

@@ -57,11 +57,15 @@ def test_env_reports_what_is_loaded_and_not_what_was_asked_for(tmp_path):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert [each["rank"] for each in result["environments"]] == [0, 1]
-    expected = {"nccl": "2.29.7", "nccl library": str(loaded), "plugin": str(plugin)}
-    assert expected.items() <= result["environment"].items()
+    # A CUDA build of torch maps its own NCCL as well.
+    facts = result["environment"]
+    versions, libraries = facts["nccl"], facts["nccl library"]
+    assert ("2.29.7", str(loaded)) in zip(versions.split(", "), libraries.split(", "), strict=True)
+    assert facts["plugin"] == str(plugin)
+    has = f"ranks 0-1 loaded NCCL {versions} ({libraries})"
     assert result["warnings"] == [
-        f"ranks 0-1 loaded NCCL 2.29.7 ({loaded}), not the {asked} in LD_LIBRARY_PATH",
-        f"ranks 0-1 loaded NCCL 2.29.7 ({loaded}), not that of the loaded module nccl/2.24.3",
+        f"{has}, not the {asked} in LD_LIBRARY_PATH",
+        f"{has}, not that of the loaded module nccl/2.24.3",
     ]
     assert "env FI_AUTH_KEY" in result["environment"]
     assert "sesame" not in done.stdout

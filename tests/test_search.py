@@ -105,7 +105,7 @@ def test_an_interrupted_boundary_search_resumes_to_both_edges(search, monkeypatc
 def test_a_grid_lists_what_its_budget_left_out(search):
     arguments = (*SMALL, STALL, "--grid", "--r=1,5", "--allow-frozen", "--budget=1e-9", "--json")
     status, found, output = search(*arguments)
-    assert (status, json.loads(output.out)) == (3, found)
+    assert (status, json.loads(output.out)) == (1, found)
     assert [row["outcome"] for row in found["rows"]] == ["pass", "not run"]
     assert "nothing was in fact injected" in " ".join(found["notes"])
 

@@ -40,7 +40,7 @@ _EXAMPLES = 20
 _EDGE_REPEATS = 3
 _RANDOM_SIZES = range(2, 9)
 _FIELDS = {axis.option: name for name, axis in AXES.items()}
-_UNFINISHED = 3
+_UNFINISHED = 1  # The question was not answered, which must not look like a pass.
 _INTERRUPTED = 130
 
 
