@@ -130,6 +130,7 @@ def _prepare(setup: Setup) -> None:
     sys.path[:] = setup.path
     gc.disable()  # Importing torch makes a great many objects and no garbage.
     from .._rank import hooks, main, process  # noqa: F401
+    from . import calls  # noqa: F401  Once here, rather than in every rank.
 
     hooks.install()
     process.notice_seeding()

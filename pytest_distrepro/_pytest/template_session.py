@@ -55,6 +55,8 @@ class PytestHost:
         return cls(tuple(map(str, given.args)), tuple(named))
 
     def __call__(self, serve: Callable[[], NoReturn]) -> None:
+        from . import in_rank  # noqa: F401  Once here, rather than in every rank.
+
         global _current
         _current = TemplateSession(serve)
         pytest.main(list(self.args), [*self.plugins, _current])

@@ -47,7 +47,10 @@ def reseed(start: RankStart) -> None:
     for name in _GENERATORS.keys() - _seeded_by_user:
         _GENERATORS[name].seed(seed)
     if torch.initial_seed() == _torch_seed:
-        torch.manual_seed(seed)
+        # torch.manual_seed would spend 14 ms on a stack trace for each kind of device.
+        torch.default_generator.manual_seed(seed)
+        if start.spec.backend == "nccl":
+            torch.cuda.manual_seed_all(seed)
 
 
 def take_over(start: RankStart) -> None:
