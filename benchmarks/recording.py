@@ -79,7 +79,7 @@ def main():
             times = f"{ours * 1e6:.0f} us against {bare * 1e6:.0f}"
             print(f"{function.__name__}: {times}, {ours / bare:.2f} x")
         for count in () if "--quick" in sys.argv else (100_000, 1_000_000):
-            seconds, megabytes = recorded(many, count)
+            seconds, megabytes = recorded(many, count, size=1)
             print(
                 f"{count} collectives: {seconds / count * 1e6:.0f} us each;"
                 f" peak {megabytes:.0f} MB in a rank, {peak_megabytes():.0f} MB in the supervisor"
