@@ -68,7 +68,7 @@ def quoted(text: str) -> str:
 
 
 def docstring(*paragraphs: str) -> str:
-    lines = []
+    lines: list[str] = []
     for line in _unwrapped("\n\n".join(filter(None, paragraphs)).expandtabs().splitlines()):
         safe = "".join(c if c.isprintable() and c != "\\" else ascii(c)[1:-1] for c in line)
         indent = " " * min(len(safe) - len(safe.lstrip()), WIDTH // 2)

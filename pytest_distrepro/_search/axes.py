@@ -134,7 +134,7 @@ def _checked(name: str, value: Any) -> Any:
     if value == "":
         raise ValueError("the value is empty")
     room = {"depth": MAX_DEPTH} if name in ("frozen", "adapter_layers") else {}
-    return getattr(LoraCase(**{"targets": tuple(FAMILIES), **room, name: value}), name)  # type: ignore[arg-type]
+    return getattr(LoraCase(**{"targets": tuple(FAMILIES), **room, name: value}), name)
 
 
 def grid(axes: Axes) -> list[LoraCase]:

@@ -30,7 +30,10 @@ _FIXED_UNLESS_GIVEN = ("vocab", "routing")
 
 def draw_cases(axes: Axes, seed: int) -> Iterator[LoraCase]:
     """Distinct cases, the smallest first, until new ones no longer come."""
-    given = {name: st.sampled_from(v) if len(v) > 1 else v[0] for name, v in axes.items()}
+    given: dict[str, Any] = {
+        name: st.sampled_from(values) if len(values) > 1 else values[0]
+        for name, values in axes.items()
+    }
     seeds, seen, fruitless = random.Random(seed), set[LoraCase](), 0
     try:
         strategy = lora_cases(**given)
