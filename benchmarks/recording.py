@@ -16,7 +16,7 @@ from pytest_distrepro._launch.launcher import Launcher
 from pytest_distrepro._launch.messages import Job
 from pytest_distrepro._model.spec import WorldSpec
 
-ROUNDS = 9
+ROUNDS = 31  # Timings of one world swing by a tenth, which is more than what is measured.
 
 
 def seconds_each(act, count):
@@ -77,7 +77,8 @@ def main():
             pairs = [(recorded(function), bare_world(function, 2)) for _ in range(ROUNDS)]
             ours, bare = (statistics.median(side) for side in zip(*pairs, strict=True))
             times = f"{ours * 1e6:.0f} us against {bare * 1e6:.0f}"
-            print(f"{function.__name__}: {times}, {ours / bare:.2f} x")
+            low, ratio, high = statistics.quantiles(ours / bare for ours, bare in pairs)
+            print(f"{function.__name__}: {times}, {ratio:.3f} x (quartiles {low:.2f}-{high:.2f})")
         for count in () if "--quick" in sys.argv else (100_000, 1_000_000):
             seconds, megabytes = recorded(many, count, size=1)
             print(

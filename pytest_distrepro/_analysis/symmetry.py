@@ -59,6 +59,7 @@ def imbalance(records: Sequence[Collective], allow_frozen: bool) -> Finding | No
         )
     counts: dict[tuple[int, str], Counter[str]] = {}
     owed: dict[tuple[int, str, int], Collective] = {}
+    passes: Counter[tuple[int, str]] = Counter()
     scattered = set()
     for record in records:
         if record.unit is None:
@@ -66,7 +67,8 @@ def imbalance(records: Sequence[Collective], allow_frozen: bool) -> Finding | No
         tally = counts.setdefault((record.model, record.unit), Counter())
         if record.phase == "backward":
             tally[record.op] += 1
-            key = record.model, record.unit, record.backward_pass
+            passes[record.model, record.unit] += record.opens_pass
+            key = record.model, record.unit, passes[record.model, record.unit]
             if record.op == "reduce_scatter":
                 scattered.add(key)
             elif record.gradients in ("synced", "frozen"):

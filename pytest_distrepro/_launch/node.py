@@ -16,7 +16,9 @@ from .._model.channel import STREAMS, Command, RankStart, Stream, stream_path
 from .messages import Dump, End, Exited, Start
 from .templates import TemplateSet
 
-_PAUSE = 0.005  # Seconds. Polling spares each collective the cost of waking the supervisor.
+# Seconds. Polling spares each collective the cost of waking the supervisor. It slows down while
+# ranks are left to work, so that it takes little from them where cores are few.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.04
 _MOST_BYTES = 1 << 20  # Per stream and poll.
 _LONGEST_END = 60  # Seconds. A GPU driver can take a while to let go of a killed process.
 
@@ -48,6 +50,7 @@ class LocalNode:
         self._offsets: dict[tuple[int, Stream, str], int] = {}
         self._fifos: dict[int, int] = {}
         self._unsent: dict[int, bytearray] = {}
+        self._asked = time.monotonic()  # When ranks were last given something to answer.
 
     def start(self, start: RankStart, listener: socket.socket | None) -> None:
         """Start one rank, which serves the store on `listener` if it is given one."""
@@ -66,7 +69,8 @@ class LocalNode:
                 send_handle(template.connection, listener.fileno(), 0)
 
     def poll(self) -> list[Chunk]:
-        time.sleep(_PAUSE)
+        left_alone = time.monotonic() - self._asked
+        time.sleep(min(max(left_alone / 50, _SHORTEST_PAUSE), _LONGEST_PAUSE))
         for rank in self._fifos:
             self._flush(rank)
         exits: list[Exited] = []
@@ -86,6 +90,7 @@ class LocalNode:
                 yield Chunk(rank, stream, data)
 
     def tell(self, rank: int, command: Command) -> None:
+        self._asked = time.monotonic()
         self._unsent[rank] += pickle.dumps(command)
         self._flush(rank)
 

@@ -75,7 +75,8 @@ class Collective:
     params: tuple[str, ...] = ()  # The tensors packed into the message, in order.
     # On a unit's backward all-gather: whether a reduce-scatter should follow.
     gradients: Literal["synced", "unsynced", "frozen"] | None = None
-    backward_pass: int = 0  # On a unit's backward collectives: how many passes came before.
+    # Its unit's first in a backward pass. Numbering the passes would keep records from repeating.
+    opens_pass: bool = False
 
 
 @dataclass(frozen=True, slots=True)

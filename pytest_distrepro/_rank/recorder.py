@@ -107,7 +107,7 @@ class Recorder:
         else:
             caller = site if site.stack else thread.started_at or site
         handling = in_flight(error) if (error := sys.exception()) else None
-        purpose = self.units.current.purpose
+        purpose = self.units.purpose_of_next(in_backward)
         key = message, group.name, site, caller, in_backward, purpose, thread.name, handling
         number, record = self._cache.get(key) or (
             None,
@@ -201,5 +201,5 @@ def _record(
         model=purpose.model,
         params=purpose.params,
         gradients=purpose.gradients,
-        backward_pass=purpose.backward_pass,
+        opens_pass=purpose.opens_pass,
     )

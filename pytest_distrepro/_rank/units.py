@@ -17,7 +17,7 @@ class Purpose(NamedTuple):
     model: int = 0
     params: tuple[str, ...] = ()
     gradients: Literal["synced", "unsynced", "frozen"] | None = None
-    backward_pass: int = 0
+    opens_pass: bool = False
     forward: bool = False
 
 
@@ -27,22 +27,34 @@ class _Current(threading.local):
 
 class Units:
     def __init__(self, events: EventWriter) -> None:
-        self.current = _Current()
+        self._current = _Current()
         self._events = events
         self._backward_passes = 0
+        self._last_pass: dict[tuple[int, str], int] = {}
         # Units are numbered as they are made on each group, which all its ranks do alike.
         self._made: Counter[str | None] = Counter()
         self._serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
+    def purpose_of_next(self, in_backward: bool) -> Purpose:
+        """To be asked once for each collective."""
+        purpose = self._current.purpose
+        if not in_backward or purpose.unit is None:
+            return purpose
+        unit = purpose.model, purpose.unit
+        if self._last_pass.get(unit) == self._backward_passes:
+            return purpose
+        self._last_pass[unit] = self._backward_passes
+        return purpose._replace(opens_pass=True)
+
     def _serving(self, purpose: Purpose, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
         __tracebackhide__ = True
-        before, self.current.purpose = self.current.purpose, purpose
+        before, self._current.purpose = self._current.purpose, purpose
         try:
             return call(*args, **kw)
         finally:
-            self.current.purpose = before
+            self._current.purpose = before
 
     def _model_of(self, unit: Any) -> int:
         """The number of the first-made unit of the same model."""
@@ -74,18 +86,17 @@ class Units:
             gradients: Any = "frozen" if torch_private.unit_is_frozen(unit) else "synced"
             if not torch_private.unit_syncs_gradients(unit):
                 gradients = "unsynced"
-            purpose = purpose._replace(gradients=gradients, backward_pass=self._backward_passes)
+            purpose = purpose._replace(gradients=gradients)
         return self._serving(purpose, unshard, unit, *args, **kwargs)
 
     def finish_unit(self, post_backward: Callable[..., Any], unit: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        name, model = torch_private.unit_name(unit), self._model_of(unit)
-        purpose = Purpose(name, model, backward_pass=self._backward_passes)
+        purpose = Purpose(torch_private.unit_name(unit), self._model_of(unit))
         return self._serving(purpose, post_backward, unit, *args)
 
     def reduce(self, reduce: Callable[..., Any], params: list[Any], *args: Any, **kw: Any) -> Any:
         __tracebackhide__ = True
-        purpose = self.current.purpose._replace(params=torch_private.parameter_names(params))
+        purpose = self._current.purpose._replace(params=torch_private.parameter_names(params))
         return self._serving(purpose, reduce, params, *args, **kw)
 
     def end_backward(self, callback: Callable[..., None], state: Any) -> None:
