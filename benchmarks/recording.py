@@ -1,5 +1,6 @@
 """What recording costs: per collective, per FSDP2 step, over a million calls, and when unused."""
 
+import random
 import resource
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ from pytest_distrepro._launch.calls import Call, results_of
 from pytest_distrepro._launch.launcher import Launcher
 from pytest_distrepro._launch.messages import Job
 from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._rank import hooks
 
 ROUNDS = 31  # Timings of one world swing by a tenth, which is more than what is measured.
 
@@ -36,6 +38,17 @@ def all_reduce():
 def fsdp2_step():
     model = lora.build(lora.LoraCase(depth=4))
     return seconds_each(lambda: lora.train_step(model), 20)
+
+
+def fsdp2_step_switched():
+    """The recorder on and off within one world: less noise, but its idle hooks stay in place."""
+    model, recorder = lora.build(lora.LoraCase(depth=4)), hooks._recorder
+    seconds = {recorder: [], None: []}
+    for attached in random.Random(0).choices(list(seconds), k=600):
+        hooks.attach(attached)
+        seconds[attached].append(seconds_each(lambda: lora.train_step(model), 1))
+    hooks.attach(recorder)
+    return statistics.median(seconds[recorder]) / statistics.median(seconds[None])
 
 
 def peak_megabytes():
@@ -79,6 +92,7 @@ def main():
             times = f"{ours * 1e6:.0f} us against {bare * 1e6:.0f}"
             low, ratio, high = statistics.quantiles(ours / bare for ours, bare in pairs)
             print(f"{function.__name__}: {times}, {ratio:.3f} x (quartiles {low:.2f}-{high:.2f})")
+        print(f"fsdp2_step, switched within one world: {recorded(fsdp2_step_switched):.3f} x")
         for count in () if "--quick" in sys.argv else (100_000, 1_000_000):
             seconds, megabytes = recorded(many, count, size=1)
             print(

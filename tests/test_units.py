@@ -89,7 +89,8 @@ def test_a_frozen_unit(dist_world, collectives):
     collectives.assert_units_balanced(allow_frozen=True)
 
 
-def test_a_later_step_does_not_hide_a_missing_gradient(dist_world, collectives):
+@pytest.mark.parametrize("steps", [(False, True), (True, False), (True, True, False, True)])
+def test_other_steps_do_not_hide_a_missing_gradient(dist_world, collectives, steps):
     class Optional(nn.Linear):
         used = False
 
@@ -98,11 +99,19 @@ def test_a_later_step_does_not_hide_a_missing_gradient(dist_world, collectives):
 
     model = Model()
     model.layers[1] = Optional(4, 4)
-    shard(model, dist_world.mesh)().backward()
-    model.layers[1].used = True
-    model().backward()
+    shard(model, dist_world.mesh)
+    for used in steps:
+        model.layers[1].used = used
+        model().backward()
     with pytest.raises(ImbalanceError, match=r"layers.1 \(no gradient\)"):
         collectives.assert_units_balanced(allow_frozen=True)
+
+
+def test_like_steps_share_their_records(dist_world, collectives):
+    model = shard(Model(), dist_world.mesh)
+    for _ in range(5):
+        model().backward()
+    assert len({id(record) for record in collectives.backward}) == len(collectives.backward) / 5
 
 
 def test_one_model_does_not_hide_the_other(dist_world, collectives):
