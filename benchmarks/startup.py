@@ -13,6 +13,7 @@ from _peers import bare_world, trivial
 
 RANKS, TESTS, SLOW_TESTS = 8, 20, 2
 PLAIN_PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+HEAVY_IMPORT = "from transformers import LlamaForCausalLM"
 
 OURS = f"""
 import pytest, torch
@@ -103,16 +104,18 @@ def main():
     print(
         f"ours: {ours:.1f} s in all; {further:.3f} s a further test, {further / floor:.2f} x floor"
     )
-    heavy = f"from transformers import LlamaForCausalLM\n{OURS}"
-    total, further = timed(heavy, *PLAIN_PYTEST, "--dist-report=report.json")
+    heavy, further = timed(HEAVY_IMPORT + OURS, *PLAIN_PYTEST, "--dist-report=report.json")
     print(
-        f"with transformers: {total:.1f} s; {further:.3f} s a test, {further / floor:.2f} x floor"
+        f"with transformers: {heavy:.1f} s; {further:.3f} s a test, {further / floor:.2f} x floor"
     )
 
     without_us = [*PLAIN_PYTEST, "-p", "no:distrepro"]
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1", *without_us]
+    total = timed(HEAVY_IMPORT + TORCHRUN, *torchrun)[0]
+    print(f"torchrun with transformers: {total:.1f} s; ours takes {heavy / total:.2f} x that")
     peers = {
-        "torchrun -m pytest": (TORCHRUN, [*torchrun, "--local-addr=127.0.0.1", *without_us], TESTS),
+        "torchrun -m pytest": (TORCHRUN, torchrun, TESTS),
         "preloaded forkserver": (FORKSERVER, without_us, TESTS),
         "mp.spawn": (SPAWN, without_us, SLOW_TESTS),
         "MultiProcessTestCase": (TEST_CASE, without_us, SLOW_TESTS),
