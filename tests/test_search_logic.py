@@ -167,9 +167,9 @@ def search(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arguments", "outcome", "expected"),
     [
-        ("--grid --r 1..32", "pass", 3),
-        ("--grid --repeat 2", "pass", 3),
-        ("--boundary r --r 1..32", "pass", 3),
+        ("--grid --r 1..32", "pass", 1),
+        ("--grid --repeat 2", "pass", 1),
+        ("--boundary r --r 1..32", "pass", 1),
         ("--boundary r --r 1..32", "hang", 1),
         ("--examples 5", "pass", 0),
     ],
