@@ -3,6 +3,9 @@ TORCH ?= 2.13.0
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+# The tests start pytest many times, and each start would otherwise rewrite every plugin's asserts.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: repros test test-gpu lint test-torch-versions benchmarks
 
 repros: $(VENV)/ready
