@@ -49,6 +49,7 @@ def test_a_check_can_be_switched_off(dist_run):
     assert [trace[0].reduce_op for trace in results.traces] == ["sum", "max"]
 
 
+@pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")
 def test_a_monitored_barrier_may_be_expected_to_fail(dist_run):
     def probe():
         group = dist.new_group()

@@ -17,6 +17,9 @@ from .parting import record_site
 
 Step = tuple[Hashable, int, int]  # What is joined, by how many ranks, and the record's index.
 
+# Transfers have rules of their own, and only gloo has a monitored barrier.
+_UNORDERED = {*TRANSFERS, "monitored_barrier"}
+
 
 def hazards(ledger: Ledger) -> Iterator[Finding]:
     yield from _unwaited_work(ledger)
@@ -76,7 +79,7 @@ def _crossed_groups(ledger: Ledger) -> Iterator[Finding]:
 
     def schedule(records: Sequence[Collective]) -> Iterator[Step]:
         for index, record in enumerate(records):
-            if record.op not in TRANSFERS and record.group in sizes:
+            if record.op not in _UNORDERED and record.group in sizes:
                 yield record.group, sizes[record.group], index
 
     if jam := _in_lockstep({log.rank: schedule(log.records) for log in ledger.run.ranks}):
