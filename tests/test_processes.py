@@ -103,9 +103,9 @@ import subprocess, threading, pytest
 
 @pytest.mark.dist(ranks=2)
 def test_hang():
-    subprocess.run("setsid sleep 600 & echo daemon $!", shell=True)
+    daemon = subprocess.check_output("setsid sh -c 'echo $$; exec sleep 600 >&-' &", shell=True)
     child = subprocess.Popen(["sleep", "600"])
-    print("ready")
+    print(int(daemon), child.pid, "ready")
     threading.Event().wait()
 """
 
@@ -125,9 +125,9 @@ def test_no_process_survives(number, tmp_path):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         ready = (line for line in process.stdout if line.rstrip().endswith("ready"))
-        next(ready), next(ready)
+        sleepers = {int(pid) for _ in range(2) for pid in next(ready).split()[-3:-1]}
         family = psutil.Process(process.pid).children(recursive=True)
-        assert sum(member.name() == "sleep" for member in family) == 4
+        assert len(sleepers & {member.pid for member in family}) == 4
         os.killpg(process.pid, number)
         process.stdout.read()
     _, alive = psutil.wait_procs(family, timeout=120)
