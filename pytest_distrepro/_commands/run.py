@@ -15,21 +15,16 @@ from .._launch.messages import Job
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
-from .._model.spec import DEFAULT_TIMEOUT, checked_spec
+from .._model.spec import checked_spec
 from .._report.artifacts import keep_artifacts
 from .._report.json_report import VERSION, finding_data
+from .options import add_timeout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ranks", type=int, default=2, metavar="N", help="how many ranks (default: 2)")
-    add(
-        "--timeout",
-        type=float,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="report a stall after this long without progress (default: %(default)g)",
-    )
+    add_timeout(add)
     add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
     add("--seed", type=int, metavar="N", help="seed of the ranks' generators and of the jitter")
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")

@@ -21,7 +21,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from .._launch import devices
 from .._launch.launcher import Launcher, launch
 from .._model.errors import InputError
-from .._model.spec import BACKENDS, DEFAULT_TIMEOUT, WorldSpec, checked_amount, checked_spec
+from .._model.spec import BACKENDS, WorldSpec, checked_amount, checked_spec
 from .._report.html import search_page
 from .._report.reproducer_files import NETWORK_VARIABLES, Diagnosis, Reproducer
 from .._report.reproducer_lora import LoraRepro
@@ -35,6 +35,7 @@ from .._search.results import OutOfTimeError, Results
 from .._search.sampling import draw_cases, search_at_random
 from ..lora import LoraCase
 from ..lora._capacity import ranks_in_memory
+from .options import add_timeout
 
 _EXAMPLES = 20
 _EDGE_REPEATS = 3
@@ -90,13 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the worlds").add_argument
     add("--backend", choices=BACKENDS, default="auto", help="auto is NCCL if it can run every case")
-    add(
-        "--timeout",
-        type=float,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="report a stall after this long without progress (default: %(default)g)",
-    )
+    add_timeout(add)
     add("--env", action="append", default=[], metavar="VAR=VALUE", help="a variable for the ranks")
     add(
         "--inject",

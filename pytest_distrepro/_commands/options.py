@@ -1,0 +1,17 @@
+"""Options that several subcommands take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._model.spec import DEFAULT_TIMEOUT
+
+
+def add_timeout(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="report a stall after this long without progress (default: %(default)g)",
+    )
