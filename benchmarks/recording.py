@@ -19,6 +19,7 @@ from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._rank import hooks
 
 ROUNDS = 31  # Timings of one world swing by a tenth, which is more than what is measured.
+STEP_PAIRS = 1000
 
 
 def seconds_each(act, count):
@@ -44,11 +45,15 @@ def fsdp2_step_switched():
     """The recorder on and off within one world: less noise, but its idle hooks stay in place."""
     model, recorder = lora.build(lora.LoraCase(depth=4)), hooks._recorder
     seconds = {recorder: [], None: []}
-    for attached in random.Random(0).choices(list(seconds), k=600):
-        hooks.attach(attached)
-        seconds[attached].append(seconds_each(lambda: lora.train_step(model), 1))
+    order = random.Random(0)
+    for _ in range(STEP_PAIRS):  # Neighbours are compared, because the machine's speed drifts.
+        for attached in order.sample(list(seconds), 2):
+            hooks.attach(attached)
+            seconds[attached].append(seconds_each(lambda: lora.train_step(model), 1))
     hooks.attach(recorder)
-    return statistics.median(seconds[recorder]) / statistics.median(seconds[None])
+    pairs = list(zip(*seconds.values(), strict=True))
+    added = statistics.median(on - off for on, off in pairs) * STEP_PAIRS / len(recorder.records)
+    return statistics.median(on / off for on, off in pairs), added
 
 
 def peak_megabytes():
@@ -92,7 +97,8 @@ def main():
             times = f"{ours * 1e6:.0f} us against {bare * 1e6:.0f}"
             low, ratio, high = statistics.quantiles(ours / bare for ours, bare in pairs)
             print(f"{function.__name__}: {times}, {ratio:.3f} x (quartiles {low:.2f}-{high:.2f})")
-        print(f"fsdp2_step, switched within one world: {recorded(fsdp2_step_switched):.3f} x")
+        ratio, added = recorded(fsdp2_step_switched)
+        print(f"fsdp2_step in one world: {ratio:.3f} x, {added * 1e6:.0f} us a collective")
         for count in () if "--quick" in sys.argv else (100_000, 1_000_000):
             seconds, megabytes = recorded(many, count, size=1)
             print(
