@@ -1,5 +1,5 @@
 PYTHON ?= python3
-TORCH ?= 2.13.0
+TORCH ?= 2.14.1
 VENV ?= .venv
 BIN = $(VENV)/bin
 

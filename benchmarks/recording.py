@@ -13,10 +13,10 @@ from _peers import bare_world
 
 from pytest_distrepro import lora
 from pytest_distrepro._launch.calls import Call, results_of
+from pytest_distrepro._launch.forkserver.messages import Job
 from pytest_distrepro._launch.launcher import Launcher
-from pytest_distrepro._launch.messages import Job
 from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._rank import hooks
+from pytest_distrepro._record import hooks
 
 ROUNDS = 31  # Timings of one world swing by a tenth, which is more than what is measured.
 STEP_PAIRS = 1000
@@ -71,7 +71,7 @@ def loading_seconds():
     code = """
 import time, pytest
 start = time.perf_counter()
-import pytest_distrepro.plugin, pytest_distrepro._pytest.controller
+import pytest_distrepro.plugin, pytest_distrepro._plugin.controller.hooks
 from pytest_distrepro._launch.devices import choose
 choose("auto", 2)
 print(time.perf_counter() - start)

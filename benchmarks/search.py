@@ -76,8 +76,8 @@ def simulated_step(case):
 
 def simulation(folder):
     from pytest_distrepro._launch.calls import Call, results_of
+    from pytest_distrepro._launch.forkserver.messages import Job
     from pytest_distrepro._launch.launcher import Launcher
-    from pytest_distrepro._launch.messages import Job
     from pytest_distrepro._model.spec import WorldSpec
 
     (folder / "config.json").write_text(json.dumps(LLAMA_70B))

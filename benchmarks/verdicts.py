@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._launch.calls import Call
+from pytest_distrepro._launch.forkserver.messages import Job
 from pytest_distrepro._launch.launcher import Launcher
-from pytest_distrepro._launch.messages import Job
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import RankLog, Run, Status
 from pytest_distrepro._model.spec import WorldSpec

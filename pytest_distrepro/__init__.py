@@ -20,10 +20,10 @@ from ._model.errors import (
 )
 
 if TYPE_CHECKING:
-    from ._analysis.trace import Trace
     from ._model.records import Collective
     from ._rank.world import World
-    from ._report.reproducer_original import Original
+    from ._report.trace import Trace
+    from ._reproduce.original import Original
 
 __all__ = [
     "Collective",
@@ -42,9 +42,9 @@ __all__ = [
 
 # Every pytest run imports this package, so what only some need waits until it is asked for.
 _LAZY = {
-    "Original": "._report.reproducer_original",
+    "Original": "._reproduce.original",
     "Collective": "._model.records",
-    "Trace": "._analysis.trace",
+    "Trace": "._report.trace",
     "World": "._rank.world",
 }
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pytest
 
-from ._pytest import options
-from ._pytest.fixtures import _dist_ranks, collectives, dist_run, dist_world
-from ._pytest.marker import parametrize_sizes
+from ._plugin import options
+from ._plugin.fixtures import _dist_ranks, collectives, dist_run, dist_world
+from ._plugin.marker import parametrize_sizes
 
 __all__ = ["_dist_ranks", "collectives", "dist_run", "dist_world"]
 
@@ -23,11 +23,11 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     config.stash[options.SETTINGS] = settings = options.read_settings(config)
     if not config.pluginmanager.has_plugin(options.TEMPLATE_PLUGIN):
-        from ._pytest.controller import register
+        from ._plugin.controller.hooks import register
 
         register(config)
         if settings.repeat > 1 or settings.arms:
-            from ._pytest.experiments import ExperimentSummary
+            from ._plugin.controller.experiments import ExperimentSummary
 
             config.pluginmanager.register(ExperimentSummary(), "distrepro-experiments")
 

@@ -8,8 +8,10 @@ from contextlib import ExitStack
 import pytest
 from filelock import FileLock, Timeout
 
-from pytest_distrepro._launch import devices, leases, machine
-from pytest_distrepro._launch.messages import plain_host
+from pytest_distrepro._launch import machine
+from pytest_distrepro._launch.devices import choice as devices
+from pytest_distrepro._launch.devices import leases
+from pytest_distrepro._launch.forkserver.messages import plain_host
 from pytest_distrepro._model.spec import WorldSpec
 
 CARDS = ["GPU-aa11", "GPU-aa22", "GPU-bb33", "GPU-cc44"]
@@ -73,7 +75,7 @@ def start_world(monkeypatch, tmp_path):
     starts = []
     monkeypatch.setattr(machine.LocalNode, "start", lambda _, start, __: starts.append(start))
     monkeypatch.setattr(machine.TemplateSet, "load", lambda *_: None)
-    monkeypatch.setattr("pytest_distrepro._launch.templates.TemplateProcess", NoProcess)
+    monkeypatch.setattr("pytest_distrepro._launch.forkserver.client.TemplateProcess", NoProcess)
 
     def start_world(spec, taken=()):
         starts.clear()
@@ -146,7 +148,7 @@ def test_nccl_logs_to_a_file_unless_told_otherwise(start_world, monkeypatch, var
 
 HOLDER = """
 import os, pathlib, sys
-from pytest_distrepro._launch import leases
+from pytest_distrepro._launch.devices import leases
 os.umask(0o077)
 leases.GPU_LOCKS = pathlib.Path(sys.argv[1])
 with leases.gpus_for(1, sys.argv[2:]):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from sessions import CASES, run_pytest
 
-from pytest_distrepro._pytest.emit import emit_reproducers
+from pytest_distrepro._plugin.controller.emit import emit_reproducers
 
 KINDS = {
     "test_fixtures_missing_rank": "missing_rank",

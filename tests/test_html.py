@@ -14,8 +14,8 @@ from sessions import run_pytest, with_cases
 from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
-from pytest_distrepro._pytest.options import SETTINGS
-from pytest_distrepro._pytest.reports import ReportWriter
+from pytest_distrepro._plugin.controller.reports import ReportWriter
+from pytest_distrepro._plugin.options import SETTINGS
 from pytest_distrepro._report.html import Entry, report_page, search_page
 from pytest_distrepro.cli import main
 

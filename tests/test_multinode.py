@@ -15,9 +15,9 @@ import psutil
 import pytest
 from sessions import PYTEST, users_environment, with_cases
 
-from pytest_distrepro._launch import checkout
-from pytest_distrepro._launch.link import Link
-from pytest_distrepro._launch.rendezvous import NodeError, Seat, find_seat, first_host
+from pytest_distrepro._launch.cluster import checkout
+from pytest_distrepro._launch.cluster.link import Link
+from pytest_distrepro._launch.cluster.rendezvous import NodeError, Seat, find_seat, first_host
 from pytest_distrepro._model.errors import InputError
 
 PATIENCE = 500

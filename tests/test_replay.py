@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from sessions import CASES, users_environment
 
 from pytest_distrepro._launch.calls import Script
+from pytest_distrepro._launch.forkserver.messages import Job
 from pytest_distrepro._launch.launcher import Launcher
-from pytest_distrepro._launch.messages import Job
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import RankLog, Run, Status
 from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._report.artifacts import keep_artifacts
-from pytest_distrepro._report.replay_loops import Loop, folded
+from pytest_distrepro._reproduce.replay_loops import Loop, folded
 from pytest_distrepro.cli import main
 
 DATA = Path(__file__).parent / "data"

@@ -21,9 +21,9 @@ from hypothesis import strategies as st
 
 from pytest_distrepro import faults
 from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._report.reproducer_files import Diagnosis, judged, versions_text, write_source
-from pytest_distrepro._report.reproducer_lora import LoraRepro
-from pytest_distrepro._report.reproducer_source import (
+from pytest_distrepro._reproduce.files import Diagnosis, judged, versions_text, write_source
+from pytest_distrepro._reproduce.lora import LoraRepro
+from pytest_distrepro._reproduce.source import (
     Source,
     UnwritableError,
     docstring,

@@ -7,9 +7,9 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from .._analysis.environment import environment_warnings, holders, values_text
-from .._launch import devices
+from .._launch.devices import choice as devices
+from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, launch, print_labelled
-from .._launch.messages import Job
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.spec import DEFAULT_TIMEOUT, WorldSpec, checked_size

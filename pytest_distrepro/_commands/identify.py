@@ -17,7 +17,7 @@ from .._model.spec import WorldSpec, checked_size
 from .._model.text import shortened, table, unit_text
 from .._readers import read_runs
 from .._report.json_report import VERSION
-from .._report.reproducer_lora import LoraRepro
+from .._reproduce.lora import LoraRepro
 from .._search import senders
 from .._search.reproducers import write_reproducers
 from .._search.senders import BLOCK, HIGHEST_R, OPS, Match, Message, SimulationError, Simulator

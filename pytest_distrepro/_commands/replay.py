@@ -21,8 +21,8 @@ from .._model.text import ranks_text, shortened
 from .._readers import read_runs
 from .._report.documents import save_new
 from .._report.json_report import VERSION
-from .._report.replay import one_line, replay_script
-from .._report.replay_schedule import Schedule, schedule_of, verdict
+from .._reproduce.replay import one_line, replay_script
+from .._reproduce.replay_schedule import Schedule, schedule_of, verdict
 
 _NOT_KEPT = (
     "A replay cannot keep the values in the tensors, timing, computation, threads, CUDA streams,"

@@ -8,10 +8,10 @@ import random
 import sys
 from pathlib import Path
 
-from .._launch import devices
 from .._launch.calls import Script
+from .._launch.devices import choice as devices
+from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, print_labelled
-from .._launch.messages import Job
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL

@@ -18,13 +18,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from .._launch import devices
+from .._launch.devices import choice as devices
 from .._launch.launcher import Launcher, launch
 from .._model.errors import InputError
 from .._model.spec import BACKENDS, WorldSpec, checked_amount, checked_spec
 from .._report.html import search_page
-from .._report.reproducer_files import NETWORK_VARIABLES, Diagnosis, Reproducer
-from .._report.reproducer_lora import LoraRepro
+from .._reproduce.files import NETWORK_VARIABLES, Diagnosis, Reproducer
+from .._reproduce.lora import LoraRepro
 from .._search import summary
 from .._search.axes import AXES, MOST_CASES, first_conflict, grid, read_axes, read_fault
 from .._search.boundary import search_boundary

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from .._analysis.trace import Trace, finished_traces
 from .._model.errors import InputError
+from .._report.trace import Trace, finished_traces
 from .outcome import Outcome
 
 if TYPE_CHECKING:

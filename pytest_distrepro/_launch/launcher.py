@@ -12,14 +12,14 @@ from typing import Self
 from .._model.errors import InputError
 from .._model.run import RankLog, Run
 from .._model.spec import DEFAULT_TIMEOUT, WorldSpec
-from .cluster import Cluster, follow, lead
-from .intake import Echo, Intake
+from .._watch.intake import Echo, Intake
+from .._watch.supervisor import Supervisor, TimeLimit
+from .cluster.nodes import Cluster, follow, lead
+from .cluster.rendezvous import find_seat
+from .cluster.spread import Spread
+from .forkserver.messages import Host, Job, plain_host
 from .machine import Machine
-from .messages import Host, Job, plain_host
 from .outcome import Outcome
-from .rendezvous import find_seat
-from .spread import Spread
-from .supervisor import Supervisor, TimeLimit
 
 _BAD_INPUT = 2  # A command's exit status.
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from .._model.channel import Command, RankStart
 from .._model.errors import InputError
 from .._model.spec import WorldSpec
-from . import gpus
-from .devices import Gpu, visible_gpus
-from .leases import cores_for, gpus_for
-from .messages import Host, Preload
+from .devices import variables as gpus
+from .devices.choice import Gpu, visible_gpus
+from .devices.leases import cores_for, gpus_for
+from .forkserver.client import Templates, TemplateSet, rank_variables
+from .forkserver.messages import Host, Preload
 from .node import Chunk, LocalNode, torchrun_variables
-from .templates import Templates, TemplateSet, rank_variables
 
 _QUIET_WAIT = 10  # Seconds. After that, a wait for GPUs could be mistaken for a hang.
 

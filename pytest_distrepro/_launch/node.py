@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from .._model.channel import STREAMS, Command, RankStart, Stream, stream_path
-from .messages import Dump, End, Exited, Start
-from .templates import TemplateSet
+from .forkserver.client import TemplateSet
+from .forkserver.messages import Dump, End, Exited, Start
 
 # Seconds. Polling spares each collective the cost of waking the supervisor. It slows down while
 # ranks are left to work, so that it takes little from them where cores are few.

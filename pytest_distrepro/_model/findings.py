@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from .frames import own_frames
 from .records import Frame, Stack
-from .text import own_frames, place_text, ranks_text, table
+from .text import place_text, ranks_text, table
 
 _MOST_ROWS = 6  # With two sections and the advice, a report still fits a screen.
 _WIDTH = 98

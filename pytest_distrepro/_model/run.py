@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from . import backends
 from .findings import Finding, Kind
 from .records import Collective, Group, Meeting, Stack
 
@@ -102,13 +103,18 @@ class Run:
     timeout: float = 0
     seed: int = 0
     unchecked: frozenset[Kind] = frozenset()
+    virtual: bool = False  # Its GPUs were. Reports say so, and no rule asks.
 
     def __post_init__(self) -> None:
         self.size = self.size or len(self.ranks)
 
     @property
+    def semantics(self) -> backends.Backend:
+        return backends.named(self.backend)
+
+    @property
     def simulated(self) -> bool:
-        return self.backend == "fake"
+        return self.semantics.simulated
 
     def excuses(self, log: RankLog) -> bool:
         """Whether the test killed this rank on purpose, to see how the others cope."""

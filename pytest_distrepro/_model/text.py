@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sysconfig
 from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
 
-from .records import Collective, Frame, Group, Stack
+from .records import Collective, Frame, Group
 
 _LONGEST_LIST = 8
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 def shortened(items: Sequence[str], separator: str = ", ") -> str:
@@ -76,15 +74,6 @@ def record_text(record: Collective, *, with_peer: bool = True) -> str:
     if record.thread:
         words.append(f"on thread {record.thread}")
     return " ".join(words)
-
-
-def is_library(file: str) -> bool:
-    return "-packages/" in file or file.startswith((_STANDARD_LIBRARY, "<"))
-
-
-def own_frames(stack: Stack) -> Stack:
-    """The frames that the user can edit, or else all of them."""
-    return tuple(frame for frame in stack if not is_library(frame.file)) or stack
 
 
 def place_text(frame: Frame) -> str:

@@ -1,1 +1,1 @@
-"""What runs inside a rank."""
+"""The life of a rank that we started: seeding, faults, simulation and exit."""

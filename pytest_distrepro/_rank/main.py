@@ -17,7 +17,6 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from .._analysis.trace import Trace, View
 from .._model.channel import (
     Changed,
     Compared,
@@ -31,10 +30,12 @@ from .._model.channel import (
 from .._model.findings import Finding
 from .._model.records import Meeting
 from .._model.run import Role, Status, ThreadState
-from . import environment, exceptions, hooks, nccl, process
-from .recorder import Recorder
-from .stacks import user_stack
-from .threads import Watcher
+from .._record import exceptions, hooks
+from .._record.recorder import Recorder
+from .._record.stacks import user_stack
+from .._record.threads import Watcher
+from .._report.trace import Trace, View
+from . import environment, nccl, process
 from .world import World
 
 

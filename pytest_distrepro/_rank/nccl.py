@@ -7,8 +7,8 @@ import os
 
 from .._analysis.nccl import first_unfinished
 from .._model.spec import WorldSpec
-from . import torch_private
-from .recorder import Recorder
+from .._record import torch_private
+from .._record.recorder import Recorder
 
 _VARIABLES = {
     # The supervisor ends a hung world, once it has the evidence. torch would abort the ranks first.

@@ -15,7 +15,7 @@ import numpy
 import torch
 
 from .._model.channel import DUMP_SIGNAL, Changed, EventWriter, RankStart, Stream, stream_path
-from .stacks import user_stack
+from .._record.stacks import user_stack
 
 _GENERATORS: dict[str, Any] = {"random": random, "numpy": numpy.random}
 _seeded_by_user: set[str] = set()

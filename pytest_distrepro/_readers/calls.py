@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
 from .._model.errors import InputError
+from .._model.frames import is_machinery
 from .._model.records import UNKNOWN_OP, Collective, Frame, Splits, Stack
 from .._model.run import RankLog, Role, Status, ThreadState
 
@@ -24,9 +24,6 @@ _OPS = {
     "alltoall": "all_to_all",
     **{op: op for op in ("broadcast", "reduce", "gather", "scatter", "send", "recv")},
 }
-_NOT_THE_USERS = re.compile(
-    r"/torch/|/lib/python3[.\d]*/(?!site-|dist-)|^<frozen|^\?\?|\.(cpp|c|h)$"
-)
 
 
 @lru_cache(256)
@@ -52,7 +49,7 @@ def call(
 
 
 def users_stack(innermost_first: Iterable[Frame]) -> Stack:
-    return tuple(frame for frame in innermost_first if not _NOT_THE_USERS.search(frame.file))[::-1]
+    return tuple(frame for frame in innermost_first if not is_machinery(frame.file))[::-1]
 
 
 def implied_size(records: Iterable[Collective]) -> int | None:

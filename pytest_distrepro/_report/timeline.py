@@ -19,9 +19,10 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from .._analysis.ledger import Ledger
 from .._model.findings import Site
+from .._model.frames import own_frames
 from .._model.records import TRANSFERS, Stack
 from .._model.run import RankLog, Run
-from .._model.text import own_frames, place_text
+from .._model.text import place_text
 
 Call = tuple[int, int]  # A rank, and an index into its records.
 

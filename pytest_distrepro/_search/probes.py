@@ -9,10 +9,10 @@ from importlib import import_module
 from typing import get_args
 
 from .._analysis.symmetry import imbalance
-from .._launch import devices
 from .._launch.calls import Call
+from .._launch.devices import choice as devices
+from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
-from .._launch.messages import Job
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import DEADLOCKS, MISMATCHES, STALLS, Kind

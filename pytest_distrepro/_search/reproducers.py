@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._launch.calls import Script
+from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
-from .._launch.messages import Job
 from .._model.findings import Kind
-from .._report.reproducer_files import Diagnosis, Reproducer, confirm_tests, judged, write_source
-from .._report.reproducer_lora import LoraRepro
+from .._reproduce.files import Diagnosis, Reproducer, confirm_tests, judged, write_source
+from .._reproduce.lora import LoraRepro
 
 if TYPE_CHECKING:
     from .._rank.main import Rank

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from .._report.reproducer_files import Diagnosis
+from .._reproduce.files import Diagnosis
 from ..lora import LoraCase
 from .journal import Probe
 from .probes import worst

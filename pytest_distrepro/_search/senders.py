@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from .. import lora
 from .._launch.calls import Call
+from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
-from .._launch.messages import Job
 from .._model.spec import WorldSpec
 from ..lora._case import EMBEDDING, FAMILIES, HEAD, MATRICES, normal_targets
 from ..lora._geometry import BUILT_IN, Geometry

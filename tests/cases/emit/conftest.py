@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from pytest_distrepro._pytest import emit
-from pytest_distrepro._report.reproducer_files import Reproducer
+from pytest_distrepro._plugin.controller import emit
+from pytest_distrepro._reproduce.files import Reproducer
 
 
 def confirm_one(expected, *args, confirm=emit.confirm_tests):

@@ -1,0 +1,1 @@
+"""Spreads a world over the nodes of a torchrun or Slurm job."""

@@ -1,0 +1,196 @@
+"""The nodes of a torchrun or Slurm job. Node 0 leads: it calls the others' `Machine`s."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..._model.errors import InputError
+from ..._model.text import shortened
+from ..devices import choice as devices
+from ..machine import Machine
+from . import checkout
+from .link import Link, interfaces_for
+from .rendezvous import NodeError, Seat, connect, is_loopback
+
+# All in seconds.
+_LEAST_PATIENCE = 10.0  # A test's short timeout is no reason to give up on a busy node.
+_LEAST_JOIN = 30.0  # The nodes import torch first, some from a cold file system.
+_PULSE = 0.5
+
+# Messages between nodes are built-in types until both are known to run the same code.
+_BUSY = "busy"
+
+
+class Refusal(NamedTuple):
+    """An answer: the call raised an `InputError`."""
+
+    message: str
+
+
+class Peer:
+    """Another node, as node 0 sees it. It answers calls in their order."""
+
+    def __init__(self, link: Link, hello: dict[str, Any], root: Path) -> None:
+        self.link, self.host = link, hello["host"]
+        self.root, self._our_root = Path(hello["root"]), root
+        self._owed = 0
+
+    def pack(self, value: object) -> bytes:
+        """With our checkout's paths turned into those of the peer's."""
+        return checkout.moved(value, self._our_root, self.root)
+
+    def ask(self, method: str, *arguments: object) -> None:
+        self.link.send((method, self.pack(arguments)))
+        self._owed += 1
+
+    def answer(self) -> Any:
+        """To the latest call."""
+        while self._owed:
+            if (answer := self.link.receive()) != _BUSY:
+                self._owed -= 1
+        if isinstance(answer, Refusal):
+            raise InputError(f"on {self.link.name}: {answer.message}")
+        return answer
+
+
+class Cluster:
+    """On node 0. With no peers it is a single machine."""
+
+    def __init__(self, root: Path, address: str = "127.0.0.1", peers: Sequence[Peer] = ()) -> None:
+        self.root, self.address, self.peers = root, address, peers
+        hosts = [socket.gethostname(), *(peer.host for peer in peers)]
+        distinct = len(set(hosts)) == len(hosts)
+        self.hosts = [host if distinct else f"{host} (node {n})" for n, host in enumerate(hosts)]
+        self._survey = checkout.Survey(root)
+        self._disagreement: NodeError | None = None
+
+    @property
+    def failure(self) -> NodeError | None:
+        """Why no further world can run."""
+        return self._disagreement or next(filter(None, (p.link.lost for p in self.peers)), None)
+
+    @property
+    def own_address(self) -> str:
+        """As the other nodes reach this one."""
+        return min((peer.link.here for peer in self.peers), key=is_loopback, default=self.address)
+
+    def check_code(self) -> None:
+        if self.peers and (sources := self._survey.news()):
+            for peer in self.peers:
+                peer.ask("differing", sources)
+            for peer in self.peers:
+                if paths := peer.answer():
+                    names = [str(path).removeprefix(f"{peer.root}/") for path in paths]
+                    self._disagreement = NodeError(
+                        f"the nodes have different code: {peer.link.name} has another version of"
+                        f" {shortened(names)}, or none. Give every node the same checkout"
+                    )
+        if self.failure:
+            raise self.failure
+
+    def finish(self, status: int) -> None:
+        devices.other_nodes.clear()
+        _dismiss([peer.link for peer in self.peers], status, self.failure)
+
+
+def _dismiss(links: Sequence[Link], status: int, failure: NodeError | None) -> None:
+    for link in links:
+        with suppress(NodeError):
+            link.send(("finish", (int(status), str(failure or ""))))
+    for link in links:
+        with suppress(NodeError):
+            while True:  # Until it hangs up: the launcher may end every node once this one exits.
+                link.receive()
+        link.close()
+
+
+def _links(seat: Seat, timeout: float) -> list[Link]:
+    agent = os.getppid()
+    connections = connect(seat, max(timeout, _LEAST_JOIN)) if seat.nodes > 1 else []
+    numbers = [0] if seat.node else range(1, seat.nodes)
+    patience = max(timeout, _LEAST_PATIENCE)
+    links = [Link(c, f"node {n}", patience) for n, c in zip(numbers, connections, strict=True)]
+
+    def watch_agent() -> None:
+        """torchrun's workers outlive an agent that is killed."""
+        while os.getppid() == agent:
+            time.sleep(_PULSE)
+        for link in links:
+            link.cut(f"lost node {seat.node} ({socket.gethostname()}): its torchrun has ended")
+
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=watch_agent, name="distrepro agent", daemon=True).start()
+    return links
+
+
+def lead(seat: Seat, root: Path, timeout: float, refusal_status: int) -> Cluster:
+    """Wait for the other nodes. If they cannot be used, they exit with `refusal_status`."""
+    links, ours = _links(seat, timeout), checkout.foundations()
+    try:
+        hellos = [link.receive() for link in links]
+        for link, hello in zip(links, hellos, strict=True):
+            link.name += f" ({hello['host']})"
+            for name in (name for name in ours if hello.get(name) != ours[name]):
+                raise NodeError(f"the nodes have different code: {link.name} has another {name}")
+    except NodeError as error:
+        _dismiss(links, refusal_status, error)
+        raise
+    devices.other_nodes[:] = [hello["gpus"] for hello in hellos]
+    peers = [Peer(link, hello, root) for link, hello in zip(links, hellos, strict=True)]
+    return Cluster(root, seat.address if peers else "127.0.0.1", peers)
+
+
+def follow(seat: Seat, root: Path, timeout: float, machine: Machine) -> tuple[int, str]:
+    """Run this node's share of each world. Return the run's status, and a line about it."""
+    try:
+        (link,) = _links(seat, timeout)
+        link.name += f" ({seat.address})"
+        gpus = [gpu.uuid for gpu in devices.visible_gpus()]
+        hello = {"host": socket.gethostname(), "root": str(root), "gpus": gpus}
+        link.send(hello | checkout.foundations())
+        machine.warm_up()
+        status, reason = _serve(link, machine)
+    except NodeError as error:
+        return 1, str(error)
+    finally:
+        machine.close()
+    link.close()
+    return status, reason or f"the run ended with status {status}. Node 0 has the report"
+
+
+def _serve(link: Link, machine: Machine) -> tuple[int, str]:
+    busy = threading.Event()
+
+    def pulse() -> None:
+        """Importing a module or waiting for a GPU may take longer than node 0's patience."""
+        with suppress(NodeError):
+            while True:
+                time.sleep(_PULSE)
+                if busy.is_set():
+                    link.send(_BUSY)
+
+    def start(body: bytes, port: int) -> None:
+        machine.start(body, (link.there, port), interfaces_for(link.here))
+
+    own: dict[str, Any] = {"start": start, "differing": checkout.differing}
+    threading.Thread(target=pulse, name="distrepro pulse", daemon=True).start()
+    link.wait_without_limit()
+    while True:
+        method, arguments = link.receive()
+        if method == "finish":
+            return arguments  # type: ignore[no-any-return]
+        busy.set()
+        try:
+            answer = (own.get(method) or getattr(machine, method))(*pickle.loads(arguments))
+        except (InputError, OSError) as error:
+            answer = Refusal(str(error))
+        busy.clear()
+        link.send(answer)

@@ -1,0 +1,140 @@
+"""Finds this process's place in a torchrun or Slurm job, and connects it to the others.
+
+The nodes meet once, in the launcher's store, where node 0 posts a port and a random key. From then
+on each talks to node 0 over a connection of its own, whose loss both ends notice.
+"""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+import re
+import secrets
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+from ..._model.errors import InputError
+from ..._model.text import shortened
+
+_KEY_BYTES = 32
+_GREETING = 5  # Seconds for a caller to show the key.
+_SLURM_PORTS = range(20000, 30000)  # Below those that Linux hands out at random.
+
+
+class NodeError(InputError):
+    """The job's nodes cannot go on together, so the run must end."""
+
+
+class Seat(NamedTuple):
+    node: int
+    nodes: int
+    address: str  # Of node 0.
+    port: int  # Of the store.
+    store_is_up: bool  # torchrun's agent serves one. Otherwise node 0 does.
+
+
+def find_seat(variables: Mapping[str, str]) -> Seat:
+    def number(*names: str) -> int:
+        name = next((name for name in names if name in variables), names[0])
+        if not (text := variables.get(name, "")).isdecimal():
+            raise InputError(f"several nodes need {name} to be a whole number, not {text!r}")
+        return int(text)
+
+    address = variables.get("MASTER_ADDR", "")
+    if "TORCHELASTIC_RUN_ID" in variables:
+        if (each := number("LOCAL_WORLD_SIZE")) > 1:
+            raise InputError(
+                f"use torchrun --nproc-per-node=1, not {each}: one process starts a node's ranks"
+            )
+        store_is_up = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return Seat(
+            number("RANK"), number("WORLD_SIZE"), address, number("MASTER_PORT"), store_is_up
+        )
+    if "SLURM_PROCID" not in variables:
+        raise InputError(
+            "several nodes need a launcher, and none started this process."
+            " Use torchrun --nnodes=N --nproc-per-node=1, or srun --ntasks-per-node=1"
+        )
+    hosts = variables.get("SLURM_STEP_NODELIST") or variables.get("SLURM_JOB_NODELIST", "")
+    if not (address := address or first_host(hosts)):
+        raise InputError("Slurm gives no list of nodes: set MASTER_ADDR to the first node")
+    if "MASTER_PORT" in variables:
+        port = number("MASTER_PORT")
+    else:  # Another for each step of each job, since jobs can share a node.
+        step = number("SLURM_STEP_ID") if "SLURM_STEP_ID" in variables else 0
+        port = _SLURM_PORTS[(number("SLURM_JOB_ID") * 37 + step) % len(_SLURM_PORTS)]
+    nodes = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    return Seat(number("SLURM_PROCID"), nodes, address, port, store_is_up=False)
+
+
+def first_host(hosts: str) -> str:
+    """Of a Slurm host list such as 'gpu[007-010,012],login1'."""
+    return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
+
+
+def listen(address: str) -> socket.socket:
+    """For those who know this machine by that name, which here may resolve to loopback."""
+    families = {family for family, *_ in socket.getaddrinfo(address, None)}
+    family = socket.AF_INET if socket.AF_INET in families else socket.AF_INET6
+    where = address if is_loopback(address) else ""
+    return socket.create_server((where, 0), family=family, backlog=1024)
+
+
+def connect(seat: Seat, patience: float) -> list[socket.socket]:
+    """On node 0, a connection to each other node, in order. On the others, one to node 0."""
+    from torch.distributed import DistError, TCPStore
+
+    try:
+        serves = seat.node == 0 and not seat.store_is_up
+        limit = timedelta(seconds=patience)
+        store = TCPStore(seat.address, seat.port, None, serves, limit, wait_for_workers=False)
+        # An agent's store outlives a run, and may hold the invitations to earlier ones.
+        name = f"distrepro/invitation/{store.add(f'distrepro/runs/{seat.node}', 1)}"
+        if seat.node:
+            invitation = store.get(name)
+            key, port = invitation[:_KEY_BYTES], int(invitation[_KEY_BYTES:])
+            connection = socket.create_connection((seat.address, port), patience)
+            connection.sendall(key + seat.node.to_bytes(4))
+            return [connection]
+        with listen(seat.address) as listener:
+            key = secrets.token_bytes(_KEY_BYTES)
+            store.set(name, key + b"%d" % listener.getsockname()[1])  # type: ignore[arg-type]
+            return _admit(listener, key, seat.nodes, patience)
+    except (DistError, OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0]
+        raise NodeError(
+            f"node {seat.node} could not meet the others at {seat.address}:{seat.port}: {reason}"
+        ) from None
+
+
+def _admit(listener: socket.socket, key: bytes, nodes: int, patience: float) -> list[socket.socket]:
+    joined: dict[int, socket.socket] = {}
+    give_up = time.monotonic() + patience
+    while absent := [str(node) for node in range(1, nodes) if node not in joined]:
+        if (left := give_up - time.monotonic()) <= 0:
+            raise NodeError(
+                f"node {shortened(absent)} of {nodes} did not join in {patience:g} s."
+                " Every node must run the same command"
+            )
+        listener.settimeout(left)
+        with suppress(OSError):
+            connection = listener.accept()[0]
+            connection.settimeout(_GREETING)
+            with connection.makefile("rb", buffering=0) as reader:
+                greeting = reader.read(_KEY_BYTES + 4) or b""
+            if hmac.compare_digest(greeting[:_KEY_BYTES], key):
+                joined[int.from_bytes(greeting[_KEY_BYTES:])] = connection
+            else:
+                connection.close()
+    return [joined[node] for node in range(1, nodes)]

@@ -1,0 +1,108 @@
+"""A world's ranks on all of their nodes, as the one `Node` that the supervisor watches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+import cloudpickle
+
+from ..._model.channel import Command, EventReader, framed
+from ..._model.errors import InputError
+from ..._model.spec import WorldSpec
+from ..devices import choice as devices
+from ..forkserver.messages import Job
+from ..machine import Machine, Share
+from ..node import Chunk
+from . import checkout
+from .link import interfaces_for
+from .nodes import Cluster, Peer
+from .rendezvous import listen
+
+
+class Spread:
+    def __init__(self, machine: Machine, cluster: Cluster, spec: WorldSpec) -> None:
+        self._machine, self._cluster, self._spec = machine, cluster, spec
+        real_ranks = 1 if spec.backend == "fake" else spec.size
+        self._shares = devices.shares(real_ranks, len(cluster.hosts))
+        self._peers = cluster.peers[: len(self._shares) - 1]
+        self._nodes = [node for node, ranks in enumerate(self._shares) for _ in ranks]
+        self.hosts = [cluster.hosts[node] for node in self._nodes]  # By rank.
+        self._readers: dict[int, EventReader] = defaultdict(lambda: EventReader({}))
+
+    def start(self, job: Job) -> None:
+        spec, cluster, nodes = self._spec, self._cluster, len(self._shares)
+        body = cloudpickle.dumps(job.body)
+        cluster.check_code()
+        own, *others = (Share(spec, ranks, node, nodes) for node, ranks in enumerate(self._shares))
+        for peer, share in zip(self._peers, others, strict=True):
+            peer.ask("prepare", share, job.preload)
+        self._machine.prepare(own, job.preload)
+        for peer in self._peers:
+            peer.answer()
+        self._reserve()
+        address = cluster.own_address if self._peers else "127.0.0.1"
+        with listen(cluster.address if self._peers else address) as listener:
+            port = listener.getsockname()[1]
+            for peer in self._peers:
+                peer.ask("start", peer.pack(job.body), port)
+            store = None if spec.backend == "fake" else listener
+            interfaces = interfaces_for(address)
+            self._machine.start(body, (address, port), interfaces, job.shared_dir, store)
+        for peer in self._peers:
+            peer.answer()
+
+    def _reserve(self) -> None:
+        """In the order of the hosts' names, or two jobs could each hold a node that both need."""
+        taken: list[str] = []
+        for node in sorted(range(len(self._shares)), key=self._cluster.hosts.__getitem__):
+            if node == 0:
+                taken += self._machine.reserve(taken)
+            elif self._spec.backend == "nccl":
+                self._peers[node - 1].ask("reserve", taken)
+                taken += self._peers[node - 1].answer()
+
+    def poll(self) -> list[Chunk]:
+        for peer in self._peers:
+            peer.ask("poll")
+        return self._machine.poll() + self._answered_chunks()
+
+    def _answered_chunks(self) -> list[Chunk]:
+        return [chunk for peer in self._peers for chunk in self._at_home(peer, peer.answer())]
+
+    def _at_home(self, peer: Peer, chunks: list[Chunk]) -> Iterable[Chunk]:
+        """The analysis compares stacks, so a line must have one path whichever node ran it."""
+        root = self._cluster.root
+        for chunk in chunks:
+            if chunk.stream == "events" and peer.root != root:
+                events = self._readers[chunk.rank].feed(chunk.data)
+                data = b"".join(framed(checkout.moved(e, peer.root, root)) for e in events)
+                chunk = chunk._replace(data=data)
+            yield chunk
+
+    def tell(self, rank: int, command: Command) -> None:
+        if node := self._nodes[rank]:
+            self._peers[node - 1].ask("tell", rank, command)
+        else:
+            self._machine.tell(rank, command)
+
+    def dump_stacks(self, rank: int) -> None:
+        if node := self._nodes[rank]:
+            self._peers[node - 1].ask("dump_stacks", rank)
+        else:
+            self._machine.dump_stacks(rank)
+
+    def end(self) -> list[Chunk]:
+        self._ask_the_reachable("end")
+        last_words = self._machine.end()
+        return last_words if self._cluster.failure else last_words + self._answered_chunks()
+
+    def abandon(self) -> None:
+        self._ask_the_reachable("abandon")
+        self._machine.abandon()
+
+    def _ask_the_reachable(self, method: str) -> None:
+        for peer in self._peers:
+            with suppress(InputError):
+                peer.ask(method)

@@ -1,0 +1,1 @@
+"""Finds, leases and assigns GPUs."""

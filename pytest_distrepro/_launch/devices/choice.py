@@ -1,0 +1,119 @@
+"""Finds the GPUs and chooses the backend, without importing torch or touching CUDA."""
+
+from __future__ import annotations
+
+import os
+import runpy
+import shutil
+import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from ..._model.spec import WorldSpec
+
+# The UUIDs that each other node can see, while this process leads a job of several nodes.
+other_nodes: list[list[str]] = []
+
+
+class Choice(NamedTuple):
+    backend: str
+    why: str
+
+
+class Gpu(NamedTuple):
+    name: str  # As `CUDA_VISIBLE_DEVICES` has it.
+    uuid: str  # The same for every process, whatever its container or job shows it.
+
+
+@cache
+def torch_build() -> dict[str, str | None]:
+    spec = find_spec("torch")
+    assert spec is not None
+    assert spec.origin is not None
+    names = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    return {"torch": names["__version__"], "cuda": names["cuda"]}
+
+
+@cache
+def _installed_gpus() -> list[str]:
+    """Their UUIDs, in the order of the PCI bus."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True)
+    except subprocess.SubprocessError:
+        return []
+    return done.stdout.split()
+
+
+def visible_gpus(env: Mapping[str, str] | None = None) -> list[Gpu]:
+    """Those that CUDA would show to a process with these variables added to ours."""
+    if not torch_build()["cuda"]:
+        return []
+    installed = [Gpu(str(index), uuid) for index, uuid in enumerate(_installed_gpus())]
+    chosen = {**os.environ, **(env or {})}.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or not installed:
+        return installed
+    visible: dict[str, Gpu] = {}
+    for name in map(str.strip, chosen.split(",")):
+        uuids = [
+            gpu.uuid
+            for gpu in installed
+            if name == gpu.name or (name.startswith("GPU-") and gpu.uuid.startswith(name))
+        ]
+        if name.startswith("MIG-"):  # A slice of a card, which nvidia-smi does not list here.
+            uuids = [name.replace("/", "-")]
+        if len(uuids) != 1:
+            break  # CUDA stops at the first name that it does not know.
+        visible.setdefault(uuids[0], Gpu(name, uuids[0]))
+    return list(visible.values())
+
+
+def shares(size: int, nodes: int) -> list[range]:
+    """The ranks of each node that gets any: consecutive, and as even in number as can be."""
+    each, extra = divmod(size, nodes)
+    starts = [node * each + min(node, extra) for node in range(min(size, nodes) + 1)]
+    return list(map(range, starts, starts[1:]))
+
+
+def nccl_obstacle(
+    size: int, share_gpus: bool = False, env: Mapping[str, str] | None = None
+) -> str | None:
+    """Why a world of this size cannot run on NCCL here, if it cannot."""
+    if not torch_build()["cuda"]:
+        return f"torch {torch_build()['torch']} is built without CUDA"
+    seen = [[gpu.uuid for gpu in visible_gpus(env)], *other_nodes]
+    taken: set[str] = set()  # Two nodes of a job may be one machine.
+    for node, ranks in enumerate(shares(size, len(seen))):
+        where = f" on node {node}" if other_nodes else ""
+        free = [uuid for uuid in seen[node] if uuid not in taken]
+        if not seen[node]:
+            return f"no GPU can be seen{where}"
+        if len(free) < len(ranks) and not share_gpus:
+            return f"{len(ranks)} ranks{where} need a GPU each, and have {len(free)}"
+        taken.update(free[: len(ranks)])
+    return None
+
+
+def choose(
+    requested: str, size: int, share_gpus: bool = False, env: Mapping[str, str] | None = None
+) -> Choice:
+    if requested not in ("auto", "nccl"):
+        return Choice(requested, "as asked")
+    if requested == "auto" and (obstacle := nccl_obstacle(size, share_gpus, env)):
+        return Choice("gloo", obstacle)
+    if share_gpus and nccl_obstacle(size, env=env):
+        return Choice("nccl", "ranks share GPUs, and talk through sockets")
+    return Choice("nccl", "each rank can have a GPU" if requested == "auto" else "as asked")
+
+
+def placed(spec: WorldSpec, *, share_gpus: bool = False) -> WorldSpec:
+    """With "auto" resolved. GPUs are shared only if too few, as that changes NCCL's transport."""
+    backend = choose(spec.backend, spec.size, share_gpus, spec.env).backend
+    crowded = share_gpus and backend == "nccl" and nccl_obstacle(spec.size, env=spec.env)
+    return replace(spec, backend=backend, share_gpus=bool(crowded))

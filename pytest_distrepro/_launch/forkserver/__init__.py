@@ -1,0 +1,1 @@
+"""Forks fresh ranks from processes that have done their imports."""

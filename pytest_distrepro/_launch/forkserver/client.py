@@ -1,0 +1,172 @@
+"""The launcher's side of its template processes: starting, reusing and ending them."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from ..._model.errors import InputError
+from ..._model.spec import RANK_VARIABLES
+from .messages import Host, Load, LoadFailed, Preload, Setup
+
+_LONGEST_LOAD = 900  # Seconds. Imports from a cluster's cold file system can take minutes.
+_MOST_SETS = 3  # Of templates with different variables. Each set holds about 600 MB.
+# Read as a process starts or torch is imported, so that changing one needs a new template.
+_READ_EARLY = ("LD_", "PYTHON", "PYTORCH_", "TORCH", "OMP_", "MKL_", "OPENBLAS_", "MALLOC_")
+# Read as a group is made or CUDA starts, which is after the fork.
+_READ_LATE = ("NCCL_", "GLOO_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES")
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # As torchrun does. A fork after a parallel op would hang.
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Or `cuda.is_available()` would initialise CUDA.
+    "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for large tensors: filling them is mostly faults.
+    "PYTHONUNBUFFERED": "1",  # Buffered output would die with a killed rank.
+}
+
+
+class TemplateProcess:
+    def __init__(self, setup: Setup, variables: dict[str, str], folder: Path, cwd: Path) -> None:
+        self.variables = variables
+        ours, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        flags = ["-P", *["-B"] * sys.dont_write_bytecode, *["-O"] * sys.flags.optimize]
+        module = f"{__package__}.server"
+        with theirs:
+            self._keeper = subprocess.Popen(
+                [sys.executable, *flags, "-m", module, str(theirs.fileno()), str(folder)],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                cwd=cwd,
+                env=variables,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Out of reach of signals meant for pytest.
+            )
+        self.connection = Connection(ours.detach())
+        self.connection.send(setup)
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # If it has died, the next `receive` says how.
+            self.connection.send(message)
+
+    def receive(self, patience: float = _LONGEST_LOAD) -> Any:
+        try:
+            if self.connection.poll(patience):
+                return self.connection.recv()
+            problem = f"did not answer in {patience:g} s"
+        except (EOFError, OSError):
+            problem = "died"
+        self._log.seek(0)
+        output = self._log.read()[-4000:].decode(errors="replace").strip()
+        raise InputError(f"the process that starts the ranks {problem}. Its output:\n{output}")
+
+    def dismiss(self) -> None:
+        assert self._keeper.stdin is not None
+        with suppress(OSError), self._keeper.stdin as lifeline:
+            lifeline.write(b".")
+
+    def join(self) -> None:
+        self._keeper.wait()
+        self.connection.close()
+        self._log.close()
+
+
+class TemplateSet:
+    """A template for even ranks and one for odd, whose sets iterate in different orders."""
+
+    def __init__(self, setup: Setup, variables: dict[str, str], folder: Path, cwd: Path) -> None:
+        seeds = ["1", "2"]
+        if variables.get("PYTHONHASHSEED", "random") != "random":
+            seeds = [variables["PYTHONHASHSEED"]]  # The user's own cure for set order.
+        self.processes = [
+            TemplateProcess(setup, {**variables, "PYTHONHASHSEED": seed}, folder, cwd)
+            for seed in seeds
+        ]
+        self.variables = variables
+        self.loaded: list[Preload | None] = []
+        self.unsafe: str | None = None
+
+    def for_rank(self, rank: int) -> TemplateProcess:
+        return self.processes[rank % len(self.processes)]
+
+    def load(self, preload: Preload | None) -> None:
+        if preload in self.loaded:
+            return
+        for process in self.processes:
+            process.send(Load(cloudpickle.dumps(preload)))
+        for answer in [process.receive() for process in self.processes]:
+            if isinstance(answer, LoadFailed):
+                raise InputError(answer.message)
+            self.unsafe = self.unsafe or answer.unsafe
+        self.loaded.append(preload)
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.dismiss()
+        for process in self.processes:
+            process.join()
+
+
+class Templates:
+    def __init__(self, host: Host, folder: Path, cwd: Path, say: Callable[[str], None]) -> None:
+        self._setup = Setup(list(sys.path), cloudpickle.dumps(host))
+        self._folder, self._cwd, self._say = folder, cwd, say
+        self._sets: dict[frozenset[tuple[str, str]], TemplateSet] = {}  # The latest used is last.
+        self._said: set[str] = set()
+
+    def started(self, env: Mapping[str, str]) -> TemplateSet:
+        """The templates for ranks with these extra variables, perhaps still importing torch."""
+        variables = rank_variables(env)
+        # The test's own variables may be read on import by anything, so they count as early.
+        early = {name for name in variables if name.startswith(_READ_EARLY)} | env.keys()
+        key = frozenset((n, variables[n]) for n in early if not n.startswith(_READ_LATE))
+        templates = self._sets.pop(key, None)
+        if templates is None:
+            if len(self._sets) == _MOST_SETS:
+                self.discard(next(iter(self._sets.values())))
+            templates = TemplateSet(self._setup, variables, self._folder, self._cwd)
+        self._sets[key] = templates
+        return templates
+
+    def ready(self, env: Mapping[str, str], preload: Preload | None) -> TemplateSet:
+        templates = self.started(env)
+        if templates.unsafe and templates.loaded[-1] != preload:
+            self.discard(templates)  # One module's threads need not slow down the next's tests.
+            templates = self.started(env)
+        try:
+            templates.load(preload)
+        except BaseException:
+            self.discard(templates)
+            raise
+        if templates.unsafe and templates.unsafe not in self._said:
+            self._said.add(templates.unsafe)
+            self._say(f"ranks start as clean processes, which is slower: {templates.unsafe}")
+        return templates
+
+    def discard(self, templates: TemplateSet) -> None:
+        self._sets = {key: other for key, other in self._sets.items() if other is not templates}
+        templates.close()
+
+    def close(self) -> None:
+        while self._sets:
+            self._sets.popitem()[1].close()
+
+
+def rank_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Ours as they are now, less those of a torchrun that started us, plus the test's."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in RANK_VARIABLES and not name.startswith(("TORCHELASTIC_", "MASTER_"))
+    }
+    return {**_DEFAULTS, **inherited, **env}

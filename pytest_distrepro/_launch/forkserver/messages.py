@@ -1,0 +1,64 @@
+"""What a launcher and its templates say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
+
+from ..._model.channel import RankStart
+
+if TYPE_CHECKING:
+    from ..._rank.main import Rank
+
+# Runs in a new template. It sets up what its jobs need, such as a pytest session, then calls its
+# argument, which never returns.
+Host = Callable[[Callable[[], NoReturn]], None]
+Preload = Callable[[], None]
+
+
+def plain_host(serve: Callable[[], NoReturn]) -> None:
+    serve()
+
+
+@dataclass(frozen=True)
+class Job:
+    body: Callable[[Rank], None]  # Runs in each rank.
+    preload: Preload | None = None  # Runs once in a template: imports. Equal ones do the same.
+    shared_dir: Path | None = None  # By default, a folder that goes when the world does.
+
+
+class Setup(NamedTuple):
+    path: list[str]
+    host: bytes  # Unpickled once `path` is in place.
+
+
+class Load(NamedTuple):
+    preload: bytes
+
+
+class Loaded(NamedTuple):
+    unsafe: str | None  # Why ranks cannot be forked from the template now, if so.
+
+
+class LoadFailed(NamedTuple):
+    message: str
+
+
+class Start(NamedTuple):
+    start: RankStart
+    listener_follows: bool
+
+
+class Dump(NamedTuple):
+    rank: int
+
+
+class Exited(NamedTuple):
+    rank: int
+    code: int
+
+
+class End(NamedTuple):
+    """Kill the ranks and their children. It is echoed once they are gone."""

@@ -1,0 +1,172 @@
+"""A template process: it imports torch and the test's module once, then forks ranks on demand.
+
+    launcher -> keeper -> template -> ranks
+
+Run as `template.py SOCKET FOLDER`, or as `template.py FILE` to become one rank without a fork.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+from typing import NoReturn
+
+from ..._model.channel import DUMP_SIGNAL, RankStart
+from ..._model.errors import InputError
+from . import keeper
+from .messages import Dump, End, Exited, Load, Loaded, LoadFailed, Setup, Start
+from .safety import ForkSafety
+
+_REAP_EVERY = 0.01  # Seconds, while ranks run.
+
+
+class Template:
+    def __init__(self, launcher: Connection, setup: Setup, safety: ForkSafety) -> None:
+        self._launcher, self._setup, self._safety = launcher, setup, safety
+        self._preload = pickle.dumps(None)
+        self._unsafe: str | None = None
+        self._ranks: dict[int, int] = {}  # Process ids.
+        self._helpers = keeper.descendants()  # Started on import, so not a world's to end.
+
+    def serve(self) -> NoReturn:
+        while True:
+            self._reap()
+            if not self._launcher.poll(_REAP_EVERY if self._ranks else None):
+                continue
+            match self._launcher.recv():
+                case Load(preload):
+                    self._launcher.send(self._load(preload))
+                case Start(start, listener_follows):
+                    self._start(start, recv_handle(self._launcher) if listener_follows else None)
+                case Dump(rank) if rank in self._ranks:
+                    os.kill(self._ranks[rank], DUMP_SIGNAL)
+                case End():
+                    self._end()
+                    self._launcher.send(End())
+
+    def _load(self, preload: bytes) -> Loaded | LoadFailed:
+        self._preload = preload
+        try:
+            _run_preload(preload)
+        except InputError as error:
+            return LoadFailed(str(error))
+        self._unsafe = self._safety.objection()
+        self._helpers = keeper.descendants()
+        gc.freeze()  # Or each rank's first collection would copy every page that it inherited.
+        return Loaded(self._unsafe)
+
+    def _start(self, start: RankStart, listener: int | None) -> None:
+        if self._unsafe:
+            self._ranks[start.rank] = self._spawn(start, listener)
+        elif pid := os.fork():
+            self._ranks[start.rank] = pid
+        else:
+            self._launcher.close()
+            _become_rank(start, listener, self._safety)
+        if listener is not None:
+            os.close(listener)
+
+    def _spawn(self, start: RankStart, listener: int | None) -> int:
+        file = start.folder / f"{start.rank}.start"
+        file.write_bytes(pickle.dumps((self._setup, self._preload, start, listener)))
+        if listener is not None:
+            os.set_inheritable(listener, True)
+        variables = {**_FIRST_VARIABLES, **start.variables}
+        env = {name: value for name, value in variables.items() if value is not None}
+        return os.posix_spawn(sys.executable, [*sys.orig_argv[:-2], str(file)], env)
+
+    def _reap(self) -> None:
+        for rank, pid in list(self._ranks.items()):
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped:
+                del self._ranks[rank]
+                self._launcher.send(Exited(rank, os.waitstatus_to_exitcode(status)))
+                with suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)  # Its children would hold its sockets open.
+
+    def _end(self) -> None:
+        # Stopped first, so that none lives to complain of the others' closed connections.
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in self._ranks.values():
+                os.kill(pid, number)
+        while self._ranks:
+            pid = self._ranks.popitem()[1]
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        keeper.kill_descendants(self._helpers)
+
+
+_FIRST_VARIABLES = dict(os.environ)
+
+
+def _run_preload(preload: bytes) -> None:
+    if function := pickle.loads(preload):
+        function()
+
+
+def _become_rank(start: RankStart, listener: int | None, safety: ForkSafety | None) -> NoReturn:
+    from ..._rank.main import become_rank
+
+    try:
+        if safety:
+            safety.stop_watching()
+        become_rank(start, None if listener is None else socket.socket(fileno=listener))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # Never back into the template's code.
+
+
+def _prepare(setup: Setup) -> None:
+    sys.path[:] = setup.path
+    gc.disable()  # Importing torch makes a great many objects and no garbage.
+    from ..._rank import main, process  # noqa: F401
+    from ..._record import hooks
+    from .. import calls  # noqa: F401  Once here, rather than in every rank.
+
+    hooks.install()
+    process.notice_seeding()
+    gc.freeze()
+    gc.enable()
+
+
+def _run_template(descriptor: int, folder: str) -> None:
+    keeper.adopt_orphans()
+    if os.fork():
+        os.close(descriptor)
+        keeper.keep(folder)
+    keeper.adopt_orphans()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.set_inheritable(descriptor, False)
+    launcher = Connection(descriptor)
+    setup: Setup = launcher.recv()
+    _prepare(setup)
+    safety = ForkSafety()
+    pickle.loads(setup.host)(lambda: Template(launcher, setup, safety).serve())
+
+
+def _run_clean_rank(file: Path) -> None:
+    setup, preload, start, listener = pickle.loads(file.read_bytes())
+    _prepare(setup)
+
+    def serve() -> NoReturn:
+        _run_preload(preload)
+        _become_rank(start, listener, None)
+
+    pickle.loads(setup.host)(serve)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2:
+        _run_clean_rank(Path(sys.argv[1]))
+    else:
+        _run_template(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,1 @@
+"""The pytest side: what the controller and the ranks share."""

@@ -1,0 +1,82 @@
+"""Gathers the tests' entries and writes `--dist-report`."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+import pytest
+
+from ..._analysis.diagnosis import diagnose
+from ..._launch.devices.choice import torch_build
+from ..._model import artifact
+from ..._report.html import Diagnosed, Entry, report_page
+from ..._report.json_report import report_text
+from ..options import SETTINGS
+
+
+class ReportWriter:
+    def __init__(self, config: pytest.Config) -> None:
+        self._paths = config.stash[SETTINGS].reports
+        self._tests: dict[str, dict[str, Any]] = {}
+        self._runs: dict[str, list[str]] = {}  # Encoded, and only there if a page is wanted.
+        self._failures: dict[str, str] = {}
+
+    # Last, as pytest's handling of failed subtests changes the outcome while it is being logged.
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if entry := getattr(report, "dist_entry", None):
+            outcome: str = report.outcome
+            if hasattr(report, "wasxfail"):
+                outcome = "xpassed" if report.passed else "xfailed"
+            seconds = round(report.duration, 3)
+            self._tests[report.nodeid] = {
+                "nodeid": report.nodeid,
+                "outcome": outcome,
+                "seconds": seconds,
+                **entry,
+            }
+            self._runs[report.nodeid] = getattr(report, "dist_runs", [])
+        elif report.failed and report.nodeid in self._tests:
+            self._tests[report.nodeid]["outcome"] = "failed"
+        if report.failed and report.nodeid in self._tests:
+            self._failures.setdefault(report.nodeid, report.longreprtext)
+
+    def pytest_sessionfinish(self) -> None:
+        environment = {
+            **torch_build(),
+            "python": platform.python_version(),
+            "platform": platform.platform(),
+            "pytest": pytest.__version__,
+            "pytest-distrepro": version("pytest-distrepro"),
+        }
+        tests = list(self._tests.values())
+        for path in self._paths:
+            if path.suffix.lower() == ".html":
+                text = report_page(list(map(self._page_entry, tests)), environment, "test")
+            else:
+                text = report_text(environment, tests)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+
+    def _page_entry(self, test: dict[str, Any]) -> Entry:
+        name, outcome = test["nodeid"], test["outcome"]
+        return Entry(
+            name,
+            "warned" if outcome == "passed" and test["findings"] else outcome,
+            _diagnosed(self._runs[name]),
+            [arm["summary"] for arm in test.get("repeats", ())],
+            self._failures.get(name, "") if outcome == "failed" else "",
+        )
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for path in self._paths:
+            terminalreporter.line(f"distrepro: wrote {path}")
+
+
+def _diagnosed(encoded: list[str]) -> Iterator[Diagnosed]:
+    for text in encoded:
+        _, run = artifact.decode(text.encode())
+        yield run, diagnose(run)

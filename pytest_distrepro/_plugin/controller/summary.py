@@ -1,0 +1,100 @@
+"""Puts a test's verdict on its pytest report, which is all that reaches xdist's controller."""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+import pytest
+from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
+
+from ..._model import artifact
+from ..._model.findings import Finding
+from ..._model.frames import is_machinery
+from ..._model.records import Frame
+from ..._model.text import place_text
+from ..._report.artifacts import keep_artifacts
+from ..._report.json_report import finding_data
+from ..marker import Misuse, is_marked
+from .worlds import Attempt, Worlds, attempts_behind
+
+
+def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds: Worlds) -> None:
+    error = call.excinfo.value if call.excinfo else None
+    failures = attempts_behind(error) if error else []
+    if isinstance(error, Misuse):
+        report.outcome, report.longrepr = "failed", _shown(error.msg or "", report)
+        vars(report).pop("wasxfail", None)
+    elif failures and report.failed:
+        texts = [_failure_text(*failure) for failure in failures]
+        if len(texts) > 1:
+            texts[0] += f"\n\nThat is the first of {len(texts)} distinct failures."
+        line = failures[0][1].outcome.errors[0].line
+        report.longrepr = _shown(f"\n\n{'- ' * 40}\n\n".join(texts), report, line)
+        own = failures[0][1].outcome.rank_failure
+        if own and own[1].when == "setup" and is_marked(worlds.item):
+            report.when = "setup"  # A fixture's error, as pytest counts it.
+    if call.when == "teardown" or (call.when == "setup" and report.passed):
+        return
+    attempts = [attempt for _, attempt in failures] or list(filter(None, [worlds.latest]))
+    if report.failed and worlds.settings.artifacts:
+        for number, attempt in enumerate(attempts):
+            name = worlds.item.nodeid + (f" ({number + 1})" if number else "")
+            outcome = attempt.outcome
+            kept = keep_artifacts(worlds.settings.artifacts, name, outcome.run, outcome.findings)
+            report.sections.append(("Artifacts", str(kept)))
+    if report.failed and failures and worlds.settings.emit:
+        from .emit import emit_reproducers
+
+        report.sections.append(("Reproducers", emit_reproducers(worlds, failures)))
+    vars(report)["dist_entry"] = entry = _entry(attempts)
+    if repeats := worlds.experiment.results():
+        entry["repeats"] = repeats
+    if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
+        runs = (artifact.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
+        vars(report)["dist_runs"] = [run.decode() for run in runs]
+
+
+def _failure_text(error: BaseException, attempt: Attempt) -> str:
+    """Our report, then what Hypothesis has noted on the exception."""
+    report = attempt.outcome.report
+    notes = getattr(error, "__notes__", [])
+    ours = notes.index(f"\n{report}") + 1 if f"\n{report}" in notes else 0
+    later = [
+        f"Then, in {failure.when} on rank {rank}:\n{failure.traceback}"
+        for rank, failure in attempt.outcome.noted("later failure")[:1]
+    ]
+    if attempt.call:
+        frames = traceback.extract_tb(error.__traceback__)[:-1]
+        own = [frame for frame in frames if not is_machinery(frame.filename)]
+        if own:
+            later.append(
+                f"From dist_run at {place_text(Frame(own[-1].filename, own[-1].lineno or 0))}"
+            )
+    return "\n\n".join(filter(None, [report, *later, "\n".join(notes[ours:])]))
+
+
+def _shown(text: str, report: pytest.TestReport, line: Any = None) -> ReprExceptionInfo:
+    file, number = line[:2] if line else (report.location[0], (report.location[1] or 0) + 1)
+    return ReprExceptionInfo(
+        reprtraceback=ReprTracebackNative([f"{text}\n"]),
+        reprcrash=ReprFileLocation(file, number, text.partition("\n")[0]),
+    )
+
+
+def _entry(attempts: list[Attempt]) -> dict[str, Any]:
+    if not attempts:
+        return {"ranks": None, "backend": None, "findings": []}
+    run = attempts[0].outcome.run
+    findings: list[Finding] = [each for attempt in attempts for each in attempt.outcome.findings]
+    return {
+        "ranks": run.size,
+        "backend": run.backend,
+        "simulated": run.simulated,
+        "seed": run.seed,
+        "injected": sorted({fault for log in run.ranks for fault in log.injected}),
+        "environments": [
+            {"rank": log.rank, "host": log.host, **log.environment} for log in run.ranks
+        ],
+        "findings": [finding_data(finding) for finding in findings],
+    }

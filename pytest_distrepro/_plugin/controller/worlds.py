@@ -1,0 +1,152 @@
+"""Runs the worlds of one test item, and remembers what came of them."""
+
+from __future__ import annotations
+
+import inspect
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from ..._analysis.environment import environment_warnings
+from ..._launch.calls import Call, Results, results_of
+from ..._launch.forkserver.messages import Job
+from ..._launch.outcome import Outcome
+from ..._model.errors import HazardWarning, InputError
+from ..._model.run import Ending
+from ..._model.spec import WorldSpec
+from ..._watch.supervisor import TimeLimit
+from ..marker import listed_sizes, plain_errors, skip, world_spec
+from ..worker.coverage import Covered
+from ..worker.session import Collect
+from . import given
+from .experiments import Experiment
+from .timeouts import Clock
+
+if TYPE_CHECKING:
+    from ..._rank.main import Rank
+    from .hooks import Controller
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One world of a test, with what it would take to run it again."""
+
+    outcome: Outcome
+    example: Mapping[str, Any] = field(default_factory=dict)  # What Hypothesis drew.
+    call: tuple[Callable[..., Any], tuple[Any, ...]] | None = None  # What `dist_run` was given.
+
+
+def attempts_behind(error: BaseException) -> list[tuple[BaseException, Attempt]]:
+    """The failed worlds that an exception stands for. Hypothesis groups one for each bug."""
+    if isinstance(error, BaseExceptionGroup) and not hasattr(error, "_dist_attempt"):
+        return [each for inner in error.exceptions for each in attempts_behind(inner)]
+    attempt = vars(error).get("_dist_attempt")
+    return [(error, attempt)] if attempt else []
+
+
+class Worlds:
+    def __init__(self, controller: Controller, item: pytest.Item) -> None:
+        self.item, self.settings = item, controller.settings
+        self.latest: Attempt | None = None
+        self.experiment = Experiment(self.settings)
+        self._controller = controller
+        self._warned: set[str] = set()
+
+    @cached_property
+    def _folder(self) -> Path:
+        name = "".join(c if c.isascii() and c.isalnum() else "_" for c in self.item.name)
+        return self._controller.temporary_paths.mktemp(name[:30])
+
+    @property
+    def timed_out(self) -> bool:
+        return self.latest is not None and self.latest.outcome.run.ending is Ending.DEADLINE
+
+    def run(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
+        return self.experiment.run(spec, lambda varied: self._launch(varied, body))
+
+    def _launch(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
+        item = self.item
+        shared_dir = Path(tempfile.mkdtemp(prefix="world-", dir=self._folder), "shared")
+        job = Job(Covered.if_measuring(item.config, body), Collect(item.path), shared_dir)
+        with self._controller.timeouts.taken_over(item) as clock:
+            outcome = self._controller.launcher.run(spec, job, time_limit=_time_limit(clock))
+            clock.spend(outcome.seconds)
+        for _, message in outcome.noted("misuse"):
+            raise InputError(message)
+        return outcome
+
+    def conclude(self, attempt: Attempt) -> None:
+        """Raise, skip or warn, as the test would have if it had run in this process."""
+        __tracebackhide__ = True
+        self.latest = attempt
+        outcome = attempt.outcome
+        for message in set(environment_warnings(outcome.run)) - self._warned:
+            self._warned.add(message)
+            self.item.warn(pytest.PytestWarning(message))
+        if outcome.errors:
+            _raise(attempt)
+        if way_out := outcome.way_out:
+            if way_out.verb == "reject":
+                given.reject()
+            if way_out.verb == "xfail":
+                pytest.xfail(way_out.message)
+            skip(way_out.message)
+        for finding in outcome.findings:
+            file, line = finding.line[:2] if finding.line else (str(self.item.path), 0)
+            if finding.message not in self._warned:
+                warnings.warn_explicit(HazardWarning(finding.message), HazardWarning, file, line)
+                self._warned.add(finding.message)
+
+    def call(
+        self, function: Callable[..., Any], args: tuple[Any, ...], arguments: dict[str, Any]
+    ) -> Results:
+        """`dist_run`."""
+        __tracebackhide__ = True
+        if self.latest and self.timed_out:
+            _raise(self.latest)  # Under Hypothesis, later examples have no time left either.
+        with plain_errors():
+            if not callable(function) or inspect.iscoroutinefunction(function):
+                raise InputError(f"dist_run takes a plain function first, not {function!r}")
+            sizes = listed_sizes(arguments, self.settings)
+            if len(sizes) > 1 and arguments.get("ranks") is not None:
+                raise InputError("dist_run starts one world: parametrize the test over its ranks")
+            given.refuse_interactive(args)
+            size = max(sizes) if len(sizes) > 1 else sizes[0]
+            spec = world_spec(arguments, size, _by_name(function, args), self.settings)
+            body = given.InExample.if_drawing(Call.of(function, *args))
+            outcome = self.run(spec, body)
+        given.pass_on(outcome)
+        self.conclude(Attempt(outcome, call=(function, args)))
+        return results_of(outcome)
+
+
+def _time_limit(clock: Clock) -> TimeLimit | None:
+    return None if clock.limit is None or clock.left is None else TimeLimit(clock.left, clock.limit)
+
+
+def _by_name(function: Callable[..., Any], args: tuple[Any, ...]) -> Mapping[str, Any]:
+    try:
+        return inspect.signature(function).bind_partial(*args).arguments
+    except (TypeError, ValueError):  # A builtin, or a wrong call, which the ranks will report.
+        return {}
+
+
+def _raise(attempt: Attempt) -> NoReturn:
+    """Raise from the user's line, which is how Hypothesis tells one bug from another."""
+    __tracebackhide__ = True
+    outcome = attempt.outcome
+    error = outcome.exception()
+    if outcome.rank_failure and outcome.rank_failure[1].type_name == "Failed":
+        error = pytest.fail.Exception(outcome.report, pytrace=False)
+    vars(error)["_dist_attempt"] = attempt
+    if (line := outcome.errors[0].line) is None:
+        raise error
+    code = compile("\n" * (line.line - 1) + "raise error", line.file, "exec")
+    exec(code.replace(co_name=line.function), {"error": error})
+    raise AssertionError("unreachable")

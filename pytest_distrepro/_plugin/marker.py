@@ -1,0 +1,130 @@
+"""Reads the `dist` marker, whose arguments `dist_run` shares."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import pytest
+
+from .._model.errors import InputError
+from .._model.spec import WorldSpec, checked_size, checked_spec
+from .options import DEFAULT_RANKS, SETTINGS, Settings
+
+SIZE_FIXTURE = "_dist_ranks"
+_SPEC_ARGUMENTS = ("backend", "timeout", "env", "init", "faults", "checks", "seed", "jitter")
+_ARGUMENTS = ("ranks", "min_ranks", *_SPEC_ARGUMENTS)
+
+
+class Misuse(pytest.fail.Exception):  # type: ignore[misc,name-defined]
+    """The test could not be run as written, which no xfail mark may excuse."""
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except InputError as error:
+        raise Misuse(str(error), pytrace=False) from None
+
+
+def is_marked(node: pytest.Item) -> bool:
+    return isinstance(node, pytest.Function) and node.get_closest_marker("dist") is not None
+
+
+def marker_arguments(node: pytest.Item) -> dict[str, Any]:
+    """Merged over the module's, the class's, the function's and a parameter's marks."""
+    own = [mark for mark in node.own_markers if mark.name == "dist"]
+    inherited = [mark for mark in node.iter_markers("dist") if not any(mark is o for o in own)]
+    merged: dict[str, Any] = {}
+    for mark in (*reversed(inherited), *own):
+        if mark.args:
+            raise InputError(f"the dist marker takes keywords only: write ranks={mark.args[0]!r}")
+        for name, value in mark.kwargs.items():
+            both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+            merged[name] = {**merged[name], **value} if both else value
+    return merged
+
+
+def listed_sizes(arguments: Mapping[str, Any], settings: Settings) -> list[Any]:
+    """The sizes to run, of which one may be a function. They are checked with the rest."""
+    ranks = arguments.get("ranks")
+    if isinstance(ranks, list | tuple | range):
+        if not ranks:
+            raise InputError("ranks is an empty list, so nothing would run")
+        return list(ranks)
+    if ranks is not None:
+        return [ranks]
+    return list(settings.sizes or [max(DEFAULT_RANKS, _least_ranks(arguments))])
+
+
+def _least_ranks(arguments: Mapping[str, Any]) -> int:
+    return checked_size(arguments.get("min_ranks", 1), "min_ranks")
+
+
+def parametrize_sizes(metafunc: pytest.Metafunc) -> None:
+    if not is_marked(metafunc.definition):
+        return
+    with suppress(InputError):  # It is reported when the test runs.
+        arguments = marker_arguments(metafunc.definition)
+        sizes = listed_sizes(arguments, metafunc.config.stash[SETTINGS])
+        if len(sizes) > 1 or isinstance(arguments.get("ranks"), list | tuple | range):
+            metafunc.fixturenames.append(SIZE_FIXTURE)
+            ids = [f"ranks={size}" for size in sizes]
+            metafunc.parametrize(SIZE_FIXTURE, sizes, ids=ids, indirect=True)
+
+
+def parameters(item: pytest.Item) -> Mapping[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def sizes_of(item: pytest.Item, arguments: Mapping[str, Any]) -> list[Any]:
+    """Usually one. A unittest case cannot be parametrized, and so runs its sizes in turn."""
+    sizes = listed_sizes(arguments, item.config.stash[SETTINGS])
+    own = parameters(item).get(SIZE_FIXTURE)
+    return [own] if own in sizes else sizes
+
+
+def world_spec(
+    arguments: Mapping[str, Any], size: Any, values: Mapping[str, Any], settings: Settings
+) -> WorldSpec:
+    """The world to start, given the values of the test's arguments. It may skip the test."""
+    from .._launch.devices import choice as devices
+
+    if unknown := sorted(arguments.keys() - {*_ARGUMENTS}):
+        raise InputError(f"dist has no argument {unknown[0]!r}; it has {', '.join(_ARGUMENTS)}")
+    defaults = {name: getattr(settings, name) for name in ("backend", "timeout", "seed", "jitter")}
+    given = {name: arguments[name] for name in _SPEC_ARGUMENTS if arguments.get(name) is not None}
+    spec = checked_spec(_size_from(size, values) if callable(size) else size, **defaults | given)
+    if isinstance(arguments.get("ranks"), int) and spec.size < _least_ranks(arguments):
+        raise InputError(f"ranks={spec.size} is less than min_ranks={_least_ranks(arguments)}")
+    offered = spec.size if arguments.get("ranks") is None else max(settings.sizes or [0])
+    if 0 < offered < (least := _least_ranks(arguments)):
+        skip(f"needs {least} ranks or more, and --dist-ranks is {offered}")
+    share = settings.share_gpus
+    if spec.backend == "nccl" and (obstacle := devices.nccl_obstacle(spec.size, share, spec.env)):
+        if settings.backend == "nccl":
+            raise InputError(f"--dist-backend=nccl cannot run this test: {obstacle}")
+        skip(f"needs NCCL: {obstacle}")
+    return devices.placed(spec, share_gpus=share)
+
+
+def skip(reason: str) -> None:
+    raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def _size_from(function: Any, values: Mapping[str, Any]) -> Any:
+    wanted = inspect.signature(function).parameters
+    for name, parameter in wanted.items():
+        if name not in values and parameter.default is parameter.empty:
+            raise InputError(
+                f"ranks takes {name!r}, which is not parametrized or drawn by @given."
+                " Fixtures run in the ranks, too late to set their number"
+            )
+    try:
+        return function(**{name: values[name] for name in wanted if name in values})
+    except Exception as error:
+        raise InputError(f"the ranks function raised {error!r}") from None

@@ -1,0 +1,1 @@
+"""What runs in a template and in its ranks."""

@@ -1,0 +1,148 @@
+"""The pytest session in a template: configured as the user's is, and collected on demand."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+from _pytest.runner import call_and_report
+
+from ..._model.errors import InputError
+from ..options import TEMPLATE_PLUGIN
+
+# The controller selects, reports, retries and debugs. Options of absent plugins do no harm.
+_OVERRIDES = {
+    "capture": "no",
+    "numprocesses": 0,
+    "distload": False,
+    "looponfail": False,
+    "cov_source": [],
+    "xmlpath": None,
+    "htmlpath": None,
+    "report_log": None,
+    "alluredir": None,
+    "log_file": os.devnull,
+    "debug": None,
+    "pastebin": None,
+    "basetemp": None,
+    "usepdb": False,
+    "trace": False,
+    "lf": False,
+    "failedfirst": False,
+    "newfirst": False,
+    "stepwise": False,
+    "cacheclear": False,
+    "maxfail": 0,
+    "keyword": "",
+    "markexpr": "",
+    "deselect": None,
+}
+
+
+@dataclass(frozen=True)
+class PytestHost:
+    args: tuple[str, ...]
+    plugins: tuple[str, ...]
+
+    @classmethod
+    def like(cls, config: pytest.Config) -> PytestHost:
+        given = config.invocation_params
+        named = (plugin for plugin in given.plugins or () if isinstance(plugin, str))
+        return cls(tuple(map(str, given.args)), tuple(named))
+
+    def __call__(self, serve: Callable[[], NoReturn]) -> None:
+        from . import item as in_rank  # noqa: F401  Once here, rather than in every rank.
+
+        global _current
+        _current = TemplateSession(serve)
+        pytest.main(list(self.args), [*self.plugins, _current])
+
+
+@dataclass(frozen=True)
+class Collect:
+    """A preload that imports and collects one test module."""
+
+    path: Path
+
+    def __call__(self) -> None:
+        current().collect(self.path)
+
+
+class TemplateSession:
+    __name__ = TEMPLATE_PLUGIN
+
+    def __init__(self, serve: Callable[[], NoReturn]) -> None:
+        self.items: dict[tuple[Path, str], pytest.Item] = {}
+        self.session: pytest.Session
+        self._serve = serve
+        self._surveying = True
+        self._files: dict[Path, list[pytest.Collector]] = {}
+        self._errors: list[str] = []
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
+        vars(early_config.known_args_namespace).update(_OVERRIDES)
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        vars(config.option).update(_OVERRIDES)
+        config.args = [argument.partition("::")[0] for argument in config.args]
+        if config.pluginmanager.has_plugin("rerunfailures"):  # It would start a server thread.
+            config.pluginmanager.unregister(name="rerunfailures")
+            config.addinivalue_line("markers", "flaky: rerun by the controller")
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        """At first only find the files: importing them all could be slow, or unsafe to fork."""
+        if not (self._surveying and isinstance(collector, pytest.File)):
+            return None
+        self._files.setdefault(collector.path, []).append(collector)
+        return pytest.CollectReport(collector.nodeid, "passed", None, [])
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._errors.append(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        self.session, self._surveying = session, False
+        self._serve()
+
+    def collect(self, path: Path) -> None:
+        session = self.session
+        self._errors.clear()
+        items = [item for file in self._files.get(path, ()) for item in session.genitems(file)]
+        if self._errors:
+            raise InputError(f"{path.name} could not be imported for the ranks:\n{self._errors[0]}")
+        session.items = items[:]
+        hooks = session.config.hook
+        hooks.pytest_collection_modifyitems(session=session, config=session.config, items=items[:])
+        self.items.update({(path, item.nodeid): item for item in items})
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool:
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        """Once, whatever plugin would rerun it, and logged by the controller alone."""
+        if call_and_report(item, "setup", log=False).passed:
+            call_and_report(item, "call", log=False)
+        call_and_report(item, "teardown", log=False, nextitem=None)
+        return True
+
+
+_current: TemplateSession | None = None
+
+
+def current() -> TemplateSession:
+    assert _current is not None
+    return _current

@@ -1,1 +1,0 @@
-"""The pytest side: in the controller, and in the ranks."""

@@ -1,0 +1,1 @@
+"""The recorder. It attaches to any torch process, whoever started it."""

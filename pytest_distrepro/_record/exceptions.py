@@ -1,0 +1,90 @@
+"""Describes a rank's exception for the supervisor, and packs it to be raised again there."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from contextlib import suppress
+from typing import Literal
+
+import cloudpickle
+
+from .._model.errors import DistReproError
+from .._model.frames import is_machinery, own_frames
+from .._model.records import Stack
+from .._model.run import Failure
+from .._model.text import place_text
+from .stacks import split
+
+# By name, since pytest and Hypothesis may not be loaded.
+_VERBS: dict[str, Literal["skip", "xfail", "reject"]] = {
+    "Skipped": "skip",
+    "SkipTest": "skip",
+    "XFailed": "xfail",
+    "UnsatisfiedAssumption": "reject",
+}
+_GAVE_UP = re.compile(
+    r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|Failed to recv"
+    r"|[Tt]imed out|wait timeout|Socket Timeout|failed to pass monitoredBarrier|ncclRemoteError"
+)
+
+
+def gave_up(error: BaseException) -> bool:
+    """Whether torch raised this because a peer went away, or did not come in time."""
+    frames = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    in_torch = bool(frames) and is_machinery(frames[-1])
+    return isinstance(error, RuntimeError) and in_torch and bool(_GAVE_UP.search(str(error)))
+
+
+def _stack(error: BaseException) -> Stack:
+    frames = traceback.walk_tb(error.__traceback__)
+    return split((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)[0]
+
+
+def _summary(error: BaseException) -> str:
+    text = "<str() failed>"
+    with suppress(Exception):
+        text = str(error).strip()
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def in_flight(error: BaseException) -> str | None:
+    """An exception that is being handled, in a few words."""
+    if not isinstance(error, Exception) or isinstance(error, StopIteration):
+        return None
+    stack = own_frames(_stack(error))
+    place = f", raised at {place_text(stack[-1])}" if stack else ""
+    return _summary(error).partition("\n")[0][:200] + place
+
+
+def failure_of(error: BaseException, issued: int, when: str, text: str | None) -> Failure:
+    verbs = (_VERBS[base.__name__] for base in type(error).__mro__ if base.__name__ in _VERBS)
+    verb = next(verbs, None)
+    findings = error.findings if isinstance(error, DistReproError) else ()
+    return Failure(
+        type_name=type(error).__name__,
+        message=str(error) if verb else _summary(error),
+        verb=verb or "fail",
+        when=when,
+        traceback=_users_traceback(error) if text is None else text,
+        stack=_stack(error),
+        issued=issued,
+        gave_up=gave_up(error),
+        finding=findings[0] if findings else None,
+    )
+
+
+def _users_traceback(error: BaseException) -> str:
+    entry = error.__traceback__
+    while entry and entry.tb_next and is_machinery(entry.tb_frame.f_code.co_filename):
+        entry = entry.tb_next
+    return "".join(traceback.format_exception(type(error), error, entry)).rstrip()
+
+
+def packed(error: BaseException) -> list[bytes]:
+    """The exception, then its classes, as far as they pickle: the first that loads is used."""
+    pickles = []
+    for candidate in (error, *type(error).__mro__[:-1]):
+        with suppress(Exception):
+            pickles.append(cloudpickle.dumps(candidate))
+    return pickles

@@ -1,0 +1,147 @@
+"""Looks at a rank's threads: what each is doing, and whether any that matters has run lately."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+from .._model.channel import Seen
+from .._model.frames import is_machinery, package_folder
+from .._model.run import Role, ThreadState
+from .recorder import Recorder
+from .stacks import places_of, split
+
+_TASKS = Path("/proc/self/task")
+# Libraries whose threads neither communicate nor run the user's code.
+_SERVICES = re.compile(
+    r"/(tqdm|rich|wandb|mlflow|tensorboardX?|torch/_inductor/compile_worker|filelock)/"
+    r"|/(multiprocessing/(queues|resource_sharer)|logging/handlers|_utils/pin_memory)\.py"
+    r"|/torch/_inductor/async_compile\.py"
+)
+_STATUS = re.compile(r"Name:\t(.*?)\n.*?State:\t(.).*?\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL)
+# Innermost only while they wait on a queue of this process.
+_IDLE_POOL_THREADS = {
+    ("thread.py", "_worker"),
+    ("pool.py", "worker"),
+    ("pool.py", "_handle_tasks"),
+    ("pool.py", "_handle_results"),
+}
+_ALWAYS_BLOCK = {"all_reduce", "all_gather", "reduce_scatter", "send", "recv"}
+
+
+class _Task(NamedTuple):
+    name: str
+    asleep: bool
+    naps: int  # How often it has gone to sleep.
+    ticks: int  # Of CPU time.
+
+
+class Watcher:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._before: tuple[dict[int, _Task], tuple[ThreadState, ...], int] = {}, (), -1
+
+    def look(self) -> Seen:
+        known = {thread.ident: thread for thread in threading.enumerate()}
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]
+        main = threading.main_thread().ident
+        states: list[ThreadState] = []
+        watched, ignored = set[int](), {threading.get_native_id()}
+        for ident in sorted(frames, key=lambda ident: ident != main):
+            thread = known.get(ident)
+            states.append(self._state(ident, thread.name if thread else "native", frames[ident]))
+            if thread and thread.native_id:
+                (ignored if states[-1].role is Role.SERVICE else watched).add(thread.native_id)
+        del frames  # A frame keeps its tensors and handles alive.
+        threads, issued = tuple(states), len(self._recorder.records)
+        tasks = {task: now for task, now in _read_tasks().items() if task not in ignored}
+        tasks_before, threads_before, issued_before = self._before
+        self._before = tasks, threads, issued
+        if issued != issued_before or _busy(threads) != _busy(threads_before):
+            return Seen(threads, still=False)
+        surely = all(map(self._surely_blocks, _busy(threads)))
+        if not tasks:  # There is no /proc to ask.
+            return Seen(threads, still=surely)
+        idle = (
+            _is_idle(tasks_before.get(task), now, task in watched, surely)
+            for task, now in tasks.items()
+        )
+        return Seen(threads, still=all(idle))
+
+    def _state(self, ident: int, name: str, frame: FrameType) -> ThreadState:
+        places = places_of(frame)
+        stack, inside = split(places)
+        waiting = self._recorder.waiting
+        if wait := waiting.threads.get(ident):
+            return ThreadState(name, Role.WAITING, stack, inside, wait.records, wait.meeting)
+        if frame.f_code.co_filename.startswith(package_folder("torch")) and (
+            records := waiting.issued_below(ident, self._recorder.sites.key(frame))
+        ):
+            return ThreadState(name, Role.WAITING, stack, inside, records)
+        role = Role.ACTIVE
+        if any(_SERVICES.search(file) for file, _, _ in places):
+            # Otherwise the user's code is calling the library, whose thread may wake it.
+            if ident != threading.main_thread().ident and all(
+                _SERVICES.search(own.file) for own in stack
+            ):
+                role = Role.SERVICE
+        elif any(function == "_handle_workers" for _, _, function in places) and not stack:
+            role = Role.SERVICE  # It only replaces a pool's workers.
+        elif _is_parked(frame):
+            role = Role.PARKED
+        return ThreadState(name, role, stack, inside)
+
+    def _surely_blocks(self, thread: ThreadState) -> bool:
+        """Whether this wait cannot end unmatched, as a broadcast's or an empty message's can."""
+        if thread.role is not Role.WAITING:
+            return thread.role is Role.PARKED and not thread.stack
+        records = [self._recorder.records[index] for index in thread.records]
+        return all(
+            record.issuer != "ddp"
+            and (
+                record.op == "barrier"
+                or (record.op in _ALWAYS_BLOCK and bool(record.numel_in or record.numel_out))
+            )
+            for record in records
+        )
+
+
+def _busy(threads: tuple[ThreadState, ...]) -> list[ThreadState]:
+    return [thread for thread in threads if thread.role is not Role.SERVICE]
+
+
+def _is_parked(frame: FrameType) -> bool:
+    code = frame.f_code
+    if code.co_filename == threading.__file__:
+        waits = code.co_name in ("wait", "join", "_wait_for_tstate_lock", "_shutdown")
+        return waits and frame.f_locals.get("timeout") in (None, -1)
+    place = Path(code.co_filename).name, code.co_name
+    return place in _IDLE_POOL_THREADS and is_machinery(code.co_filename)
+
+
+def _read_tasks() -> dict[int, _Task]:
+    tasks = {}
+    for folder in _TASKS.glob("*"):
+        with suppress(OSError):  # The thread has just ended.
+            if found := _STATUS.match((folder / "status").read_text(errors="replace")):
+                times = (folder / "stat").read_bytes().rpartition(b")")[2].split()[11:13]
+                ticks = sum(map(int, times))
+                tasks[int(folder.name)] = _Task(found[1], found[2] == "S", int(found[3]), ticks)
+    return tasks
+
+
+def _is_idle(before: _Task | None, now: _Task, runs_python: bool, waits_are_sure: bool) -> bool:
+    if before is None:
+        return False
+    if runs_python or now.name == "pt_gloo_runloop":
+        return now.asleep and now == before
+    # gloo's socket loop, which older torch leaves unnamed, wakes on a timer. It only must not be
+    # starved with a message in hand. It spins for ever on a transfer that was cancelled.
+    spinning = waits_are_sure and now.ticks > before.ticks + 1
+    return now.asleep or now.naps > before.naps + 1 or spinning

@@ -1,0 +1,148 @@
+"""`Trace`: what a test sees of a rank's records."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import overload
+
+from .._analysis.symmetry import imbalance, sequence_difference
+from .._model.errors import error_for
+from .._model.findings import Finding
+from .._model.frames import own_frames
+from .._model.records import LETTERS, Collective, Phase
+from .._model.text import place_text, record_text, shortened, table
+
+Records = Sequence[Collective]
+View = Callable[[Records], Records]
+Compare = Callable[[View], Finding | None]  # Takes that view on every rank, and compares them.
+
+_MOST_LINES = 60
+
+
+def _whole(records: Records) -> Records:
+    return records
+
+
+class Units(dict[str, "Trace"]):
+    def __missing__(self, name: str) -> Trace:
+        known = shortened([repr(unit) for unit in self]) or "none"
+        raise KeyError(f"no collective belongs to an FSDP2 unit {name!r}. The units are: {known}")
+
+
+class Trace(Sequence[Collective]):
+    """A rank's collectives and transfers, in the order issued."""
+
+    def __init__(self, source: Records, compare: Compare, view: View = _whole) -> None:
+        self._source, self._compare, self._view = source, compare, view
+        self._cached: tuple[int, Records] = (-1, ())
+
+    @property
+    def _records(self) -> Records:
+        if self._cached[0] != len(self._source):
+            self._cached = len(self._source), self._view(self._source)
+        return self._cached[1]
+
+    def _narrowed(self, view: View) -> Trace:
+        return Trace(self._source, self._compare, lambda records: view(self._view(records)))
+
+    def _in_phase(self, phase: Phase) -> Trace:
+        return self._narrowed(lambda records: [r for r in records if r.phase == phase])
+
+    def _in_unit(self, unit: str) -> Trace:
+        return self._narrowed(lambda records: [r for r in records if r.unit == unit])
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[Collective]:
+        return iter(self._records)
+
+    @overload
+    def __getitem__(self, index: int) -> Collective: ...
+    @overload
+    def __getitem__(self, index: slice) -> Trace: ...
+    def __getitem__(self, index: int | slice) -> Collective | Trace:
+        if isinstance(index, slice):
+            return self._narrowed(lambda records: records[index])
+        return self._records[index]
+
+    def __eq__(self, other: object) -> bool:
+        return list(self) == list(other) if isinstance(other, Trace | list) else NotImplemented
+
+    @property
+    def forward(self) -> Trace:
+        """What was issued while a module ran forward."""
+        return self._in_phase("forward")
+
+    @property
+    def backward(self) -> Trace:
+        """What was issued during a backward pass, recomputation included."""
+        return self._in_phase("backward")
+
+    @property
+    def units(self) -> dict[str, Trace]:
+        """By FSDP2 unit, in the order first seen."""
+        names = dict.fromkeys(record.unit for record in self)
+        return Units({name: self._in_unit(name) for name in names if name is not None})
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(record.op for record in self))
+
+    @property
+    def pattern(self) -> str:
+        return "".join(LETTERS.get(record.op, "?") for record in self)
+
+    @contextmanager
+    def capture(self) -> Iterator[Trace]:
+        """The part of this trace that is issued within the `with` block."""
+        start, stop = len(self), None
+        try:
+            yield self._narrowed(lambda records: records[start:stop])
+        finally:
+            stop = len(self)
+
+    def assert_same_on_all_ranks(self) -> None:
+        """Raise `MismatchError` on every rank unless all issued this sequence. Call it on all."""
+        __tracebackhide__ = True
+        if finding := self._compare(self._view):
+            raise error_for(finding)
+
+    def assert_units_balanced(self, allow_frozen: bool = False) -> None:
+        """Raise `ImbalanceError` if a backward pass gathered a unit and did not scatter it."""
+        __tracebackhide__ = True
+        if finding := imbalance(self._records, allow_frozen):
+            raise error_for(finding)
+
+    def __repr__(self) -> str:
+        pattern = self.pattern
+        return f"<Trace of {len(self)}: {pattern[:60]}{'...' if pattern[60:] else ''}>"
+
+    def __str__(self) -> str:
+        """A line for each run of equal records."""
+        rows: list[tuple[str, ...]] = []
+        number = 1
+        for record, run in groupby(self):
+            if len(rows) == _MOST_LINES:
+                break
+            last = number + sum(1 for _ in run) - 1
+            span = f"#{number}" if last == number else f"#{number}-{last}"
+            phase = "" if record.phase == "other" else record.phase
+            place = place_text(own_frames(record.stack)[-1]) if record.stack else ""
+            rows.append((span, phase, record_text(record), f"group {record.group[:8]}", place))
+            number = last + 1
+        counts = ", ".join(f"{count} {op}" for op, count in self.counts.items())
+        more = [f"... and {len(self) - number + 1} more"] if number <= len(self) else []
+        return "\n".join([counts or "no collectives", *table(rows), *more])
+
+
+def finished_traces(sequences: Sequence[Records]) -> list[Trace]:
+    """A trace for each rank of a world that has ended."""
+
+    def compare(view: View) -> Finding | None:
+        return sequence_difference([view(records) for records in sequences])
+
+    return [Trace(records, compare) for records in sequences]

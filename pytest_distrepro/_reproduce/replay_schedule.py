@@ -1,0 +1,323 @@
+"""Chooses what a replay reissues: as little as still gives the recorded verdict.
+
+Calls are dropped together with their counterparts, so what remains pairs up as before. A choice is
+judged by diagnosing the run that it would make, with the same rules as any other run.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Literal, NamedTuple
+
+from .._analysis.diagnosis import diagnose
+from .._analysis.evidence import Evidence, group_words, is_peerless, waits_of
+from .._analysis.ledger import Ledger
+from .._analysis.waits import wait_for_record
+from .._model.errors import InputError
+from .._model.findings import MISMATCHES, STALLS, Finding, Kind
+from .._model.records import LETTERS, TRANSFERS, Collective, Frame, Meeting, Splits
+from .._model.run import Ending, Failure, RankLog, Role, Run, Status, ThreadState
+from .._report.timeline import Call, Timeline, calls_at
+
+# Steps of lead-up to try, in turn. Blame can rest on them: a size is odd only beside usual ones.
+_LEAD_UPS = (0, 1, 2, 4, 8, 16, 32, 64)
+# Where the calls agree the schedule is not the cause, so nothing says which of them matter.
+_UNEXPLAINED_LEAD_UP = 2000
+
+Handle = Literal["none", "waited", "kept", "dropped"]
+
+
+class Action(NamedTuple):
+    """A call to reissue, and what becomes of its handle."""
+
+    step: int
+    record: Collective
+    handle: Handle
+
+
+@dataclass
+class Schedule:
+    run: Run
+    actions: list[list[Action]]  # By rank.
+    # By rank, where the ranks disagree on them. Otherwise all create the groups in use.
+    creations: list[list[Meeting]] = field(default_factory=list)
+    stalled: tuple[int, ...] = ()
+    destroyers: tuple[int, ...] = ()  # These destroy their groups while a transfer is pending.
+    exit_codes: dict[int, int] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    borrowed: set[int] = field(default_factory=set)  # Ranks that were given a peer's call.
+    recorded: int = 0  # How many of the actions are calls of the recording.
+    left_out: set[int] = field(default_factory=set)  # Ranks whose stuck call cannot be reissued.
+    expected: Finding | None = None
+
+
+def verdict(finding: Finding | None) -> tuple[Kind, tuple[int, ...]] | None:
+    return (finding.kind, finding.culprits) if finding else None
+
+
+def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Schedule:
+    chooser = _Chooser(Timeline(run), finding)
+    if whole or finding is None:
+        return chooser.schedule(chooser.timeline.length)
+    if finding.kind in (Kind.TRANSPORT_STALL, Kind.BARRIER_DEADLOCK, Kind.UNIT_IMBALANCE):
+        return chooser.schedule(_UNEXPLAINED_LEAD_UP)
+    least = chooser.schedule(None)
+    if verdict(least.expected) == verdict(finding):
+        return least
+    longer = map(chooser.schedule, _LEAD_UPS)
+    return next((each for each in longer if verdict(each.expected) == verdict(finding)), least)
+
+
+class _Chooser:
+    def __init__(self, timeline: Timeline, finding: Finding | None) -> None:
+        self.timeline, self._ledger, self._run = timeline, timeline.ledger, timeline.run
+        self._finding = finding
+        self._kind = finding.kind if finding else None
+        sections = finding.sections if finding else ()
+        self._needed = calls_at(site for section in sections[:1] for site in section.sites)
+        if not self._needed:
+            self._needed = calls_at(site for section in sections for site in section.sites)
+        if not self._needed and self._kind in STALLS:
+            logs = self._run.ranks
+            self._needed = [(log.rank, i) for log in logs for t in log.threads for i in t.records]
+        # NCCL's host runs ahead, so a dump lists calls that the cycle kept from starting.
+        queued = finding and finding.cycle and isinstance(self._run, Evidence)
+        self._last = dict(self._needed) if queued else {}
+        self._stuck: list[Call] = []
+        if finding and isinstance(self._run, Evidence):
+            self._stuck = [(log.rank, i) for log in self._run.ranks for i in waits_of(log)]
+            obstacles = {call: _obstacle(self._run, call) for call in self._stuck}
+            if why := next(filter(None, map(obstacles.get, self._needed)), None):
+                raise InputError(f"too little evidence for a faithful replay: {why}")
+            self._needed += [call for call in self._stuck if not obstacles[call]]
+
+    def schedule(self, lead_up: int | None) -> Schedule:
+        """The calls that the finding names and, unless None, all from that many steps before."""
+        run = self._run
+        schedule = Schedule(run, [[] for _ in run.ranks])
+        chosen: dict[Call, Collective] = {}
+        for call in self._needed:
+            if call not in chosen:
+                chosen |= self._with_counterparts(call)
+        borrowed = self._borrow(chosen)
+        if lead_up is not None:
+            steps = list(map(self.timeline.step, self._needed)) or [self.timeline.length]
+            chosen = self._matched(range(min(steps) - lead_up, max(steps) + 1)) | chosen
+        for call, record in chosen.items():
+            if _can_be_reissued(record):
+                schedule.actions[call[0]].append(self._action(call, record))
+                schedule.recorded += 1
+        for rank, action in borrowed:
+            schedule.actions[rank].append(action)
+            schedule.borrowed.add(rank)
+        schedule.left_out = {
+            call[0]
+            for call in self._stuck
+            if call not in chosen or not _can_be_reissued(chosen[call])
+        } - schedule.borrowed
+        if lead_up is None:
+            _drop_handles_first(schedule)
+        for actions in schedule.actions:
+            actions.sort(key=lambda action: action.step)
+        self._add_endings(schedule)
+        schedule.expected = next(iter(diagnose(_foreseen(schedule))), None)
+        return schedule
+
+    def _with_counterparts(self, call: Call) -> dict[Call, Collective]:
+        ledger, record = self._ledger, self._ledger.record(*call)
+        calls: Iterable[Call]
+        if not self._run.groups[record.group].paired:
+            return {}
+        if record.op in TRANSFERS:
+            calls = filter(None, [call, ledger.counterpart(*call)])
+        else:
+            calls = ledger.slot(record.group, ledger.number(*call)).items()
+        records = {
+            (rank, index): ledger.record(rank, index)
+            for rank, index in calls
+            if index <= self._last.get(rank, index)
+        }
+        return _evened(records) if record.op == "all_to_all" else records
+
+    def _matched(self, span: range) -> dict[Call, Collective]:
+        """The calls in a span of which every part is known."""
+        matched: dict[Call, Collective] = {}
+        seen: set[Call] = set()
+        for log in self._run.ranks:
+            for index in self.timeline.indices(log.rank, span):
+                if (call := (log.rank, index)) in seen:
+                    continue
+                record, parts = log.records[index], self._with_counterparts(call)
+                seen.update(parts)
+                size = 2 if record.op in TRANSFERS else len(self._ledger.members(record.group))
+                if len(parts) == size and all(map(_can_be_reissued, parts.values())):
+                    matched |= parts
+        return matched
+
+    def _borrow(self, chosen: dict[Call, Collective]) -> list[tuple[int, Action]]:
+        """A member that joined, with no record of how, makes the call that most others made."""
+        if self._kind in MISMATCHES or not isinstance(self._run, Evidence):
+            return []
+        slots: dict[tuple[str, int], dict[Call, Collective]] = {}
+        for call, record in chosen.items():
+            if record.op not in TRANSFERS and _can_be_reissued(record):
+                slots.setdefault((record.group, self._ledger.number(*call)), {})[call] = record
+        borrowed = []
+        for (group, number), known in slots.items():
+            usual = Counter(known.values()).most_common(1)[0][0]
+            action = Action(self.timeline.step(next(iter(known))), usual, "none")
+            for rank in set(self._ledger.members(group)) - {rank for rank, _ in known}:
+                joined = self._ledger.issued(group, rank) >= number and rank not in self._last
+                # A rank that is stuck in another call has no time to make this one.
+                if joined or (self._kind in STALLS and not waits_of(self._run.ranks[rank])):
+                    borrowed.append((rank, action))
+        return borrowed
+
+    def _action(self, call: Call, record: Collective) -> Action:
+        log, index = self._run.ranks[call[0]], call[1]
+        handle: Handle = "waited" if record.asynchronous or record.batched else "none"
+        # Every handle dies in the end, so only the finding says that one died too soon.
+        if index in log.dropped and self._kind is Kind.P2P_DEADLOCK and call in self._needed:
+            handle = "dropped"
+        elif index in log.unwaited and self._run.ending is Ending.FINISHED:
+            handle = "kept"
+        if record.op == "recv" and index in log.sources:
+            record = replace(record, peer=log.sources[index])
+        elif record.op == "recv" and record.peer is None and self._kind is Kind.P2P_MISMATCH:
+            # The backend aborted a receive from any rank, before it could say whose send it took.
+            senders = (
+                rank for rank, _ in self._needed if rank != log.rank and call in self._needed
+            )
+            record = replace(record, peer=next(senders, None))
+        return Action(self.timeline.step(call), record, handle)
+
+    def _add_endings(self, schedule: Schedule) -> None:
+        """What the ranks did besides communicating, where that is the fault."""
+        if self._finding is None:
+            return
+        logs = self._run.ranks
+        at_fault = self._finding.culprits or range(len(logs))
+        if self._kind is Kind.GROUP_CREATION:
+            schedule.creations = [
+                [meeting for meeting in log.meetings if meeting.call == "new_group"] for log in logs
+            ]
+        elif self._kind is Kind.STALL and not isinstance(self._run, Evidence):
+            schedule.stalled = tuple(log.rank for log in logs if _is_late(log))
+        elif self._kind is Kind.P2P_HANG_AFTER_ABORT:
+            schedule.destroyers = self._finding.culprits
+        elif self._kind is Kind.RANK_CRASH:
+            schedule.exit_codes = {rank: logs[rank].exit_code or 0 for rank in at_fault}
+        elif self._kind is Kind.RANK_ERROR:
+            schedule.failures = {r: failure for r in at_fault if (failure := logs[r].failure)}
+
+
+def _obstacle(run: Evidence, call: Call) -> str | None:
+    """Why a stuck call cannot be reissued as it was made."""
+    record = run.ranks[call[0]].records[call[1]]
+    stuck = f"rank {call[0]} is stuck in"
+    if is_peerless(record):
+        return f"{stuck} a transfer whose peer the {run.source} does not name"
+    if run.unlisted(record.group) and run.groups[record.group].is_default:
+        return "nothing shows the job's size: give it with --ranks"
+    if run.unlisted(record.group):
+        group = group_words(run, record.group)
+        return f"{stuck} {group}, whose other members the {run.source} does not name"
+    return None
+
+
+def _drop_handles_first(schedule: Schedule) -> None:
+    """A transfer whose other half is already waiting can finish before its handle is freed."""
+    if any(action.handle == "dropped" for actions in schedule.actions for action in actions):
+        everyone = next(name for name, group in schedule.run.groups.items() if group.is_default)
+        for actions in schedule.actions:
+            actions[:] = [a._replace(step=-2) if a.handle == "dropped" else a for a in actions]
+            actions.append(Action(-1, Collective("barrier", everyone), "none"))
+
+
+def _is_late(log: RankLog) -> bool:
+    return not log.over and all(thread.role is not Role.WAITING for thread in log.threads)
+
+
+def _can_be_reissued(record: Collective) -> bool:
+    if record.op in TRANSFERS and record.peer is None:
+        return record.op == "recv" and record.device is not None  # From any rank, not unrecorded.
+    return record.op in LETTERS
+
+
+def _evened(records: dict[Call, Collective]) -> dict[Call, Collective]:
+    """Unrecorded splits become even, and of one size: the ranks' own totals would conflict."""
+    if any(record.splits != Splits((), ()) for record in records.values()):
+        return records
+    most = max(record.numel_in or 0 for record in records.values())
+    return {call: replace(record, numel_in=most) for call, record in records.items()}
+
+
+def _foreseen(schedule: Schedule) -> Run:
+    """The run that the script would make."""
+    reissued = cache(_as_reissued)
+
+    def record_of(action: Action) -> Collective:
+        # Only the blame for a transfer depends on its line, so other records can be shared.
+        return reissued(action if action.record.op in TRANSFERS else action._replace(step=0))
+
+    logs = [
+        RankLog(rank, Status.FINISHED, records=list(map(record_of, actions)))
+        for rank, actions in enumerate(schedule.actions)
+    ]
+    for log, actions in zip(logs, schedule.actions, strict=True):
+        log.dropped = set(_handled(actions, "dropped"))
+        log.unwaited = log.dropped | set(_handled(actions, "kept"))
+        log.meetings = schedule.creations[log.rank] if schedule.creations else []
+    run = Run(logs, schedule.run.groups)
+    ledger = Ledger(run)
+    for log in logs:
+        if thread := _blocked_thread(ledger, log):
+            log.status, log.threads, log.still = Status.RUNNING, (thread,), True
+            run.ending = Ending.STOPPED
+        elif log.rank in schedule.exit_codes:
+            log.status, log.exit_code = Status.DEAD, schedule.exit_codes[log.rank]
+        elif log.rank in schedule.failures:
+            log.failure = Failure("RuntimeError", "")
+    for rank in schedule.destroyers:
+        logs[rank].destroyed = dict.fromkeys(run.groups, ())
+    for rank in schedule.stalled:
+        logs[rank].status, run.ending = Status.RUNNING, Ending.TIMEOUT
+    return run
+
+
+def _handled(actions: Sequence[Action], handle: Handle) -> Iterator[int]:
+    return (index for index, action in enumerate(actions) if action.handle == handle)
+
+
+def _as_reissued(action: Action) -> Collective:
+    """Less what only the user's program knew. One line's calls at one step share a line again."""
+    record = action.record
+    return Collective(
+        record.op,
+        record.group,
+        record.numel_in,
+        record.numel_out,
+        record.dtype,
+        stack=(*record.stack[-2:], Frame("replay", action.step)),
+        reduce_op=record.reduce_op,
+        root=record.root,
+        peer=record.peer,
+        tag=record.tag,
+        splits=record.splits,
+        asynchronous=action.handle != "none",
+        batched=record.batched,
+    )
+
+
+def _blocked_thread(ledger: Ledger, log: RankLog) -> ThreadState | None:
+    for number, meeting in enumerate(log.meetings):
+        if log.rank in meeting.ranks and ledger.absent_from(meeting):
+            return ThreadState("MainThread", Role.WAITING, meeting=number)
+    # The script waits for its handles last.
+    for index in sorted(range(len(log.records)), key=lambda i: log.records[i].asynchronous):
+        if index not in log.unwaited and wait_for_record(ledger, log.rank, index).absent:
+            return ThreadState("MainThread", Role.WAITING, records=(index,))
+    return None

@@ -1,0 +1,1 @@
+"""Follows the ranks' records, and decides when to ask the rules."""

@@ -1,0 +1,138 @@
+"""Turns the bytes that ranks send into a growing `Run`."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from .._analysis.diagnosis import Diagnosis
+from .._launch.node import Chunk
+from .._model.channel import (
+    Answered,
+    Changed,
+    Compared,
+    Destroyed,
+    Dropped,
+    Event,
+    EventReader,
+    Injected,
+    Note,
+    Seen,
+    Withdrawn,
+)
+from .._model.records import Collective, Group, Meeting
+from .._model.run import RankLog, Role, Run, Status, ThreadState
+from .._record.stacks import split
+
+Echo = Callable[
+    [int, str, str], None
+]  # A rank, "stdout" or "stderr", and one line without its end.
+
+_KEPT_OUTPUT = 1_000_000  # Characters, from the end of each stream.
+_LONGEST_LINE = 100_000
+_DUMPED_THREAD = re.compile(r"^(Current thread|Thread) 0x.*\n((?:  .*\n?)*)", re.MULTILINE)
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+class Intake:
+    def __init__(self, run: Run, echo: Echo) -> None:
+        self.run = run
+        self.diagnosis = Diagnosis(run)
+        self.notes: list[list[Note]] = [[] for _ in run.ranks]
+        self.compared: list[deque[list[Collective]]] = [deque() for _ in run.ranks]
+        self.unanswered: set[int] = set()  # The ranks that owe an answer to a `Look`.
+        self._echo = echo
+        shared: dict[Any, Any] = {}
+        self._readers = [EventReader(shared) for _ in run.ranks]
+        self._dumps: dict[int, str] = defaultdict(str)
+        self._partial_lines: dict[tuple[int, str], str] = defaultdict(str)
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders: dict[tuple[int, str], Any] = defaultdict(lambda: decoder("replace"))
+
+    def take(self, chunks: list[Chunk]) -> bool:
+        """Return whether any rank made progress. Output is none: a polling loop may print."""
+        progressed = withdrawn = False
+        for rank, stream, data in chunks:
+            log = self.run.ranks[rank]
+            if stream == "events":
+                for event in self._readers[rank].feed(data):
+                    if type(event) is Collective:
+                        log.records.append(event)
+                    else:
+                        self._apply(log, event)
+                        withdrawn |= type(event) is Withdrawn
+                    progressed |= type(event) is not Seen
+            elif stream == "faults":
+                self._dumps[rank] += data.decode(errors="replace")
+            elif stream == "exit":
+                self._bury(log, int(data))
+                progressed = True
+            else:
+                self._take_output(log, stream, self._decoders[rank, stream].decode(data))
+        if withdrawn:
+            self.diagnosis = Diagnosis(self.run)
+        elif progressed:
+            self.diagnosis.ledger.update()
+        return progressed
+
+    def _apply(self, log: RankLog, event: Event) -> None:
+        match event:
+            case Group():
+                self.run.groups.setdefault(event.name, event)
+            case Meeting():
+                log.meetings.append(event)
+            case Withdrawn():
+                log.records.pop()
+            case Changed(fields):
+                vars(log).update(fields)
+                if "status" in fields:
+                    log.threads, log.still = (), False
+            case Answered(record, source):
+                log.sources[record] = source
+            case Dropped(record):
+                log.dropped.add(record)
+            case Destroyed(group, stack):
+                log.destroyed.setdefault(group, stack)
+            case Injected(fault):
+                log.injected.append(fault)
+            case Compared(records):
+                self.compared[log.rank].append(records)
+            case Seen(threads, still):
+                log.threads, log.still = threads, still
+                self.unanswered.discard(log.rank)
+            case Note():
+                self.notes[log.rank].append(event)
+
+    def _bury(self, log: RankLog, code: int) -> None:
+        log.status, log.exit_code, log.threads = Status.DEAD, code, ()
+        self.unanswered.discard(log.rank)
+        # If the signal struck a thread of the backend's, the main one has the user's line.
+        stacks = [thread.stack for thread in self.dumped_threads(log.rank) if thread.stack]
+        log.exit_stack = log.exit_stack or (stacks[0] if stacks else ())
+
+    def dumped_threads(self, rank: int) -> tuple[ThreadState, ...]:
+        """From faulthandler's text: the thread that took the signal, else the main one, first."""
+        threads = []
+        for kind, text in reversed(_DUMPED_THREAD.findall(self._dumps[rank])):
+            places = [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(text)]
+            if not any(name == "_obey" for _, _, name in places):
+                state = ThreadState("unnamed", Role.ACTIVE, *split(reversed(places)))
+                threads.append((kind == "Thread", state))
+        return tuple(state for _, state in sorted(threads, key=lambda pair: pair[0]))
+
+    def _take_output(self, log: RankLog, stream: str, text: str) -> None:
+        setattr(log, stream, (getattr(log, stream) + text)[-_KEPT_OUTPUT:])
+        *lines, rest = (self._partial_lines[log.rank, stream] + text).split("\n")
+        if len(rest) > _LONGEST_LINE:
+            lines, rest = [*lines, rest], ""
+        self._partial_lines[log.rank, stream] = rest
+        for line in lines:
+            self._echo(log.rank, stream, line)
+
+    def flush(self) -> None:
+        for (rank, stream), rest in self._partial_lines.items():
+            if rest:
+                self._echo(rank, stream, rest)

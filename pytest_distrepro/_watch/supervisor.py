@@ -1,0 +1,186 @@
+"""Watches a running world, and ends the watch as soon as the verdict is certain."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from .._analysis.symmetry import sequence_difference
+from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
+from .._launch.node import Node
+from .._model.channel import Comparison, Look
+from .._model.findings import DEADLOCKS, Finding
+from .._model.run import Ending, RankLog, Role, Status
+from .intake import Intake
+
+# All in seconds.
+_BETWEEN_LOOKS = 0.05, 0.25  # The least, and the most once the ranks have long been quiet.
+_GRACE = 2.0  # After something has gone wrong, for the other ranks to show where they stand.
+_LONG_GRACE = 10.0  # Where waiting changes who is blamed, or lets a failed rank clean up.
+_LAST_LOOK = 2.0
+_START_UP = 300.0  # Not the test's time, and slow under load, so the stall timeout does not apply.
+
+
+class TimeLimit(NamedTuple):
+    """For a whole test, progress or not. It counts once the ranks are ready."""
+
+    left: float
+    total: float
+
+
+class Supervisor:
+    def __init__(self, node: Node, intake: Intake, time_limit: TimeLimit | None) -> None:
+        self._node, self._intake, self._run = node, intake, intake.run
+        self._time_limit = time_limit
+        self._deadline = math.inf  # Set once the ranks are ready.
+        self._progressed = self._looked = time.monotonic()
+        self._looking = False
+        self._stuck: set[int] = set()
+        self._deadlocked = False
+        self._troubles, self._troubled = 0, math.inf  # How many so far, and when the last came.
+
+    def watch(self) -> list[Finding]:
+        while True:
+            self._poll()
+            self._answer_comparisons()
+            self._look()
+            if (ending := self._ending()) and (findings := self._verdict(ending)) is not None:
+                return findings
+
+    def _poll(self) -> None:
+        if self._intake.take(self._node.poll()):
+            self._progressed = time.monotonic()
+            self._stuck, self._deadlocked = set(), False
+
+    def _answer_comparisons(self) -> None:
+        compared = self._intake.compared
+        if all(compared):
+            answer = Comparison(sequence_difference([each.popleft() for each in compared]))
+            for log in self._run.ranks:
+                self._node.tell(log.rank, answer)
+            self._progressed = time.monotonic()
+
+    def _living(self) -> list[RankLog]:
+        return [log for log in self._run.ranks if log.status is not Status.DEAD]
+
+    def _ask(self, look: Look) -> None:
+        for log in self._living():
+            self._intake.unanswered.add(log.rank)
+            self._node.tell(log.rank, look)
+
+    def _look(self) -> None:
+        """Rounds never overlap, so ranks that are still from one to the next are still together."""
+        now, ledger = time.monotonic(), self._intake.diagnosis.ledger
+        if self._intake.unanswered:
+            return
+        if self._looking:
+            self._looking, self._looked = False, now
+            self._stuck = stuck_ranks(ledger)
+            self._deadlocked = deadlocked(ledger, self._stuck)
+            if held_by_injection(ledger):
+                self._run.timeout = round(now - self._progressed, 1)
+        least, most = _BETWEEN_LOOKS
+        quiet = now - self._progressed
+        due = quiet >= least and now - self._looked >= min(max(least, quiet / 8), most)
+        if due and (self._troubles or ledger.has_loose_ends()) and not self._starting():
+            self._looking = True
+            self._ask(Look())
+
+    def _starting(self) -> bool:
+        return any(log.status is Status.STARTING for log in self._run.ranks)
+
+    def _ending(self) -> Ending | None:
+        run, now = self._run, time.monotonic()
+        quiet = now - self._progressed
+        if all(log.over for log in run.ranks):
+            # A thread that outlives the test may yet issue what is missing.
+            waiting = self._intake.diagnosis.ledger.has_loose_ends() and quiet < _GRACE
+            failed = any(log.failure or log.status is Status.DEAD for log in run.ranks)
+            if failed or not waiting or len(self._stuck) == len(run.ranks):
+                return Ending.FINISHED
+            return None
+        if self._is_settled(now):
+            return Ending.STOPPED
+        if self._starting():
+            return Ending.TIMEOUT if quiet > max(_START_UP, run.timeout) else None
+        if self._time_limit is not None:
+            self._deadline = min(self._deadline, now + self._time_limit.left)
+        if now > self._deadline:
+            return Ending.DEADLINE
+        return Ending.TIMEOUT if quiet > run.timeout else None
+
+    def _is_settled(self, now: float) -> bool:
+        """Whether something has gone wrong, and waiting would add little to the report."""
+        run = self._run
+        conflicts = self._intake.diagnosis.conflicts()
+        failed = {log.rank for log in run.ranks if log.failure and log.failure.verb == "fail"}
+        dead = [log for log in run.ranks if log.status is Status.DEAD and not run.excuses(log)]
+        troubles = len(conflicts) + len(failed) + len(dead) + self._deadlocked
+        if troubles > self._troubles:
+            self._troubled = now
+        self._troubles = troubles
+        if not troubles:
+            return False
+        moving = {log.rank for log in run.ranks if not log.over} - self._stuck
+        if not moving:
+            return True
+        if conflicts:
+            first = conflicts[0]
+            if not moving & (first.expected - first.present):
+                return True
+            patient = not first.finding.culprits
+        else:
+            patient = any(
+                all(thread.role is not Role.WAITING for thread in run.ranks[rank].threads)
+                for rank in moving & failed
+            )
+        return now - self._troubled > (_LONG_GRACE if patient else _GRACE)
+
+    def _verdict(self, ending: Ending) -> list[Finding] | None:
+        """The findings, or None if the test has switched off all that is wrong so far."""
+        run = self._run
+        run.ending = ending
+        if ending is Ending.DEADLINE and self._time_limit:
+            run.timeout = self._time_limit.total
+        if ending is Ending.FINISHED:
+            return self._intake.diagnosis.findings()
+        if ending is Ending.STOPPED and not self._intake.diagnosis.findings():
+            if any(log.failure for log in run.ranks):
+                return []  # A rejected example.
+            self._deadlocked, self._stuck = False, set()
+            return None
+        waited = time.monotonic() - self._progressed
+        proven = self._intake.diagnosis.findings() if self._deadlocked else []
+        self._last_look()
+        findings = self._intake.diagnosis.findings() or proven
+        if not findings:
+            return None  # The conflicting call has been withdrawn meanwhile.
+        if proven and findings[0].kind in DEADLOCKS:
+            headline = f"{findings[0].headline} (proven in {waited:.1f} s)"
+            findings[0] = replace(findings[0], headline=headline)
+        return findings
+
+    def _last_look(self) -> None:
+        """Get every rank's stacks, by signal from one whose monitor cannot get a turn."""
+        intake, logs = self._intake, self._run.ranks
+        self._wait_until(lambda: not intake.unanswered)  # A round may be under way.
+        silent = set(intake.unanswered)
+        self._ask(Look(last=True))
+        self._wait_until(lambda: intake.unanswered <= silent)
+        for rank in (silent := set(intake.unanswered)):
+            self._node.dump_stacks(rank)
+        self._wait_until(lambda: all(map(intake.dumped_threads, silent)))
+        if silent:
+            intake.take(self._node.poll())  # The rest of a dump that was being written.
+        for rank in intake.unanswered:
+            logs[rank].threads = intake.dumped_threads(rank)
+        for log in logs:
+            log.still = log.rank in self._stuck  # The proof stands as it was made.
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        give_up = time.monotonic() + _LAST_LOOK
+        while not done() and time.monotonic() < give_up:
+            self._intake.take(self._node.poll())
