@@ -15,3 +15,11 @@ def add_timeout(add_argument: Callable[..., object]) -> None:
         metavar="SECONDS",
         help="report a stall after this long without progress (default: %(default)g)",
     )
+
+
+def add_virtual_gpus(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--virtual-gpus",
+        action="store_true",
+        help="give each rank a virtual GPU, and use NCCL: no real card is needed",
+    )

@@ -34,6 +34,8 @@ class WorldSpec:
     jitter: float = 0  # The longest injected delay around a collective, in milliseconds.
     share_gpus: bool = False
     end_at_injected_stall: bool = False  # Once that holds up every rank, skip the timeout.
+    # Its ranks get virtual cards. Not in the repr, by which a search knows its stored journal.
+    virtual: bool = field(default=False, repr=False)
 
 
 def checked_size(value: object, name: str, backend: str = "gloo") -> int:

@@ -112,8 +112,10 @@ def choose(
     return Choice("nccl", "each rank can have a GPU" if requested == "auto" else "as asked")
 
 
-def placed(spec: WorldSpec, *, share_gpus: bool = False) -> WorldSpec:
+def placed(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) -> WorldSpec:
     """With "auto" resolved. GPUs are shared only if too few, as that changes NCCL's transport."""
+    if virtual and spec.backend in ("auto", "nccl"):
+        return replace(spec, backend="nccl", share_gpus=False, virtual=True)
     backend = choose(spec.backend, spec.size, share_gpus, spec.env).backend
     crowded = share_gpus and backend == "nccl" and nccl_obstacle(spec.size, env=spec.env)
-    return replace(spec, backend=backend, share_gpus=bool(crowded))
+    return replace(spec, backend=backend, share_gpus=bool(crowded), virtual=False)
