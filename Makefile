@@ -6,13 +6,16 @@ BIN = $(VENV)/bin
 # The tests start pytest many times, and each start would otherwise rewrite every plugin's asserts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: repros test test-gpu lint test-torch-versions benchmarks
+.PHONY: repros test test-unit test-gpu lint test-torch-versions benchmarks
 
 repros: $(VENV)/ready
 	$(BIN)/pytest --dist-ranks=8 repros/ $(ARGS)
 
 test: $(VENV)/ready
 	$(BIN)/pytest -n 2 --dist loadfile tests/ $(ARGS)
+
+test-unit: $(VENV)/ready
+	$(BIN)/pytest tests/unit $(ARGS)
 
 # Needs one NVIDIA card and a CUDA build of torch. An explicit nccl fails where it cannot run.
 test-gpu: $(VENV)/ready

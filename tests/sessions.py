@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-CASES = Path(__file__).parent / "cases"
+from folders import CASES
+
 PYTEST = [sys.executable, "-m", "pytest"]
 
 

@@ -1,0 +1,53 @@
+"""The examples in the manual run, and print the reports shown beside them.
+
+A page's `python` blocks are joined into one test file. A block's tests must pass, unless a `text`
+block follows at once with the report. Fragments that cannot run are fenced as `py`.
+"""
+
+import re
+
+from folders import ROOT
+from sessions import run_pytest
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+FILE_NAMES = {"README": "example"}
+
+
+def write_examples(folder):
+    """Return the expected report of each test by its file and name, None if it passes."""
+    expected = {}
+    for page in PAGES:
+        examples = list(EXAMPLE.finditer(page.read_text()))
+        file = f"test_{FILE_NAMES.get(page.stem, page.stem)}.py"
+        if examples:
+            (folder / file).write_text("\n".join(example[1] for example in examples))
+        for example in examples:
+            for name in re.findall(r"^def (test_\w+)", example[1], re.MULTILINE):
+                expected[file, name] = example[2]
+    return expected
+
+
+def printed(session, name):
+    """A failure's report, or else the warning."""
+    if session[name].outcome == "failed":
+        return session[name].text
+    findings = session.entries.get(name, {}).get("findings")
+    return f"HazardWarning: {findings[0]['message']}" if findings else None
+
+
+def stable(report):
+    """Less the times, and the frames of libraries, which change with their versions."""
+    lines = (line for line in report.splitlines() if not re.match(r" +(torch|python3)\S*:\d", line))
+    return re.sub(r"proven in [\d.]+ s", "", " ".join(" ".join(lines).split()))
+
+
+def test_examples(tmp_path):
+    expected = write_examples(tmp_path)
+    session = run_pytest(tmp_path, "--dist-ranks=8", "--dist-backend=gloo", "--tb=short")
+    for (file, name), report in expected.items():
+        if report is None:
+            cases = [case for case in session.results if case.partition("[")[0] == name]
+            assert {session[case].outcome for case in cases} == {"passed"}, (file, session.output)
+        else:
+            assert stable(printed(session, name)) == stable(report), file

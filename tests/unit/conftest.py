@@ -1,0 +1,41 @@
+"""A unit test starts no process. One that needs to belongs in `tests/integration`."""
+
+import platform
+import sys
+
+import pytest
+
+STARTS = {"os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
+
+
+class ProcessGuard:
+    """An audit hook cannot be removed, so this one is armed for each unit test."""
+
+    armed = False
+
+    def __call__(self, event, arguments):
+        if self.armed and event in STARTS:
+            pytest.fail(f"a unit test may not start a process: {event}{arguments[:2]}")
+
+
+platform.processor()  # It runs `uname` once and remembers, so reports may name the platform.
+guard = ProcessGuard()
+sys.addaudithook(guard)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    return (yield from guarded())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    return (yield from guarded())
+
+
+def guarded():
+    guard.armed = True
+    try:
+        return (yield)
+    finally:
+        guard.armed = False
