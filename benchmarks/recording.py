@@ -12,10 +12,11 @@ import torch.distributed as dist
 from _peers import bare_world
 
 from pytest_distrepro import lora
-from pytest_distrepro._launch.calls import Call, results_of
 from pytest_distrepro._launch.forkserver.messages import Job
 from pytest_distrepro._launch.launcher import Launcher
+from pytest_distrepro._launch.results import results_of
 from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._rank.bodies import Call
 from pytest_distrepro._record import hooks
 
 ROUNDS = 31  # Timings of one world swing by a tenth, which is more than what is measured.

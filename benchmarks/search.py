@@ -75,10 +75,11 @@ def simulated_step(case):
 
 
 def simulation(folder):
-    from pytest_distrepro._launch.calls import Call, results_of
     from pytest_distrepro._launch.forkserver.messages import Job
     from pytest_distrepro._launch.launcher import Launcher
+    from pytest_distrepro._launch.results import results_of
     from pytest_distrepro._model.spec import WorldSpec
+    from pytest_distrepro._rank.bodies import Call
 
     (folder / "config.json").write_text(json.dumps(LLAMA_70B))
     for name, model, size in (("agpt-2b", "agpt-2b", 8), ("Llama, 80 layers", folder, 1024)):

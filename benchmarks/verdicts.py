@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 
 from pytest_distrepro._analysis.diagnosis import diagnose
-from pytest_distrepro._launch.calls import Call
 from pytest_distrepro._launch.forkserver.messages import Job
 from pytest_distrepro._launch.launcher import Launcher
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import RankLog, Run, Status
 from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._rank.bodies import Call
 
 ROUNDS, RECORDS = 5, 2000
 GLOO_TIMEOUT = 1800  # Seconds until torch itself would say something.

@@ -8,7 +8,6 @@ import random
 import sys
 from pathlib import Path
 
-from .._launch.calls import Script
 from .._launch.devices import choice as devices
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, print_labelled
@@ -16,6 +15,7 @@ from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
 from .._model.spec import checked_spec
+from .._rank.bodies import Script
 from .._report.artifacts import keep_artifacts
 from .._report.json_report import VERSION, finding_data
 from .options import add_timeout

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from .._launch.calls import Results
+    from .._launch.results import CallResults
     from .._rank.main import Rank
     from .._rank.world import World
     from .._report.trace import Trace
@@ -41,7 +41,7 @@ def collectives(request: pytest.FixtureRequest) -> Trace:
 
 # It keeps nothing between calls, so Hypothesis need not object to its scope.
 @pytest.fixture(scope="session")
-def dist_run(request: pytest.FixtureRequest) -> Callable[..., Results]:
+def dist_run(request: pytest.FixtureRequest) -> Callable[..., CallResults]:
     """dist_run(fn, *args, ranks=4) runs fn(*args) on a fresh world: see .values and .traces."""
     if RANK in request.config.stash:
         pytest.fail("dist_run starts its own world: remove this test's dist marker", pytrace=False)
@@ -49,7 +49,7 @@ def dist_run(request: pytest.FixtureRequest) -> Callable[..., Results]:
 
     controller = request.config.stash[CONTROLLER]
 
-    def dist_run(function: Callable[..., Any], /, *args: Any, **arguments: Any) -> Results:
+    def dist_run(function: Callable[..., Any], /, *args: Any, **arguments: Any) -> CallResults:
         __tracebackhide__ = True
         return controller.current_worlds().call(function, args, arguments)
 

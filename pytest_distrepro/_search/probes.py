@@ -9,7 +9,6 @@ from importlib import import_module
 from typing import get_args
 
 from .._analysis.symmetry import imbalance
-from .._launch.calls import Call
 from .._launch.devices import choice as devices
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
@@ -17,6 +16,7 @@ from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import DEADLOCKS, MISMATCHES, STALLS, Kind
 from .._model.spec import WorldSpec
+from .._rank.bodies import Call
 from ..lora import LoraCase, build, train_step
 from ..lora._geometry import BUILT_IN
 from .journal import Probe, Result

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._launch.calls import Script
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
 from .._model.findings import Kind
+from .._rank.bodies import Script
 from .._reproduce.files import Diagnosis, Reproducer, confirm_tests, judged, write_source
 from .._reproduce.lora import LoraRepro
 

@@ -14,10 +14,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 from .. import lora
-from .._launch.calls import Call
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
 from .._model.spec import WorldSpec
+from .._rank.bodies import Call
 from ..lora._case import EMBEDDING, FAMILIES, HEAD, MATRICES, normal_targets
 from ..lora._geometry import BUILT_IN, Geometry
 

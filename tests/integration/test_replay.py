@@ -10,11 +10,11 @@ import pytest
 from folders import CASES, DATA
 from sessions import users_environment
 
-from pytest_distrepro._launch.calls import Script
 from pytest_distrepro._launch.forkserver.messages import Job
 from pytest_distrepro._launch.launcher import Launcher
 from pytest_distrepro._model.run import Run
 from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._rank.bodies import Script
 from pytest_distrepro._report.artifacts import keep_artifacts
 from pytest_distrepro.cli import main
 

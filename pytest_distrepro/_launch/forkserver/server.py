@@ -129,9 +129,8 @@ def _become_rank(start: RankStart, listener: int | None, safety: ForkSafety | No
 def _prepare(setup: Setup) -> None:
     sys.path[:] = setup.path
     gc.disable()  # Importing torch makes a great many objects and no garbage.
-    from ..._rank import main, process  # noqa: F401
+    from ..._rank import bodies, main, process  # noqa: F401  Once here, not in every rank.
     from ..._record import hooks
-    from .. import calls  # noqa: F401  Once here, rather than in every rank.
 
     hooks.install()
     process.notice_seeding()

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from ..._launch.calls import pickled
 from ..._launch.outcome import Outcome
+from ..._rank.bodies import pickled
 from ..marker import marker_arguments, parameters, plain_errors, sizes_of, world_spec
 from ..parameters import fingerprints
 from ..worker.item import ItemBody

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from ..._analysis.environment import environment_warnings
-from ..._launch.calls import Call, Results, results_of
 from ..._launch.forkserver.messages import Job
 from ..._launch.outcome import Outcome
+from ..._launch.results import CallResults, results_of
 from ..._model.errors import HazardWarning, InputError
 from ..._model.run import Ending
 from ..._model.spec import WorldSpec
+from ..._rank.bodies import Call
 from ..._watch.supervisor import TimeLimit
 from ..marker import listed_sizes, plain_errors, skip, world_spec
 from ..worker.coverage import Covered
@@ -105,7 +106,7 @@ class Worlds:
 
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], arguments: dict[str, Any]
-    ) -> Results:
+    ) -> CallResults:
         """`dist_run`."""
         __tracebackhide__ = True
         if self.latest and self.timed_out:

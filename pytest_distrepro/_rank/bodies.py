@@ -1,4 +1,4 @@
-"""The jobs that need no pytest: call a function, or run a script."""
+"""What a rank can be given to run without pytest: a function, or a script."""
 
 from __future__ import annotations
 
@@ -14,19 +14,9 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from .._model.errors import InputError
-from .._report.trace import Trace, finished_traces
-from .outcome import Outcome
 
 if TYPE_CHECKING:
-    from .._rank.main import Rank
-
-
-@dataclass(frozen=True)
-class Results:
-    """What `dist_run` returns. Both are indexed by rank."""
-
-    values: list[Any]
-    traces: list[Trace]
+    from .main import Rank
 
 
 def pickled(value: object, what: str) -> bytes:
@@ -55,15 +45,6 @@ class Call:
         function, args = pickle.loads(self.call)
         rank.recorder.sites.outermost = Call.__call__.__code__
         rank.note("value", pickled(function(*args), "the function's result"))
-
-
-def results_of(outcome: Outcome) -> Results:
-    values = dict(outcome.noted("value"))
-    logs = outcome.run.ranks
-    return Results(
-        [pickle.loads(values[log.rank]) if log.rank in values else None for log in logs],
-        finished_traces([log.records for log in logs]),
-    )
 
 
 @dataclass(frozen=True)
