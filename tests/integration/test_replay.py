@@ -95,6 +95,11 @@ def test_a_replay_of_dumps_fails_under_distrepro_run(replay):
     assert {node.names[0].name for node in imports} == {"os", "torch", "torch.distributed"}
 
 
+def test_a_replay_from_the_first_release_still_fails(run_script):
+    outcome = run_script(DATA / "version_1" / "project" / "replay.py", ranks=3)
+    assert verdict(outcome) == ("collective_mismatch", [2])
+
+
 def test_whole_keeps_the_lead_up(run_script, replay):
     path, result = replay(DATA / "gloo_dumps", "--whole")
     assert result["calls"] > 12

@@ -1,11 +1,12 @@
 """A unit test starts no process. One that needs to belongs in `tests/integration`."""
 
-import platform
 import sys
 
 import pytest
 
 STARTS = {"os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "subprocess.Popen"}
+# The standard library runs these itself, to name the platform and to find a shared library.
+LOOK_UPS = ("uname", "/sbin/ldconfig")
 
 
 class ProcessGuard:
@@ -14,11 +15,10 @@ class ProcessGuard:
     armed = False
 
     def __call__(self, event, arguments):
-        if self.armed and event in STARTS:
+        if self.armed and event in STARTS and not (arguments and arguments[0] in LOOK_UPS):
             pytest.fail(f"a unit test may not start a process: {event}{arguments[:2]}")
 
 
-platform.processor()  # It runs `uname` once and remembers, so reports may name the platform.
 guard = ProcessGuard()
 sys.addaudithook(guard)
 
