@@ -89,7 +89,7 @@ def main():
 
         def recorded(function, *args, size=2):
             outcome = launcher.run(WorldSpec(size), Job(Call.of(function, *args)))
-            assert not outcome.findings, outcome.findings[0].message
+            assert not outcome.findings, outcome.report
             return results_of(outcome).values[0]
 
         for function in (all_reduce, fsdp2_step):

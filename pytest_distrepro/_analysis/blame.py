@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
-
-from .._model.text import ranks_do, sentence
+from collections.abc import Collection, Hashable, Mapping, Sized
 
 
 def minority(acts: Mapping[int, Hashable]) -> tuple[int, ...]:
@@ -16,8 +14,6 @@ def minority(acts: Mapping[int, Hashable]) -> tuple[int, ...]:
     return tuple(sorted(rank for rank, act in acts.items() if act != commonest[0][0]))
 
 
-def odd_ones_out(culprits: Iterable[int]) -> str:
-    """A sentence to put before the advice, with its trailing space; or nothing."""
-    if not (ranks := tuple(culprits)):
-        return ""
-    return sentence(ranks_do(ranks, "is the odd one out", "are the odd ones out")) + " "
+def unless_all(ranks: Collection[int], everyone: Sized) -> tuple[int, ...]:
+    """What every rank does singles none of them out."""
+    return tuple(sorted(ranks)) if len(ranks) < len(everyone) else ()

@@ -1,157 +1,144 @@
-"""Runs the rules over a run, and puts the root cause first."""
+"""Asks the rules about a run, stage by stage, and puts the root cause first."""
 
 from __future__ import annotations
 
 import signal
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from .._model.findings import DEADLOCKS, STALLS, Finding, Kind
+from .._model.findings import (
+    DEADLOCKS,
+    STALLS,
+    Caveat,
+    Conflict,
+    Finding,
+    Kind,
+    Remark,
+    Section,
+    Topic,
+)
 from .._model.run import Ending, Role, Run
-from .._model.text import ranks_text, shortened
-from . import failures, stalls
-from .creation import creation_conflicts
-from .hangs import Waits, explain_hang
-from .hazards import hazards
+from .case import Case
 from .ledger import Ledger
-from .mismatch import CollectiveCheck, Conflict
-from .positions import last_issued, thread_stacks
-from .transfers import TransferCheck
-from .waits import current_waits, deadlocked, stuck_ranks
+from .rules import RULES, Stage
+from .sites import call_sites
+from .waits import deadlocked, stuck_ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutOfTime(Finding):
+    """The whole test took too long. Its ranks may have been making progress."""
 
 
 def diagnose(run: Run) -> list[Finding]:
-    return Diagnosis(run).findings()
+    return findings(Ledger(run))
 
 
-class Diagnosis:
-    """Follows a run as it grows. Call `ledger.update()` after adding to the run."""
+def findings(ledger: Ledger) -> list[Finding]:
+    """Of a run that has ended, or is about to be."""
+    found = _errors(Case(ledger)) or _warnings(Case(ledger))
+    if found:
+        found[0] = replace(found[0], doubts=(*found[0].doubts, *ledger.run.evidence.doubts))
+    return found
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.ledger = Ledger(run)
-        self._checks = CollectiveCheck(self.ledger), TransferCheck(self.ledger)
 
-    def conflicts(self) -> list[Conflict]:
-        found = [conflict for check in self._checks for conflict in check.conflicts()]
-        found.sort(key=lambda conflict: min(s.record or 0 for s in conflict.finding.sites))
-        return [*creation_conflicts(self.ledger), *found]
+def conflicts(ledger: Ledger) -> list[Conflict]:
+    """The earliest first. It is cheap to ask again as the run grows."""
+    found = [each for each in _ask(Stage.CONFLICT, Case(ledger)) if isinstance(each, Conflict)]
+    return sorted(found, key=lambda conflict: min(site.record or 0 for site in conflict.sites))
 
-    def findings(self) -> list[Finding]:
-        run = self.run
-        found = self._errors()
-        if not found and not any(log.failure for log in run.ranks):
-            live = run.ending is Ending.FINISHED
-            found = [f for f in hazards(self.ledger) if f.kind not in run.unchecked] if live else []
-        if found and (notes := _circumstances(run)):
-            found[0] = replace(found[0], notes=(*found[0].notes, *notes))
-        return found
 
-    def _errors(self) -> list[Finding]:
-        run, ledger = self.run, self.ledger
-        waits = current_waits(ledger)
-        crashes = failures.crashes(ledger, waits)
-        errors = failures.errors(ledger, waits, symptoms=False)
-        rejected = any(log.failure and log.failure.verb == "reject" for log in run.ranks)
-        conflicts = [conflict.finding for conflict in self.conflicts()]
-        if crashes or errors or rejected:
-            conflicts = [finding for finding in conflicts if not self._is_fallout(finding)]
-        if conflicts:
-            first = conflicts[0]
-            notes = failures.unused_notes(run.ranks)
-            if aborted := [log.rank for log in run.ranks if log.exit_code == -signal.SIGABRT]:
-                notes += (f"The backend then aborted {ranks_text(aborted)}.",)
-                crashes = [crash for crash in crashes if crash.culprits[0] not in aborted]
-            return [replace(first, notes=(*first.notes, *notes)), *crashes, *errors]
-        if unused := failures.unused_parameters(ledger, waits):
-            others = [e for e in errors if not failures.ddp_raised(run.ranks[e.sites[0].rank])]
-            if not crashes and not others and unused.kind not in run.unchecked:
-                return [unused]
-        if crashes or errors or rejected:
-            return [*crashes, *errors]
-        if hang := self._hang(waits):
-            return self._with_hazards(hang)
-        return failures.errors(ledger, waits, symptoms=True)
+def _ask(stage: Stage, case: Case) -> Iterator[Finding]:
+    for its_stage, rule in RULES:
+        if its_stage is stage:
+            yield from rule(case)
 
-    def _with_hazards(self, hang: Finding) -> list[Finding]:
-        """On NCCL, calls that all pair up can still jam by their order."""
-        run = self.run
-        watched = run.backend == "nccl" and run.ending is Ending.TIMEOUT
-        if hang.kind is not Kind.TRANSPORT_STALL or not watched or self.ledger.has_loose_ends():
-            return [hang]
-        if found := [each for each in hazards(self.ledger) if each.kind is Kind.NCCL_HAZARD]:
-            advice = f"The likely cause is that {found[0].headline}. {found[0].advice}"
-            hang = replace(hang, sections=(*hang.sections, *found[0].sections), advice=advice)
+
+def _errors(case: Case) -> list[Finding]:
+    run = case.run
+    failures = list(_ask(Stage.FAILURE, case))
+    rejected = any(log.failure and log.failure.verb == "reject" for log in run.ranks)
+    cut_short = bool(failures) or rejected
+    for conflict in conflicts(case.ledger):
+        if not (cut_short and _is_fallout(run, conflict)):
+            # That is how gloo answers a message of the wrong size.
+            aborted = frozenset(log.rank for log in run.ranks if log.exit_code == -signal.SIGABRT)
+            return [replace(conflict, explains=aborted), *_unexplained(failures, aborted)]
+    for cause in _ask(Stage.CAUSE, case):
+        if cause.kind not in run.unchecked and not _unexplained(failures, cause.explains):
+            return [cause]
+    if cut_short:
+        return failures
+    if hang := _hang(case):
         return [hang]
-
-    def _is_fallout(self, conflict: Finding) -> bool:
-        """Whether a rank was cleaning up after an exception when it made the conflicting call."""
-        for site in conflict.sections[0].sites:
-            log = self.run.ranks[site.rank]
-            if site.record is not None and (
-                log.records[site.record].handling
-                or (log.failure and site.record >= log.failure.issued)
-            ):
-                return True
-        return False
-
-    def _hang(self, waits: Waits) -> Finding | None:
-        run = self.run
-        if run.ending is Ending.FINISHED and any(map(run.excuses, run.ranks)):
-            return None  # The survivors of an injected kill leave collectives half joined.
-        if run.ending is Ending.STOPPED:
-            stuck = stuck_ranks(self.ledger)
-            if deadlocked(self.ledger, stuck):
-                waits = {rank: wait for rank, wait in waits.items() if wait.absent <= stuck}
-        hang = explain_hang(self.ledger, waits)
-        if run.ending not in (Ending.TIMEOUT, Ending.DEADLINE):
-            # Only a timeout shows a stall: ours, the watchdog's or one that a rank ran into.
-            timed_out = run.ending is Ending.POSTMORTEM or any(
-                log.failure and log.failure.gave_up for log in run.ranks
-            )
-            if hang is None or hang.kind in run.unchecked:
-                return None
-            return hang if timed_out or hang.kind not in STALLS else None
-        hang = hang or stalls.nobody_waits(self.ledger)
-        if hang.kind in DEADLOCKS or hang.kind in run.unchecked:
-            notes = (*hang.notes, _why_unproven(run, hang.kind))
-            hang = replace(hang, kind=Kind.STALL, notes=notes, proven=False)
-        if run.ending is Ending.DEADLINE:
-            # The ranks may well have been making progress, so there is no verdict to give.
-            headline = f"Timeout (>{run.timeout:g}s) from pytest-timeout"
-            hang = Finding(Kind.STALL, headline, hang.culprits, hang.sections, proven=False)
-        else:
-            hang = replace(hang, headline=f"{hang.headline} (no progress for {run.timeout:g} s)")
-        sections = (*hang.sections, last_issued(self.ledger, waits))
-        return replace(hang, sections=sections, stacks=thread_stacks(run))
+    return list(_ask(Stage.SYMPTOM, case))
 
 
-def _why_unproven(run: Run, kind: Kind) -> str:
+def _warnings(case: Case) -> list[Finding]:
+    run = case.run
+    if run.ending is not Ending.FINISHED or any(log.failure for log in run.ranks):
+        return []
+    return [found for found in _ask(Stage.WARNING, case) if found.kind not in run.unchecked]
+
+
+def _unexplained(failures: list[Finding], explained: frozenset[int]) -> list[Finding]:
+    return [failure for failure in failures if failure.sites[0].rank not in explained]
+
+
+def _is_fallout(run: Run, conflict: Conflict) -> bool:
+    """Whether a rank was cleaning up after an exception when it made the conflicting call."""
+    for site in conflict.sections[0].sites:
+        log = run.ranks[site.rank]
+        if site.record is None:
+            continue
+        if log.records[site.record].handling:
+            return True
+        if log.failure and site.record >= log.failure.issued:
+            return True
+    return False
+
+
+def _hang(case: Case) -> Finding | None:
+    run, ledger = case.run, case.ledger
+    if run.ending is Ending.FINISHED and any(map(run.excuses, run.ranks)):
+        return None  # The survivors of an injected kill leave collectives half joined.
+    if run.ending is Ending.STOPPED and deadlocked(ledger, stuck := stuck_ranks(ledger)):
+        case = Case(ledger, among=stuck)
+    hang = next(_ask(Stage.HANG, case), None)
+    if hang is None:
+        return None
+    if run.ending in (Ending.TIMEOUT, Ending.DEADLINE):
+        return _timed_out(case, hang)
+    if hang.kind in run.unchecked:
+        return None
+    # Only a timeout shows a stall: ours, the watchdog's or one that a rank ran into.
+    gave_up = any(log.failure and log.failure.gave_up for log in run.ranks)
+    if hang.kind in STALLS and not gave_up and run.ending is not Ending.POSTMORTEM:
+        return None
+    return hang
+
+
+def _timed_out(case: Case, hang: Finding) -> Finding:
+    """A deadlock that could be proven would have ended the run before its timeout."""
+    run = case.run
+    if run.ending is Ending.DEADLINE:
+        doubts = (Remark(Caveat.MAY_BE_PROGRESSING),)
+        hang = OutOfTime(
+            kind=Kind.STALL, culprits=hang.culprits, sections=hang.sections, doubts=doubts
+        )
+    elif hang.kind in DEADLOCKS or hang.kind in run.unchecked:
+        hang = replace(hang, kind=Kind.STALL, doubts=(*hang.doubts, _why_unproven(run, hang.kind)))
+    running = (log for log in run.ranks if log.records and not log.over)
+    last = [(log.rank, len(log.records) - 1) for log in running if log.rank not in case.waits]
+    last_calls = Section(call_sites(case.ledger, last), topic=Topic.LAST_CALL)
+    return replace(hang, sections=(*hang.sections, last_calls), seconds=run.timeout)
+
+
+def _why_unproven(run: Run, kind: Kind) -> Remark:
     if kind in run.unchecked:
-        return f"This test switches off the check for {kind}."
+        return Remark(Caveat.CHECK_SWITCHED_OFF, values=(kind,))
     for log in run.ranks:
         for thread in log.threads[1:]:
             if thread.role is Role.ACTIVE:
-                return (
-                    f"This looks like {kind} but is not proven: rank {log.rank}'s thread"
-                    f" {thread.name} could still make the missing call."
-                )
-    return f"This looks like {kind}, but not every rank's wait could be proven."
-
-
-def _circumstances(run: Run) -> list[str]:
-    """What a reader must know before trusting the verdict."""
-    struck: dict[str, list[int]] = {}
-    for log in run.ranks:
-        for fault in log.injected:
-            struck.setdefault(fault, []).append(log.rank)
-    notes = [f"Injected on {ranks_text(ranks)}: {fault}." for fault, ranks in struck.items()]
-    hosts: dict[str, list[int]] = {}
-    for log in run.ranks:
-        if log.host:
-            hosts.setdefault(log.host, []).append(log.rank)
-    if len(hosts) > 1:
-        placed = [f"{ranks_text(ranks)} on {host}" for host, ranks in hosts.items()]
-        notes.append(f"Hosts: {shortened(placed, '; ')}.")
-    if run.simulated:
-        notes.append(f"Simulated: rank 0 of {run.size} ran alone, without weights.")
-    return notes
+                return Remark(Caveat.THREAD_COULD_ACT, (log.rank,), (kind, thread.name))
+    return Remark(Caveat.WAIT_UNPROVEN, values=(kind,))

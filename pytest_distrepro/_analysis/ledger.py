@@ -1,7 +1,18 @@
 """Pairs each rank's records with their counterparts on the other ranks, as they arrive.
 
 Collectives pair by their number within a group, counted from 1. Transfers take no number: they
-pair in order within a channel, which is a group, a sender, a receiver and a tag.
+pair in order within a channel, which is a group, a sender, a receiver and a tag. Take two ranks:
+
+    index   0           1          2
+    rank 0  all_reduce  send to 1  barrier
+    rank 1  all_reduce
+
+Each rank has a *lane* in the default group, which lists its collectives: [0, 2] and [0]. A *slot*
+cuts across the lanes: `slot("default", 1)` is {0: 0, 1: 0}, and `slot("default", 2)` is {0: 2}, so
+rank 1 is `absent` from the barrier. The channel from 0 to 1 has the sends [1] and no receive, so
+that send has no `counterpart` yet. When rank 1 issues a receive, `update` pairs the two.
+
+The ledger only pairs. Whether a pair agrees, and whether an absence matters, is for the rules.
 """
 
 from __future__ import annotations
@@ -13,6 +24,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .._model import backends
 from .._model.records import TRANSFERS, Collective, Meeting
 from .._model.run import Run, Status
 
@@ -47,7 +59,7 @@ class Channel:
 
 
 def route_of(rank: int, record: Collective) -> Route:
-    tag = 0 if record.device == "cuda" else record.tag or 0  # NCCL ignores tags.
+    tag = record.tag if record.tag and backends.carrying(record.device).matches_tags else 0
     if record.op == "send":
         return Route(record.group, rank, -1 if record.peer is None else record.peer, tag)
     return Route(record.group, record.peer, rank, tag)
@@ -60,6 +72,8 @@ class Ledger:
         self.channels: dict[Route, Channel] = defaultdict(Channel)
         self.meetings: dict[str, dict[int, Meeting]] = defaultdict(dict)
         self.creations: dict[str, dict[int, Meeting]] = {}  # The meetings that are `new_group`.
+        # How many of a group's slots or a route's pairs agree, so that rules read each only once.
+        self.agreed: dict[str | Route, int] = defaultdict(int)
         self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
         self._absent: dict[tuple[str, int], frozenset[int]] = {}  # Until the next update.
         self._records_read = [0] * len(run.ranks)

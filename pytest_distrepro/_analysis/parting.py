@@ -14,10 +14,10 @@ on two lines, have no such twin and are passed over.
 
 from __future__ import annotations
 
-from .._model.findings import Section, Site
+from .._model.findings import Section, Topic
 from .._model.records import Collective
-from .._model.text import record_text
 from .ledger import Ledger
+from .sites import call_sites
 
 
 def parting(ledger: Ledger, group: str, number: int, odd: int, usual: int) -> list[Section]:
@@ -47,17 +47,8 @@ def parting(ledger: Ledger, group: str, number: int, odd: int, usual: int) -> li
             start, left, right = position, earlier_left, earlier_right
     if start == number:
         return []
-    title = f"the ranks first parted at #{start}, where these calls were paired"
-    return [Section(title, slot_sites(ledger, ledger.slot(group, start)))]
-
-
-def slot_sites(ledger: Ledger, slot: dict[int, int]) -> tuple[Site, ...]:
-    return tuple(record_site(ledger, rank, index) for rank, index in slot.items())
-
-
-def record_site(ledger: Ledger, rank: int, index: int) -> Site:
-    record = ledger.record(rank, index)
-    return Site(rank, record_text(record), record.stack, index)
+    sites = call_sites(ledger, ledger.slot(group, start).items())
+    return [Section(sites, group, start, Topic.PARTING)]
 
 
 def _same_site(one: Collective | None, other: Collective | None) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .._model.findings import DEADLOCKS, STALLS, Finding
+from .._model.findings import DEADLOCKS, STALLS
 from .._model.text import shortened
+from .._model.verdicts import Verdict
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Tally:
     failing_seeds: list[int] = field(default_factory=list)
     same_as_baseline: bool = False  # The baseline had the arm's variables already.
 
-    def count(self, seed: int, errors: Sequence[Finding]) -> None:
+    def count(self, seed: int, errors: Sequence[Verdict]) -> None:
         self.runs += 1
         if errors:
             self.failures += 1

@@ -1,14 +1,24 @@
-"""The wait-for graph, and the proof of a deadlock.
+"""The wait graph, and the proof of a deadlock.
 
 A rank is *stuck* if its test is over or it waits for ranks that are all stuck, and it has no
-thread that could act meanwhile. Being slow never makes a rank stuck: one that computes, sleeps or
-waits for the CPU is not in a wait, or is not `still`.
+thread that could act meanwhile. The proof starts by suspecting every rank that waits or is over,
+and clears whoever waits for a rank that is not suspected, until none is left to clear:
+
+    rank 0  waits for 1     suspected, and stays so: 1 is never cleared
+    rank 1  waits for 0     suspected, and stays so: 0 is never cleared
+    rank 2  waits for 3     cleared, since 3 may yet make its call
+    rank 3  computes        never suspected
+
+Ranks 0 and 1 are deadlocked, however long rank 3 takes. Being slow never makes a rank stuck: one
+that computes, sleeps or waits for the CPU is not in a wait, or is not `still`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .._model import backends
 from .._model.records import TRANSFERS, Collective, Meeting
 from .._model.run import RankLog, Role, Status, ThreadState
 from .ledger import Ledger
@@ -27,6 +37,9 @@ class Wait:
     @property
     def is_transfer(self) -> bool:
         return self.record is not None and self.record.op in TRANSFERS
+
+
+Waits = Mapping[int, Wait]  # By rank.
 
 
 def wait_for_record(ledger: Ledger, rank: int, index: int) -> Wait:
@@ -51,6 +64,8 @@ def thread_wait(ledger: Ledger, rank: int, thread: ThreadState) -> Wait | None:
         return Wait(rank, ledger.absent_from(meeting), meeting=meeting)
     wait = None
     for index in thread.records:
+        if ledger.run.lacks_peer(ledger.record(rank, index)):
+            continue  # It would pass for a transfer that every peer has joined.
         wait = wait_for_record(ledger, rank, index)
         if wait.absent:
             break
@@ -86,11 +101,15 @@ def deadlocked(ledger: Ledger, stuck: set[int]) -> bool:
     logs = ledger.run.ranks
     if any(t.role is Role.WAITING for rank in stuck for t in logs[rank].threads):
         return True
-    # NCCL returns once an op is enqueued, so nothing shows the wait but the op itself.
     return any(
-        ledger.record(rank, index).device == "cuda" and ledger.absent(rank, index) <= stuck
-        for rank, index in ledger.unmatched()
+        _waits_unseen(ledger.record(*call)) and ledger.absent(*call) <= stuck
+        for call in ledger.unmatched()
     )
+
+
+def _waits_unseen(record: Collective) -> bool:
+    """Where the host runs ahead, nothing shows the wait but the op itself."""
+    return backends.carrying(record.device).host_runs_ahead
 
 
 def held_by_injection(ledger: Ledger) -> bool:
@@ -125,11 +144,10 @@ def current_waits(ledger: Ledger) -> dict[int, Wait]:
         seen = [wait for t in log.threads if (wait := thread_wait(ledger, log.rank, t))]
         seen += [wait_for_record(ledger, log.rank, index) for index in log.unfinished]
         if not seen and log.rank in first_unmatched:
-            unmatched = wait_for_record(ledger, log.rank, first_unmatched[log.rank])
-            # A running rank with an async op in the air is not held up by it, except on NCCL.
-            on_gpu = ledger.record(log.rank, first_unmatched[log.rank]).device == "cuda"
-            if log.over or log.failure or on_gpu:
-                seen = [unmatched]
+            index = first_unmatched[log.rank]
+            # A running rank is not held up by an async op that is still in the air.
+            if log.over or log.failure or _waits_unseen(log.records[index]):
+                seen = [wait_for_record(ledger, log.rank, index)]
         if not seen and log.failure and log.failure.gave_up and log.meetings:
             meeting = log.meetings[-1]
             if log.rank in meeting.ranks and (absent := ledger.absent_from(meeting)):

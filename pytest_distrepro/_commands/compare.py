@@ -10,10 +10,10 @@ from typing import Any
 
 import msgspec
 
-from .._analysis.environment import UNSET, holders, values_text
 from .._model.errors import InputError
 from .._model.text import table
 from .._readers.files import display, opened
+from .._report.environment import UNSET, holders, values_text
 from .._report.json_report import VERSION
 
 _ABSENT = "absent"

@@ -6,7 +6,6 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from .._analysis.environment import environment_warnings, holders, values_text
 from .._launch.devices import choice as devices
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, launch, print_labelled
@@ -14,7 +13,8 @@ from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.spec import DEFAULT_TIMEOUT, WorldSpec, checked_size
 from .._model.text import table
-from .._report.json_report import VERSION, finding_data
+from .._report.environment import environment_warnings, holders, values_text
+from .._report.json_report import VERSION, verdict_data
 
 if TYPE_CHECKING:
     from .._rank.main import Rank
@@ -77,5 +77,5 @@ def _data(outcome: Outcome) -> dict[str, Any]:
         "environment": {key: values_text(holders(described, key)) for key in keys},
         "environments": [{"rank": rank, **facts} for rank, facts in ranks.items()],
         "warnings": environment_warnings(run),
-        "findings": [finding_data(finding) for finding in outcome.findings],
+        "findings": [verdict_data(verdict) for verdict in outcome.verdicts],
     }

@@ -7,20 +7,19 @@ import json
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._analysis import postmortem
-from .._analysis.evidence import Evidence, environment
+from .._analysis.diagnosis import diagnose
 from .._model.errors import InputError
-from .._model.findings import Finding
 from .._model.run import Run, Status
+from .._model.verdicts import Verdict
 from .._readers import read_runs
 from .._report import chrome, html
 from .._report.documents import save_new
-from .._report.json_report import VERSION, finding_data
+from .._report.json_report import VERSION, verdict_data
 from .._report.timeline import Timeline
+from .._report.wording import evidence_notes, verdicts
 
 _SHOWN = {"nccl": "NCCL", "network": "network", "plugin": "plugin"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -29,7 +28,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 class Explained(NamedTuple):
     name: str
     run: Run
-    findings: list[Finding]
+    verdicts: list[Verdict]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,11 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("give a log, a folder of dumps or an artifact, or - to paste a log")
     if arguments.report and arguments.report.suffix.lower() != ".html":
         raise InputError(f"--report needs a file that ends in .html, not {arguments.report}")
-    results = [
-        Explained(name, each, postmortem.explain(each))
-        for name, each in read_runs(arguments.paths or ["-"], arguments.ranks)
-    ]
-    _advise_once(results)
+    results = _explained(read_runs(arguments.paths or ["-"], arguments.ranks))
     # Files first: a reader such as `head` may close the output early.
     if arguments.report:
         page = html.report_page(list(map(_entry, results)), {}, "run")
@@ -72,38 +67,34 @@ def run(arguments: argparse.Namespace) -> int:
         print(_CONTROL.sub("?", "\n\n".join(map(_text, results))))
     for path in filter(None, (arguments.report, arguments.trace)):
         print(f"distrepro: wrote {path}", file=sys.stderr)
-    return int(any(f.severity == "error" for result in results for f in result.findings))
+    return int(any(f.severity == "error" for result in results for f in result.verdicts))
 
 
-def _advise_once(results: Sequence[Explained]) -> None:
-    """What to collect is the same for every run, so only the last that needs it says so."""
-    for advice in postmortem.COLLECT.values():
-        needy = [r.findings for r in results if r.findings and advice in r.findings[0].advice]
-        for findings in needy[:-1]:
-            findings[0] = replace(
-                findings[0], advice=findings[0].advice.replace(advice, "").strip()
-            )
-
-
-def _notes(result: Explained) -> list[str]:
-    return result.run.notes if isinstance(result.run, Evidence) else []
+def _explained(runs: Sequence[tuple[str, Run]]) -> list[Explained]:
+    diagnosed = [(name, run, diagnose(run)) for name, run in runs]
+    # What to collect is the same for every run, so only the last that needs it says so.
+    last = {run.evidence.source: run for _, run, found in diagnosed if found and found[0].doubts}
+    return [
+        Explained(name, run, verdicts(found, run, collect=run is last.get(run.evidence.source)))
+        for name, run, found in diagnosed
+    ]
 
 
 def _entry(result: Explained) -> html.Entry:
-    name, recorded, findings = result
-    severities = {finding.severity for finding in findings}
-    outcome = "failed" if "error" in severities else "warned" if findings else "no fault found"
-    notes, settings = [], {}
-    if isinstance(recorded, Evidence):
-        notes, settings = [] if findings else [*recorded.notes], recorded.environment
-        if recorded.anonymous:
-            notes.append("The input names no rank, so the lanes' numbers are placeholders.")
-    return html.Entry(name, outcome, [(recorded, findings)], notes, environment=settings)
+    name, recorded, found = result
+    if not found:
+        outcome, notes = "no fault found", evidence_notes(recorded)
+    else:
+        outcome, notes = "failed" if found[0].severity == "error" else "warned", []
+    if recorded.evidence.anonymous:
+        notes.append("The input names no rank, so the lanes' numbers are placeholders.")
+    settings = recorded.evidence.environment
+    return html.Entry(name, outcome, [(recorded, found)], notes, environment=settings)
 
 
 def _process(result: Explained) -> chrome.Process:
     timeline = Timeline(result.run)
-    return chrome.Process(result.name, timeline, result.findings, range(timeline.length))
+    return chrome.Process(result.name, timeline, result.verdicts, range(timeline.length))
 
 
 def _data(results: Sequence[Explained]) -> dict[str, Any]:
@@ -112,17 +103,17 @@ def _data(results: Sequence[Explained]) -> dict[str, Any]:
             "name": result.name,
             "ranks": result.run.size,
             "backend": result.run.backend,
-            "environment": environment(result.run),
-            "notes": _notes(result),
+            "environment": result.run.environment,
+            "notes": evidence_notes(result.run),
         }
         for result in results
     ]
     return {
         "version": VERSION,
         "findings": [
-            {**finding_data(finding), "run": number}
+            {**verdict_data(verdict), "run": number}
             for number, result in enumerate(results)
-            for finding in result.findings
+            for verdict in result.verdicts
         ],
         "environment": next(filter(None, (each["environment"] for each in runs)), {}),
         "runs": runs,
@@ -130,13 +121,13 @@ def _data(results: Sequence[Explained]) -> dict[str, Any]:
 
 
 def _text(result: Explained) -> str:
-    parts = [f"{finding.kind}: {finding.message}" for finding in result.findings]
+    parts = [f"{verdict.kind}: {verdict.message}" for verdict in result.verdicts]
     if not parts:
         logs = [log for log in result.run.ranks if log.status is not Status.UNHEARD]
         count = sum(len(log.records) for log in logs)
         verdict = f"No fault found in {count} calls of {len(logs)} rank{'s' * (len(logs) != 1)}."
-        parts = ["\n".join([verdict, *_notes(result)])]
-    settings = environment(result.run)
+        parts = ["\n".join([verdict, *evidence_notes(result.run)])]
+    settings = result.run.environment
     known = [f"{title} {settings[key]}" for key, title in _SHOWN.items() if settings.get(key)]
     title = f"{result.name} ({', '.join(known)})" if known else result.name
     return "\n\n".join([f"== {title}", *parts])

@@ -10,13 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._analysis.evidence import stuck_ops
+from .._analysis.stuck import stuck_ops
 from .._launch.launcher import Launcher
 from .._model.errors import InputError
 from .._model.spec import WorldSpec, checked_size
-from .._model.text import shortened, table, unit_text
+from .._model.text import shortened, table
 from .._readers import read_runs
 from .._report.json_report import VERSION
+from .._report.phrases import unit_text
 from .._reproduce.lora import LoraRepro
 from .._search import senders
 from .._search.reproducers import write_reproducers

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._analysis.evidence import Evidence
-from .._analysis.postmortem import explain
+from .._analysis.diagnosis import diagnose
 from .._model.errors import InputError
 from .._model.findings import STALLS, Finding, Kind
 from .._model.records import TRANSFERS
@@ -21,6 +20,7 @@ from .._model.text import ranks_text, shortened
 from .._readers import read_runs
 from .._report.documents import save_new
 from .._report.json_report import VERSION
+from .._report.wording import verdicts
 from .._reproduce.replay import one_line, replay_script
 from .._reproduce.replay_schedule import Schedule, schedule_of, verdict
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     name, recorded = _chosen(read_runs(arguments.paths, arguments.ranks), arguments.run)
     if recorded.simulated:
         raise InputError(f"{name} was simulated, so it has no schedule but rank 0's")
-    finding = next(iter(explain(recorded)), None)
+    finding = next(iter(diagnose(recorded)), None)
     schedule = schedule_of(recorded, finding, whole=arguments.whole)
     kept = sum(map(len, schedule.actions))
     if not kept and schedule.expected is None:
@@ -64,8 +64,8 @@ def run(arguments: argparse.Namespace) -> int:
             "version": VERSION,
             "ranks": recorded.size,
             "calls": kept,
-            "recorded": _verdict_data(finding),
-            "expected": _verdict_data(schedule.expected),
+            "recorded": _finding_data(finding),
+            "expected": _finding_data(schedule.expected),
             "notes": remarks,
             "script": script,
         }
@@ -90,7 +90,7 @@ def _chosen(runs: list[tuple[str, Run]], number: int | None) -> tuple[str, Run]:
     return runs[(number or 1) - 1]
 
 
-def _verdict_data(finding: Finding | None) -> dict[str, Any] | None:
+def _finding_data(finding: Finding | None) -> dict[str, Any] | None:
     return {"kind": finding.kind.value, "culprits": list(finding.culprits)} if finding else None
 
 
@@ -99,10 +99,10 @@ def _verdicts(finding: Finding | None, schedule: Schedule) -> Iterator[str]:
     if finding is None:
         yield "No fault was found in the recording."
         return
-    yield f"Recorded: {finding.kind}: {finding.headline}."
+    yield f"Recorded: {finding.kind}: {verdicts([finding], schedule.run)[0].headline}."
     if verdict(expected) == verdict(finding):
         return
-    if expected and expected.severity == "error":
+    if expected and expected.kind.severity == "error":
         blame = ranks_text(expected.culprits) if expected.culprits else "no rank"
         yield (
             f"Expect the replay to fail as {expected.kind}, blaming {blame}: the recorded verdict"
@@ -129,16 +129,17 @@ def _verdicts(finding: Finding | None, schedule: Schedule) -> Iterator[str]:
 
 def _not_recorded(schedule: Schedule) -> Iterator[str]:
     recorded = schedule.run
-    if not isinstance(recorded, Evidence):
+    if not recorded.is_partial:
         return
     guesses = ["reduce ops (sum here)", "roots (a group's first rank)"]
-    if recorded.source == "log":
+    if recorded.evidence.source == "log":
         guesses += ["dtypes (float32)", "the calls before the stuck ones (left out)"]
     guesses += ["split sizes (even)", "which calls were asynchronous (none)"]
-    yield f"The {recorded.source} did not record: {', '.join(guesses)}."
-    if recorded.source == "dump" and recorded.backend == "gloo":
+    yield f"The {recorded.evidence.source} did not record: {', '.join(guesses)}."
+    if recorded.evidence.source == "dump" and not recorded.semantics.dumps_transfers:
         yield "gloo's dumps leave out send and recv, and show a reduce-scatter as an all-reduce."
-    if recorded.source == "dump" and (cut := set(range(recorded.size)) - recorded.whole):
+    cut = set(range(recorded.size)) - recorded.evidence.whole
+    if recorded.evidence.source == "dump" and cut:
         yield f"Calls are left out where the dumps of {ranks_text(cut)} lack them."
     if any(r.op in TRANSFERS and r.peer is None for log in recorded.ranks for r in log.records):
         yield "Transfers whose peer was not recorded are left out."

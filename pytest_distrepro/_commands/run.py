@@ -17,7 +17,7 @@ from .._model.findings import OPTIONAL
 from .._model.spec import checked_spec
 from .._rank.bodies import Script
 from .._report.artifacts import keep_artifacts
-from .._report.json_report import VERSION, finding_data
+from .._report.json_report import VERSION, verdict_data
 from .options import add_timeout
 
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         choices=sorted(map(str, OPTIONAL)),
         metavar="KIND",
-        help="switch off the check for a kind of finding (repeatable)",
+        help="switch off the check for a kind of verdict (repeatable)",
     )
     add("script", type=Path, help="a script that calls init_process_group, as under torchrun")
     add("arguments", nargs=argparse.REMAINDER, help="passed to the script")
@@ -68,13 +68,13 @@ def run(arguments: argparse.Namespace) -> int:
             " WORLD_SIZE. Processes that it starts itself, as with mp.spawn, are not watched"
         )
     if arguments.json:
-        findings = [finding_data(finding) for finding in outcome.findings]
+        findings = [verdict_data(verdict) for verdict in outcome.verdicts]
         print(json.dumps({"version": VERSION, "ranks": spec.size, "findings": findings}, indent=1))
     else:
         print(_verdict(outcome))
     if outcome.errors and arguments.artifacts:
         kept = keep_artifacts(
-            arguments.artifacts, arguments.script.name, outcome.run, outcome.findings
+            arguments.artifacts, arguments.script.name, outcome.run, outcome.verdicts
         )
         print(f"distrepro: kept the evidence in {kept}", file=sys.stderr)
     return 1 if outcome.errors else 0
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _verdict(outcome: Outcome) -> str:
     if outcome.errors:
         return outcome.report
-    hazards = [f"HazardWarning: {finding.message}\n" for finding in outcome.findings]
+    hazards = [f"HazardWarning: {verdict.message}\n" for verdict in outcome.verdicts]
     issued = sum(len(log.records) for log in outcome.run.ranks)
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
     return "\n".join([*hazards, f"Every rank finished, and {summary}."])

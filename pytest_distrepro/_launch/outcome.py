@@ -5,13 +5,15 @@ from __future__ import annotations
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from .._model.channel import Note
-from .._model.errors import error_for
 from .._model.findings import Finding, Kind
 from .._model.run import Failure, Run
 from .._model.spec import WorldSpec
+from .._model.verdicts import Verdict, error_for
+from .._report import wording
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,13 @@ class Outcome:
     notes: list[list[Note]]  # By rank.
     seconds: float  # From the start of the ranks.
 
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        return wording.verdicts(self.findings, self.run)
+
     @property
-    def errors(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity == "error"]
+    def errors(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.severity == "error"]
 
     @property
     def way_out(self) -> Failure | None:

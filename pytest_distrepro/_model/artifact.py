@@ -9,7 +9,7 @@ import msgspec
 
 from .errors import InputError
 from .records import Collective
-from .run import Run
+from .run import Evidence, Run
 
 FILE_NAME = "run.json"
 FORMAT = "pytest-distrepro run"
@@ -36,7 +36,9 @@ def encode(name: str, run: Run) -> bytes:
     sequences = [[numbers[id(record)] for record in log.records] for log in run.ranks]
     bare = replace(run, ranks=[replace(log, records=[]) for log in run.ranks])
     artifact = _Artifact(FORMAT, VERSION, name, bare, list(distinct.values()), sequences)
-    return msgspec.json.encode(artifact)
+    data = msgspec.to_builtins(artifact)
+    del data["run"]["evidence"]  # Only watched runs are kept, and those lack nothing.
+    return msgspec.json.encode(data)
 
 
 def decode(data: bytes) -> tuple[str, Run]:
@@ -52,4 +54,4 @@ def decode(data: bytes) -> tuple[str, Run]:
             log.records = [artifact.records[number] for number in sequence]
     except (msgspec.DecodeError, ValueError, IndexError) as error:
         raise InputError(f"damaged artifact: {error}") from None
-    return artifact.name, artifact.run
+    return artifact.name, replace(artifact.run, evidence=Evidence())

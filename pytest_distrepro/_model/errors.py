@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .findings import Finding
+from typing import Any
 
 
 class DistReproError(AssertionError):
     """A fault in how the ranks worked together. `findings` has the root cause first."""
 
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Any, ...] = ()  # Verdicts, whose module every pytest run need not import.
 
     @property
     def kind(self) -> str | None:
@@ -52,24 +49,3 @@ class HazardWarning(UserWarning):
 
 class InputError(Exception):
     """Bad usage or input. The message names the cause, and is shown without a traceback."""
-
-
-def error_class(finding: Finding) -> type[DistReproError]:
-    # Imported here because loading the plugin imports this module, and should stay cheap.
-    from .findings import DEADLOCKS, MISMATCHES, STALLS, Kind
-
-    classes = {
-        **dict.fromkeys(MISMATCHES, MismatchError),
-        **dict.fromkeys(DEADLOCKS, DeadlockError),
-        **dict.fromkeys(STALLS, StallError),
-        Kind.RANK_CRASH: RankCrashError,
-        Kind.UNIT_IMBALANCE: ImbalanceError,
-    }
-    return classes.get(finding.kind, DistReproError)
-
-
-def error_for(root_cause: Finding, *others: Finding) -> DistReproError:
-    findings = (root_cause, *others)
-    error = error_class(root_cause)("\n\nAlso: ".join(finding.message for finding in findings))
-    error.findings = findings
-    return error

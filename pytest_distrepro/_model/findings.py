@@ -1,132 +1,175 @@
-"""A finding: one verdict with its evidence, and how it reads."""
+"""A finding: what a rule has found, as data. `_report.wording` puts it into words."""
 
 from __future__ import annotations
 
-import textwrap
-from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Literal, NamedTuple
+from enum import Enum, StrEnum, auto
+from typing import Literal, NamedTuple, Self
 
-from .frames import own_frames
-from .records import Frame, Stack
-from .text import place_text, ranks_text, table
-
-_MOST_ROWS = 6  # With two sections and the advice, a report still fits a screen.
-_WIDTH = 98
+from . import errors
+from .records import Collective, Meeting, Stack
 
 
 class Kind(StrEnum):
-    COLLECTIVE_MISMATCH = "collective_mismatch"
-    P2P_MISMATCH = "p2p_mismatch"
-    FORWARD_ORDER_VIOLATION = "forward_order_violation"
-    MISSING_RANK = "missing_rank"
-    P2P_DEADLOCK = "p2p_deadlock"
-    P2P_HANG_AFTER_ABORT = "p2p_hang_after_abort"
-    GROUP_CYCLE = "group_cycle"
-    GROUP_CREATION = "group_creation"
-    UNUSED_PARAMETER = "unused_parameter"
-    STALL = "stall"
-    TRANSPORT_STALL = "transport_stall"
-    INIT_TIMEOUT = "init_timeout"
-    BARRIER_DEADLOCK = "barrier_deadlock"
-    RANK_CRASH = "rank_crash"
-    RANK_ERROR = "rank_error"
-    UNIT_IMBALANCE = "unit_imbalance"
-    NCCL_HAZARD = "nccl_hazard"
-    UNWAITED_WORK = "unwaited_work"
+    """The public name of a finding, and the error or warning that stands for it."""
+
+    COLLECTIVE_MISMATCH = "collective_mismatch", errors.MismatchError
+    P2P_MISMATCH = "p2p_mismatch", errors.MismatchError
+    FORWARD_ORDER_VIOLATION = "forward_order_violation", errors.MismatchError
+    MISSING_RANK = "missing_rank", errors.DeadlockError
+    P2P_DEADLOCK = "p2p_deadlock", errors.DeadlockError
+    P2P_HANG_AFTER_ABORT = "p2p_hang_after_abort", errors.DeadlockError
+    GROUP_CYCLE = "group_cycle", errors.DeadlockError
+    GROUP_CREATION = "group_creation", errors.DeadlockError
+    UNUSED_PARAMETER = "unused_parameter", errors.DeadlockError
+    STALL = "stall", errors.StallError
+    TRANSPORT_STALL = "transport_stall", errors.StallError
+    INIT_TIMEOUT = "init_timeout", errors.StallError
+    BARRIER_DEADLOCK = "barrier_deadlock", errors.StallError
+    RANK_CRASH = "rank_crash", errors.RankCrashError
+    RANK_ERROR = "rank_error", errors.DistReproError
+    UNIT_IMBALANCE = "unit_imbalance", errors.ImbalanceError
+    NCCL_HAZARD = "nccl_hazard", errors.HazardWarning
+    UNWAITED_WORK = "unwaited_work", errors.HazardWarning
+
+    raises: type[Exception]
+
+    def __new__(cls, name: str, raises: type[Exception] = errors.DistReproError) -> Self:
+        kind = str.__new__(cls, name)
+        kind._value_, kind.raises = name, raises
+        return kind
+
+    @property
+    def severity(self) -> Literal["error", "warning"]:
+        return "warning" if issubclass(self.raises, Warning) else "error"
 
 
-MISMATCHES = frozenset({Kind.COLLECTIVE_MISMATCH, Kind.P2P_MISMATCH, Kind.FORWARD_ORDER_VIOLATION})
-DEADLOCKS = frozenset(
-    {
-        Kind.MISSING_RANK,
-        Kind.P2P_DEADLOCK,
-        Kind.P2P_HANG_AFTER_ABORT,
-        Kind.GROUP_CYCLE,
-        Kind.GROUP_CREATION,
-        Kind.UNUSED_PARAMETER,
-    }
-)
-STALLS = frozenset({Kind.STALL, Kind.TRANSPORT_STALL, Kind.INIT_TIMEOUT, Kind.BARRIER_DEADLOCK})
-WARNINGS = frozenset({Kind.NCCL_HAZARD, Kind.UNWAITED_WORK})
+MISMATCHES = frozenset(kind for kind in Kind if kind.raises is errors.MismatchError)
+DEADLOCKS = frozenset(kind for kind in Kind if kind.raises is errors.DeadlockError)
+STALLS = frozenset(kind for kind in Kind if kind.raises is errors.StallError)
+WARNINGS = frozenset(kind for kind in Kind if kind.severity == "warning")
 # The other kinds say that a rank did not run to its end, which can never be a pass. Switching off
 # `rank_crash` excuses an injected kill, and no other.
 OPTIONAL = MISMATCHES | DEADLOCKS | WARNINGS | {Kind.RANK_CRASH}
+
+
+class State(Enum):
+    """What a rank did that is neither a collective, a transfer nor a meeting."""
+
+    UNHEARD = auto()
+    STARTING = auto()
+    OUTSIDE = auto()  # Seen running, and not communicating.
+    IDLE = auto()  # Not seen, and its records show nothing unfinished.
+    UNKNOWN = auto()  # Nothing says how far it got in this group.
+    FINISHED = auto()
+    FAILED = auto()  # Its log has the exception.
+    DIED = auto()
+    DIED_AFTER_CALL = auto()  # Only its last call shows where.
+    DESTROYED_GROUP = auto()
+    TRACE_ENDED = auto()
 
 
 class Site(NamedTuple):
     """Where one rank was, and what it did there."""
 
     rank: int
-    action: str
+    act: Collective | Meeting | State
     stack: Stack = ()
     record: int | None = None  # An index into the rank's records.
+    number: int | None = None  # Of this collective in its group; for a state, of the last one.
+
+
+class Topic(Enum):
+    """Why a section's sites belong together."""
+
+    PLACE = auto()  # They are where the fault shows.
+    PARTING = auto()
+    CYCLE = auto()
+    HELD_UP = auto()
+    WAITING_ON_CAUSE = auto()
+    STILL_RUNNING = auto()
+    LAST_CALL = auto()
+    FIRST_DIFFERENCE = auto()
 
 
 class Section(NamedTuple):
-    title: str
     sites: tuple[Site, ...]
-
-    def lines(self) -> list[str]:
-        """The title, then a row for each set of ranks that did the same thing on the same line."""
-        folded: dict[tuple[str, Stack], list[int]] = {}
-        for site in sorted(self.sites, key=lambda site: site.rank):
-            folded.setdefault((site.action, own_frames(site.stack)), []).append(site.rank)
-        # The rarest rows are the telling ones, so a long table drops those in the middle.
-        by_size = sorted(folded, key=lambda key: len(folded[key]))
-        dropped = by_size[_MOST_ROWS - 2 : -1] if len(folded) > _MOST_ROWS else []
-        hidden = [rank for key in dropped for rank in folded.pop(key)]
-        rows = []
-        for (action, stack), ranks in folded.items():
-            frame = _telling_frame(stack, [other for _, other in folded])
-            place = (place_text(frame), frame.code) if frame else ("", "")
-            rows.append((ranks_text(ranks), action, *place))
-        more = [f"... and {len(dropped)} more rows, for {ranks_text(hidden)}"] if hidden else []
-        return [*filter(None, [self.title]), *table(rows), *more]
+    group: str | None = None
+    number: int | None = None
+    topic: Topic = Topic.PLACE
 
 
-def _telling_frame(stack: Stack, others: Sequence[Stack]) -> Frame | None:
-    """The innermost frame or, where another row ends in the same helper, its caller."""
-    rivals = [other for other in others if other != stack]
-    for depth, frame in enumerate(reversed(stack), 1):
-        rivals = [other for other in rivals if other[-depth:][:1] == (frame,)]
-        if not rivals:
-            return frame
-    return stack[-1] if stack else None
+class Caveat(Enum):
+    """What the evidence lacks, or what else a reader must know to weigh a finding."""
+
+    # Of a run that was watched.
+    CHECK_SWITCHED_OFF = auto()
+    THREAD_COULD_ACT = auto()
+    WAIT_UNPROVEN = auto()
+    MAY_BE_PROGRESSING = auto()
+    # Of any dead job.
+    SILENT_RANKS = auto()
+    CALL_NOT_FOUND = auto()
+    CALL_NOT_DESCRIBED = auto()
+    GROUP_SIZE_UNKNOWN = auto()
+    SPLITS_UNKNOWN = auto()
+    FIRST_OP_CONNECTS = auto()
+    FEW_SEEN_WAITING = auto()
+    SPEAKER_UNKNOWN = auto()
+    IDLE_AMONG_UNLISTED = auto()
+    # Of logs.
+    LOG_SHOWS_ONE_GROUP = auto()
+    LOG_LACKS_DTYPE = auto()
+    LOG_LACKS_PEERS = auto()
+    LOG_LACKS_ERROR = auto()
+    LOG_LACKS_GLOBAL_RANKS = auto()
+    GROUPS_GUESSED = auto()
+    GROUPS_MIXED = auto()
+    TIMES_FAR_APART = auto()
+    CLOCKS_MAY_DIFFER = auto()
+    NCCL_WARNED = auto()
+    # Of dumps.
+    DUMPS_WRAPPED = auto()
+    DUMPS_LACK_TRANSFERS = auto()
+    DUMPS_LACK_STREAMS = auto()
+    DUMPS_LACK_MEMBERS = auto()
+    DUMPS_LACK_COMPLETION = auto()
+    DUMPS_OF_DIFFERENT_MOMENTS = auto()
+    DUMPS_MAY_BE_OF_A_RUNNING_JOB = auto()
+    DUMP_MISSING = auto()
+    DUMP_DAMAGED = auto()
 
 
-@dataclass(frozen=True)
+class Remark(NamedTuple):
+    caveat: Caveat
+    ranks: tuple[int, ...] = ()
+    values: tuple[object, ...] = ()  # What its wording fills in: numbers, names and quotations.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
+    """Each rule has a subclass, whose fields are its own facts."""
+
     kind: Kind
-    headline: str
     culprits: tuple[int, ...] = ()
     sections: tuple[Section, ...] = ()
-    details: tuple[str, ...] = ()  # Shown as they are, after the headline: tracebacks, tables.
-    notes: tuple[str, ...] = ()  # Prose, after the sections.
-    advice: str = ""
-    stacks: tuple[str, ...] = ()  # Every thread's stack, with like ranks folded.
+    doubts: tuple[Remark, ...] = ()  # Any of these makes it a suspicion.
+    remarks: tuple[Remark, ...] = ()
+    explains: frozenset[int] = frozenset()  # Ranks whose exception or death only follows from it.
     cycle: tuple[int, ...] = ()  # Each of these ranks waits for the next, the last for the first.
-    proven: bool = True  # False where the evidence leaves another reading open.
+    seconds: float | None = None  # How long the ranks had stood still, if it is a hang.
 
     @property
-    def severity(self) -> Literal["error", "warning"]:
-        return "warning" if self.kind in WARNINGS else "error"
+    def proven(self) -> bool:
+        return not self.doubts
 
     @property
     def sites(self) -> list[Site]:
         return [site for section in self.sections for site in section.sites]
 
-    @property
-    def message(self) -> str:
-        prose = [textwrap.fill(text, _WIDTH) for text in (*self.notes, self.advice) if text]
-        tables = ["\n".join(section.lines()) for section in self.sections if section.sites]
-        evidence = [textwrap.indent(part, "  ") for part in (*tables, "\n".join(prose)) if part]
-        stacks = [textwrap.indent(stack, "  ") for stack in self.stacks]
-        return "\n\n".join([self.headline, *self.details, *evidence, *stacks])
 
-    @property
-    def line(self) -> Frame | None:
-        """The one line to open first: a culprit's, where there is one."""
-        sites = sorted(self.sites, key=lambda site: site.rank not in self.culprits)
-        return next((own_frames(site.stack)[-1] for site in sites if site.stack), None)
+@dataclass(frozen=True, kw_only=True)
+class Conflict(Finding):
+    """Records that contradict each other, which is certain while the ranks still run."""
+
+    awaited: frozenset[int] = frozenset()  # The blame is firm once these have made their call too.

@@ -7,8 +7,9 @@ from enum import StrEnum
 from typing import Literal
 
 from . import backends
-from .findings import Finding, Kind
-from .records import Collective, Group, Meeting, Stack
+from .findings import Kind, Remark
+from .records import TRANSFERS, Collective, Group, Meeting, Stack
+from .verdicts import Verdict
 
 
 class Status(StrEnum):
@@ -57,7 +58,7 @@ class Failure:
     stack: Stack = ()
     issued: int = 0  # How many records the rank had by then.
     gave_up: bool = False  # The backend's own timeout or lost connection: a symptom.
-    finding: Finding | None = None  # Where it is one of our own errors.
+    finding: Verdict | None = None  # Where it is one of our own errors.
 
 
 @dataclass
@@ -92,6 +93,27 @@ class RankLog:
         """Whether the rank's test can issue nothing more."""
         return self.status in (Status.FINISHED, Status.DEAD)
 
+    @property
+    def waits_in(self) -> list[int]:
+        """The records that its threads were last seen waiting for."""
+        return [index for thread in self.threads for index in thread.records]
+
+
+@dataclass
+class Evidence:
+    """How far a run's records go. The defaults are a watched run's, which lacks nothing."""
+
+    source: Literal["ranks", "log", "dump"] = "ranks"
+    sizes: dict[str, int] = field(default_factory=dict)  # Of the groups whose size is certain.
+    least_sizes: dict[str, int] = field(default_factory=dict)  # By the highest place that spoke.
+    # By group and rank, when the stuck call began: in seconds, on that rank's own clock.
+    began: dict[tuple[str, int], float] = field(default_factory=dict)
+    whole: set[int] = field(default_factory=set)  # Ranks whose records go back to the start.
+    anonymous: bool = False  # Nothing says which rank spoke, so the numbers are placeholders.
+    doubts: list[Remark] = field(default_factory=list)  # Any of these makes a finding a suspicion.
+    remarks: list[Remark] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+
 
 @dataclass
 class Run:
@@ -104,6 +126,7 @@ class Run:
     seed: int = 0
     unchecked: frozenset[Kind] = frozenset()
     virtual: bool = False  # Its GPUs were. Reports say so, and no rule asks.
+    evidence: Evidence = field(default_factory=Evidence)
 
     def __post_init__(self) -> None:
         self.size = self.size or len(self.ranks)
@@ -116,7 +139,41 @@ class Run:
     def simulated(self) -> bool:
         return self.semantics.simulated
 
+    @property
+    def is_partial(self) -> bool:
+        """Whether it was read from logs or dumps, which may lack ranks, calls and members."""
+        return self.evidence.source != "ranks"
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.evidence.environment or self.ranks[0].environment
+
+    def knows(self, rank: int, group: str) -> bool:
+        """Whether the evidence says how far a rank had come in a group."""
+        if not self.is_partial or rank in self.evidence.whole:
+            return True
+        return group in self.ranks[rank].forgotten
+
+    def size_of(self, group: str) -> int | None:
+        if self.is_partial:
+            return self.evidence.sizes.get(group)
+        return len(self.groups[group].ranks)
+
+    def unlisted(self, group: str) -> int:
+        """How many members, at least, cannot be named. A group of one never hangs."""
+        size = self.size_of(group) or max(self.evidence.least_sizes.get(group, 0), 2)
+        return max(0, size - len(self.groups[group].ranks))
+
+    def lacks_peer(self, record: Collective) -> bool:
+        """Whether the evidence leaves out who a transfer was with."""
+        return self.is_partial and record.op in TRANSFERS and record.peer is None
+
     def excuses(self, log: RankLog) -> bool:
         """Whether the test killed this rank on purpose, to see how the others cope."""
         killed = any(fault.startswith("faults.kill") for fault in log.injected)
         return killed and Kind.RANK_CRASH in self.unchecked
+
+
+def longest_lag(timeout: float) -> float:
+    """How many seconds apart two ranks of one run may time out. Any more, and it is two runs."""
+    return 2 * timeout + 600

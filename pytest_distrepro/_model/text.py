@@ -1,14 +1,26 @@
-"""The words and tables that every report uses for ranks, records and lines."""
+"""How any message shows lists, ranks, lines, tables and variables."""
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
 
-from .records import Collective, Frame, Group
+from .records import Frame
 
+COLLECT_DUMPS = (
+    "rerun with TORCH_FR_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1"
+    " TORCH_FR_DUMP_TEMP_FILE=FOLDER/rank_ and explain FOLDER"
+)
 _LONGEST_LIST = 8
+_SECRET_NAME = re.compile(
+    r"TOKEN(?!IZER)|SECRET|PASSW|(?<![A-Z])(PASS|PWD|PAT)(?![A-Z])|(?<!_P)KEY|CREDENTIAL|AUTH"
+    r"|COOKIE|PRIVATE|WEBHOOK",
+    re.IGNORECASE,
+)
+_SECRET_VALUE = re.compile(r"://[^/\s]+@|^(hf_|gh[a-z]_|github_pat_|sk-|xox[a-z]-)\S{16}|-----BEG")
 
 
 def shortened(items: Sequence[str], separator: str = ", ") -> str:
@@ -32,50 +44,6 @@ def ranks_text(ranks: Iterable[int]) -> str:
     return f"ranks {shortened(spans)}"
 
 
-def ranks_do(ranks: Iterable[int], singular: str, plural: str | None = None) -> str:
-    """'rank 0 waits' or 'ranks 1-7 wait'. The plural defaults to the singular less its s."""
-    distinct = set(ranks)
-    verb = singular if len(distinct) == 1 else plural or singular.removesuffix("s")
-    return f"{ranks_text(distinct)} {verb}"
-
-
-def sentence(text: str) -> str:
-    return f"{text[:1].upper()}{text[1:]}."
-
-
-def unit_text(unit: str) -> str:
-    return unit or "(root)"
-
-
-def group_text(group: Group) -> str:
-    if group.is_default:
-        return "group default"
-    return f"group {group.label or group.name[:8]} ({ranks_text(group.ranks)})"
-
-
-def record_text(record: Collective, *, with_peer: bool = True) -> str:
-    """'all_reduce float32[1] sum' or 'all_gather float32[8 -> 64] unit layers.0'."""
-    words = [record.op]
-    sizes = dict.fromkeys(str(n) for n in (record.numel_in, record.numel_out) if n is not None)
-    if sizes:
-        words.append(f"{record.dtype or ''}[{' -> '.join(sizes)}]")
-    if record.reduce_op:
-        words.append(record.reduce_op)
-    if record.root is not None:
-        words.append(f"root {record.root}")
-    if with_peer and record.op == "send" and record.peer is not None:
-        words.append(f"to rank {record.peer}")
-    if with_peer and record.op == "recv":
-        words.append("from any rank" if record.peer is None else f"from rank {record.peer}")
-    if record.tag:
-        words.append(f"tag {record.tag}")
-    if record.unit is not None:
-        words.append(f"unit {unit_text(record.unit)}")
-    if record.thread:
-        words.append(f"on thread {record.thread}")
-    return " ".join(words)
-
-
 def place_text(frame: Frame) -> str:
     path = Path(frame.file.rpartition("-packages/")[2])
     if path.is_absolute():
@@ -91,3 +59,10 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
         "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True) if n).rstrip()
         for row in rows
     ]
+
+
+def shown_value(name: str, value: str) -> str:
+    """A variable's value for a report. A secret becomes a digest, which still shows a change."""
+    if _SECRET_NAME.search(name) or _SECRET_VALUE.search(value):
+        return f"(hidden {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:6]})"
+    return value.encode(errors="replace").decode()

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from .._analysis.environment import shown_value
 from .._model.channel import RankStart, stream_path
+from .._model.text import shown_value
 
 _RELEVANT = (
     *("NCCL_", "TORCH_NCCL_", "TORCH_FR_", "TORCH_DISTRIBUTED_", "GLOO_", "TORCH_GLOO_"),

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 
-from .._analysis.nccl import first_unfinished
 from .._model.spec import WorldSpec
+from .._readers.dumps.unfinished import first_unfinished
 from .._record import torch_private
 from .._record.recorder import Recorder
 
@@ -28,6 +27,5 @@ def inspect(recorder: Recorder) -> tuple[tuple[int, ...], dict[str, str]]:
     records = list(recorder.records)
     if not (dump := torch_private.nccl_flight_recorder()):
         return (), {}
-    entries = json.loads(dump).get("entries", [])
-    unfinished = first_unfinished(entries, records, recorder.groups.names())
+    unfinished = first_unfinished(dump.encode(), records, recorder.groups.names())
     return unfinished, {"flight_recorder.json": dump}

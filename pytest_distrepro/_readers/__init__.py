@@ -1,27 +1,23 @@
-"""From watchdog logs, flight-recorder dumps and kept artifacts to runs.
-
-Pass each run to `_analysis.postmortem.explain` for its findings.
-"""
+"""From watchdog logs, flight-recorder dumps and kept artifacts to runs."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable
 
-from .._analysis.postmortem import COLLECT_DUMPS
 from .._model import artifact
 from .._model.errors import InputError
 from .._model.run import Run
-from .._model.text import shortened
+from .._model.text import COLLECT_DUMPS, shortened
 from . import files
 from .artifacts import read_artifact
 from .calls import MOST_RANKS
-from .dump_file import DumpLoader
-from .dump_runs import Dumps
-from .log_evidence import log_evidence
-from .log_facts import Log
-from .log_lines import scan
-from .log_runs import split_runs
+from .dumps.file import DumpLoader
+from .dumps.runs import Dumps
+from .logs.evidence import log_evidence
+from .logs.facts import Log
+from .logs.lines import scan
+from .logs.runs import split_runs
 
 __all__ = ["read_runs"]
 

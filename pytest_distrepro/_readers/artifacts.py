@@ -60,7 +60,7 @@ def _rank_flaws(run: Run, log: RankLog) -> Iterator[str]:
     met = [rank for meeting in log.meetings for rank in meeting.ranks]
     if _outside([*peers, *met, *log.sources.values()], run.size):
         yield "names a rank outside the world"
-    waited = [index for thread in log.threads for index in thread.records]
+    waited = log.waits_in
     if _outside([*waited, *log.sources, *log.unwaited, *log.dropped], len(log.records)):
         yield "refers to a record that it does not have"
     if not all(run.groups[log.records[index].group].paired for index in waited):

@@ -8,15 +8,15 @@ from itertools import count
 from pathlib import Path
 
 from .._model import artifact
-from .._model.findings import Finding
 from .._model.run import RankLog, Run
+from .._model.verdicts import Verdict
 
 
-def keep_artifacts(root: Path, name: str, run: Run, findings: Sequence[Finding]) -> Path:
+def keep_artifacts(root: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> Path:
     """`run.json` has everything. The text files beside it are for reading."""
     folder = _new_folder(root, re.sub(r"[^\w.=-]+", "_", name, flags=re.ASCII).strip("._")[-120:])
     (folder / artifact.FILE_NAME).write_bytes(artifact.encode(name, run))
-    texts = {"report.txt": "\n\n".join(finding.message for finding in findings)}
+    texts = {"report.txt": "\n\n".join(verdict.message for verdict in verdicts)}
     for log in run.ranks:
         parts = {"stdout": log.stdout, "stderr": log.stderr, "stacks": _stacks(log)}
         texts.update({f"rank{log.rank}.{part}.txt": text for part, text in parts.items()})

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from .._model.findings import Finding
 from .._model.records import Collective
-from .._model.text import group_text, record_text
+from .._model.verdicts import Verdict
+from .phrases import group_text, record_text
 from .timeline import Timeline, calls_at, line_text
 
 VERSION = 1
@@ -25,7 +25,7 @@ class Process(NamedTuple):
 
     name: str
     timeline: Timeline
-    findings: Sequence[Finding]
+    verdicts: Sequence[Verdict]
     span: range
 
 
@@ -41,8 +41,8 @@ def chrome_trace(processes: Sequence[Process]) -> bytes:
 
 
 def _events(pid: int, process: Process) -> Iterator[dict[str, Any]]:
-    name, timeline, findings, span = process
-    culprits = findings[0].culprits if findings else ()
+    name, timeline, verdicts, span = process
+    culprits = verdicts[0].culprits if verdicts else ()
 
     def metadata(tid: int, key: str, **args: object) -> dict[str, Any]:
         return {"ph": "M", "pid": pid, "tid": tid, "name": key, "args": args}
@@ -51,14 +51,14 @@ def _events(pid: int, process: Process) -> Iterator[dict[str, Any]]:
     def details(record: Collective) -> dict[str, str]:
         return {
             "call": _encodable(record_text(record)),
-            "group": _encodable(group_text(timeline.run.groups[record.group])),
+            "group": _encodable(group_text(timeline.run, record.group)),
             "line": _encodable(line_text(record.stack)),
         }
 
     yield metadata(0, "process_name", name=_encodable(f"{name} (logical time)"))
     for log in timeline.run.ranks:
         tid = log.rank + 1  # Perfetto takes thread 0 for the idle thread.
-        label = f"rank {log.rank}" + " (culprit)" * (log.rank in culprits)
+        label = f"rank {log.rank} (culprit)" if log.rank in culprits else f"rank {log.rank}"
         yield metadata(tid, "thread_name", name=label)
         yield metadata(tid, "thread_sort_index", sort_index=log.rank)
         for index in timeline.indices(log.rank, span):
@@ -73,8 +73,8 @@ def _events(pid: int, process: Process) -> Iterator[dict[str, Any]]:
                 "cat": record.phase,
                 "args": {**details(record), "number": timeline.number(call)},
             }
-    for finding in findings:
-        for call in calls_at(finding.sites):
+    for verdict in verdicts:
+        for call in calls_at(verdict.sites):
             if timeline.step(call) in span:
                 yield {
                     "ph": "i",
@@ -82,9 +82,9 @@ def _events(pid: int, process: Process) -> Iterator[dict[str, Any]]:
                     "pid": pid,
                     "tid": call[0] + 1,
                     "ts": timeline.step(call) * _STEP,
-                    "name": finding.kind.value,
+                    "name": verdict.kind.value,
                     "cat": "finding",
-                    "args": {"verdict": _encodable(finding.headline)},
+                    "args": {"verdict": _encodable(verdict.headline)},
                 }
 
 

@@ -8,8 +8,8 @@ from textwrap import dedent
 from typing import Any
 
 from .._model.errors import InputError
-from .._model.findings import Finding
 from .._model.text import ranks_text
+from .._model.verdicts import Verdict
 
 _LONGEST_TEXT = 8000
 
@@ -36,9 +36,9 @@ def _clipped(text: str) -> str:
     return f"{text[:half]}\n[... {cut:,} characters left out ...]\n{text[-half:]}"
 
 
-def _evidence(finding: Finding) -> str:
+def _evidence(verdict: Verdict) -> str:
     """The part of the terminal's report that the page does not set in its own type."""
-    bare = replace(finding, headline="", notes=(), advice="", stacks=())
+    bare = replace(verdict, headline="", notes=(), advice="", stacks=())
     return dedent(bare.message).strip("\n")
 
 

@@ -11,14 +11,14 @@ from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from .._analysis.environment import holders
-from .._model.findings import Finding
-from .._model.records import Collective
+from .._analysis.assertions import Unit, balances
 from .._model.run import Run
-from .._model.text import unit_text
+from .._model.verdicts import Verdict
 from .chrome import Process, chrome_trace
 from .documents import render
+from .environment import holders
 from .html_lanes import lanes_of
+from .phrases import unit_text
 from .timeline import Timeline, line_text
 
 OPENING = b"<!doctype html><!-- pytest-distrepro page, version"
@@ -36,10 +36,11 @@ _SEARCH_OUTCOMES = {
     "not run": "-",
     "pass": "✓",
 }
+_LACKS = {"frozen": "frozen", "no gradient": "no reduce-scatter", None: ""}
 _MAP_WIDTH = 32
 _MOST_CASES = 12  # Of each outcome, with their messages.
 
-Diagnosed = tuple[Run, Sequence[Finding]]
+Diagnosed = tuple[Run, Sequence[Verdict]]
 
 
 @dataclass(frozen=True)
@@ -103,24 +104,24 @@ def search_page(rows: Sequence[Mapping[str, Any]], environment: Mapping[str, Any
     )
 
 
-def _run_view(name: str, run: Run, findings: Sequence[Finding]) -> dict[str, Any]:
+def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any]:
     timeline = Timeline(run)
-    first = findings[0] if findings else None
+    first = verdicts[0] if verdicts else None
     lanes = lanes_of(timeline, first)
     reach = max(2, _TRACE_EVENTS // len(run.ranks))
     span = timeline.around(lanes.focus, reach * 3 // 4, reach // 4)
-    trace = gzip.compress(chrome_trace([Process(name, timeline, findings, span)]), mtime=0)
+    trace = gzip.compress(chrome_trace([Process(name, timeline, verdicts, span)]), mtime=0)
     units = _unit_rows(run)
     outputs = _folded(
-        (f"{log.stdout}{log.stderr}".rstrip(), log.rank) for log in run.ranks if findings
+        (f"{log.stdout}{log.stderr}".rstrip(), log.rank) for log in run.ranks if verdicts
     )
     outputs.pop("", None)
     culprits = set(first.culprits if first else ())
     telling = sorted(outputs.items(), key=lambda pair: culprits.isdisjoint(pair[1]))
     return {
         "size": run.size,
-        "backend": "simulated" if run.simulated else run.backend,
-        "findings": list(findings),
+        "backend": _backend(run),
+        "verdicts": list(verdicts),
         "cycle": _cycle(first) if first else [],
         "lanes": lanes,
         "trace": base64.b64encode(trace).decode(),
@@ -133,6 +134,12 @@ def _run_view(name: str, run: Run, findings: Sequence[Finding]) -> dict[str, Any
     }
 
 
+def _backend(run: Run) -> str:
+    if run.virtual:
+        return f"{run.backend} on virtual GPUs"
+    return "simulated" if run.simulated else run.backend
+
+
 def _folded(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
     """The ranks that have each value."""
     alike: dict[Any, list[int]] = {}
@@ -141,11 +148,11 @@ def _folded(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
     return alike
 
 
-def _cycle(finding: Finding) -> list[_Link | int]:
+def _cycle(verdict: Verdict) -> list[_Link | int]:
     """A number stands for that many links, left out."""
-    sites = {site.rank: site for site in reversed(finding.sites)}
+    sites = {site.rank: site for site in reversed(verdict.sites)}
     links: list[_Link | int] = [
-        _Link(rank, sites[rank].action, line_text(sites[rank].stack)) for rank in finding.cycle
+        _Link(rank, sites[rank].action, line_text(sites[rank].stack)) for rank in verdict.cycle
     ]
     if len(links) > _LONGEST_CYCLE:
         links[3:-1] = [len(links) - 4]
@@ -164,27 +171,19 @@ class _UnitRow(NamedTuple):
 
 def _unit_rows(run: Run) -> list[tuple[_UnitRow, list[int], bool]]:
     """Each row with its ranks, and whether other ranks have another row for that unit."""
-    by_unit: dict[tuple[int, str], list[tuple[_UnitRow, int]]] = {}
+    by_unit: dict[Unit, list[tuple[_UnitRow, int]]] = {}
     for log in run.ranks:
-        times = Counter(map(id, log.records))
-        distinct: dict[tuple[int, str], list[Collective]] = {}
-        for record in {id(record): record for record in log.records}.values():
-            if record.unit is not None:
-                distinct.setdefault((record.model, record.unit), []).append(record)
-        for key, records in distinct.items():
-            gathers = [record for record in records if record.op == "all_gather"]
-            scatters = [record for record in records if record.op == "reduce_scatter"]
-            owed = {record.gradients for record in gathers} if not scatters else set()
+        for unit, balance in balances(log.records).items():
             row = _UnitRow(
-                unit_text(key[1]),
-                sum(times[id(record)] for record in gathers if record.phase != "backward"),
-                sum(times[id(record)] for record in gathers if record.phase == "backward"),
-                sum(times[id(record)] for record in scatters),
-                ", ".join(sorted({str(record.numel_out) for record in gathers})),
-                ", ".join(sorted({str(record.numel_in) for record in scatters})),
-                "frozen" if "frozen" in owed else "no reduce-scatter" * ("synced" in owed),
+                unit_text(unit[1]),
+                balance.forward["all_gather"],
+                balance.backward["all_gather"],
+                balance.forward["reduce_scatter"] + balance.backward["reduce_scatter"],
+                ", ".join(sorted(map(str, balance.gathered))),
+                ", ".join(sorted(map(str, balance.scattered))),
+                _LACKS[balance.lack],
             )
-            by_unit.setdefault(key, []).append((row, log.rank))
+            by_unit.setdefault(unit, []).append((row, log.rank))
     return [
         (row, ranks, len(ranks) < len(run.ranks))
         for rows in by_unit.values()

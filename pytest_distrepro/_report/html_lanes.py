@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from .._analysis.evidence import group_words
-from .._model.findings import DEADLOCKS, MISMATCHES, Finding, Kind
+from .._model.findings import DEADLOCKS, MISMATCHES, Kind
 from .._model.records import LETTERS, TRANSFERS, Collective
 from .._model.run import RankLog, Status
-from .._model.text import ranks_text, record_text
+from .._model.text import ranks_text
+from .._model.verdicts import Verdict
+from .phrases import group_text, record_text
 from .timeline import Timeline, calls_at, line_text
 
 # With two spelled-out steps, this many fit a laptop's screen.
 _BEFORE, _AFTER = 14, 4
+_UNTITLED = 35
 _SPELLED_OUT = 3
 _FOLD_ABOVE = 8
 _MOST_LANES = 128
@@ -27,7 +29,7 @@ class Cell(NamedTuple):
     call: str = ""
     where: str = ""
     line: str = ""
-    mark: str = ""  # "named" by the finding, or "absent" from a call that it names.
+    mark: str = ""  # "named" by the verdict, or "absent" from a call that it names.
 
     @property
     def letter(self) -> str:
@@ -56,24 +58,32 @@ class Lanes:
     remarks: list[str]
 
 
-def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
+def lanes_of(timeline: Timeline, verdict: Verdict | None) -> Lanes:
     run = timeline.run
-    named = set(calls_at(finding.sites)) if finding else set()
+    rows = verdict.sites if verdict else []
+    named = set(calls_at(rows))
     marked = sorted(set(map(timeline.step, named)))
-    focus = marked[0] if marked else timeline.length - 1 if finding else 0
-    titles = _titles(timeline, finding, marked) if finding and marked else {}
-    window = timeline.around(focus, _BEFORE, _AFTER) if titles else timeline.around(focus, 35, 0)
+    titles: dict[int, str] = {}
+    if verdict and marked:
+        titles, focus = _titles(timeline, verdict, marked), marked[0]
+        window, part = timeline.around(focus, _BEFORE, _AFTER), f"around the {titles[focus]}"
+    elif verdict:
+        focus = timeline.length - 1
+        window, part = timeline.around(focus, _UNTITLED, 0), "at the end"
+    else:
+        focus = 0
+        window, part = timeline.around(focus, _UNTITLED, 0), "first"
     steps = sorted({*window, *titles})
-    absent = _absences(timeline, finding) if finding else set()
-    culprits = set(finding.culprits) if finding else set()
-    sites = {site.rank: site for site in reversed(finding.sites)} if finding else {}
+    absent = _absences(timeline, verdict) if verdict else set()
+    culprits = set(verdict.culprits) if verdict else set()
+    sites = {site.rank: site for site in reversed(rows)}
 
     @cache
     def cell(record: Collective, number: int | None, is_named: bool, with_peer: bool) -> Cell:
-        group = group_words(run, record.group)
+        group = group_text(run, record.group)
         where = f"#{number} in {group}" if number else f"in {group}"
         text = record_text(record, with_peer=with_peer)
-        return Cell(record.op, text, where, line_text(record.stack), "named" * is_named)
+        return Cell(record.op, text, where, line_text(record.stack), "named" if is_named else "")
 
     def lane(log: RankLog, with_peer: bool) -> Lane:
         cells = []
@@ -82,8 +92,10 @@ def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
                 call = log.rank, indices[0]
                 record = log.records[indices[0]]
                 cells.append(cell(record, timeline.number(call), call in named, with_peer))
+            elif (log.rank, step) in absent:
+                cells.append(Cell(mark="absent"))
             else:
-                cells.append(Cell(mark="absent" * ((log.rank, step) in absent)))
+                cells.append(Cell())
         site = sites.get(log.rank)
         state = site.action if site and site.record is None else _state(log)
         return Lane(f"rank {log.rank}", log.rank in culprits, tuple(cells), state)
@@ -91,12 +103,11 @@ def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
     lanes = [lane(log, True) for log in run.ranks[:_MOST_LANES]]
     unfolded: list[Lane] = []
     remarks = []
-    if finding and finding.cycle:
+    if verdict and verdict.cycle:
         remarks.append(
             "The calls of the wait cycle do not pair up, even where they share a column."
         )
     if len(steps) < timeline.length:
-        part = f"around the {titles[focus]}" if titles else "at the end" if finding else "first"
         remarks.append(f"Only {len(steps)} of {timeline.length:,} steps are shown, those {part}.")
     if len(run.ranks) > _FOLD_ABOVE:
         alike: dict[Lane, list[int]] = {}
@@ -116,22 +127,22 @@ def lanes_of(timeline: Timeline, finding: Finding | None) -> Lanes:
     return Lanes(columns, lanes, unfolded, legend, focus, remarks)
 
 
-def _titles(timeline: Timeline, finding: Finding, marked: Sequence[int]) -> dict[int, str]:
-    diverges = finding.kind in MISMATCHES | DEADLOCKS
-    first = "hazard" if finding.severity == "warning" else "first wait"
-    shown = sorted(map(timeline.step, calls_at(finding.sections[0].sites)))[:1]
+def _titles(timeline: Timeline, verdict: Verdict, marked: Sequence[int]) -> dict[int, str]:
+    diverges = verdict.kind in MISMATCHES | DEADLOCKS
+    first = "hazard" if verdict.severity == "warning" else "first wait"
+    shown = sorted(map(timeline.step, calls_at(verdict.sections[0].sites)))[:1]
     titles = dict.fromkeys(marked[:_SPELLED_OUT], "then") | dict.fromkeys(shown, "where it shows")
     return titles | {marked[0]: "first divergence" if diverges else first}
 
 
-def _absences(timeline: Timeline, finding: Finding) -> set[tuple[int, int]]:
+def _absences(timeline: Timeline, verdict: Verdict) -> set[tuple[int, int]]:
     """The rank and step of each call that others made, and this rank did not."""
-    if finding.severity == "warning" or finding.kind is Kind.TRANSPORT_STALL:
+    if verdict.severity == "warning" or verdict.kind is Kind.TRANSPORT_STALL:
         return set()
     ledger = timeline.ledger
     distinct = {
         call if record.op in TRANSFERS else (record.group, timeline.step(call)): call
-        for call in calls_at(finding.sites)
+        for call in calls_at(verdict.sites)
         if timeline.run.groups[(record := ledger.record(*call)).group].paired
     }
     return {

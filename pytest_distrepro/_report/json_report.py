@@ -6,25 +6,25 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._model.findings import Finding
+from .._model.verdicts import Verdict
 
 VERSION = 1
 
 
-def finding_data(finding: Finding) -> dict[str, Any]:
+def verdict_data(verdict: Verdict) -> dict[str, Any]:
     return {
-        "kind": finding.kind.value,
-        "severity": finding.severity,
-        "proven": finding.proven,
-        "culprits": list(finding.culprits),
-        "message": finding.message,
+        "kind": verdict.kind.value,
+        "severity": verdict.severity,
+        "proven": verdict.proven,
+        "culprits": list(verdict.culprits),
+        "message": verdict.message,
         "sites": [
             {
                 "rank": site.rank,
                 "action": site.action,
                 "stack": [frame._asdict() for frame in site.stack],
             }
-            for site in finding.sites
+            for site in verdict.sites
         ],
     }
 

@@ -23,11 +23,12 @@ from .._model.frames import own_frames
 from .._model.records import TRANSFERS, Stack
 from .._model.run import RankLog, Run
 from .._model.text import place_text
+from .._model.verdicts import Row
 
 Call = tuple[int, int]  # A rank, and an index into its records.
 
 
-def calls_at(sites: Iterable[Site]) -> list[Call]:
+def calls_at(sites: Iterable[Site | Row]) -> list[Call]:
     return [(site.rank, site.record) for site in sites if site.record is not None]
 
 

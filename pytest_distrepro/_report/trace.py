@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import overload
 
-from .._analysis.symmetry import imbalance, sequence_difference
-from .._model.errors import error_for
+from .._analysis.assertions import imbalance, sequence_difference
 from .._model.findings import Finding
 from .._model.frames import own_frames
 from .._model.records import LETTERS, Collective, Phase
-from .._model.text import place_text, record_text, shortened, table
+from .._model.text import place_text, shortened, table
+from .._model.verdicts import error_for
+from .phrases import record_text
+from .wording import verdict_on_trace
 
 Records = Sequence[Collective]
 View = Callable[[Records], Records]
@@ -109,13 +111,13 @@ class Trace(Sequence[Collective]):
         """Raise `MismatchError` on every rank unless all issued this sequence. Call it on all."""
         __tracebackhide__ = True
         if finding := self._compare(self._view):
-            raise error_for(finding)
+            raise error_for(verdict_on_trace(finding))
 
     def assert_units_balanced(self, allow_frozen: bool = False) -> None:
         """Raise `ImbalanceError` if a backward pass gathered a unit and did not scatter it."""
         __tracebackhide__ = True
         if finding := imbalance(self._records, allow_frozen):
-            raise error_for(finding)
+            raise error_for(verdict_on_trace(finding))
 
     def __repr__(self) -> str:
         pattern = self.pattern

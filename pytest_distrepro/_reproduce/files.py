@@ -17,9 +17,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._analysis.environment import shown_value
 from .._model.findings import Kind
 from .._model.spec import WorldSpec
+from .._model.text import shown_value
 from .source import Code, Source
 
 NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "FI_", "OFI_NCCL_", "UCX_")

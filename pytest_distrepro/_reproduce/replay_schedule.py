@@ -13,13 +13,13 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from .._analysis.diagnosis import diagnose
-from .._analysis.evidence import Evidence, group_words, is_peerless, waits_of
 from .._analysis.ledger import Ledger
 from .._analysis.waits import wait_for_record
 from .._model.errors import InputError
 from .._model.findings import MISMATCHES, STALLS, Finding, Kind
 from .._model.records import LETTERS, TRANSFERS, Collective, Frame, Meeting, Splits
 from .._model.run import Ending, Failure, RankLog, Role, Run, Status, ThreadState
+from .._report.phrases import group_text
 from .._report.timeline import Call, Timeline, calls_at
 
 # Steps of lead-up to try, in turn. Blame can rest on them: a size is odd only beside usual ones.
@@ -84,11 +84,11 @@ class _Chooser:
             logs = self._run.ranks
             self._needed = [(log.rank, i) for log in logs for t in log.threads for i in t.records]
         # NCCL's host runs ahead, so a dump lists calls that the cycle kept from starting.
-        queued = finding and finding.cycle and isinstance(self._run, Evidence)
+        queued = finding and finding.cycle and self._run.is_partial
         self._last = dict(self._needed) if queued else {}
         self._stuck: list[Call] = []
-        if finding and isinstance(self._run, Evidence):
-            self._stuck = [(log.rank, i) for log in self._run.ranks for i in waits_of(log)]
+        if finding and self._run.is_partial:
+            self._stuck = [(log.rank, i) for log in self._run.ranks for i in log.waits_in]
             obstacles = {call: _obstacle(self._run, call) for call in self._stuck}
             if why := next(filter(None, map(obstacles.get, self._needed)), None):
                 raise InputError(f"too little evidence for a faithful replay: {why}")
@@ -159,7 +159,7 @@ class _Chooser:
 
     def _borrow(self, chosen: dict[Call, Collective]) -> list[tuple[int, Action]]:
         """A member that joined, with no record of how, makes the call that most others made."""
-        if self._kind in MISMATCHES or not isinstance(self._run, Evidence):
+        if self._kind in MISMATCHES or not self._run.is_partial:
             return []
         slots: dict[tuple[str, int], dict[Call, Collective]] = {}
         for call, record in chosen.items():
@@ -172,7 +172,7 @@ class _Chooser:
             for rank in set(self._ledger.members(group)) - {rank for rank, _ in known}:
                 joined = self._ledger.issued(group, rank) >= number and rank not in self._last
                 # A rank that is stuck in another call has no time to make this one.
-                if joined or (self._kind in STALLS and not waits_of(self._run.ranks[rank])):
+                if joined or (self._kind in STALLS and not self._run.ranks[rank].waits_in):
                     borrowed.append((rank, action))
         return borrowed
 
@@ -204,7 +204,7 @@ class _Chooser:
             schedule.creations = [
                 [meeting for meeting in log.meetings if meeting.call == "new_group"] for log in logs
             ]
-        elif self._kind is Kind.STALL and not isinstance(self._run, Evidence):
+        elif self._kind is Kind.STALL and not self._run.is_partial:
             schedule.stalled = tuple(log.rank for log in logs if _is_late(log))
         elif self._kind is Kind.P2P_HANG_AFTER_ABORT:
             schedule.destroyers = self._finding.culprits
@@ -214,17 +214,17 @@ class _Chooser:
             schedule.failures = {r: failure for r in at_fault if (failure := logs[r].failure)}
 
 
-def _obstacle(run: Evidence, call: Call) -> str | None:
+def _obstacle(run: Run, call: Call) -> str | None:
     """Why a stuck call cannot be reissued as it was made."""
     record = run.ranks[call[0]].records[call[1]]
     stuck = f"rank {call[0]} is stuck in"
-    if is_peerless(record):
-        return f"{stuck} a transfer whose peer the {run.source} does not name"
+    if run.lacks_peer(record):
+        return f"{stuck} a transfer whose peer the {run.evidence.source} does not name"
     if run.unlisted(record.group) and run.groups[record.group].is_default:
         return "nothing shows the job's size: give it with --ranks"
     if run.unlisted(record.group):
-        group = group_words(run, record.group)
-        return f"{stuck} {group}, whose other members the {run.source} does not name"
+        group = group_text(run, record.group)
+        return f"{stuck} {group}, whose other members the {run.evidence.source} does not name"
     return None
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import get_args
 
-from .._analysis.symmetry import imbalance
+from .._analysis.assertions import imbalance
 from .._launch.devices import choice as devices
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
@@ -17,6 +17,7 @@ from .._model.errors import InputError
 from .._model.findings import DEADLOCKS, MISMATCHES, STALLS, Kind
 from .._model.spec import WorldSpec
 from .._rank.bodies import Call
+from .._report.wording import verdict_on_trace
 from ..lora import LoraCase, build, train_step
 from ..lora._geometry import BUILT_IN
 from .journal import Probe, Result
@@ -79,8 +80,9 @@ def _classified(case: LoraCase, outcome: Outcome, allow_frozen: bool) -> Probe:
     )
     numel, injected = next(sizes, None), any(log.injected for log in logs)
     # Balance is judged only of a step that ended: one that hangs owes many reduce-scatters.
-    findings = outcome.errors or filter(None, (imbalance(g.records, allow_frozen) for g in logs))
-    if (finding := next(iter(findings), None)) is None:
+    imbalances = filter(None, (imbalance(log.records, allow_frozen) for log in logs))
+    verdicts = outcome.errors or map(verdict_on_trace, imbalances)
+    if (finding := next(iter(verdicts), None)) is None:
         return Probe(repr(case), "pass", numel=numel, injected=injected)
     message = finding.message.encode(errors="replace").decode()
     result = _RESULTS.get(finding.kind, "crash")

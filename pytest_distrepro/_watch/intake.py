@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
-from .._analysis.diagnosis import Diagnosis
+from .._analysis.ledger import Ledger
 from .._launch.node import Chunk
 from .._model.channel import (
     Answered,
@@ -40,7 +40,7 @@ _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 class Intake:
     def __init__(self, run: Run, echo: Echo) -> None:
         self.run = run
-        self.diagnosis = Diagnosis(run)
+        self.ledger = Ledger(run)
         self.notes: list[list[Note]] = [[] for _ in run.ranks]
         self.compared: list[deque[list[Collective]]] = [deque() for _ in run.ranks]
         self.unanswered: set[int] = set()  # The ranks that owe an answer to a `Look`.
@@ -73,9 +73,9 @@ class Intake:
             else:
                 self._take_output(log, stream, self._decoders[rank, stream].decode(data))
         if withdrawn:
-            self.diagnosis = Diagnosis(self.run)
+            self.ledger = Ledger(self.run)
         elif progressed:
-            self.diagnosis.ledger.update()
+            self.ledger.update()
         return progressed
 
     def _apply(self, log: RankLog, event: Event) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .._analysis.symmetry import sequence_difference
+from .._analysis import diagnosis
+from .._analysis.assertions import sequence_difference
 from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
 from .._launch.node import Node
 from .._model.channel import Comparison, Look
@@ -73,7 +74,7 @@ class Supervisor:
 
     def _look(self) -> None:
         """Rounds never overlap, so ranks that are still from one to the next are still together."""
-        now, ledger = time.monotonic(), self._intake.diagnosis.ledger
+        now, ledger = time.monotonic(), self._intake.ledger
         if self._intake.unanswered:
             return
         if self._looking:
@@ -97,7 +98,7 @@ class Supervisor:
         quiet = now - self._progressed
         if all(log.over for log in run.ranks):
             # A thread that outlives the test may yet issue what is missing.
-            waiting = self._intake.diagnosis.ledger.has_loose_ends() and quiet < _GRACE
+            waiting = self._intake.ledger.has_loose_ends() and quiet < _GRACE
             failed = any(log.failure or log.status is Status.DEAD for log in run.ranks)
             if failed or not waiting or len(self._stuck) == len(run.ranks):
                 return Ending.FINISHED
@@ -115,7 +116,7 @@ class Supervisor:
     def _is_settled(self, now: float) -> bool:
         """Whether something has gone wrong, and waiting would add little to the report."""
         run = self._run
-        conflicts = self._intake.diagnosis.conflicts()
+        conflicts = diagnosis.conflicts(self._intake.ledger)
         failed = {log.rank for log in run.ranks if log.failure and log.failure.verb == "fail"}
         dead = [log for log in run.ranks if log.status is Status.DEAD and not run.excuses(log)]
         troubles = len(conflicts) + len(failed) + len(dead) + self._deadlocked
@@ -129,9 +130,9 @@ class Supervisor:
             return True
         if conflicts:
             first = conflicts[0]
-            if not moving & (first.expected - first.present):
+            if not moving & first.awaited:
                 return True
-            patient = not first.finding.culprits
+            patient = not first.culprits
         else:
             patient = any(
                 all(thread.role is not Role.WAITING for thread in run.ranks[rank].threads)
@@ -146,21 +147,20 @@ class Supervisor:
         if ending is Ending.DEADLINE and self._time_limit:
             run.timeout = self._time_limit.total
         if ending is Ending.FINISHED:
-            return self._intake.diagnosis.findings()
-        if ending is Ending.STOPPED and not self._intake.diagnosis.findings():
+            return diagnosis.findings(self._intake.ledger)
+        if ending is Ending.STOPPED and not diagnosis.findings(self._intake.ledger):
             if any(log.failure for log in run.ranks):
                 return []  # A rejected example.
             self._deadlocked, self._stuck = False, set()
             return None
         waited = time.monotonic() - self._progressed
-        proven = self._intake.diagnosis.findings() if self._deadlocked else []
+        proven = diagnosis.findings(self._intake.ledger) if self._deadlocked else []
         self._last_look()
-        findings = self._intake.diagnosis.findings() or proven
+        findings = diagnosis.findings(self._intake.ledger) or proven
         if not findings:
             return None  # The conflicting call has been withdrawn meanwhile.
         if proven and findings[0].kind in DEADLOCKS:
-            headline = f"{findings[0].headline} (proven in {waited:.1f} s)"
-            findings[0] = replace(findings[0], headline=headline)
+            findings[0] = replace(findings[0], seconds=waited)
         return findings
 
     def _last_look(self) -> None:

@@ -10,10 +10,10 @@ import pytest
 from folders import DATA
 from sessions import run_pytest, with_cases
 
-from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import RankLog, Run, Status
 from pytest_distrepro._report.html import Entry, report_page, search_page
+from pytest_distrepro._report.wording import explain
 from pytest_distrepro.cli import main
 
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>"
@@ -76,7 +76,7 @@ def entry(page, name):
 def failing(sequences, name="test_it"):
     logs = [RankLog(rank, Status.FINISHED, records=each) for rank, each in enumerate(sequences)]
     run = Run(logs, {"default": Group("default", tuple(range(len(logs))))})
-    return report_page([Entry(name, "failed", [(run, diagnose(run))])], {}, "test")
+    return report_page([Entry(name, "failed", [(run, explain(run))])], {}, "test")
 
 
 def test_the_verdict_comes_first_and_the_divergence_is_marked(page):

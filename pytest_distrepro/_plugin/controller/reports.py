@@ -9,11 +9,11 @@ from typing import Any
 
 import pytest
 
-from ..._analysis.diagnosis import diagnose
 from ..._launch.devices.choice import torch_build
 from ..._model import artifact
 from ..._report.html import Diagnosed, Entry, report_page
 from ..._report.json_report import report_text
+from ..._report.wording import explain
 from ..options import SETTINGS
 
 
@@ -79,4 +79,4 @@ class ReportWriter:
 def _diagnosed(encoded: list[str]) -> Iterator[Diagnosed]:
     for text in encoded:
         _, run = artifact.decode(text.encode())
-        yield run, diagnose(run)
+        yield run, explain(run)

@@ -9,12 +9,11 @@ import pytest
 from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 
 from ..._model import artifact
-from ..._model.findings import Finding
 from ..._model.frames import is_machinery
 from ..._model.records import Frame
 from ..._model.text import place_text
 from ..._report.artifacts import keep_artifacts
-from ..._report.json_report import finding_data
+from ..._report.json_report import verdict_data
 from ..marker import Misuse, is_marked
 from .worlds import Attempt, Worlds, attempts_behind
 
@@ -41,7 +40,7 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
         for number, attempt in enumerate(attempts):
             name = worlds.item.nodeid + (f" ({number + 1})" if number else "")
             outcome = attempt.outcome
-            kept = keep_artifacts(worlds.settings.artifacts, name, outcome.run, outcome.findings)
+            kept = keep_artifacts(worlds.settings.artifacts, name, outcome.run, outcome.verdicts)
             report.sections.append(("Artifacts", str(kept)))
     if report.failed and failures and worlds.settings.emit:
         from .emit import emit_reproducers
@@ -86,7 +85,7 @@ def _entry(attempts: list[Attempt]) -> dict[str, Any]:
     if not attempts:
         return {"ranks": None, "backend": None, "findings": []}
     run = attempts[0].outcome.run
-    findings: list[Finding] = [each for attempt in attempts for each in attempt.outcome.findings]
+    verdicts = [each for attempt in attempts for each in attempt.outcome.verdicts]
     return {
         "ranks": run.size,
         "backend": run.backend,
@@ -96,5 +95,5 @@ def _entry(attempts: list[Attempt]) -> dict[str, Any]:
         "environments": [
             {"rank": log.rank, "host": log.host, **log.environment} for log in run.ranks
         ],
-        "findings": [finding_data(finding) for finding in findings],
+        "findings": [verdict_data(verdict) for verdict in verdicts],
     }

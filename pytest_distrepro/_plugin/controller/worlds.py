@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from ..._analysis.environment import environment_warnings
 from ..._launch.forkserver.messages import Job
 from ..._launch.outcome import Outcome
 from ..._launch.results import CallResults, results_of
@@ -21,6 +20,7 @@ from ..._model.errors import HazardWarning, InputError
 from ..._model.run import Ending
 from ..._model.spec import WorldSpec
 from ..._rank.bodies import Call
+from ..._report.environment import environment_warnings
 from ..._watch.supervisor import TimeLimit
 from ..marker import listed_sizes, plain_errors, skip, world_spec
 from ..worker.coverage import Covered
@@ -98,11 +98,11 @@ class Worlds:
             if way_out.verb == "xfail":
                 pytest.xfail(way_out.message)
             skip(way_out.message)
-        for finding in outcome.findings:
-            file, line = finding.line[:2] if finding.line else (str(self.item.path), 0)
-            if finding.message not in self._warned:
-                warnings.warn_explicit(HazardWarning(finding.message), HazardWarning, file, line)
-                self._warned.add(finding.message)
+        for verdict in outcome.verdicts:
+            file, line = verdict.line[:2] if verdict.line else (str(self.item.path), 0)
+            if verdict.message not in self._warned:
+                warnings.warn_explicit(HazardWarning(verdict.message), HazardWarning, file, line)
+                self._warned.add(verdict.message)
 
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], arguments: dict[str, Any]

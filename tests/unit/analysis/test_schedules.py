@@ -7,12 +7,12 @@ import schedules
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._analysis.ledger import Ledger
 from pytest_distrepro._analysis.waits import deadlocked, stuck_ranks
-from pytest_distrepro._model.errors import error_for
 from pytest_distrepro._model.records import Collective, Frame
 from pytest_distrepro._model.run import Ending, Role, ThreadState
+from pytest_distrepro._model.verdicts import error_for
+from pytest_distrepro._report.wording import explain
 
 thorough = settings(max_examples=200)
 
@@ -29,20 +29,20 @@ def is_proven(run):
 @thorough
 @given(schedules.valid())
 def test_a_valid_schedule_has_no_finding(schedule):
-    assert diagnose(schedules.on_paper(schedule)) == []
+    assert explain(schedules.on_paper(schedule)) == []
 
 
 @thorough
 @given(schedules.mutated(list(schedules.CHANGES)))
 def test_a_changed_collective_is_found_and_its_rank_named(schedule):
-    findings = diagnose(schedules.on_paper(schedule))
+    findings = explain(schedules.on_paper(schedule))
     assert verdict(findings) == ("collective_mismatch", [schedule.mutated])
 
 
 @thorough
 @given(schedules.mutated(["drop", "add"]))
 def test_a_dropped_or_added_collective_is_found_and_no_innocent_blamed(schedule):
-    (finding,) = diagnose(schedules.on_paper(schedule))
+    (finding,) = explain(schedules.on_paper(schedule))
     assert schedule.mutated in {site.rank for site in finding.sites}
     assert finding.culprits in ((schedule.mutated,), ()), finding.message
     if {record.group for program in schedule.programs for record in program} == {"default"} and all(
@@ -54,7 +54,7 @@ def test_a_dropped_or_added_collective_is_found_and_no_innocent_blamed(schedule)
 @thorough
 @given(schedules.mutated(["drop", "dtype"], transfers=True))
 def test_a_changed_or_dropped_transfer_is_found(schedule):
-    (finding,) = diagnose(schedules.on_paper(schedule))
+    (finding,) = explain(schedules.on_paper(schedule))
     assert schedule.mutated in {site.rank for site in finding.sites}
 
 
@@ -99,6 +99,6 @@ def test_a_report_for_32_ranks_fits_a_screen(first_call, ending):
     stack = (Frame("train.py", 41, "step", "dist.call()"),)
     run = world([[replace(first_call(rank), stack=stack)] for rank in range(32)])
     run.ending = ending
-    lines = str(error_for(*diagnose(run))).splitlines()
+    lines = str(error_for(*explain(run))).splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 110

@@ -7,12 +7,12 @@ import random
 import pytest
 from folders import DATA
 
-from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._model import artifact
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
 from pytest_distrepro._readers import files
-from pytest_distrepro._report.json_report import finding_data
+from pytest_distrepro._report.json_report import verdict_data
+from pytest_distrepro._report.wording import explain as verdicts_on
 from pytest_distrepro.cli import main
 
 LOGS = DATA / "logs"
@@ -58,7 +58,7 @@ def test_artifacts_give_exactly_the_live_findings(tmp_path, capsys):
     assert [run["name"] for run in result["runs"]] == ["test_a.py::test_0", "test_a.py::test_1"]
     assert [finding["culprits"] for finding in result["findings"]] == [[1], [2]]
     assert result["findings"] == [
-        {**finding_data(diagnose(run)[0]), "run": number} for number, run in enumerate(runs)
+        {**verdict_data(verdicts_on(run)[0]), "run": number} for number, run in enumerate(runs)
     ]
 
 

@@ -7,10 +7,9 @@ import sys
 
 import pytest
 
-from pytest_distrepro._analysis.evidence import environment
-from pytest_distrepro._analysis.postmortem import explain
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._readers import read_runs
+from pytest_distrepro._report.wording import explain
 
 
 def only_run(*paths, ranks=None):
@@ -195,7 +194,7 @@ def ring_lacks_a_rank(me):
 def test_nccl_dumps(nccl, step, expected):
     folder = nccl(step, {"1": [0, 1, 2, 3], "2": [1, 3]})
     assert verdicts(folder) == expected
-    assert environment(only_run(folder)) == {"nccl": "2.29.7"}
+    assert only_run(folder).environment == {"nccl": "2.29.7"}
 
 
 @pytest.mark.parametrize("keep", range(1, 14))

@@ -9,10 +9,10 @@ from folders import DATA
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_distrepro._analysis.evidence import environment, stuck_ops
-from pytest_distrepro._analysis.postmortem import explain
+from pytest_distrepro._analysis.stuck import stuck_ops
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._readers import files, read_runs
+from pytest_distrepro._report.wording import explain
 
 LOGS = DATA / "logs"
 SAMPLES = {
@@ -439,7 +439,7 @@ def test_nccl_version_and_plugin(read):
         "n1:7:7 [0] NCCL INFO NET/OFI Initializing aws-ofi-nccl 1.6.0\n"
         "n1:7:7 [0] NCCL INFO Using network AWS Libfabric\n" + timeout(0)
     )
-    assert environment(run) == {
+    assert run.environment == {
         "nccl": "2.29.7+cuda12.9",
         "plugin": "aws-ofi-nccl 1.6.0",
         "network": "AWS Libfabric",

@@ -1,0 +1,71 @@
+"""Every rule, in the order in which they are asked.
+
+A rule is a function that takes a `Case` and yields findings. It may assume that no rule above it
+in its stage has found the cause.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+
+from ..._model.findings import Finding
+from ..case import Case
+from . import (
+    broken_transfer,
+    collective_mismatch,
+    group_clash,
+    late_arrival,
+    late_rank,
+    left_behind,
+    missed_meeting,
+    missed_transfer,
+    missing_rank,
+    nccl_hazard,
+    p2p_mismatch,
+    rank_crash,
+    rank_error,
+    stuck_outside,
+    transport_stall,
+    undecided,
+    unlisted_members,
+    unused_parameter,
+    unwaited_work,
+    wait_cycle,
+)
+
+
+class Stage(Enum):
+    """The first stage that finds something has the root cause."""
+
+    CONFLICT = auto()  # Asked while the ranks run. The earliest conflict counts.
+    CAUSE = auto()  # Counts if it explains every failure.
+    FAILURE = auto()  # A rank did not get to its end. All count, also after a conflict.
+    HANG = auto()  # The first finding counts.
+    SYMPTOM = auto()  # A failure that is reported only if nothing explains it.
+    WARNING = auto()  # Asked of a run that ended well. All count.
+
+
+RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
+    (Stage.CONFLICT, group_clash.find),
+    (Stage.CONFLICT, collective_mismatch.find),
+    (Stage.CONFLICT, p2p_mismatch.find),
+    (Stage.CAUSE, unused_parameter.find),
+    (Stage.FAILURE, rank_crash.find),
+    (Stage.FAILURE, rank_error.find),
+    (Stage.HANG, broken_transfer.find),
+    (Stage.HANG, wait_cycle.find),
+    (Stage.HANG, late_rank.find),
+    (Stage.HANG, missed_meeting.find),
+    (Stage.HANG, missed_transfer.find),
+    (Stage.HANG, missing_rank.find),
+    (Stage.HANG, unlisted_members.find),
+    (Stage.HANG, left_behind.find),
+    (Stage.HANG, late_arrival.find),
+    (Stage.HANG, transport_stall.find),
+    (Stage.HANG, undecided.find),
+    (Stage.HANG, stuck_outside.find),
+    (Stage.SYMPTOM, rank_error.find_symptoms),
+    (Stage.WARNING, unwaited_work.find),
+    (Stage.WARNING, nccl_hazard.find),
+)

@@ -1,0 +1,66 @@
+"""A transfer cannot end if its other half was cut off, cancelled, or posted on another route."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Finding, Kind, Section, Site, State
+from ..._model.records import TRANSFERS
+from ..case import Case
+from ..ledger import route_of
+from ..sites import bystanders, call_site
+from ..waits import dropped_half
+from .p2p_mismatch import mismatch
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupDestroyed(Finding):
+    kind: Kind = Kind.P2P_HANG_AFTER_ABORT
+    pending: int  # The rank whose transfer the culprit cut off.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HandleDropped(Finding):
+    kind: Kind = Kind.P2P_DEADLOCK
+    waiting: int
+
+
+def find(case: Case) -> Iterator[Finding]:
+    for wait in case.waits.values():
+        if wait.absent and wait.is_transfer and wait.index is not None:
+            own = wait.rank, wait.index
+            yield from _destroyed(case, own)
+            if half := dropped_half(case.ledger, *own):
+                sections = _sections(case, call_site(case.ledger, *half), own)
+                yield HandleDropped(culprits=(half[0],), sections=sections, waiting=wait.rank)
+            yield from _on_another_route(case, own)
+
+
+def _destroyed(case: Case, own: tuple[int, int]) -> Iterator[GroupDestroyed]:
+    for rank, index in filter(None, [own, case.ledger.counterpart(*own)]):
+        record = case.ledger.record(rank, index)
+        if record.peer is None:
+            continue
+        destroyed = case.run.ranks[record.peer].destroyed
+        if record.group in destroyed:
+            cause = Site(record.peer, State.DESTROYED_GROUP, destroyed[record.group])
+            sections = _sections(case, cause, own)
+            yield GroupDestroyed(culprits=(record.peer,), sections=sections, pending=rank)
+
+
+def _sections(case: Case, cause: Site, own: tuple[int, int]) -> tuple[Section, ...]:
+    ledger = case.ledger
+    pair = Section((cause, call_site(ledger, *own)), ledger.record(*own).group)
+    return pair, *bystanders(ledger, case.waits, {own[0], cause.rank})
+
+
+def _on_another_route(case: Case, own: tuple[int, int]) -> Iterator[Finding]:
+    record = case.ledger.record(*own)
+    route = route_of(own[0], record)
+    for other in case.ledger.unmatched():
+        theirs = case.ledger.record(*other)
+        if {record.op, theirs.op} != TRANSFERS or other[0] not in case.waits:
+            continue
+        their_route = route_of(other[0], theirs)
+        if (their_route.sender, their_route.receiver) == (route.sender, route.receiver):
+            send, receive = (own, other) if record.op == "send" else (other, own)
+            yield mismatch(case, send, receive, "tag" if theirs.group == record.group else "group")

@@ -1,0 +1,197 @@
+"""The records in one slot must describe the same message."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..._model.findings import Caveat, Conflict, Kind, Remark, Section
+from ..._model.records import UNKNOWN_OP, Collective, Splits
+from ..._model.run import Ending
+from ..blame import minority
+from ..case import Case
+from ..ledger import Ledger
+from ..parting import parting
+from ..sites import call_sites
+
+Records = dict[int, Collective]  # By rank.
+
+
+class Aspect(Enum):
+    OP = auto()
+    UNIT = auto()
+    GRADIENTS = auto()  # Which parameters the message packs.
+    ORDER = auto()  # In which order it packs them.
+    SIZE = auto()
+    DTYPE = auto()
+    DEVICE = auto()
+    REDUCE_OP = auto()
+    ROOT = auto()
+    SPLITS = auto()
+
+
+class WrongFlow(NamedTuple):
+    sender: int
+    receiver: int
+    sent: int
+    expected: int
+
+
+class Difference(NamedTuple):
+    aspect: Aspect
+    acts: Mapping[int, Hashable]  # Each rank's value, where it is known.
+    culprits: tuple[int, ...]
+    wrong_flows: tuple[WrongFlow, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectiveMismatch(Conflict):
+    difference: Difference
+    records: Records
+    unwinding: tuple[int, ...]  # Ranks that were handling an exception while others were not.
+
+
+def shared_size(record: Collective) -> Hashable:
+    """The element counts that every member must agree on, where the op has such."""
+    if record.splits or record.op == "all_to_all":
+        return None
+    if record.op in ("scatter", "recv"):
+        return record.numel_out
+    return record.numel_in
+
+
+# In the order in which a difference is the more telling. None is unknown, and agrees with anything.
+_READERS: dict[Aspect, Callable[[Collective], Hashable]] = {
+    Aspect.OP: lambda record: record.op,
+    Aspect.UNIT: lambda record: (record.model, record.unit),
+    Aspect.SIZE: shared_size,
+    Aspect.DTYPE: lambda record: record.dtype,
+    Aspect.DEVICE: lambda record: record.device,
+    Aspect.REDUCE_OP: lambda record: record.reduce_op,
+    Aspect.ROOT: lambda record: record.root,
+}
+
+
+def find(case: Case) -> Iterator[CollectiveMismatch]:
+    """The first in each group."""
+    ledger = case.ledger
+    for group in ledger.lanes:
+        complete = ledger.joined_by_all(group)
+        for number in _numbers(ledger, group, complete):
+            slot = ledger.slot(group, number)
+            records = {rank: ledger.record(rank, index) for rank, index in slot.items()}
+            difference = _difference(records, ledger.members(group))
+            if difference and _kind(difference, records) not in case.run.unchecked:
+                yield _mismatch(ledger, group, number, difference, records)
+                break
+            if number <= complete:
+                ledger.agreed[group] = number
+
+
+def _numbers(ledger: Ledger, group: str, complete: int) -> Iterator[int]:
+    """The collectives to compare. In logs and dumps, ranks may cover far-apart spans."""
+    done = ledger.agreed[group]
+    for lane in sorted(ledger.lanes[group].values(), key=lambda lane: lane.first):
+        last = lane.last
+        if ledger.run.ending is not Ending.POSTMORTEM:
+            last = min(last, complete + 1)
+        yield from range(max(lane.first, done + 1), last + 1)
+        done = max(done, last)
+
+
+def _difference(records: Records, members: tuple[int, ...]) -> Difference | None:
+    by_identity = {id(record): record for record in records.values()}
+    distinct = [record for record in by_identity.values() if record.op != UNKNOWN_OP]
+    if len(distinct) > 1:
+        known = {rank: record for rank, record in records.items() if record.op != UNKNOWN_OP}
+        for aspect, read in _READERS.items():
+            if aspect is Aspect.SIZE and (packing := _packing_difference(known)):
+                return packing
+            if len(set(map(read, distinct)) - {None}) > 1:
+                acts = {rank: read(each) for rank, each in known.items() if read(each) is not None}
+                return Difference(aspect, acts, minority(acts))
+    exchanges = len(distinct) > 1 and distinct[0].op == "all_to_all"
+    if exchanges or any(record.splits for record in distinct):
+        return _flow_difference(records, members)
+    return None
+
+
+def _packing_difference(records: Records) -> Difference | None:
+    """Messages of equal size still conflict if they pack different parameters."""
+    acts = {rank: record.params for rank, record in records.items() if record.params}
+    packings = set(acts.values())
+    if len(packings) < 2:
+        return None
+    contents = set(map(frozenset, packings))
+    if len(contents) == 1:
+        return Difference(Aspect.ORDER, acts, minority(acts))
+    if next(iter(records.values())).unit is None:
+        return None  # DDP allows the ranks' modules different names.
+    everything = frozenset[str]().union(*contents)
+    short = tuple(rank for rank, names in acts.items() if len(names) < len(everything))
+    if len(short) == len(acts):
+        short = ()
+    return Difference(Aspect.GRADIENTS, acts, minority(acts) or short)
+
+
+def _flow_difference(records: Records, members: tuple[int, ...]) -> Difference | None:
+    """Where parts are uneven, each rank must expect from a peer what that peer sends it."""
+    flows = {rank: flow for rank in records if (flow := _flows(records[rank], len(members)))}
+    position = {rank: place for place, rank in enumerate(members)}
+    wrong = []
+    for sender, outgoing in flows.items():
+        for receiver, incoming in flows.items():
+            sent, expected = outgoing.sent[position[receiver]], incoming.received[position[sender]]
+            if sent != expected:
+                wrong.append(WrongFlow(sender, receiver, sent, expected))
+    if not wrong:
+        return None
+    involved = Counter(rank for flow in wrong for rank in {flow.sender, flow.receiver})
+    suspects = [rank for rank, count in involved.items() if count == len(wrong)]
+    if len(suspects) != 1:
+        suspects = [rank for rank in minority(flows) if rank in involved]
+    return Difference(Aspect.SPLITS, flows, tuple(sorted(suspects)), tuple(wrong))
+
+
+def _flows(record: Collective, members: int) -> Splits | None:
+    if record.splits:
+        return record.splits if {*map(len, record.splits)} == {members} else None
+    if record.numel_in is None or record.numel_out is None:
+        return None
+    sent = record.numel_in if record.op == "all_gather" else record.numel_in // members
+    received = record.numel_out if record.op == "reduce_scatter" else record.numel_out // members
+    return Splits((sent,) * members, (received,) * members)
+
+
+def _kind(difference: Difference, records: Records) -> Kind:
+    forward = all(each.unit is not None and each.phase == "forward" for each in records.values())
+    if forward and difference.aspect is Aspect.UNIT:
+        return Kind.FORWARD_ORDER_VIOLATION
+    return Kind.COLLECTIVE_MISMATCH
+
+
+def _mismatch(
+    ledger: Ledger, group: str, number: int, difference: Difference, records: Records
+) -> CollectiveMismatch:
+    acts, culprits = difference.acts, difference.culprits
+    odd = next(iter(culprits or acts))
+    usual = next((rank for rank in acts if acts[rank] != acts[odd] and rank not in culprits), odd)
+    unwinding = tuple(rank for rank, record in records.items() if record.handling)
+    if len(unwinding) == len(records):
+        unwinding = ()
+    unseen = frozenset(ledger.members(group)).difference(records)
+    remarks = []
+    if unseen and ledger.run.is_partial:
+        remarks.append(Remark(Caveat.CALL_NOT_FOUND, tuple(sorted(unseen)), (number,)))
+    here = Section(call_sites(ledger, ledger.slot(group, number).items()), group, number)
+    return CollectiveMismatch(
+        kind=_kind(difference, records),
+        culprits=unwinding or culprits,
+        sections=(here, *parting(ledger, group, number, odd, usual)),
+        remarks=tuple(remarks),
+        awaited=unseen,
+        difference=difference,
+        records=records,
+        unwinding=unwinding,
+    )

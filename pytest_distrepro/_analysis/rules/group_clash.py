@@ -1,0 +1,33 @@
+"""Ranks that create a group under one name must mean the same group.
+
+torch names a group by how many the rank has created before, so one skipped `new_group` call makes
+all later names mean something else on that rank.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Conflict, Kind, Section, Site
+from ..blame import minority
+from ..case import Case
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupClash(Conflict):
+    kind: Kind = Kind.GROUP_CREATION
+
+
+def find(case: Case) -> Iterator[GroupClash]:
+    if Kind.GROUP_CREATION in case.run.unchecked:
+        return
+    for calls in case.ledger.creations.values():
+        # Only members of groups that connect write under the name, so only they can collide.
+        meant = {m.ranks for rank, m in calls.items() if rank in m.ranks and len(m.ranks) > 1}
+        if len(meant) > 1:
+            sites = tuple(Site(rank, meeting, meeting.stack) for rank, meeting in calls.items())
+            yield GroupClash(
+                culprits=minority({rank: meeting.ranks for rank, meeting in calls.items()}),
+                sections=(Section(sites),),
+                awaited=frozenset(range(len(case.run.ranks))).difference(calls),
+            )
+            return

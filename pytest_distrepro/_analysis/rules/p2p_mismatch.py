@@ -1,0 +1,81 @@
+"""A send and the receive that takes it must describe the same message."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Conflict, Kind, Section
+from ..._model.records import Collective
+from ..case import Case
+from ..ledger import Channel, Ledger, Route
+from ..sites import call_sites
+
+Half = tuple[int, int]  # A rank, and an index into its records.
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferMismatch(Conflict):
+    """Its sites are the send, then the receive."""
+
+    kind: Kind = Kind.P2P_MISMATCH
+    field: str  # Of the records: "size", "dtype", "device", "tag" or "group".
+
+
+def find(case: Case) -> Iterator[TransferMismatch]:
+    ledger = case.ledger
+    if Kind.P2P_MISMATCH in case.run.unchecked:
+        return
+    for route, channel in ledger.channels.items():
+        if route.sender is None:
+            continue
+        for sent, received in _new_pairs(ledger, route, channel):
+            send, receive = (route.sender, sent), (route.receiver, received)
+            if field := _difference(ledger.record(*send), ledger.record(*receive)):
+                yield mismatch(case, send, receive, field)
+                return
+
+
+def _new_pairs(ledger: Ledger, route: Route, channel: Channel) -> Iterator[tuple[int, int]]:
+    if unanswered := ledger.unanswered(route):
+        # Until it is answered, a receive from any source leaves the pairing open. But gloo
+        # aborts one that is too small, and then the send it took is the one left over.
+        aborted = ledger.run.ranks[route.receiver].exit_code is not None
+        if aborted and len(channel.sends) > len(channel.receives):
+            yield channel.sends[len(channel.receives)], unanswered[0]
+        return
+    paired = min(len(channel.sends), len(channel.receives))
+    for position in range(ledger.agreed[route], paired):
+        yield channel.sends[position], channel.receives[position]
+        ledger.agreed[route] = position + 1
+
+
+def _difference(send: Collective, receive: Collective) -> str | None:
+    fields = {
+        "size": (send.numel_in, receive.numel_out),
+        "dtype": (send.dtype, receive.dtype),
+        "device": (send.device, receive.device),
+    }
+    return next((name for name, pair in fields.items() if len({*pair} - {None}) > 1), None)
+
+
+def mismatch(case: Case, send: Half, receive: Half, field: str) -> TransferMismatch:
+    ledger = case.ledger
+    sections = (Section(call_sites(ledger, [send, receive]), ledger.record(*send).group),)
+    return TransferMismatch(
+        culprits=_odd_half(ledger, send, receive),
+        sections=sections,
+        doubts=case.doubts_about(sections),
+        field=field,
+    )
+
+
+def _odd_half(ledger: Ledger, *halves: Half) -> tuple[int, ...]:
+    """The rank whose half is unlike what other ranks transfer, if that singles one out."""
+
+    def message(record: Collective) -> tuple[object, ...]:
+        return record.numel_in or record.numel_out, record.dtype, record.tag
+
+    pair = {rank for rank, _ in halves}
+    others = (log for log in ledger.run.ranks if log.rank not in pair)
+    usual = {message(each) for log in others for each in log.records if each.peer is not None}
+    odd = [rank for rank, index in halves if message(ledger.record(rank, index)) not in usual]
+    return tuple(odd) if len(odd) == 1 else ()

@@ -1,0 +1,59 @@
+"""A rank that raised, or skipped alone, is a cause, and whoever waits for it is not."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Finding, Kind, Section, Site, State
+from ..._model.run import Failure, RankLog
+from ..blame import minority, unless_all
+from ..case import Case
+from ..sites import survivors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Raised(Finding):
+    failures: dict[int, Failure]  # By rank: of one type, and from one line.
+
+
+def find(case: Case) -> Iterator[Raised]:
+    return _raised(case, gave_up=False)
+
+
+def find_symptoms(case: Case) -> Iterator[Raised]:
+    """The backend's own timeouts and lost connections."""
+    return _raised(case, gave_up=True)
+
+
+def _raised(case: Case, *, gave_up: bool) -> Iterator[Raised]:
+    logs = case.run.ranks
+    unanimous = len({log.failure and log.failure.verb for log in logs}) == 1
+    alike: dict[Hashable, dict[int, Failure]] = defaultdict(dict)
+    for log in logs:
+        failure = log.failure
+        if failure is None or failure.gave_up != gave_up or failure.verb == "reject":
+            continue
+        if failure.verb == "fail" or not unanimous:
+            alike[failure.type_name, failure.when, failure.stack][log.rank] = failure
+    for place, failures in enumerate(sorted(alike.values(), key=_precedence)):
+        sites = tuple(Site(rank, State.FAILED, each.stack) for rank, each in failures.items())
+        others = [] if place else survivors(case.ledger, case.waits, failures)
+        ours = next(iter(failures.values())).finding
+        yield Raised(
+            kind=ours.kind if ours else Kind.RANK_ERROR,
+            culprits=ours.culprits if ours else _culprits(logs, failures),
+            sections=(Section(sites), *others),
+            failures=failures,
+        )
+
+
+def _precedence(failures: dict[int, Failure]) -> tuple[bool, bool, int]:
+    """A failure in teardown often follows from another. The one with fewer records came first."""
+    return min((f.verb != "fail", f.when == "teardown", f.issued) for f in failures.values())
+
+
+def _culprits(logs: list[RankLog], failures: dict[int, Failure]) -> tuple[int, ...]:
+    ranks = tuple(failures)
+    if failures[ranks[0]].verb != "fail":
+        return minority({log.rank: log.rank in failures for log in logs}) or ranks
+    return ranks if len(logs) == 1 else unless_all(ranks, logs)

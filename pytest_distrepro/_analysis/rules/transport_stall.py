@@ -1,0 +1,82 @@
+"""Everyone has joined a call and it does not end, so the fault lies below the user's code."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section
+from ..._model.run import Ending
+from ..case import Case
+from ..sites import positions
+from ..standstill import Unfinished
+from . import nccl_hazard
+
+Remarks = tuple[Remark, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeverFinished(Finding):
+    stuck: Unfinished
+    op: str = ""
+    surely_agreed: bool = True  # Every member's call is known, and they match.
+    elsewhere: tuple[int, ...] = ()  # Ranks of a dead job that are stuck in other groups.
+    likely_cause: Finding | None = None
+
+
+def find(case: Case) -> Iterator[NeverFinished]:
+    stuck, ledger, run = case.standstill, case.ledger, case.run
+    if not isinstance(stuck, Unfinished):
+        return
+    sites = positions(ledger, case.waits, case.waits, stuck.group)
+    sections = (Section(sites, stuck.group, stuck.number),)
+    record = stuck.wait.record
+    if record is None:
+        yield NeverFinished(kind=Kind.INIT_TIMEOUT, sections=sections, stuck=stuck)
+        return
+    found = NeverFinished(kind=Kind.TRANSPORT_STALL, sections=sections, stuck=stuck, op=record.op)
+    connecting = stuck.number == 1 and run.semantics.connects_on_first_use
+    knows_device = run.groups[record.group].has_device or record.names_device
+    if record.op == "barrier" and connecting and not knows_device:
+        yield replace(found, kind=Kind.BARRIER_DEADLOCK)
+    elif not run.is_partial:
+        yield _with_likely_cause(case, found)
+    elif stuck.wait.is_transfer:
+        yield replace(found, doubts=case.doubts_about(sections))
+    elif stuck.is_known_collective(ledger):
+        doubts, remarks = gaps(case, stuck)
+        if connecting:
+            remarks = (Remark(Caveat.FIRST_OP_CONNECTS), *remarks)
+        waiting = {log.rank for log in run.ranks if log.waits_in}
+        yield replace(
+            found,
+            doubts=doubts,
+            remarks=remarks,
+            op=min(each.op for each in stuck.described(ledger).values()),
+            surely_agreed=not doubts,
+            elsewhere=tuple(sorted(waiting.difference(ledger.members(record.group)))),
+        )
+
+
+def _with_likely_cause(case: Case, found: NeverFinished) -> NeverFinished:
+    """Where the host runs ahead, calls that all pair up can still jam by their order."""
+    timed_out = case.run.semantics.host_runs_ahead and case.run.ending is Ending.TIMEOUT
+    if not timed_out or case.ledger.has_loose_ends():
+        return found
+    if hazard := next(nccl_hazard.find(case), None):
+        return replace(found, sections=(*found.sections, *hazard.sections), likely_cause=hazard)
+    return found
+
+
+def gaps(case: Case, stuck: Unfinished) -> tuple[Remarks, Remarks]:
+    """The doubts and remarks that logs or dumps leave about whether the members' calls agree."""
+    assert stuck.group is not None
+    described = stuck.described(case.ledger)
+    doubts = []
+    if unseen := tuple(rank for rank in case.ledger.members(stuck.group) if rank not in described):
+        doubts.append(Remark(Caveat.CALL_NOT_DESCRIBED, unseen, (stuck.number,)))
+    if case.run.size_of(stuck.group) is None:
+        doubts.append(Remark(Caveat.GROUP_SIZE_UNKNOWN))
+    if any(record.op == "all_to_all" for record in described.values()):
+        doubts.append(Remark(Caveat.SPLITS_UNKNOWN))
+    if case.run.evidence.source == "log":
+        return tuple(doubts), (Remark(Caveat.LOG_LACKS_DTYPE),)
+    return tuple(doubts), (Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB),)

@@ -1,0 +1,52 @@
+"""A dead job's ranks were waiting, and the evidence is too thin for the rules above."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
+from ..case import Case
+from ..sites import seen_waiting
+from ..stuck import Stuck, stuck_ops
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlyTransfers(Finding):
+    kind: Kind = Kind.P2P_DEADLOCK
+
+
+@dataclass(frozen=True, kw_only=True)
+class IdleRanks(Finding):
+    """Stuck groups lack members that cannot be named, and a few ranks say that they are idle."""
+
+    kind: Kind = Kind.MISSING_RANK
+    waiting: frozenset[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Undecided(Finding):
+    kind: Kind = Kind.STALL
+    commonest: Stuck | None
+
+
+def find(case: Case) -> Iterator[Finding]:
+    run = case.run
+    if not run.is_partial or not (sites := seen_waiting(case.ledger)):
+        return
+    waiting = frozenset(site.rank for site in sites)
+    records = [log.records[index] for log in run.ranks for index in log.waits_in]
+    idle = tuple(log.rank for log in run.ranks if log.forgotten and not log.waits_in)
+    commonest = next(iter(stuck_ops(run)), None)
+    if run.evidence.anonymous:
+        yield Undecided(doubts=(Remark(Caveat.SPEAKER_UNKNOWN),), commonest=commonest)
+    elif len(waiting) == len(run.ranks) > 1 and all(map(run.lacks_peer, records)):
+        yield OnlyTransfers(sections=(Section(sites),), doubts=(Remark(Caveat.LOG_LACKS_PEERS),))
+    elif 0 < len(idle) <= len(waiting) and any(run.unlisted(each.group) for each in records):
+        yield IdleRanks(
+            culprits=idle,
+            sections=(Section((*sites, *(Site(rank, State.IDLE) for rank in idle))),),
+            doubts=(Remark(Caveat.IDLE_AMONG_UNLISTED),),
+            waiting=waiting,
+        )
+    else:
+        doubt = Remark(Caveat.FEW_SEEN_WAITING, tuple(sorted(waiting)))
+        yield Undecided(sections=(Section(sites),), doubts=(doubt,), commonest=commonest)

@@ -1,0 +1,97 @@
+"""Says where each rank was, and claims no more than its records and threads show."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from .._model.findings import Section, Site, State, Topic
+from .._model.records import TRANSFERS, Stack
+from .._model.run import RankLog, Status
+from .ledger import Ledger
+from .waits import Waits
+
+
+def call_site(ledger: Ledger, rank: int, index: int) -> Site:
+    record = ledger.record(rank, index)
+    number = None
+    if record.op not in TRANSFERS and ledger.run.groups[record.group].paired:
+        number = ledger.number(rank, index)
+    return Site(rank, record, record.stack, index, number)
+
+
+def call_sites(ledger: Ledger, calls: Iterable[tuple[int, int]]) -> tuple[Site, ...]:
+    return tuple(call_site(ledger, rank, index) for rank, index in calls)
+
+
+def seen_waiting(ledger: Ledger) -> tuple[Site, ...]:
+    """Every call that a rank was seen in, whether or not it can be paired."""
+    calls = ((log.rank, index) for log in ledger.run.ranks for index in log.waits_in)
+    return call_sites(ledger, calls)
+
+
+def positions(
+    ledger: Ledger, waits: Waits, ranks: Iterable[int], group: str | None = None
+) -> tuple[Site, ...]:
+    """A site for each of `ranks`, in a section about `group`."""
+    sites = []
+    for rank in sorted(ranks):
+        wait = waits.get(rank)
+        if wait and wait.meeting:
+            sites.append(Site(rank, wait.meeting, wait.meeting.stack))
+        elif wait and wait.index is not None:
+            sites.append(call_site(ledger, rank, wait.index))
+        else:
+            sites.append(_site_outside(ledger, ledger.run.ranks[rank], group))
+    return tuple(sites)
+
+
+def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
+    if log.status is Status.UNHEARD:
+        return Site(log.rank, State.UNHEARD)
+    if log.status is Status.STARTING:
+        return Site(log.rank, State.STARTING)
+    number = None if group is None else ledger.issued(group, log.rank)
+    stack = _last_stack(ledger, log, group)
+    if log.failure:
+        state, stack = State.FAILED, log.failure.stack
+    elif log.status is Status.DEAD:
+        state, stack = State.DIED, log.exit_stack or stack
+    elif log.status is Status.FINISHED:
+        state = State.FINISHED
+    elif not ledger.run.is_partial:
+        state, stack = State.OUTSIDE, log.threads[0].stack if log.threads else stack
+    elif log.waits_in:
+        return call_site(ledger, log.rank, log.waits_in[0])
+    elif group and not ledger.run.knows(log.rank, group):
+        return Site(log.rank, State.UNKNOWN)
+    else:
+        state = State.IDLE
+    return Site(log.rank, state, stack, number=number)
+
+
+def _last_stack(ledger: Ledger, log: RankLog, group: str | None) -> Stack:
+    if group is None:
+        return log.records[-1].stack if log.records else ()
+    lane = ledger.lanes[group].get(log.rank)
+    return log.records[lane.indices[-1]].stack if lane and lane.indices else ()
+
+
+def bystanders(ledger: Ledger, waits: Waits, shown: Collection[int]) -> list[Section]:
+    """The ranks that wait, and are not shown yet."""
+    if others := waits.keys() - set(shown):
+        return [Section(positions(ledger, waits, others), topic=Topic.HELD_UP)]
+    return []
+
+
+def survivors(ledger: Ledger, waits: Waits, causes: Collection[int]) -> list[Section]:
+    """What the other ranks were doing when these failed."""
+    logs = [log for log in ledger.run.ranks if log.rank not in causes]
+    held = {log.rank for log in logs if not log.failure or log.failure.gave_up} & waits.keys()
+    running = {log.rank for log in logs if not log.over and not log.failure} - held
+    if all(ledger.run.ranks[rank].status is Status.UNHEARD for rank in running):
+        running = set()
+    return [
+        Section(positions(ledger, waits, ranks), topic=topic)
+        for topic, ranks in {Topic.WAITING_ON_CAUSE: held, Topic.STILL_RUNNING: running}.items()
+        if ranks
+    ]

@@ -1,0 +1,261 @@
+"""Sorts flight-recorder dumps into runs, and joins each run's dumps into records."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ..._model import backends
+from ..._model.errors import InputError
+from ..._model.findings import Caveat, Remark
+from ..._model.records import DEFAULT_GROUP, TRANSFERS, Collective, Group
+from ..._model.run import Ending, Evidence, RankLog, Run, Status
+from ..._model.text import ranks_text, shortened
+from ..calls import History, implied_size, world_size
+from ..files import Source
+from .file import Dump, DumpLoader
+
+_RANK_IN_NAME = (re.compile(r"(.*rank[_-]?)(\d{1,9})(?!\d)"), re.compile(r"(.*\D|)(\d{1,9})\D*$"))
+_SUFFIXES = ("", ".json", ".pkl", ".pickle")
+
+
+class Dumps:
+    """A dump does not say whose it is: torch puts the rank at the end of the file's name."""
+
+    def __init__(self) -> None:
+        self._series: dict[str, dict[int | None, Dump | InputError]] = {}
+        self._strangers: list[str] = []
+
+    def add(self, source: Source, loader: DumpLoader) -> None:
+        if not source.mentions_dump_keys:
+            self._strangers.append(source.name)
+            return
+        series, rank = _series_and_rank(source.name)
+        dump: Dump | InputError
+        try:
+            dump = loader.load(source)
+        except InputError as error:
+            dump = error
+        dumps = self._series.setdefault(series, {})
+        # Of a rank's pickle and its JSON, only the pickle has stacks.
+        if not isinstance(dumps.get(rank), Dump) or (isinstance(dump, Dump) and dump.has_stacks):
+            dumps[rank] = dump
+
+    def add_blank(self, name: str) -> None:
+        """A file with nothing of use in it. Among dumps, it is one that was never finished."""
+        series, rank = _series_and_rank(name)
+        if series in self._series and rank is not None and Path(name).suffix in _SUFFIXES:
+            error = InputError(f"{name} is empty, or not a flight-recorder dump")
+            self._series[series].setdefault(rank, error)
+
+    def damage(self) -> str:
+        """Why a file that looked like a dump was passed over, if one was."""
+        return "".join(
+            f"{name} is a pickle, but no flight-recorder dump" for name in self._strangers[:1]
+        )
+
+    def runs(self, given_size: int | None) -> Iterator[tuple[str, Run]]:
+        jobs: list[tuple[list[str], dict[int | None, Dump | InputError]]] = []
+        for series, dumps in self._series.items():
+            # Each node may have a folder of its own.
+            if not jobs or not jobs[-1][1].keys().isdisjoint(dumps):
+                jobs.append(([], {}))
+            jobs[-1][0].append(series if None in dumps else f"{series}*")
+            jobs[-1][1].update(dumps)
+        for names, dumps in jobs:
+            yield shortened(names), _job(dumps, given_size)
+
+
+def _series_and_rank(name: str) -> tuple[str, int | None]:
+    path = Path(name)
+    for pattern in _RANK_IN_NAME:
+        if found := pattern.match(path.name):
+            return str(path.parent / f"{found[1]}*")[:-1], int(found[2])
+    if found := _RANK_IN_NAME[0].match(str(path.parent)):
+        return found[1], int(found[2])
+    return name, None
+
+
+def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) -> Run:
+    damage = [each for each in files.values() if isinstance(each, InputError)]
+    dumps = {rank or 0: each for rank, each in files.items() if isinstance(each, Dump)}
+    if not dumps:
+        raise damage[0]
+    if len(files) > 1 and isinstance(nameless := files.get(None), Dump):
+        raise InputError(f"{nameless.name} does not say whose dump it is: end its name in the rank")
+    if not any(dump.records for dump in dumps.values()):
+        raise InputError(
+            f"{next(iter(dumps.values())).name} has no entries:"
+            " set TORCH_FR_BUFFER_SIZE=2000 before the job starts"
+        )
+    run = Run([], ending=Ending.POSTMORTEM, evidence=Evidence("dump", anonymous=None in files))
+    run.backend = next(
+        (dump.backend for dump in dumps.values() if dump.backend), backends.NCCL.name
+    )
+    if versions := sorted({dump.library for dump in dumps.values()} - {""}):
+        run.evidence.environment[run.backend] = shortened(versions)
+    run.evidence.whole = {rank for rank, dump in dumps.items() if dump.whole}
+    if run.evidence.anonymous:
+        dumps[0].members.clear()
+    _tell_namesakes_apart(dumps)
+    _find_groups(run, dumps, max(rank or 0 for rank in files) + 1, given_size)
+    aligned = len(run.evidence.whole) == len(dumps)
+    histories = {rank: _history(run, rank, dump, aligned) for rank, dump in dumps.items()}
+    run.ranks = [
+        histories[rank].log if rank in histories else RankLog(rank, Status.UNHEARD)
+        for rank in range(run.size)
+    ]
+    _compare_moments(run, histories)
+    run.evidence.remarks += [Remark(Caveat.DUMP_DAMAGED, values=(error,)) for error in damage[:3]]
+    if damage and not any(log.threads for log in run.ranks):
+        raise damage[0]  # It might have been the one with the fault.
+    if not run.evidence.anonymous and (
+        lacking := set(range(run.size)) - {rank or 0 for rank in files}
+    ):
+        run.evidence.remarks.append(Remark(Caveat.DUMP_MISSING, tuple(sorted(lacking))))
+    return run
+
+
+def _tell_namesakes_apart(dumps: Mapping[int, Dump]) -> None:
+    """The groups that one `split_group` call makes can share a name."""
+    variants: dict[str, dict[int, tuple[int, ...]]] = {}
+    for dump in dumps.values():
+        for name, ranks in dump.members.items():
+            variants.setdefault(name, {})[id(ranks)] = ranks
+    for name in [name for name, lists in variants.items() if len({*lists.values()}) > 1]:
+        if name == DEFAULT_GROUP:
+            raise InputError("the dumps come from jobs of different sizes: explain each by itself")
+        for dump in dumps.values():
+            if ranks := dump.members.pop(name, ()):
+                own = f"{name}/{ranks[0]}"
+                dump.members[own] = ranks
+                if name in dump.labels:
+                    dump.labels[own] = dump.labels.pop(name)
+                dump.records = [
+                    replace(r, group=own) if r.group == name else r for r in dump.records
+                ]
+
+
+def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | None) -> None:
+    listed = {name: ranks for dump in dumps.values() for name, ranks in dump.members.items()}
+    labels = {name: label for dump in dumps.values() for name, label in dump.labels.items()}
+    users: dict[str, list[int]] = {}
+    for rank, dump in sorted(dumps.items()):
+        for name in dump.labels:
+            users.setdefault(name, []).append(rank)
+    calls: dict[str, list[Collective]] = {name: [] for name in users}
+    for record in {id(r): r for dump in dumps.values() for r in dump.records}.values():
+        calls[record.group].append(record)
+    sizes = {name: len(listed.get(name, ())) or implied_size(calls[name]) for name in users}
+    highest = max((max(ranks) for ranks in listed.values()), default=0)
+    run.size = world_size(max(files, highest + 1, *(size or 0 for size in sizes.values())), given)
+    if given:
+        sizes[DEFAULT_GROUP] = given
+    for name, ranks in users.items():
+        everyone = name == DEFAULT_GROUP or sizes[name] == run.size
+        members = listed.get(name) or (tuple(range(run.size)) if everyone else tuple(ranks))
+        if strays := set(ranks) - set(members):
+            raise InputError(
+                f"{dumps[min(strays)].name} is not rank {min(strays)}'s dump, or not of this job:"
+                f" it uses a group of {ranks_text(members)}"
+            )
+        run.groups[name] = Group(name, members, labels[name])
+        if (size := sizes[name]) and size >= len(members):
+            run.evidence.sizes[name] = size
+
+
+def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> History:
+    history = History(rank)
+    # Up to torch 2.5, transfers use up numbers too, so there the collectives must be counted.
+    mixed = {record.group for record in dump.records if record.op in TRANSFERS}
+    placed: dict[tuple[int, bool], Collective] = {}
+    first = min(dump.unfinished, default=None)
+    waits: list[int | None] = []
+    for position, (record, number) in enumerate(zip(dump.records, dump.numbers, strict=True)):
+        index: int | None
+        if record.op in TRANSFERS:
+            # Transfers pair by their order from the start, which a wrapped dump has lost.
+            if not aligned and position not in dump.unfinished:
+                continue
+            key = id(record), position in dump.batches
+            if key not in placed:
+                placed[key] = replace(record, peer=_peer(run, record), batched=key[1])
+            index = history.add_transfer(placed[key])
+        else:
+            if aligned and record.group in mixed:
+                number = history.last.get(record.group, 0) + 1
+            if (index := history.add(record, max(number, 1))) is None:
+                index = _start_over(history, record, number)
+                waits.clear()
+        if position == first or (first is not None and dump.batches.get(position) == first):
+            waits.append(index)
+    # A dump of only the unfinished calls is empty on an idle rank. gloo's summary counts otherwise.
+    idle = not dump.records and run.semantics.dumps_completion
+    if idle and dump.issued and DEFAULT_GROUP in run.groups:
+        history.reach(DEFAULT_GROUP, dump.issued)
+    history.wait_in(waits)
+    return history
+
+
+def _start_over(history: History, record: Collective, number: int) -> int | None:
+    """The numbers jumped, as when the job destroyed its groups and made them again."""
+    history.log.records.clear()
+    history.log.forgotten.update(history.last)
+    del history.last[record.group]
+    return history.add(record, max(number, 1))
+
+
+def _peer(run: Run, record: Collective) -> int | None:
+    members = run.groups[record.group].ranks
+    certain = record.group == DEFAULT_GROUP or run.evidence.sizes.get(record.group) == len(members)
+    if record.peer is None or not certain or record.peer >= len(members):
+        return None
+    return members[record.peer]
+
+
+def _compare_moments(run: Run, histories: Mapping[int, History]) -> None:
+    """Weigh a rank that is done with a collective of which another's dump knows nothing.
+
+    Either the other dump is older and the job was running; or, on gloo, the call timed out or
+    returned without its peer, for gloo retires those like any other. That would be its last.
+    """
+    for name, group in run.groups.items():
+        reached = {r: histories[r].last.get(name, 0) for r in group.ranks if run.knows(r, name)}
+        least = min(reached.values(), default=0)
+        ahead = {rank: count for rank, count in reached.items() if count > least}
+        if not ahead:
+            continue
+        past = {
+            rank: _finished_after(run.ranks[rank], name, n - least) for rank, n in ahead.items()
+        }
+        idle = not any(run.ranks[rank].threads for rank in reached)
+        if not run.semantics.dumps_completion and idle and max(ahead.values()) == least + 1:
+            for rank, indices in past.items():
+                histories[rank].wait_in(indices)
+            run.evidence.doubts.append(Remark(Caveat.DUMPS_LACK_COMPLETION))
+            return
+        needed = 1 if run.semantics.dumps_completion else 2
+        if any(_needing_everyone(run, rank, indices) >= needed for rank, indices in past.items()):
+            for log in run.ranks:
+                log.threads = ()
+            run.evidence.remarks.append(Remark(Caveat.DUMPS_OF_DIFFERENT_MOMENTS))
+            return
+
+
+def _needing_everyone(run: Run, rank: int, indices: list[int]) -> int:
+    records = run.ranks[rank].records
+    return sum(not run.semantics.can_finish_alone(records[index]) for index in indices)
+
+
+def _finished_after(log: RankLog, group: str, count: int) -> list[int]:
+    """Of a rank's last `count` collectives in a group, those from before its wait."""
+    waiting = min(log.waits_in, default=len(log.records))
+    indices: list[int] = []
+    for index in reversed(range(len(log.records))):
+        if len(indices) == count:
+            break
+        if log.records[index].group == group and log.records[index].op not in TRANSFERS:
+            indices.append(index)
+    return [index for index in indices if index < waiting]

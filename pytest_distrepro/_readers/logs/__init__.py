@@ -1,0 +1,1 @@
+"""Reads what torch, NCCL and launchers print."""

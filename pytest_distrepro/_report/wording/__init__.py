@@ -1,0 +1,88 @@
+"""Puts findings into words. All of a verdict's English is in this package."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..._analysis.diagnosis import diagnose
+from ..._model.findings import Finding, Kind
+from ..._model.run import Ending, Run
+from ..._model.text import ranks_text, shortened
+from ..._model.verdicts import Verdict
+from . import assertions, conflicts, failures, hangs, warnings  # noqa: F401  They register words.
+from .caveats import COLLECT, remark_text
+from .tables import table_of, thread_stacks
+from .words import words
+
+
+def explain(run: Run) -> list[Verdict]:
+    return verdicts(diagnose(run), run)
+
+
+def verdicts(findings: Sequence[Finding], run: Run, *, collect: bool = True) -> list[Verdict]:
+    """`collect` is whether to say what evidence would settle a suspicion about a dead job."""
+    if not findings:
+        return []
+    root_cause, *others = findings
+    first = _verdict(root_cause, run, _circumstances(run), collect)
+    return [first, *(_verdict(other, run, [], collect=False) for other in others)]
+
+
+def verdict_on_trace(finding: Finding) -> Verdict:
+    """Of an assertion, which knows no more of the run than its records."""
+    return _verdict(finding, Run([]), [], collect=False)
+
+
+def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool) -> Verdict:
+    headline, advice, notes, details, quoted = words(finding, run)
+    stacks: tuple[str, ...] = ()
+    if finding.seconds is not None and run.ending is Ending.STOPPED:
+        headline += f" (proven in {finding.seconds:.1f} s)"
+    elif finding.seconds is not None:
+        stacks = thread_stacks(run)
+        if run.ending is Ending.TIMEOUT:
+            headline += f" (no progress for {finding.seconds:g} s)"
+    if run.is_partial and not finding.proven:
+        if finding.culprits or finding.kind is not Kind.STALL:
+            headline = f"suspected: {headline}"
+        if collect:
+            advice = f"{advice} {COLLECT[run.evidence.source]}".strip()
+    caveats = (remark_text(remark, run) for remark in (*finding.remarks, *finding.doubts))
+    return Verdict(
+        finding.kind,
+        headline,
+        finding.culprits,
+        sections=(*quoted, *(table_of(section, finding, run) for section in finding.sections)),
+        details=tuple(details),
+        notes=(*notes, *filter(None, caveats), *circumstances),
+        advice=advice,
+        stacks=stacks,
+        cycle=finding.cycle,
+        proven=finding.proven,
+    )
+
+
+def _circumstances(run: Run) -> list[str]:
+    """What a reader must know before trusting the verdict."""
+    struck: dict[str, list[int]] = defaultdict(list)
+    hosts: dict[str, list[int]] = defaultdict(list)
+    for log in run.ranks:
+        for fault in log.injected:
+            struck[fault].append(log.rank)
+        if log.host:
+            hosts[log.host].append(log.rank)
+    notes = [f"Injected on {ranks_text(ranks)}: {fault}." for fault, ranks in struck.items()]
+    if len(hosts) > 1:
+        placed = [f"{ranks_text(ranks)} on {host}" for host, ranks in hosts.items()]
+        notes.append(f"Hosts: {shortened(placed, '; ')}.")
+    if run.simulated:
+        notes.append(f"Simulated: rank 0 of {run.size} ran alone, without weights.")
+    if run.virtual:
+        notes.append("This ran on virtual GPUs.")
+    return [*notes, *evidence_notes(run)]
+
+
+def evidence_notes(run: Run) -> list[str]:
+    """What its readers noticed about a dead job's files, whatever the verdict."""
+    return [remark_text(remark, run) for remark in run.evidence.remarks]

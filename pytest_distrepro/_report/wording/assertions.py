@@ -1,0 +1,59 @@
+"""Words for a trace's assertions."""
+
+from __future__ import annotations
+
+import textwrap
+
+from ..._analysis.assertions import Imbalance, TracesDiffer, Unit
+from ..._model.run import Run
+from ..._model.text import shortened, table
+from ..phrases import ranks_do, unit_text
+from .words import SAME_CALLS, Words, blaming, words
+
+_MOST_UNITS = 16
+_ADVICE = {
+    "no gradient": "A unit with no gradient has trainable parameters that the loss did not use.",
+    "frozen": "A frozen unit has nothing to reduce-scatter, which is no hang while all ranks agree."
+    " Keep it gathered with reshard_after_forward=False, or pass allow_frozen=True.",
+}
+
+
+@words.register
+def _traces_differ(differ: TracesDiffer, run: Run) -> Words:
+    who = "the ranks differ"
+    if differ.culprits:
+        who = f"{ranks_do(differ.culprits, 'differs')} from the rest"
+    return Words(f"{who} at #{differ.number} of the trace", blaming(differ, SAME_CALLS))
+
+
+@words.register
+def _imbalance(imbalance: Imbalance, run: Run) -> Words:
+    units, faulty = imbalance.units, imbalance.faulty
+    if not units:
+        return Words(
+            "the trace has no FSDP2 collectives, so there is no balance to check",
+            "Apply fully_shard over 2 or more ranks, and run the model within the trace.",
+        )
+    models = sorted({model for model, _ in units})
+
+    def name(unit: Unit) -> str:
+        model = f"model {models.index(unit[0]) + 1}: " if len(models) > 1 else ""
+        return model + unit_text(unit[1])
+
+    shown = [unit for unit in units if len(units) <= _MOST_UNITS or units[unit].lack][:_MOST_UNITS]
+    rows = [("unit, in backward", "all-gathers", "reduce-scatters", "")]
+    for unit in shown:
+        counts, why = units[unit].backward, str(units[unit].lack or "")
+        if why and unit not in faulty:
+            why += ", allowed"
+        rows.append((name(unit), str(counts["all_gather"]), str(counts["reduce_scatter"]), why))
+    lines = table(rows)
+    if hidden := len(units) - len(shown):
+        lines.append(f"... and {hidden} more units")
+    reasons = {units[unit].lack for unit in faulty}
+    listed = shortened([f"{name(unit)} ({units[unit].lack})" for unit in faulty], "; ")
+    return Words(
+        f"all-gathered in backward with no reduce-scatter: {listed}",
+        " ".join(advice for reason, advice in _ADVICE.items() if reason in reasons),
+        details=[textwrap.indent("\n".join(lines), "  ")],
+    )

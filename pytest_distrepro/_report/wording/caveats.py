@@ -1,0 +1,75 @@
+"""Words for what the evidence lacks."""
+
+from __future__ import annotations
+
+from ..._model.findings import Caveat, Remark
+from ..._model.run import Run
+from ..._model.text import COLLECT_DUMPS, ranks_text
+from ..phrases import ranks_do, sentence
+
+COLLECT = {
+    "log": f"To settle it, explain all nodes' logs together, or {COLLECT_DUMPS}.",
+    "dump": "To settle it, explain every rank's dump of one moment, or raise TORCH_FR_BUFFER_SIZE.",
+}
+_LOST = {"log": "lines may be lost or in another file", "dump": "records are lacking"}
+_OTHERS_UNKNOWN = "The other ranks may be absent, in another call, or in the same one."
+# Each is filled in with the remark's values by position, and with the names in `remark_text`.
+_TEXTS = {
+    Caveat.CHECK_SWITCHED_OFF: "This test switches off the check for {}.",
+    Caveat.THREAD_COULD_ACT: "This looks like {} but is not proven: {ranks}'s thread {} could still"
+    " make the missing call.",
+    Caveat.WAIT_UNPROVEN: "This looks like {}, but not every rank's wait could be proven.",
+    Caveat.MAY_BE_PROGRESSING: "",  # The headline claims no hang.
+    Caveat.SILENT_RANKS: "Nothing shows how far {ranks} got. A rank that died or is stuck elsewhere"
+    " looks like this, but so does one whose {lost}.",
+    Caveat.CALL_NOT_FOUND: "No record of #{} was found for {ranks}.",
+    Caveat.CALL_NOT_DESCRIBED: "Nothing shows what {ranks} called as #{}.",
+    Caveat.GROUP_SIZE_UNKNOWN: "Nothing says how many ranks the group has, so one that left no"
+    " trace may be missing. If it is the whole job, give its size with --ranks.",
+    Caveat.SPLITS_UNKNOWN: "The split sizes were not recorded, and may differ.",
+    Caveat.FIRST_OP_CONNECTS: "A group's first op also sets up NCCL: pass device_id to"
+    " init_process_group.",
+    Caveat.FEW_SEEN_WAITING: "Only {ranks_are} seen waiting. " + _OTHERS_UNKNOWN,
+    Caveat.SPEAKER_UNKNOWN: "The input does not say which rank reports it. " + _OTHERS_UNKNOWN,
+    Caveat.IDLE_AMONG_UNLISTED: "Nothing lists these groups' members, and a status covers only one"
+    " group.",
+    Caveat.LOG_SHOWS_ONE_GROUP: "A log shows a rank's state only in the groups where it timed out.",
+    Caveat.LOG_LACKS_DTYPE: "The log has each call's op and size, and not its dtype or root.",
+    Caveat.LOG_LACKS_PEERS: "A log does not name a transfer's peer, so a network fault looks the"
+    " same.",
+    Caveat.LOG_LACKS_ERROR: "Its own error is not in the log, and may have come from the hang.",
+    Caveat.LOG_LACKS_GLOBAL_RANKS: "These ranks are counted within their group: its lines lack"
+    " [rankN].",
+    Caveat.GROUPS_GUESSED: "The log does not tell its groups apart: they are taken to be evenly"
+    " spaced, and numbered here.",
+    Caveat.GROUPS_MIXED: "The log mixes groups or runs, and does not tell them apart.",
+    Caveat.TIMES_FAR_APART: "The stuck calls began up to {:.0f} minutes apart, so they may be of"
+    " different runs or time zones.",
+    Caveat.CLOCKS_MAY_DIFFER: "That goes by the log's timestamps, so a wrong clock looks the same.",
+    Caveat.NCCL_WARNED: "NCCL's first warning, on {}: {}",
+    Caveat.DUMPS_WRAPPED: "The dumps' early entries are gone, so only unfinished transfers are"
+    " paired.",
+    Caveat.DUMPS_LACK_TRANSFERS: "gloo's dumps leave out send and recv: an absent rank may be in"
+    " one.",
+    Caveat.DUMPS_LACK_STREAMS: "The missing calls were enqueued, but behind these. That blocks them"
+    " unless they run on a stream of their own, which a dump does not say.",
+    Caveat.DUMPS_LACK_MEMBERS: "The dumps do not list the group's members.",
+    Caveat.DUMPS_LACK_COMPLETION: "gloo shows the call as over, as it does once a call has timed"
+    " out. Dumps that were written a moment apart in a healthy job look the same.",
+    Caveat.DUMPS_OF_DIFFERENT_MOMENTS: "The ranks made progress between their dumps, so calls in"
+    " flight show no hang.",
+    Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB: "This holds if the job had hung: a running one also has"
+    " calls in flight.",
+    Caveat.DUMP_MISSING: "There is no dump for {ranks}.",
+    Caveat.DUMP_DAMAGED: "Left out: {}.",
+}
+
+
+def remark_text(remark: Remark, run: Run) -> str:
+    caveat, ranks, values = remark
+    are = ranks_do(ranks, "is", "are")
+    lost = _LOST.get(run.evidence.source)
+    text = _TEXTS[caveat].format(*values, ranks=ranks_text(ranks), ranks_are=are, lost=lost)
+    if caveat is Caveat.DUMPS_LACK_MEMBERS and ranks:
+        text += " " + sentence(f"{are} in no collective")
+    return text

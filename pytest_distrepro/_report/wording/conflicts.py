@@ -1,0 +1,122 @@
+"""Words for records that contradict each other."""
+
+from __future__ import annotations
+
+from ..._analysis.rules.collective_mismatch import Aspect, CollectiveMismatch
+from ..._analysis.rules.group_clash import GroupClash
+from ..._analysis.rules.p2p_mismatch import TransferMismatch
+from ..._model.findings import Conflict, Topic
+from ..._model.run import Run
+from ..._model.text import ranks_text, shortened
+from ..phrases import ranks_do, sentence
+from .failures import unused_notes
+from .words import SAME_CALLS, SAME_GROUPS, SAME_STEPS, Words, blaming, words
+
+_MOST_NOTES = 3
+# What the ranks disagree on, and what to do about it.
+_ASPECTS = {
+    Aspect.OP: ("which collective comes next", SAME_CALLS),
+    Aspect.UNIT: (
+        "which FSDP2 unit comes next",
+        "Run every unit on every rank, in the same order, even with an empty input.",
+    ),
+    Aspect.GRADIENTS: (
+        "which parameters have gradients",
+        "Use the same parameters on every rank; adding `0 * output` to the loss will do.",
+    ),
+    Aspect.ORDER: (
+        "the order of the model's parameters and buffers",
+        "Register them in the same order on every rank: sort any set first.",
+    ),
+    Aspect.SIZE: ("the {op}'s size", "Pad the tensors to one size, or exchange their sizes first."),
+    Aspect.DTYPE: ("the {op}'s dtype", "Cast the tensors to one dtype first."),
+    Aspect.DEVICE: (
+        "the {op}'s device type",
+        "Put the tensor on the same kind of device on every rank.",
+    ),
+    Aspect.REDUCE_OP: ("the {op}'s reduce op", "Pass the same `op` on every rank."),
+    Aspect.ROOT: (
+        "the {op}'s root",
+        "Pass the same `src` or `dst` on every rank. It is a global rank, also in a subgroup.",
+    ),
+    Aspect.SPLITS: (
+        "the {op}'s splits",
+        "Each rank must expect what its peer sends: exchange the split sizes first.",
+    ),
+}
+
+
+@words.register
+def _group_clash(clash: GroupClash, run: Run) -> Words:
+    headline = f"{ranks_text(site.rank for site in clash.sites)} create different groups"
+    if clash.culprits:
+        headline = f"{ranks_do(clash.culprits, 'creates')} another group than the rest"
+    advice = blaming(clash, SAME_GROUPS)
+    return Words(f"{headline} under the same name", advice, _aftermath(clash, run))
+
+
+@words.register
+def _transfer_mismatch(mismatch: TransferMismatch, run: Run) -> Words:
+    send, receive = mismatch.sites
+    field = "device type" if mismatch.field == "device" else mismatch.field
+    return Words(
+        f"rank {send.rank}'s send and rank {receive.rank}'s receive differ in their {field}",
+        f"Give both sides the same {field}. Sends pair with receives in order, per tag.",
+        _aftermath(mismatch, run),
+    )
+
+
+@words.register
+def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
+    records, culprits, acts = mismatch.records, mismatch.culprits, mismatch.difference.acts
+    topic, advice = _ASPECTS[mismatch.difference.aspect]
+    notes = _particulars(mismatch)[:_MOST_NOTES]
+    in_backward = [rank for rank, record in records.items() if record.phase == "backward"]
+    parted = any(section.topic is Topic.PARTING for section in mismatch.sections)
+    if 0 < len(in_backward) < len(records):
+        notes.append(sentence(f"only {ranks_do(in_backward, 'is', 'are')} in a backward pass"))
+        topic, advice = _ASPECTS[Aspect.OP][0], SAME_STEPS
+    elif parted or len({record.issuer for record in records.values()}) > 1:
+        advice = SAME_CALLS
+    elif advice != SAME_CALLS and len({record.stack for record in records.values()}) > 1:
+        advice += f" If these lines are not meant to pair up: {SAME_CALLS.lower()}"
+    if unwinding := mismatch.unwinding:
+        handled = records[unwinding[0]].handling
+        notes.append(sentence(f"{ranks_do(unwinding, 'was', 'were')} handling {handled}"))
+        advice = "Mend that first, and keep collectives out of `except` and `finally` blocks."
+    elif len({record.thread is None for record in records.values()}) > 1:
+        advice = "Two threads share this group, so their order is a race. Give each its own group."
+    who = f"{ranks_text(acts)} disagree"
+    if 0 < len(culprits) < len(acts):
+        who = f"{ranks_do(culprits, 'disagrees')} with {ranks_text(acts.keys() - {*culprits})}"
+    topic = topic.format(op=records[min(acts)].op)
+    notes += _aftermath(mismatch, run)
+    return Words(f"{who} on {topic}", blaming(mismatch, advice), notes)
+
+
+def _particulars(mismatch: CollectiveMismatch) -> list[str]:
+    """What the rows do not show of a difference."""
+    difference = mismatch.difference
+    packed = {rank: mismatch.records[rank].params for rank in difference.acts}
+    packings = sorted(set(packed.values()))
+    if difference.aspect is Aspect.ORDER:
+        moved = sorted(names[0] for names in zip(*packings, strict=True) if len(set(names)) > 1)
+        return [f"These are copied by position, and their order differs: {shortened(moved)}."]
+    if difference.aspect is Aspect.GRADIENTS:
+        everything, notes = set[str]().union(*packings), []
+        for packing in packings:
+            who = ranks_do((rank for rank in packed if packed[rank] == packing), "has", "have")
+            if lacking := sorted(everything.difference(packing)):
+                notes.append(sentence(f"{who} no gradient for {shortened(lacking)}"))
+        return notes
+    return [
+        f"Rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}."
+        for sender, receiver, sent, expected in difference.wrong_flows[:_MOST_NOTES]
+    ]
+
+
+def _aftermath(conflict: Conflict, run: Run) -> list[str]:
+    notes = unused_notes(run.ranks)
+    if conflict.explains:
+        notes.append(f"The backend then aborted {ranks_text(conflict.explains)}.")
+    return notes

@@ -1,0 +1,87 @@
+"""Words for ranks that did not get to their end."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ..._analysis.rules.rank_crash import Crash
+from ..._analysis.rules.rank_error import Raised
+from ..._analysis.rules.unused_parameter import UnusedParameter
+from ..._model.run import RankLog, Run
+from ..._model.text import ranks_text, shortened
+from ..phrases import ranks_do, sentence
+from .words import Words, words
+
+_MOST_MESSAGES = 5
+_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
+_SIGNALS = {known.value: known.name for known in signal.Signals}
+
+
+@words.register
+def _crash(crash: Crash, run: Run) -> Words:
+    code, who = crash.exit_code, ranks_text(crash.culprits)
+    how = f"exited with status {code}"
+    if code < 0:
+        how = f"died of {_SIGNALS.get(-code, f'signal {-code}')}"
+    if run.is_partial:
+        headline = f"{who} {how}, says the launcher"
+        host = run.ranks[crash.culprits[0]].host or "its host"
+        advice = f"Look for the out-of-memory killer on {host}."
+    else:
+        headline = f"{who} {how} before the test was over"
+        advice = "Nothing in the rank asked for that. Look for the out-of-memory killer."
+    killed = code == -signal.SIGKILL and not crash.asked_for
+    return Words(headline, advice if killed else "")
+
+
+@words.register
+def _raised(raised: Raised, run: Run) -> Words:
+    who, failure = ranks_text(raised.failures), next(iter(raised.failures.values()))
+    if ours := failure.finding:
+        return Words(ours.headline, ours.advice, ours.notes, ours.details, ours.sections)
+    if failure.verb != "fail":
+        return Words(
+            f"only {who} called {failure.verb}: {failure.message}",
+            f"A test that did not run on every rank has not passed: {failure.verb} on all.",
+        )
+    variants: dict[str, list[int]] = defaultdict(list)
+    for rank, each in raised.failures.items():
+        variants[_ADDRESS.sub("0x...", each.message)].append(rank)
+    others = list(variants.items())[1:_MOST_MESSAGES]
+    notes = [f"On {ranks_text(ranks)}: {_first_line(message)}" for message, ranks in others]
+    if len(variants) > _MOST_MESSAGES:
+        notes.append(f"... and {len(variants) - _MOST_MESSAGES} more messages.")
+    advice = ""
+    if "default process group twice" in failure.message:
+        advice = "The default group is ready in a dist test. To make it yourself, pass init=False."
+    when = "" if failure.when == "call" else f" in {failure.when}"
+    summary = _first_line(failure.message) or "an exception"
+    details = [failure.traceback] if failure.traceback else []
+    return Words(f"{summary} (on {who}{when})", advice, notes, details)
+
+
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0]
+
+
+@words.register
+def _unused_parameter(unused: UnusedParameter, run: Run) -> Words:
+    return Words(
+        f"DDP waits for gradients that {ranks_do(unused.lacking, 'never computes')}",
+        "Use them in the loss on every rank, or pass find_unused_parameters=True to DDP.",
+        unused_notes(run.ranks[rank] for rank in unused.lacking),
+    )
+
+
+def unused_notes(logs: Iterable[RankLog]) -> list[str]:
+    alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for log in logs:
+        if log.unused_parameters:
+            alike[log.unused_parameters].append(log.rank)
+    return [
+        sentence(f"{ranks_text(ranks)} gave DDP no gradient for {shortened(names)}")
+        for names, ranks in list(alike.items())[:_MOST_MESSAGES]
+    ]

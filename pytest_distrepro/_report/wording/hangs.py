@@ -1,0 +1,219 @@
+"""Words for ranks that wait in vain, or stand still."""
+
+from __future__ import annotations
+
+from ..._analysis.diagnosis import OutOfTime
+from ..._analysis.rules.broken_transfer import GroupDestroyed, HandleDropped
+from ..._analysis.rules.late_arrival import LateArrival
+from ..._analysis.rules.late_rank import LateRanks
+from ..._analysis.rules.left_behind import LeftBehind
+from ..._analysis.rules.missed_meeting import MissedMeeting
+from ..._analysis.rules.missed_transfer import MissedTransfer
+from ..._analysis.rules.missing_rank import MissingRank
+from ..._analysis.rules.stuck_outside import StuckOutside
+from ..._analysis.rules.transport_stall import NeverFinished
+from ..._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
+from ..._analysis.rules.unlisted_members import UnlistedMembers
+from ..._analysis.rules.wait_cycle import WaitCycle
+from ..._model.findings import Kind
+from ..._model.run import Run
+from ..._model.text import ranks_text
+from ..phrases import call_text, group_text, ranks_do, sentence
+from .words import SAME_GROUPS, SAME_STEPS, Words, blaming, words
+
+_LOOK_OR_WAIT = "See what it is doing on that line. If it is only slow, raise the timeout."
+_SUSPECT_THE_NETWORK = (
+    "suspect the network, its NCCL plugin or a device. Try NCCL_NET=Socket, another NCCL version or"
+    " other nodes, several times each."
+)
+
+
+@words.register
+def _missing_rank(missing: MissingRank, run: Run) -> Words:
+    record, present = missing.record, missing.present
+    waits = ranks_do(present, "waits")
+    if not missing.absent:
+        silent = ranks_text(missing.silent)
+        return Words(
+            f"{waits} in a collective, with no sign that {silent} joined it",
+            f"Look at the last output of {silent}, and for an out-of-memory kill.",
+        )
+    notes, advice = [], "Make the call on every rank, or on none."
+    if record.handling:
+        notes.append(sentence(f"{ranks_do(present, 'was', 'were')} handling {record.handling}"))
+    elif record.issuer == "ddp" and record.phase == "forward":
+        advice = f"{SAME_STEPS} To run DDP on one rank alone, call `model.module`."
+    elif record.issuer == "ddp" or record.unit is not None:
+        advice = SAME_STEPS
+    over = all(run.ranks[rank].over for rank in present)
+    acts = f"{ranks_text(present)} issued" if over else f"{waits} in"
+    headline = f"{acts} a collective that {ranks_do(missing.absent, 'never joins')}"
+    return Words(headline, blaming(missing, advice), notes)
+
+
+@words.register
+def _missed_meeting(missed: MissedMeeting, run: Run) -> Words:
+    call, present = missed.meeting.call, set(missed.meeting.ranks) - missed.absent
+    advice = SAME_GROUPS if call == "new_group" else f"Call {call} on every rank."
+    return Words(
+        f"{ranks_do(present, 'waits')} in {call}, which {ranks_do(missed.absent, 'never calls')}",
+        blaming(missed, advice),
+    )
+
+
+@words.register
+def _missed_transfer(missed: MissedTransfer, run: Run) -> Words:
+    what, undone = ("send", "receives") if missed.record.op == "send" else ("receive", "sends")
+    acts = "left" if missed.left else "waits in"
+    return Words(
+        f"rank {missed.rank} {acts} a {what} that {ranks_do(missed.absent, f'never {undone}')}",
+        "Give every send one receive, with the same group, peer and tag.",
+    )
+
+
+@words.register
+def _group_destroyed(destroyed: GroupDestroyed, run: Run) -> Words:
+    return Words(
+        f"{ranks_text(destroyed.culprits)} destroyed its group while rank {destroyed.pending} had a"
+        " transfer with it pending",
+        "Match and wait for every transfer, then call barrier(), then destroy the group.",
+    )
+
+
+@words.register
+def _handle_dropped(dropped: HandleDropped, run: Run) -> Words:
+    who = ranks_text(dropped.culprits)
+    return Words(
+        f"rank {dropped.waiting} waits in a transfer whose handle {who} threw away",
+        "Keep what isend or irecv returns, and wait() on it: freeing it cancels the transfer.",
+    )
+
+
+@words.register
+def _wait_cycle(cycle: WaitCycle, run: Run) -> Words:
+    waits = cycle.waits
+    if any(wait.meeting for wait in waits):
+        how, advice = "while creating groups", SAME_GROUPS
+    elif all(wait.is_transfer and wait.record and not wait.record.batched for wait in waits):
+        how = "through transfers"
+        advice = "Have one side receive while the other sends, or use batch_isend_irecv."
+    elif any(wait.is_transfer for wait in waits):
+        how, advice = "through transfers", "Give every send one receive, and check each one's peer."
+    else:
+        how = "in different groups"
+        advice = "Use the groups in the same order on every rank, and equally often."
+    blocked = (site.rank for site in cycle.sections[0].sites)
+    headline = f"{ranks_do(blocked, 'waits for itself', 'wait for each other')} {how}"
+    return Words(headline, blaming(cycle, advice))
+
+
+@words.register
+def _late_ranks(late: LateRanks, run: Run) -> Words:
+    are, waiting = ranks_do(late.late, "is", "are"), ranks_do(late.waiting, "waits")
+    if late.kind is Kind.INIT_TIMEOUT:
+        return Words(
+            f"{are} late at start-up: {waiting} in init_process_group",
+            "Call init_process_group before slow work such as loading data, or give it a timeout"
+            " longer than the slowest rank needs.",
+        )
+    return Words(f"{are} stuck outside communication while {waiting}", _LOOK_OR_WAIT)
+
+
+@words.register
+def _stuck_outside(stuck: StuckOutside, run: Run) -> Words:
+    where = "at start-up" if stuck.kind is Kind.INIT_TIMEOUT else "outside communication"
+    return Words(f"{ranks_do(stuck.stuck, 'is', 'are')} stuck {where}", _LOOK_OR_WAIT)
+
+
+@words.register
+def _out_of_time(finding: OutOfTime, run: Run) -> Words:
+    return Words(f"Timeout (>{run.timeout:g}s) from pytest-timeout")
+
+
+@words.register
+def _never_finished(found: NeverFinished, run: Run) -> Words:
+    wait, inside, group, _ = found.stuck
+    if wait.meeting:
+        return Words(
+            f"every rank called {wait.meeting.call}, and {ranks_text(inside)} never got through",
+            "Check that each passes its own rank, and that they reach each other: the network"
+            " interface and firewall.",
+        )
+    if found.kind is Kind.BARRIER_DEADLOCK:
+        return Words(
+            "the group's first op is a barrier, which is stuck setting up NCCL's communicator",
+            "Pass device_id to init_process_group, so that no rank has to guess its GPU.",
+        )
+    assert group is not None
+    if not found.surely_agreed:
+        return Words(
+            f"the ranks that are known joined the {found.op}, and {ranks_text(inside)} never"
+            " finished it",
+            f"If the calls agree, {_SUSPECT_THE_NETWORK}",
+        )
+    advice = f"The calls agree, so {_SUSPECT_THE_NETWORK}"
+    if found.likely_cause:
+        cause = words(found.likely_cause, run)
+        advice = f"The likely cause is that {cause.headline}. {cause.advice}"
+    if found.elsewhere:
+        return Words(
+            f"all of {group_text(run, group)} joined the {found.op}, and none finished it;"
+            f" {ranks_do(found.elsewhere, 'is', 'are')} stuck in other groups",
+            advice,
+        )
+    members = 2 if wait.is_transfer else len(run.groups[group].ranks)
+    who = "none" if len(inside) >= members else f"{ranks_text(inside)} never"
+    return Words(f"all {members} ranks joined the {found.op}, and {who} finished it", advice)
+
+
+@words.register
+def _left_behind(behind: LeftBehind, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(behind.inside, 'is', 'are')} still in collective #{behind.number}, while"
+        f" {ranks_text(behind.gone_on)} went on",
+        "Check that all ranks make the same calls with the same sizes; then the link.",
+    )
+
+
+@words.register
+def _late_arrival(arrival: LateArrival, run: Run) -> Words:
+    late = ranks_text(arrival.late)
+    return Words(
+        f"{late} joined the collective {arrival.lag / 60:.0f} minutes after"
+        f" {ranks_text(arrival.early)}, and the timeout is {run.timeout:g} s",
+        f"Look for what held up {late}: a checkpoint, data or compilation.",
+    )
+
+
+@words.register
+def _unlisted_members(unlisted: UnlistedMembers, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(unlisted.listed, 'waits')} in a group whose other members never used it",
+        "Make the call on every member of the group, or on none.",
+    )
+
+
+@words.register
+def _only_transfers(finding: OnlyTransfers, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(range(len(run.ranks)), 'waits')} in transfers",
+        "Order each pair so that one sends as the other receives.",
+    )
+
+
+@words.register
+def _idle_ranks(idle: IdleRanks, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(idle.waiting, 'waits')} for unnamed peers, and"
+        f" {ranks_do(idle.culprits, 'waits')} nowhere",
+        f"Look at the last output of {ranks_text(idle.culprits)}.",
+    )
+
+
+@words.register
+def _undecided(undecided: Undecided, run: Run) -> Words:
+    stuck = undecided.commonest
+    what = call_text(run, stuck.record) if stuck else "a collective"
+    if stuck and stuck.group_size:
+        what += f" in a group of {stuck.group_size}"
+    return Words(f"too little evidence for a verdict: {what} is stuck")

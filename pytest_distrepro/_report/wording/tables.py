@@ -1,0 +1,140 @@
+"""Words for where the ranks were: a table for each section, and every thread's stack."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from ..._model.findings import Finding, Section, Site, State, Topic
+from ..._model.records import TRANSFERS, Collective, Meeting, Stack
+from ..._model.run import Role, Run
+from ..._model.text import place_text, ranks_text, shortened, table
+from ..._model.verdicts import Row, Table
+from ..phrases import call_text, group_text
+
+_MOST_PEERS = 4  # Beyond this many transfers, naming each peer would keep rows from folding.
+_MOST_STACKS = 6
+_MOST_FRAMES = 6
+_TITLES = {
+    Topic.PARTING: "the ranks first parted at #{number}, where these calls were paired",
+    Topic.CYCLE: "each waits for the next: {cycle}",
+    Topic.HELD_UP: "held up in turn",
+    Topic.WAITING_ON_CAUSE: "waiting on {causes}",
+    Topic.STILL_RUNNING: "still running, and stopped",
+    Topic.LAST_CALL: "the last call before that",
+    Topic.FIRST_DIFFERENCE: "the first difference, after {before} alike",
+}
+_STATES = {
+    State.UNHEARD: "nothing was heard",
+    State.STARTING: "still starting",
+    State.OUTSIDE: "outside communication{after}",
+    State.UNKNOWN: "its state in this group is unknown",
+    State.FINISHED: "finished{after}",
+    State.DIED: "died{after}",
+    State.DESTROYED_GROUP: "destroyed the group",
+    State.TRACE_ENDED: "nothing: its trace ends after #{number}",
+}
+
+
+def table_of(section: Section, finding: Finding, run: Run) -> Table:
+    calls = _Calls(section, run)
+    rows = []
+    for site in section.sites:
+        match site.act:
+            case Collective() as record:
+                action = calls.text(site, record)
+            case Meeting(call="new_group") as meeting:
+                action = f"new_group {meeting.name[:8]!r} of {ranks_text(meeting.ranks)}"
+            case Meeting() as meeting:
+                action = meeting.call
+            case state:
+                action = _state_text(site, state, run)
+        rows.append(Row(site.rank, action, site.stack, site.record))
+    return Table(_title(section, finding, run), tuple(rows))
+
+
+def _title(section: Section, finding: Finding, run: Run) -> str:
+    if section.topic is not Topic.PLACE:
+        return _TITLES[section.topic].format(
+            number=section.number,
+            before=(section.number or 0) - 1,
+            cycle=shortened([str(rank) for rank in finding.cycle + finding.cycle[:1]], " -> "),
+            causes=ranks_text(site.rank for site in finding.sections[0].sites),
+        )
+    if section.group is None:
+        return ""
+    if section.number is None:
+        return group_text(run, section.group)
+    return f"{group_text(run, section.group)}, collective #{section.number}"
+
+
+class _Calls:
+    """Each call of a section says what sets it apart from the title and from the others."""
+
+    def __init__(self, section: Section, run: Run) -> None:
+        self._section, self._run = section, run
+        records = [site.act for site in section.sites if isinstance(site.act, Collective)]
+        self._with_peer = sum(record.op in TRANSFERS for record in records) <= _MOST_PEERS
+        self._devices = {record.device for record in records} - {None}
+        self._units = {record.unit for record in records}
+        self._models = sorted({record.model for record in records})
+        self._groups: dict[str, str] = {}
+
+    def text(self, site: Site, record: Collective) -> str:
+        text = call_text(self._run, record, with_peer=self._with_peer)
+        if len(self._devices) > 1:
+            text += f" on {record.device}"
+        if len(self._units) == 1 and len(self._models) > 1:
+            text += f" of model {self._models.index(record.model) + 1}"
+        return text + self._place(site, record.group)
+
+    def _place(self, site: Site, group: str) -> str:
+        section, run = self._section, self._run
+        if site.record is None:
+            return ""
+        if group == section.group:
+            another = section.number and site.number not in (None, section.number)
+            return f", as #{site.number}" if another else ""
+        if group not in self._groups:
+            self._groups[group] = group_text(run, group)
+        if run.is_partial and site.number:
+            return f" #{site.number} in {self._groups[group]}"
+        if section.group is None and run.groups[group].is_default:
+            return ""
+        return f" in {self._groups[group]}"
+
+
+def _state_text(site: Site, state: State, run: Run) -> str:
+    after = f" after #{site.number}" if site.number else ""
+    if state in _STATES:
+        return _STATES[state].format(after=after, number=site.number)
+    log = run.ranks[site.rank]
+    if state is State.DIED_AFTER_CALL:
+        return f"died after its {log.records[-1].op}"
+    if log.failure and log.failure.verb == "fail":
+        return f"raised {log.failure.type_name}{after}"
+    if log.failure:
+        return f"called {log.failure.verb}{after}"
+    if site.number is None:
+        return "nothing unfinished is recorded"
+    return f"issued nothing{after}" if site.number else "issued none"
+
+
+def thread_stacks(run: Run) -> tuple[str, ...]:
+    """Every thread's stack, the rarest first, with the ranks that share it."""
+    folded: dict[tuple[str, Stack], list[int]] = defaultdict(list)
+    for log in run.ranks:
+        for place, thread in enumerate(log.threads):
+            frames = (*thread.stack[-_MOST_FRAMES:], *thread.inside[-2:])
+            if thread.role is Role.SERVICE:
+                frames = frames[-1:]
+            if frames and not (place == 0 and log.over):
+                name = f"thread {thread.name}" if place else "main thread"
+                folded[name, frames].append(log.rank)
+    stacks = []
+    order = sorted(folded, key=lambda key: (key[0] != "main thread", len(folded[key])))
+    for name, frames in order[:_MOST_STACKS]:
+        rows = [(place_text(frame), frame.function, frame.code) for frame in frames]
+        stacks.append("\n  ".join([f"{ranks_text(folded[name, frames])}, {name}", *table(rows)]))
+    if hidden := len(order) - len(stacks):
+        stacks.append(f"... and {hidden} more stacks, which --dist-artifacts keeps")
+    return tuple(stacks)

@@ -1,0 +1,42 @@
+"""The function that each kind of finding registers its words with, and words that kinds share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import singledispatch
+from typing import NamedTuple
+
+from ..._model.findings import Finding
+from ..._model.run import Run
+from ..._model.verdicts import Table
+from ..phrases import ranks_do, sentence
+
+SAME_CALLS = "Make the same calls on every rank, in the same order."
+SAME_STEPS = (
+    "Every rank must run forward and backward equally often, and sync gradients in the same steps."
+    " Even out the batches, or use DDP's `model.join()`; agree before skipping a step."
+)
+SAME_GROUPS = (
+    "Every rank must call new_group for every group, in the same order, also for groups that it is"
+    " not in. With use_local_synchronization, members must have made equally many groups before."
+)
+
+
+class Words(NamedTuple):
+    headline: str
+    advice: str = ""
+    notes: Sequence[str] = ()
+    details: Sequence[str] = ()  # Shown as they are: tracebacks and tables.
+    quoted: Sequence[Table] = ()  # Tables that were worded before, in a rank.
+
+
+@singledispatch
+def words(finding: Finding, run: Run) -> Words:
+    raise NotImplementedError(f"{type(finding).__name__} has no wording")
+
+
+def blaming(finding: Finding, advice: str) -> str:
+    if not finding.culprits:
+        return advice
+    odd = ranks_do(finding.culprits, "is the odd one out", "are the odd ones out")
+    return f"{sentence(odd)} {advice}"
