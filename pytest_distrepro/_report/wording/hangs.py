@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from ..._analysis.diagnosis import OutOfTime
 from ..._analysis.rules.broken_transfer import GroupDestroyed, HandleDropped
-from ..._analysis.rules.late_arrival import LateArrival
 from ..._analysis.rules.late_rank import LateRanks
-from ..._analysis.rules.left_behind import LeftBehind
 from ..._analysis.rules.missed_meeting import MissedMeeting
 from ..._analysis.rules.missed_transfer import MissedTransfer
 from ..._analysis.rules.missing_rank import MissingRank
 from ..._analysis.rules.stuck_outside import StuckOutside
 from ..._analysis.rules.transport_stall import NeverFinished
-from ..._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
-from ..._analysis.rules.unlisted_members import UnlistedMembers
 from ..._analysis.rules.wait_cycle import WaitCycle
 from ..._model.findings import Kind
 from ..._model.run import Run
 from ..._model.text import ranks_text
-from ..phrases import call_text, group_text, ranks_do, sentence
+from ..phrases import group_text, ranks_do, sentence
 from .words import SAME_GROUPS, SAME_STEPS, Words, blaming, words
 
 _LOOK_OR_WAIT = "See what it is doing on that line. If it is only slow, raise the timeout."
@@ -164,56 +160,3 @@ def _never_finished(found: NeverFinished, run: Run) -> Words:
     members = 2 if wait.is_transfer else len(run.groups[group].ranks)
     who = "none" if len(inside) >= members else f"{ranks_text(inside)} never"
     return Words(f"all {members} ranks joined the {found.op}, and {who} finished it", advice)
-
-
-@words.register
-def _left_behind(behind: LeftBehind, run: Run) -> Words:
-    return Words(
-        f"{ranks_do(behind.inside, 'is', 'are')} still in collective #{behind.number}, while"
-        f" {ranks_text(behind.gone_on)} went on",
-        "Check that all ranks make the same calls with the same sizes; then the link.",
-    )
-
-
-@words.register
-def _late_arrival(arrival: LateArrival, run: Run) -> Words:
-    late = ranks_text(arrival.late)
-    return Words(
-        f"{late} joined the collective {arrival.lag / 60:.0f} minutes after"
-        f" {ranks_text(arrival.early)}, and the timeout is {run.timeout:g} s",
-        f"Look for what held up {late}: a checkpoint, data or compilation.",
-    )
-
-
-@words.register
-def _unlisted_members(unlisted: UnlistedMembers, run: Run) -> Words:
-    return Words(
-        f"{ranks_do(unlisted.listed, 'waits')} in a group whose other members never used it",
-        "Make the call on every member of the group, or on none.",
-    )
-
-
-@words.register
-def _only_transfers(finding: OnlyTransfers, run: Run) -> Words:
-    return Words(
-        f"{ranks_do(range(len(run.ranks)), 'waits')} in transfers",
-        "Order each pair so that one sends as the other receives.",
-    )
-
-
-@words.register
-def _idle_ranks(idle: IdleRanks, run: Run) -> Words:
-    return Words(
-        f"{ranks_do(idle.waiting, 'waits')} for unnamed peers, and"
-        f" {ranks_do(idle.culprits, 'waits')} nowhere",
-        f"Look at the last output of {ranks_text(idle.culprits)}.",
-    )
-
-
-@words.register
-def _undecided(undecided: Undecided, run: Run) -> Words:
-    stuck = undecided.commonest
-    what = call_text(run, stuck.record) if stuck else "a collective"
-    if stuck and stuck.group_size:
-        what += f" in a group of {stuck.group_size}"
-    return Words(f"too little evidence for a verdict: {what} is stuck")

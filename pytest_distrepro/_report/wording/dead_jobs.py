@@ -1,0 +1,65 @@
+"""Words for what only a dead job's logs and dumps can show."""
+
+from __future__ import annotations
+
+from ..._analysis.rules.late_arrival import LateArrival
+from ..._analysis.rules.left_behind import LeftBehind
+from ..._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
+from ..._analysis.rules.unlisted_members import UnlistedMembers
+from ..._model.run import Run
+from ..._model.text import ranks_text
+from ..phrases import call_text, ranks_do
+from .words import Words, words
+
+
+@words.register
+def _left_behind(behind: LeftBehind, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(behind.inside, 'is', 'are')} still in collective #{behind.number}, while"
+        f" {ranks_text(behind.gone_on)} went on",
+        "Check that all ranks make the same calls with the same sizes; then the link.",
+    )
+
+
+@words.register
+def _late_arrival(arrival: LateArrival, run: Run) -> Words:
+    late = ranks_text(arrival.late)
+    return Words(
+        f"{late} joined the collective {arrival.lag / 60:.0f} minutes after"
+        f" {ranks_text(arrival.early)}, and the timeout is {run.timeout:g} s",
+        f"Look for what held up {late}: a checkpoint, data or compilation.",
+    )
+
+
+@words.register
+def _unlisted_members(unlisted: UnlistedMembers, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(unlisted.listed, 'waits')} in a group whose other members never used it",
+        "Make the call on every member of the group, or on none.",
+    )
+
+
+@words.register
+def _only_transfers(finding: OnlyTransfers, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(range(len(run.ranks)), 'waits')} in transfers",
+        "Order each pair so that one sends as the other receives.",
+    )
+
+
+@words.register
+def _idle_ranks(idle: IdleRanks, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(idle.waiting, 'waits')} for unnamed peers, and"
+        f" {ranks_do(idle.culprits, 'waits')} nowhere",
+        f"Look at the last output of {ranks_text(idle.culprits)}.",
+    )
+
+
+@words.register
+def _undecided(undecided: Undecided, run: Run) -> Words:
+    stuck = undecided.commonest
+    what = call_text(run, stuck.record) if stuck else "a collective"
+    if stuck and stuck.group_size:
+        what += f" in a group of {stuck.group_size}"
+    return Words(f"too little evidence for a verdict: {what} is stuck")
