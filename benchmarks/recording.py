@@ -72,9 +72,9 @@ def loading_seconds():
     code = """
 import time, pytest
 start = time.perf_counter()
-import pytest_distrepro.plugin, pytest_distrepro._plugin.controller.hooks
-from pytest_distrepro._launch.devices import choose
-choose("auto", 2)
+import pytest_distrepro.plugin
+from pytest_distrepro._launch.devices.choice import nccl_obstacle
+nccl_obstacle(2)
 print(time.perf_counter() - start)
 """
     return statistics.median(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -33,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparser.add_argument("--json", action="store_true", help="print the result as JSON")
             module.add_arguments(subparser)
     arguments = parser.parse_args(argv)
+    if os.environ.get("LOGLEVEL", "").upper() == "DEBUG":  # As torchrun takes it.
+        logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+        logging.getLogger(__package__).setLevel(logging.DEBUG)
     try:
         status: int = module.run(arguments)
     except (InputError, OSError) as error:

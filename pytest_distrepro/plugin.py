@@ -5,8 +5,10 @@ from __future__ import annotations
 import pytest
 
 from ._plugin import options
-from ._plugin.fixtures import _dist_ranks, collectives, dist_run, dist_world
-from ._plugin.marker import parametrize_sizes
+from ._plugin.controller import hooks
+from ._plugin.controller.fixtures import dist_run
+from ._plugin.marker import _dist_ranks, parametrize_sizes
+from ._plugin.worker.fixtures import collectives, dist_world
 
 __all__ = ["_dist_ranks", "collectives", "dist_run", "dist_world"]
 
@@ -21,15 +23,9 @@ def pytest_configure(config: pytest.Config) -> None:
         "dist(ranks, min_ranks, backend, timeout, env, init, faults, checks, seed, jitter):"
         " run the test on several torch ranks, and check that their collectives agree.",
     )
-    config.stash[options.SETTINGS] = settings = options.read_settings(config)
+    config.stash[options.SETTINGS] = options.read_settings(config)
     if not config.pluginmanager.has_plugin(options.TEMPLATE_PLUGIN):
-        from ._plugin.controller.hooks import register
-
-        register(config)
-        if settings.repeat > 1 or settings.arms:
-            from ._plugin.controller.experiments import ExperimentSummary
-
-            config.pluginmanager.register(ExperimentSummary(), "distrepro-experiments")
+        hooks.register(config)
 
 
 @pytest.hookimpl(trylast=True)

@@ -11,7 +11,7 @@ from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, launch, print_labelled
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
-from .._model.spec import DEFAULT_TIMEOUT, WorldSpec, checked_size
+from .._model.spec import AUTO, REAL_BACKENDS, WorldSpec, checked_size
 from .._model.text import table
 from .._report.environment import environment_warnings, holders, values_text
 from .._report.json_report import VERSION, verdict_data
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ranks", type=int, metavar="N", help="how many (default: one a GPU, or else one a node)")
-    add("--backend", choices=("auto", "gloo", "nccl"), default="auto", help="(default: auto)")
+    add("--backend", choices=REAL_BACKENDS, default=AUTO, help="(default: auto)")
     add("--multinode", action="store_true", help="use the nodes of this torchrun or Slurm job")
     add("--share-gpus", action="store_true", help="run several NCCL ranks on one GPU")
 
@@ -44,9 +44,9 @@ def _communicate(rank: Rank) -> None:
 def _show(launcher: Launcher, arguments: argparse.Namespace) -> int:
     gpus = [len(devices.visible_gpus()), *map(len, devices.other_nodes)]
     size, share = arguments.ranks or len(gpus) * max(1, min(gpus)), arguments.share_gpus
-    if arguments.backend == "nccl" and (obstacle := devices.nccl_obstacle(size, share)):
+    spec, why = devices.choose(WorldSpec(size, arguments.backend), share_gpus=share)
+    if obstacle := devices.unmet_need(spec):
         raise InputError(f"--backend nccl cannot run here: {obstacle}")
-    spec = devices.placed(WorldSpec(size, arguments.backend, DEFAULT_TIMEOUT), share_gpus=share)
     outcome = launcher.run(
         spec, Job(_communicate), lambda rank, _, line: print_labelled(rank, "stderr", line)
     )
@@ -54,13 +54,11 @@ def _show(launcher: Launcher, arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(data, indent=1))
     else:
-        why = devices.choose(arguments.backend, size, share).why
         rows = [("backend", f"{spec.backend} ({why})"), ("ranks", str(size))]
-        parts = [
-            "\n".join(table([*rows, *data["environment"].items()])),
-            *(f"Warning: {warning}" for warning in data["warnings"]),
-            *([outcome.report] if outcome.errors else []),
-        ]
+        parts = ["\n".join(table([*rows, *data["environment"].items()]))]
+        parts += [f"Warning: {warning}" for warning in data["warnings"]]
+        if outcome.errors:
+            parts.append(outcome.report)
         print("\n\n".join(parts))
     return 1 if outcome.errors else 0
 

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         choices=sorted(map(str, OPTIONAL)),
         metavar="KIND",
-        help="switch off the check for a kind of verdict (repeatable)",
+        help="switch off the check for a kind of finding (repeatable)",
     )
     add("script", type=Path, help="a script that calls init_process_group, as under torchrun")
     add("arguments", nargs=argparse.REMAINDER, help="passed to the script")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import time
@@ -11,15 +12,17 @@ from typing import Self
 
 from .._model.errors import InputError
 from .._model.run import RankLog, Run
-from .._model.spec import DEFAULT_TIMEOUT, WorldSpec
-from .._watch.intake import Echo, Intake
-from .._watch.supervisor import Supervisor, TimeLimit
+from .._model.spec import DEFAULT_TIMEOUT, TimeLimit, WorldSpec
+from .._watch.builder import Echo, RunBuilder
+from .._watch.supervisor import Supervisor
 from .cluster.nodes import Cluster, follow, lead
 from .cluster.rendezvous import find_seat
-from .cluster.spread import Spread
+from .cluster.world import ClusterWorld
 from .forkserver.messages import Host, Job, plain_host
 from .machine import Machine
 from .outcome import Outcome
+
+_log = logging.getLogger(__name__)
 
 _BAD_INPUT = 2  # A command's exit status.
 
@@ -58,7 +61,8 @@ class Launcher:
         time_limit: TimeLimit | None = None,
     ) -> Outcome:
         """`spec.backend` is one that can run here."""
-        world = Spread(self._machine, self._cluster, spec)
+        _log.debug("starting %d ranks on %s, with seed %d", spec.size, spec.backend, spec.seed)
+        world = ClusterWorld(self._machine, self._cluster, spec)
         run = Run(
             [RankLog(rank, host=host) for rank, host in enumerate(world.hosts)],
             backend=spec.backend,
@@ -67,19 +71,21 @@ class Launcher:
             seed=spec.seed,
             unchecked=spec.unchecked,
         )
-        intake = Intake(run, echo)
+        builder = RunBuilder(run, echo)
         try:
             world.start(job)
             started = time.monotonic()
-            findings = Supervisor(world, intake, time_limit).watch()
+            findings = Supervisor(world, builder, time_limit).watch()
+            _log.debug("ending the world (%s), with %d findings", run.ending, len(findings))
             last_words = world.end()
-            intake.take([each for each in last_words if each.stream in ("stdout", "stderr")])
-        except BaseException:
+            builder.take([each for each in last_words if each.stream in ("stdout", "stderr")])
+        except BaseException as error:
+            _log.debug("abandoning the world after %r", error)
             world.abandon()
             raise
         finally:
-            intake.flush()
-        return Outcome(spec, run, findings, intake.notes, time.monotonic() - started)
+            builder.flush()
+        return Outcome(spec, run, findings, builder.notes, time.monotonic() - started)
 
     def close(self) -> None:
         self._machine.close()

@@ -9,32 +9,21 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
 
-from .._model.channel import Command, RankStart
+from .._model.channel import Chunk, Command, RankStart
 from .._model.errors import InputError
-from .._model.spec import WorldSpec
 from .devices import variables as gpus
 from .devices.choice import Gpu, visible_gpus
 from .devices.leases import cores_for, gpus_for
 from .forkserver.client import Templates, TemplateSet, rank_variables
 from .forkserver.messages import Host, Preload
-from .node import Chunk, LocalNode, torchrun_variables
+from .local import LocalRanks, Share, torchrun_variables
 
 _QUIET_WAIT = 10  # Seconds. After that, a wait for GPUs could be mistaken for a hang.
 
 
-class Share(NamedTuple):
-    """The ranks of a world that one node runs."""
-
-    spec: WorldSpec
-    ranks: range
-    node: int
-    nodes: int
-
-
 class Machine:
-    """A `Node` for one world after another: `prepare`, `reserve`, `start`, and at last `end`."""
+    """Runs one world after another: `prepare`, `reserve`, `start`, and at last `end`."""
 
     def __init__(
         self, host: Host, cwd: Path, say: Callable[[str], None], core_locks: Path | None = None
@@ -46,7 +35,7 @@ class Machine:
         self._share: Share
         self._ready: TemplateSet
         self._gpus: list[Gpu] = []
-        self._node: LocalNode | None = None
+        self._ranks: LocalRanks | None = None
 
     def warm_up(self) -> None:
         self._templates.started({})
@@ -60,7 +49,7 @@ class Machine:
         spec, count = self._share.spec, len(self._share.ranks)
         if self._core_locks:
             self._held.enter_context(cores_for(count, self._core_locks))
-        if spec.backend != "nccl":
+        if not spec.semantics.on_gpu:
             return []
         visible = visible_gpus(spec.env)
         free = [gpu.uuid for gpu in visible if gpu.uuid not in taken]
@@ -84,54 +73,65 @@ class Machine:
         listener: socket.socket | None = None,
     ) -> None:
         """Rank 0 serves the store on `listener`, which this node reaches at `address`."""
-        spec, ranks, node, nodes = self._share
+        spec = self._share.spec
         folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
         shared_dir = shared_dir or folder / "shared"
         shared_dir.mkdir(exist_ok=True)
-        before, now = self._ready.variables, rank_variables(spec.env)
-        changed: dict[str, str | None] = dict.fromkeys(before.keys() - now.keys())
-        changed.update(now.items() - before.items())
-        chosen = spec.env if nodes == 1 else now  # One machine needs no site's network settings.
-        changed.update({name: chosen.get(name, value) for name, value in interfaces.items()})
-        self._node = LocalNode(self._ready, folder)
-        for rank, own in torchrun_variables(ranks, spec.size, address, node, nodes).items():
+        given = rank_variables(spec.env)
+        changed = self._changed_variables(given, interfaces)
+        self._ranks = LocalRanks(self._ready, folder)
+        for rank in self._share.ranks:
+            own = torchrun_variables(self._share, rank, address)
             if self._gpus:
-                own |= gpus.gpu_variables(ranks.index(rank), self._gpus, now)
-                own |= gpus.log_variables(folder / f"{rank}.nccl", now, spec.env)
-                own |= gpus.sharing_variables(rank, spec.env) if spec.share_gpus else {}
-            gpu = int(own["LOCAL_RANK"]) if self._gpus else 0
+                own |= gpus.gpu_variables(self._share.ranks.index(rank), self._gpus, given)
+                own |= gpus.log_variables(folder / f"{rank}.nccl", given, spec.env)
+            if spec.share_gpus:
+                own |= gpus.sharing_variables(rank, spec.env)
+            gpu = int(own["LOCAL_RANK"])
             start = RankStart(rank, spec, body, folder, shared_dir, Path.cwd(), changed | own, gpu)
-            self._node.start(start, listener if rank == 0 else None)
+            self._ranks.start(start, listener if rank == 0 else None)
+
+    def _changed_variables(
+        self, given: dict[str, str], interfaces: Mapping[str, str]
+    ) -> dict[str, str | None]:
+        """What each rank must set or remove, of the variables that its template started with."""
+        before = self._ready.variables
+        changed: dict[str, str | None] = dict.fromkeys(before.keys() - given.keys())
+        changed.update(given.items() - before.items())
+        # One machine needs no site's network settings.
+        chosen = self._share.spec.env if self._share.nodes == 1 else given
+        changed.update({name: chosen.get(name, value) for name, value in interfaces.items()})
+        return changed
 
     def poll(self) -> list[Chunk]:
-        assert self._node
-        return self._node.poll()
+        assert self._ranks
+        return self._ranks.poll()
 
     def tell(self, rank: int, command: Command) -> None:
-        assert self._node
-        self._node.tell(rank, command)
+        assert self._ranks
+        self._ranks.tell(rank, command)
 
     def dump_stacks(self, rank: int) -> None:
-        assert self._node
-        self._node.dump_stacks(rank)
+        assert self._ranks
+        self._ranks.dump_stacks(rank)
 
     def end(self) -> list[Chunk]:
         """The leases go last, so a GPU is empty by the time that another world gets it."""
-        node, self._node = self._node, None
+        ranks, self._ranks = self._ranks, None
         with self._held:
             try:
-                return node.end() if node else []
+                return ranks.end() if ranks else []
             except BaseException:
                 self._templates.discard(self._ready)
                 raise
 
     def abandon(self) -> None:
         """After an error, which may have left the templates in the middle of anything."""
-        node, self._node = self._node, None
+        ranks, self._ranks = self._ranks, None
         with self._held:
-            if node:
+            if ranks:
                 self._templates.discard(self._ready)
-                node.close()
+                ranks.close()
 
     def close(self) -> None:
         self.abandon()

@@ -24,6 +24,7 @@ from .spec import WorldSpec
 Stream = Literal["events", "stdout", "stderr", "faults"]
 STREAMS: tuple[Stream, ...] = ("events", "stdout", "stderr", "faults")
 DUMP_SIGNAL = signal.SIGURG  # Asks for stacks. Ignored by default, and no script has a use for it.
+MONITOR_FUNCTION = "_answer_commands"  # How a dump shows which thread is ours.
 _NUMBER = struct.Struct("<i")
 
 
@@ -43,6 +44,21 @@ class RankStart:
     cwd: Path
     variables: dict[str, str | None]  # Set after the fork. None removes one.
     gpu: int = 0  # The rank's CUDA device index, on NCCL.
+
+
+class Chunk(NamedTuple):
+    """New bytes from a rank. Its "exit" has the code in decimal, and follows all else."""
+
+    rank: int
+    stream: Stream | Literal["exit"]
+    data: bytes
+
+
+class Identity(NamedTuple):
+    """Which rank a process is. It is an event only from those that we did not start."""
+
+    rank: int
+    size: int
 
 
 class Withdrawn(NamedTuple):
@@ -97,6 +113,7 @@ Event = (
     Collective
     | Group
     | Meeting
+    | Identity
     | Withdrawn
     | Changed
     | Answered

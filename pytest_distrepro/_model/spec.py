@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .backends import FAKE, GLOO, NCCL, Backend, named
 from .errors import InputError
+from .faults import Fault
 
 if TYPE_CHECKING:
-    from .faults import Fault
     from .findings import Kind
 
-BACKENDS = ("auto", "gloo", "nccl", "fake")
+AUTO = "auto"  # NCCL where each rank can have a GPU, else gloo.
+REAL_BACKENDS = (AUTO, GLOO.name, NCCL.name)
+BACKENDS = (*REAL_BACKENDS, FAKE.name)
 MOST_RANKS = 256  # Each is a process, and gloo connects every pair.
 MOST_SIMULATED_RANKS = 65536
 DEFAULT_TIMEOUT = 60.0
@@ -24,7 +27,7 @@ RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZ
 @dataclass(frozen=True)
 class WorldSpec:
     size: int
-    backend: str = "gloo"
+    backend: str = GLOO.name
     timeout: float = DEFAULT_TIMEOUT
     env: Mapping[str, str] = field(default_factory=dict)
     init: bool = True
@@ -37,11 +40,24 @@ class WorldSpec:
     # Its ranks get virtual cards. Not in the repr, by which a search knows its stored journal.
     virtual: bool = field(default=False, repr=False)
 
+    @property
+    def semantics(self) -> Backend:
+        """Once "auto" is resolved."""
+        return named(self.backend)
 
-def checked_size(value: object, name: str, backend: str = "gloo") -> int:
+
+@dataclass
+class TimeLimit:
+    """For a whole test, progress or not. Starting templates and ranks is not the test's time."""
+
+    left: float
+    total: float
+
+
+def checked_size(value: object, name: str, backend: str = GLOO.name) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
-    if value > MOST_SIMULATED_RANKS or (value > MOST_RANKS and backend != "fake"):
+    if value > MOST_SIMULATED_RANKS or (value > MOST_RANKS and not named(backend).simulated):
         raise InputError(
             f"{name}={value} is over the limit of {MOST_RANKS} real ranks"
             f' ({MOST_SIMULATED_RANKS} with backend="fake")'
@@ -80,7 +96,7 @@ def checked_spec(
     size = checked_size(size, "ranks", backend)
     if not isinstance(init, bool):
         raise InputError(f"init must be True or False, not {init!r}")
-    if backend == "fake" and not init:
+    if named(backend).simulated and not init:
         raise InputError('init=False cannot be simulated: backend="fake" makes the group itself')
     if isinstance(seed, bool) or not isinstance(seed, int):
         raise InputError(f"seed must be a whole number, not {seed!r}")
@@ -110,8 +126,6 @@ def checked_env(env: Any) -> dict[str, str]:
 
 
 def _checked_faults(given: Any, size: int) -> tuple[Fault, ...]:
-    from .faults import Fault
-
     faults = tuple(given) if isinstance(given, list | tuple) else (given,)
     for fault in faults:
         if not isinstance(fault, Fault):

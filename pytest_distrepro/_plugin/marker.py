@@ -11,6 +11,7 @@ import pytest
 
 from .._model.errors import InputError
 from .._model.spec import WorldSpec, checked_size, checked_spec
+from .compat import skip_at_item
 from .options import DEFAULT_RANKS, SETTINGS, Settings
 
 SIZE_FIXTURE = "_dist_ranks"
@@ -44,8 +45,9 @@ def marker_arguments(node: pytest.Item) -> dict[str, Any]:
         if mark.args:
             raise InputError(f"the dist marker takes keywords only: write ranks={mark.args[0]!r}")
         for name, value in mark.kwargs.items():
-            both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
-            merged[name] = {**merged[name], **value} if both else value
+            if isinstance(value, Mapping) and isinstance(merged.get(name), Mapping):
+                value = {**merged[name], **value}
+            merged[name] = value
     return merged
 
 
@@ -63,6 +65,12 @@ def listed_sizes(arguments: Mapping[str, Any], settings: Settings) -> list[Any]:
 
 def _least_ranks(arguments: Mapping[str, Any]) -> int:
     return checked_size(arguments.get("min_ranks", 1), "min_ranks")
+
+
+@pytest.fixture
+def _dist_ranks(request: pytest.FixtureRequest) -> object:
+    """Carries the world size of a test that has several."""
+    return request.param
 
 
 def parametrize_sizes(metafunc: pytest.Metafunc) -> None:
@@ -98,22 +106,21 @@ def world_spec(
         raise InputError(f"dist has no argument {unknown[0]!r}; it has {', '.join(_ARGUMENTS)}")
     defaults = {name: getattr(settings, name) for name in ("backend", "timeout", "seed", "jitter")}
     given = {name: arguments[name] for name in _SPEC_ARGUMENTS if arguments.get(name) is not None}
-    spec = checked_spec(_size_from(size, values) if callable(size) else size, **defaults | given)
-    if isinstance(arguments.get("ranks"), int) and spec.size < _least_ranks(arguments):
-        raise InputError(f"ranks={spec.size} is less than min_ranks={_least_ranks(arguments)}")
-    offered = spec.size if arguments.get("ranks") is None else max(settings.sizes or [0])
-    if 0 < offered < (least := _least_ranks(arguments)):
-        skip(f"needs {least} ranks or more, and --dist-ranks is {offered}")
-    share = settings.share_gpus
-    if spec.backend == "nccl" and (obstacle := devices.nccl_obstacle(spec.size, share, spec.env)):
-        if settings.backend == "nccl":
+    if callable(size):
+        size = _size_from(size, values)
+    spec = checked_spec(size, **defaults | given)
+    ranks, least = arguments.get("ranks"), _least_ranks(arguments)
+    if isinstance(ranks, int) and spec.size < least:
+        raise InputError(f"ranks={spec.size} is less than min_ranks={least}")
+    offered = spec.size if ranks is None else max(settings.sizes or [0])
+    if 0 < offered < least:
+        skip_at_item(f"needs {least} ranks or more, and --dist-ranks is {offered}")
+    spec = devices.placed(spec, share_gpus=settings.share_gpus)
+    if obstacle := devices.unmet_need(spec):
+        if settings.backend == spec.backend:
             raise InputError(f"--dist-backend=nccl cannot run this test: {obstacle}")
-        skip(f"needs NCCL: {obstacle}")
-    return devices.placed(spec, share_gpus=share)
-
-
-def skip(reason: str) -> None:
-    raise pytest.skip.Exception(reason, _use_item_location=True)
+        skip_at_item(f"needs NCCL: {obstacle}")
+    return spec
 
 
 def _size_from(function: Any, values: Mapping[str, Any]) -> Any:

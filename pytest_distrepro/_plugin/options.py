@@ -12,12 +12,15 @@ import pytest
 
 from .._model.errors import InputError
 from .._model.spec import (
+    AUTO,
     DEFAULT_TIMEOUT,
+    REAL_BACKENDS,
     checked_amount,
     checked_backend,
     checked_env,
     checked_size,
 )
+from .compat import raw_ini
 
 T = TypeVar("T")
 
@@ -74,11 +77,12 @@ SETTINGS = pytest.StashKey[Settings]()
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("distrepro", "tests on many torch ranks")
     for name, (metavar, text) in _OPTIONS.items():
-        many = name in _REPEATABLE
-        action = "append" if many else "store"
-        kind: Any = "linelist" if many else "string"
-        group.addoption(f"--dist-{name}", metavar=metavar, help=text, action=action)
-        parser.addini(f"dist_{name}", text, type=kind, default=None)
+        if name in _REPEATABLE:
+            group.addoption(f"--dist-{name}", metavar=metavar, help=text, action="append")
+            parser.addini(f"dist_{name}", text, type="linelist", default=None)
+        else:
+            group.addoption(f"--dist-{name}", metavar=metavar, help=text)
+            parser.addini(f"dist_{name}", text, default=None)
     for name, text in _FLAGS.items():
         group.addoption(f"--dist-{name}", help=text, action="store_true")
         parser.addini(f"dist_{name.replace('-', '_')}", text, type="bool")
@@ -117,7 +121,7 @@ def _read_settings(config: pytest.Config) -> Settings:
     worker = getattr(config, "workerinput", {})
     return Settings(
         sizes=read("ranks", _sizes, None),
-        backend=read("backend", _real_backend, "auto"),
+        backend=read("backend", _real_backend, AUTO),
         timeout=read("timeout", _seconds, DEFAULT_TIMEOUT),
         reports=read("report", reports, ()),
         artifacts=read("artifacts", folder, None),
@@ -135,7 +139,7 @@ def _ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(name)
     except (TypeError, pytest.UsageError):  # A number in native TOML, where text was declared.
-        value = config._inicfg[name].value
+        value = raw_ini(config, name)
         if name.removeprefix("dist_") in _REPEATABLE:
             return [str(value)]
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
@@ -152,7 +156,7 @@ def _number(text: str) -> object:
 
 
 def _real_backend(text: str, source: str) -> str:
-    return checked_backend(text, source, ("auto", "gloo", "nccl"))
+    return checked_backend(text, source, REAL_BACKENDS)
 
 
 def _seconds(text: str, source: str) -> float:

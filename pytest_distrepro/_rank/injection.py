@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+from typing import NoReturn
 
 from .._model.channel import Changed, EventWriter, Injected
 from .._model.faults import Fault
@@ -27,7 +28,7 @@ class Injector:
 
     def before_joining(self, record: Collective) -> bool:
         """Delay or kill the rank as asked. Return whether the collective is then to stall."""
-        self.jitter()
+        self._delay()
         stalls = False
         for fault in filter(lambda fault: self._strikes(fault, record), self._matches):
             self._report(repr(fault))
@@ -43,7 +44,10 @@ class Injector:
         self._matches[fault] += 1
         return fault.at in (None, self._matches[fault])
 
-    def jitter(self) -> None:
+    def after_issuing(self) -> None:
+        self._delay()
+
+    def _delay(self) -> None:
         if self._longest:
             self._report(self._jitter)
             time.sleep(self._random.uniform(0, self._longest))
@@ -53,7 +57,8 @@ class Injector:
             self._reported.add(what)
             self._events.send(Injected(what))
 
-    def stall(self, index: int) -> None:
+    def stall(self, index: int) -> NoReturn:
         if self._ends_at_stall:
             self._events.send(Changed({"held": index}))
-        threading.Event().wait()
+        while True:
+            threading.Event().wait()

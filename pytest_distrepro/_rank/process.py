@@ -49,7 +49,7 @@ def reseed(start: RankStart) -> None:
     if torch.initial_seed() == _torch_seed:
         # torch.manual_seed would spend 14 ms on a stack trace for each kind of device.
         torch.default_generator.manual_seed(seed)
-        if start.spec.backend == "nccl":
+        if start.spec.semantics.on_gpu:
             torch.cuda.manual_seed_all(seed)
 
 

@@ -45,32 +45,37 @@ def _summary(error: BaseException) -> str:
     text = "<str() failed>"
     with suppress(Exception):
         text = str(error).strip()
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return ": ".join(filter(None, [type(error).__name__, text]))
 
 
-def in_flight(error: BaseException) -> str | None:
+def in_flight(error: BaseException | None) -> str | None:
     """An exception that is being handled, in a few words."""
     if not isinstance(error, Exception) or isinstance(error, StopIteration):
         return None
-    stack = own_frames(_stack(error))
-    place = f", raised at {place_text(stack[-1])}" if stack else ""
-    return _summary(error).partition("\n")[0][:200] + place
+    text = _summary(error).partition("\n")[0][:200]
+    if stack := own_frames(_stack(error)):
+        text += f", raised at {place_text(stack[-1])}"
+    return text
 
 
 def failure_of(error: BaseException, issued: int, when: str, text: str | None) -> Failure:
     verbs = (_VERBS[base.__name__] for base in type(error).__mro__ if base.__name__ in _VERBS)
     verb = next(verbs, None)
-    findings = error.findings if isinstance(error, DistReproError) else ()
+    finding = None
+    if isinstance(error, DistReproError) and error.findings:
+        finding = error.findings[0]
+    if text is None:
+        text = _users_traceback(error)
     return Failure(
         type_name=type(error).__name__,
         message=str(error) if verb else _summary(error),
         verb=verb or "fail",
         when=when,
-        traceback=_users_traceback(error) if text is None else text,
+        traceback=text,
         stack=_stack(error),
         issued=issued,
         gave_up=gave_up(error),
-        finding=findings[0] if findings else None,
+        finding=finding,
     )
 
 

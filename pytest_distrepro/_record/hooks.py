@@ -1,24 +1,26 @@
-"""Connects the recorder to torch. Installed once in a template; idle until a rank attaches."""
+"""Connects the recorder to torch. The hooks are idle until one is attached."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from . import torch_private as private
+from .._torch_private import recording as private
 from .operators import Operator
 from .recorder import Recorder
 
 _recorder: Recorder | None = None
 
 
-def attach(recorder: Recorder) -> None:
+def attach(recorder: Recorder | None) -> None:
     global _recorder
+    install()
     _recorder = recorder
 
 
@@ -64,7 +66,9 @@ def _ddp_dies(model: Any) -> None:
         _recorder.groups.outlive(vars(model).get("process_group"))
 
 
+@cache
 def install() -> None:
+    """Once in a process. A template does it ahead, which spares each of its ranks the time."""
     for name, overload in private.c10d_operators():
         operator = Operator(name, overload)
         if operator.group is not None:

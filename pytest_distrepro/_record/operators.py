@@ -1,16 +1,17 @@
-"""Reads a message's description out of a `c10d::` operator's arguments."""
+"""Reads what a record needs out of a `c10d::` operator's arguments."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from .._model.records import Splits
-from . import torch_private
+from .._model.records import TRANSFERS, Splits
+from .._torch_private import recording as private
 
 # By the start of the operator's name, less underscores. The first match counts.
 _PLAIN_NAMES = {
@@ -28,10 +29,12 @@ _PLAIN_NAMES = {
     "recv": "recv",
 }
 _NOTHING = torch.empty(0)
-REDUCE_OPS = {op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+REDUCE_OPS: dict[int | None, str] = {
+    op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()
+}
 
 
-class Message(NamedTuple):
+class Arguments(NamedTuple):
     """Raw and hashable, as it is looked up on every call. Ranks count within the group."""
 
     op: str
@@ -60,12 +63,12 @@ class Operator:
     """Knows from the schema where one operator keeps each argument."""
 
     def __init__(self, name: str, operator: Any) -> None:
-        names = torch_private.argument_names(operator)
+        names = private.argument_names(operator)
         bare = name.replace("_", "")
         known = (plain for start, plain in _PLAIN_NAMES.items() if bare.startswith(start))
         self.op = next(known, name.strip("_"))
-        self.carry_on: Callable[..., Any] = torch_private.redispatcher(operator)
-        self._defaults = torch_private.argument_defaults(operator)
+        self.carry_on: Callable[..., Any] = private.redispatcher(operator)
+        self._defaults = private.argument_defaults(operator)
         self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")
 
         def find(*starts: str) -> int | None:
@@ -78,15 +81,20 @@ class Operator:
         self._async_op, self._device_ids = find("async_op"), find("device_ids")
         self._splits = find("output_split_sizes")
 
-    def read(self, args: Sequence[Any], members: int) -> Message:
+    def read(self, args: Sequence[Any], members: int) -> Arguments:
         args = (*args, *self._defaults[len(args) :])  # The dispatcher drops trailing defaults.
-        op = self.op
         outputs, inputs = flat(args[0]), flat(args[self._input])
         sample = (inputs or outputs or [_NOTHING])[0]
-        is_barrier = self._device_ids is not None
         received = [tensor.numel() for tensor in outputs]
         sent = [tensor.numel() for tensor in inputs] if self._input else received
-        splits = None
+
+        numel_in = numel_out = dtype = splits = reduce_op = None
+        if self._device_ids is None:  # A barrier's tensor only stands for its device.
+            dtype = sample.dtype
+            if sent and self.op != "recv":
+                numel_in = sum(sent)
+            if received and self.op != "send":
+                numel_out = sum(received)
         if self._by_part:
             splits = _uneven(sent, received, members)
         elif self._splits is not None and (args[self._splits] or args[self._splits + 1]):
@@ -94,20 +102,32 @@ class Operator:
                 _elements(inputs[0], args[self._splits + 1], members),
                 _elements(outputs[0], args[self._splits], members),
             )
-        return Message(
-            op,
-            None if is_barrier or op == "recv" or not sent else sum(sent),
-            None if is_barrier or op == "send" or not received else sum(received),
-            None if is_barrier else sample.dtype,
-            "cuda" if sample.is_cuda else "cpu" if sample.is_cpu else sample.device.type,
-            None if self._reduce_op is None else args[self._reduce_op].op(),
-            None if self._root is None else args[self._root],
-            None if self._peer is None else args[self._peer],
-            None if self._tag is None else args[self._tag],
-            splits,
-            self._tag is not None if self._async_op is None else args[self._async_op],
-            self._device_ids is not None and bool(args[self._device_ids]),
+        if self._reduce_op is not None:
+            reduce_op = args[self._reduce_op].op()
+        return Arguments(
+            op=self.op,
+            numel_in=numel_in,
+            numel_out=numel_out,
+            dtype=dtype,
+            device=_device_type(sample.device),
+            reduce_op=reduce_op,
+            root=_at(args, self._root),
+            peer=_at(args, self._peer),
+            tag=_at(args, self._tag),
+            splits=splits,
+            asynchronous=self.op in TRANSFERS or bool(_at(args, self._async_op)),
+            names_device=bool(_at(args, self._device_ids)),
         )
+
+
+def _at(args: Sequence[Any], position: int | None) -> Any:
+    return None if position is None else args[position]
+
+
+@cache
+def _device_type(device: torch.device) -> str:
+    """torch builds the string anew on each read, which is slow."""
+    return device.type
 
 
 def _uneven(sent: list[int], received: list[int], members: int) -> Splits | None:

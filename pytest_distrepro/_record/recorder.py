@@ -9,51 +9,75 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch.distributed as dist
 
-from .._model.channel import EventWriter, Withdrawn
-from .._model.findings import Kind
-from .._model.records import Collective, Group, Phase
-from .._model.spec import WorldSpec
-from .._rank import injection
-from . import torch_private
+from .._model import backends
+from .._model.channel import EventWriter, Identity, Withdrawn
+from .._model.records import TRANSFERS, Collective, Group, Phase
+from .._torch_private import recording as private
 from .exceptions import gave_up, in_flight
 from .groups import Groups
-from .operators import REDUCE_OPS, Message, Operator, flat
-from .stacks import CallSite, CallSites
-from .units import Purpose, Units
+from .operators import REDUCE_OPS, Arguments, Operator, flat
+from .sites import CallSite, CallSites
+from .units import Purpose, UnitTracker
 from .waiting import Issued, Waiting
 
 _SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that soon gives up is left to do so.
 _MOST_CACHED = 50_000  # Distinct records. Past this, sizes vary so much that a cache is a leak.
 
 
+class Interference(Protocol):
+    """What a launcher may plug in, to disturb the calls that are recorded."""
+
+    def before_joining(self, record: Collective) -> bool:
+        """Return whether the call is to stall, once it has been recorded."""
+
+    def stall(self, index: int) -> NoReturn: ...
+
+    def after_issuing(self) -> None: ...
+
+
+class _Circumstances(NamedTuple):
+    """All that a record is made from, in the form that is quickest to look up."""
+
+    arguments: Arguments
+    group_name: str
+    site: CallSite
+    caller: CallSite  # Where the user's line is, which may be on another thread.
+    in_backward: bool
+    purpose: Purpose
+    thread: str | None
+    handling: str | None
+
+
 class _ThisThread(threading.local):
     in_python_method = False
     last: Issued | None = None
+    name: str | None = None  # Only of a thread that the program started.
 
     def __init__(self) -> None:
         self.batch: list[Issued] = []  # NCCL gives one `Work` for a whole batch of transfers.
         thread = threading.current_thread()
         self.started_at: CallSite | None = vars(thread).get("_distrepro_started_at")
         self.is_native = type(thread).__name__ == "_DummyThread"
-        self.name = None if self.is_native or thread is threading.main_thread() else thread.name
+        if not self.is_native and thread is not threading.main_thread():
+            self.name = thread.name
 
 
 class Recorder:
-    def __init__(self, events: EventWriter, spec: WorldSpec, rank: int) -> None:
+    def __init__(self, events: EventWriter, identity: Identity | None = None) -> None:
+        self.events = events
         self.records: list[Collective] = []
         self.sites = CallSites()
         self.waiting = Waiting(events, self.records)
-        self.groups = Groups(events, self.waiting, rank, spec.size)
-        self.units = Units(events)
-        self._events = events
-        self._injector = injection.Injector(events, spec, rank)
-        self._expects_absence = Kind.MISSING_RANK in spec.unchecked
-        self._simulated = spec.backend == "fake"
-        self._cache: dict[tuple[Any, ...], tuple[int, Collective]] = {}
+        self.groups = Groups(events, self.waiting, identity)
+        self.units = UnitTracker(events)
+        self.interference: Interference | None = None
+        self.expects_absence = False  # A monitored barrier is left to find a rank missing.
+        self.simulated = False  # So calls on meta tensors are meant.
+        self._cache: dict[_Circumstances, tuple[int, Collective]] = {}
         self._defined = 0
         self._lock = threading.RLock()  # Keeps an index and its event in the same order.
         self._thread = _ThisThread()
@@ -63,20 +87,19 @@ class Recorder:
         __tracebackhide__ = True
         assert operator.group is not None
         group = self.groups.of(dist.ProcessGroup.unbox(args[operator.group]))
-        message = operator.read(args, len(group.ranks))
-        if message.device == "meta" and not self._simulated:
+        arguments = operator.read(args, len(group.ranks))
+        if arguments.device == "meta" and not self.simulated:
             return operator.carry_on(keyset, *args)  # Being traced, not run.
-        issued, stalls = self._issue(message, group, sys._getframe(1).f_back)
+        issued, stalls = self._issue(arguments, group, sys._getframe(1).f_back)
         tracked = (issued,) if group.paired else ()
-        if stalls:
-            self.waiting.wait_for(tracked, self._injector.stall, issued.index)
-        if message.op == "monitored_barrier":  # The one operator that waits before it returns.
-            expires = self._expects_absence or args[3] <= _SHORT_WAIT
-            return self.waiting.wait_for(
-                () if expires else tracked, operator.carry_on, keyset, *args
-            )
+        if stalls and self.interference:
+            self.waiting.wait_for(tracked, self.interference.stall, issued.index)
+        if arguments.op == "monitored_barrier":  # The one operator that waits before it returns.
+            if self.expects_absence or args[3] <= _SHORT_WAIT:
+                tracked = ()
+            return self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)
         try:
-            if message.device == "cuda":  # NCCL may connect to its peers now, and wait for them.
+            if backends.carrying(arguments.device).connects_on_first_use:
                 result = self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)
             else:
                 result = operator.carry_on(keyset, *args)
@@ -91,47 +114,50 @@ class Recorder:
         else:
             outputs = [tensor.data_ptr() for tensor in flat(args[0]) if not tensor.is_sparse]
             self.waiting.track_handleless(issued, outputs)
-        if self._injector.is_active:
-            self._injector.jitter()
+        if self.interference:
+            self.interference.after_issuing()
         return result
 
     def _issue(
-        self, message: Message, group: Group, frame: FrameType | None
+        self, arguments: Arguments, group: Group, frame: FrameType | None
     ) -> tuple[Issued, bool]:
-        thread = self._thread
-        in_backward = torch_private.in_backward_task() != -1
-        site = self.sites.at(frame)
-        if thread.is_native and in_backward and not site.stack:
-            # On GPUs, backward runs on torch's own thread, and the user's line is on the main one.
-            main = sys._current_frames().get(threading.main_thread().ident or 0)
-            caller = self.sites.at(main)
-        else:
-            caller = site if site.stack else thread.started_at or site
-        handling = in_flight(error) if (error := sys.exception()) else None
-        purpose = self.units.purpose_of_next(in_backward)
-        key = message, group.name, site, caller, in_backward, purpose, thread.name, handling
-        number, record = self._cache.get(key) or (
-            None,
-            _record(message, group, site, caller, in_backward, purpose, thread.name, handling),
-        )
-        stalls = self._injector.is_active and self._injector.before_joining(record)
+        call = self._circumstances(arguments, group, frame)
+        number, record = self._cache.get(call) or (None, _record(call, group))
+        stalls = self.interference is not None and self.interference.before_joining(record)
         with self._lock:
             if number is None:
                 if len(self._cache) >= _MOST_CACHED:
                     self._cache.clear()
-                self._cache[key] = self._defined, record
+                self._cache[call] = self._defined, record
                 self._defined += 1
-                self._events.send(record)
+                self.events.send(record)
             else:
-                self._events.repeat(number)
+                self.events.repeat(number)
             self.records.append(record)
-            return Issued(len(self.records) - 1, record, site, group.ranks), stalls
+            return Issued(len(self.records) - 1, record, call.site, group.ranks), stalls
+
+    def _circumstances(
+        self, arguments: Arguments, group: Group, frame: FrameType | None
+    ) -> _Circumstances:
+        thread = self._thread
+        in_backward = private.in_backward_task() != -1
+        site = caller = self.sites.at(frame)
+        if not site.stack and thread.is_native and in_backward:
+            # On GPUs, backward runs on torch's own thread, and the user's line is on the main one.
+            caller = self.sites.at(sys._current_frames().get(threading.main_thread().ident or 0))
+        elif not site.stack and thread.started_at:
+            caller = thread.started_at
+        purpose = self.units.purpose_of_next(in_backward)
+        handling = in_flight(sys.exception())
+        return _Circumstances(
+            arguments, group.name, site, caller, in_backward, purpose, thread.name, handling
+        )
 
     def _withdraw(self, issued: Issued) -> None:
         with self._lock:
             if issued.index == len(self.records) - 1:
                 self.records.pop()
-                self._events.send(Withdrawn())
+                self.events.send(Withdrawn())
 
     def call_method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Around a `ProcessGroup` method: ties the `Work` that Python gets to the record."""
@@ -143,7 +169,7 @@ class Recorder:
         finally:
             thread.in_python_method = False
         if issued := thread.last:
-            if issued.record.batched and issued.record.device == "cuda":
+            if issued.record.batched and backends.carrying(issued.record.device).one_work_per_batch:
                 thread.batch.append(issued)
             elif work is not None:
                 self.waiting.track_new_work(work, issued)
@@ -163,42 +189,40 @@ class Recorder:
         return work
 
 
-def _record(
-    message: Message,
-    group: Group,
-    site: CallSite,
-    caller: CallSite,
-    in_backward: bool,
-    purpose: Purpose,
-    thread: str | None,
-    handling: str | None,
-) -> Collective:
-    def global_rank(rank: int | None) -> int | None:
-        return group.ranks[rank] if rank is not None and 0 <= rank < len(group.ranks) else None
+def _phase(call: _Circumstances) -> Phase:
+    if call.in_backward:
+        return "backward"
+    if call.site.in_module or call.purpose.forward:
+        return "forward"
+    return "other"
 
-    phase: Phase = "forward" if site.in_module or purpose.forward else "other"
-    from_backward_alone = caller is not site and not site.codes
+
+def _record(call: _Circumstances, group: Group) -> Collective:
+    arguments, site, purpose = call.arguments, call.site, call.purpose
+    global_ranks: dict[int | None, int] = dict(enumerate(group.ranks))
+    # Only DDP's reducer calls from a thread that runs no Python.
+    from_backward_alone = call.caller is not site and not site.codes
     return Collective(
-        op=message.op,
+        op=arguments.op,
         group=group.name,
-        numel_in=message.numel_in,
-        numel_out=message.numel_out,
-        dtype=str(message.dtype).removeprefix("torch.") if message.dtype else None,
+        numel_in=arguments.numel_in,
+        numel_out=arguments.numel_out,
+        dtype=str(arguments.dtype).removeprefix("torch.") if arguments.dtype else None,
         unit=purpose.unit,
-        phase="backward" if in_backward else phase,
-        stack=caller.stack,
-        reduce_op=None if message.reduce_op is None else REDUCE_OPS[message.reduce_op],
-        root=global_rank(message.root),
-        peer=global_rank(message.peer),
-        tag=message.tag,
-        splits=message.splits,
-        device=message.device,
-        asynchronous=message.asynchronous and not site.api & {"send", "recv"},
+        phase=_phase(call),
+        stack=call.caller.stack,
+        reduce_op=REDUCE_OPS.get(arguments.reduce_op),
+        root=global_ranks.get(arguments.root),
+        peer=global_ranks.get(arguments.peer),
+        tag=arguments.tag,
+        splits=arguments.splits,
+        device=arguments.device,
+        asynchronous=arguments.asynchronous and not site.api & TRANSFERS,
         batched="batch_isend_irecv" in site.api,
         issuer="ddp" if from_backward_alone else site.issuer,
-        thread=thread,
-        handling=handling,
-        names_device=message.names_device,
+        thread=call.thread,
+        handling=call.handling,
+        names_device=arguments.names_device,
         model=purpose.model,
         params=purpose.params,
         gradients=purpose.gradients,

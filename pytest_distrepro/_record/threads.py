@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+from .._model import backends
 from .._model.channel import Seen
 from .._model.frames import is_machinery, package_folder
 from .._model.run import Role, ThreadState
@@ -31,7 +32,6 @@ _IDLE_POOL_THREADS = {
     ("pool.py", "_handle_tasks"),
     ("pool.py", "_handle_results"),
 }
-_ALWAYS_BLOCK = {"all_reduce", "all_gather", "reduce_scatter", "send", "recv"}
 
 
 class _Task(NamedTuple):
@@ -41,7 +41,7 @@ class _Task(NamedTuple):
     ticks: int  # Of CPU time.
 
 
-class Watcher:
+class ThreadInspector:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._before: tuple[dict[int, _Task], tuple[ThreadState, ...], int] = {}, (), -1
@@ -55,9 +55,14 @@ class Watcher:
         watched, ignored = set[int](), {threading.get_native_id()}
         for ident in sorted(frames, key=lambda ident: ident != main):
             thread = known.get(ident)
-            states.append(self._state(ident, thread.name if thread else "native", frames[ident]))
-            if thread and thread.native_id:
-                (ignored if states[-1].role is Role.SERVICE else watched).add(thread.native_id)
+            state = self._state(ident, thread.name if thread else "native", frames[ident])
+            states.append(state)
+            if thread is None or thread.native_id is None:
+                continue
+            if state.role is Role.SERVICE:
+                ignored.add(thread.native_id)
+            else:
+                watched.add(thread.native_id)
         del frames  # A frame keeps its tensors and handles alive.
         threads, issued = tuple(states), len(self._recorder.records)
         tasks = {task: now for task, now in _read_tasks().items() if task not in ignored}
@@ -102,12 +107,8 @@ class Watcher:
         if thread.role is not Role.WAITING:
             return thread.role is Role.PARKED and not thread.stack
         records = [self._recorder.records[index] for index in thread.records]
-        return all(
-            record.issuer != "ddp"
-            and (
-                record.op == "barrier"
-                or (record.op in _ALWAYS_BLOCK and bool(record.numel_in or record.numel_out))
-            )
+        return not any(
+            record.issuer == "ddp" or backends.carrying(record.device).can_finish_alone(record)
             for record in records
         )
 

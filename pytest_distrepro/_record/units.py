@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from .._model.channel import Changed, EventWriter
-from . import torch_private
+from .._torch_private import recording as private
 
 
 class Purpose(NamedTuple):
@@ -25,7 +25,7 @@ class _Current(threading.local):
     purpose = Purpose()
 
 
-class Units:
+class UnitTracker:
     def __init__(self, events: EventWriter) -> None:
         self._current = _Current()
         self._events = events
@@ -59,12 +59,11 @@ class Units:
     def _model_of(self, unit: Any) -> int:
         """The number of the first-made unit of the same model."""
         if unit not in self._models:
-            group = torch_private.unit_group(unit)
+            group = private.unit_group(unit)
             siblings = {
                 other: serial
                 for other, serial in self._serials.items()
-                if torch_private.same_model(unit, other)
-                and torch_private.unit_group(other) == group
+                if private.same_model(unit, other) and private.unit_group(other) == group
             }
             first = min(siblings.values(), default=0)
             self._models.update(dict.fromkeys([unit, *siblings], first))
@@ -73,37 +72,38 @@ class Units:
     def make_unit(self, init: Callable[..., None], unit: Any, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         init(unit, *args, **kwargs)
-        group = torch_private.unit_group(unit)
+        group = private.unit_group(unit)
         self._serials[unit] = self._made[group]
         self._made[group] += 1
 
     def gather(self, unshard: Callable[..., Any], unit: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        purpose = Purpose(torch_private.unit_name(unit), self._model_of(unit))
-        if torch_private.in_backward_task() == -1:
-            purpose = purpose._replace(forward=torch_private.unit_runs_forward(unit))
+        purpose = Purpose(private.unit_name(unit), self._model_of(unit))
+        if private.in_backward_task() == -1:
+            purpose = purpose._replace(forward=private.unit_runs_forward(unit))
+        elif not private.unit_syncs_gradients(unit):
+            purpose = purpose._replace(gradients="unsynced")
+        elif private.unit_is_frozen(unit):
+            purpose = purpose._replace(gradients="frozen")
         else:
-            gradients: Any = "frozen" if torch_private.unit_is_frozen(unit) else "synced"
-            if not torch_private.unit_syncs_gradients(unit):
-                gradients = "unsynced"
-            purpose = purpose._replace(gradients=gradients)
+            purpose = purpose._replace(gradients="synced")
         return self._serving(purpose, unshard, unit, *args, **kwargs)
 
     def finish_unit(self, post_backward: Callable[..., Any], unit: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        purpose = Purpose(torch_private.unit_name(unit), self._model_of(unit))
+        purpose = Purpose(private.unit_name(unit), self._model_of(unit))
         return self._serving(purpose, post_backward, unit, *args)
 
     def reduce(self, reduce: Callable[..., Any], params: list[Any], *args: Any, **kw: Any) -> Any:
         __tracebackhide__ = True
-        purpose = self._current.purpose._replace(params=torch_private.parameter_names(params))
+        purpose = self._current.purpose._replace(params=private.parameter_names(params))
         return self._serving(purpose, reduce, params, *args, **kw)
 
     def end_backward(self, callback: Callable[..., None], state: Any) -> None:
         __tracebackhide__ = True
         callback(state)
         # Not yet: another model in the same backward may still have reductions to issue.
-        torch_private.after_backward(self._count_pass)
+        private.after_backward(self._count_pass)
 
     def _count_pass(self) -> None:
         self._backward_passes += 1
@@ -122,7 +122,7 @@ class Units:
 
     def report_unused(self, *models: Any) -> None:
         """Not from within a backward pass, where the reducer's lock may be held."""
-        if torch_private.in_backward_task() == -1:
+        if private.in_backward_task() == -1:
             for model in models or list(self._ddp_models):
-                if unused := torch_private.ddp_unused_parameters(model):
+                if unused := private.ddp_unused_parameters(model):
                     self._events.send(Changed({"unused_parameters": unused}))

@@ -15,15 +15,16 @@ from functools import partial
 from threading import get_ident
 from typing import Any, NamedTuple
 
+from .._model import backends
 from .._model.channel import Answered, Dropped, EventWriter
 from .._model.records import TRANSFERS, Collective
-from . import torch_private
-from .stacks import CallSite, Key
+from .._torch_private import recording as private
+from .sites import CallSite, Key
 
 _REMEMBERED = 2048  # Handle-less ops. A thread waits for recent ones, and forgetting costs a proof.
 
 
-class Wait(NamedTuple):
+class Awaited(NamedTuple):
     records: tuple[int, ...] = ()
     meeting: int | None = None
 
@@ -39,7 +40,7 @@ class Issued(NamedTuple):
 
 class Waiting:
     def __init__(self, events: EventWriter, records: list[Collective]) -> None:
-        self.threads: dict[int, Wait] = {}
+        self.threads: dict[int, Awaited] = {}
         self.unwaited: set[int] = set()
         self._events, self._records = events, records
         self._outlived: set[int] = set()
@@ -48,9 +49,9 @@ class Waiting:
         self._handleless: deque[tuple[int, Issued]] = deque(maxlen=_REMEMBERED)
 
     @contextmanager
-    def on(self, wait: Wait) -> Iterator[None]:
+    def on(self, awaited: Awaited) -> Iterator[None]:
         thread = get_ident()
-        self.threads[thread] = wait
+        self.threads[thread] = awaited
         try:
             yield
         finally:
@@ -59,20 +60,20 @@ class Waiting:
     def track(self, handle: object, issued: tuple[Issued, ...]) -> None:
         """Waiting on this `Work` or future is waiting for those calls."""
         identity = id(handle)
-        self._handles[identity] = issued, weakref.ref(handle, partial(self._forget, identity))
+        self._handles[identity] = issued, weakref.ref(handle, partial(self.forget, identity))
 
     def track_new_work(self, work: object, issued: Issued) -> None:
         self.track(work, (issued,))
         if issued.record.asynchronous and issued.record.issuer == "user":
             self.unwaited.add(issued.index)
 
-    def _forget(self, identity: int, _: object) -> None:
+    def forget(self, identity: int, _: object) -> None:
         for index, record, _, _ in self._handles.pop(identity, ((),))[0]:
             if index not in self.unwaited or record.op not in TRANSFERS:
                 continue
             if index < len(self._records) - 1:
                 self._outlived.add(index)
-            if record.device == "cpu":
+            if backends.carrying(record.device).dropping_cancels:
                 self._events.send(Dropped(index))
 
     def never_waited(self) -> set[int]:
@@ -112,7 +113,7 @@ class Waiting:
         # Spelled out rather than `with self.on(...)`, as every collective comes through here.
         thread, indices = get_ident(), tuple([call.index for call in calls])
         self.unwaited.difference_update(indices)
-        self.threads[thread] = Wait(indices)
+        self.threads[thread] = Awaited(indices)
         try:
             return wait(*args)
         finally:
@@ -128,7 +129,7 @@ class Waiting:
             result = wait(work, timeout)
         for index, record, _, members in calls:
             if record.op == "recv" and record.peer is None:
-                self._events.send(Answered(index, members[torch_private.source_of(work)]))
+                self._events.send(Answered(index, members[private.source_of(work)]))
         return result
 
     def wait_on_future(self, wait: Callable[..., Any], future: Any) -> Any:
@@ -137,8 +138,9 @@ class Waiting:
 
     def wait_on_tensor(self, wait: Callable[..., Any], keyset: Any, tensor: Any) -> Any:
         __tracebackhide__ = True
-        issued = self._by_output.pop(tensor.data_ptr(), None) if self._by_output else None
-        return self.wait_for((issued,) if issued else (), wait, keyset, tensor)
+        if self._by_output and (issued := self._by_output.pop(tensor.data_ptr(), None)):
+            return self.wait_for((issued,), wait, keyset, tensor)
+        return wait(keyset, tensor)
 
     def poll(self, is_completed: Callable[..., bool], work: Any) -> bool:
         if completed := is_completed(work):
@@ -166,4 +168,4 @@ class Waiting:
         return joint
 
 
-torch_private.hide_from_dynamo(Waiting._forget)  # It runs wherever the user's code drops a handle.
+private.hide_from_dynamo(Waiting.forget)  # It runs wherever the user's code drops a handle.

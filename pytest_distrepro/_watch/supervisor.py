@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from .._analysis import diagnosis
 from .._analysis.assertions import sequence_difference
 from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
-from .._launch.node import Node
 from .._model.channel import Comparison, Look
 from .._model.findings import DEADLOCKS, Finding
 from .._model.run import Ending, RankLog, Role, Status
-from .intake import Intake
+from .._model.spec import TimeLimit
+from .builder import RunBuilder
+from .ranks import Ranks
+
+_log = logging.getLogger(__name__)
 
 # All in seconds.
-_BETWEEN_LOOKS = 0.05, 0.25  # The least, and the most once the ranks have long been quiet.
+_SHORTEST_GAP, _LONGEST_GAP = 0.05, 0.25  # Between looks. It grows while the ranks stay quiet.
 _GRACE = 2.0  # After something has gone wrong, for the other ranks to show where they stand.
 _LONG_GRACE = 10.0  # Where waiting changes who is blamed, or lets a failed rank clean up.
 _LAST_LOOK = 2.0
 _START_UP = 300.0  # Not the test's time, and slow under load, so the stall timeout does not apply.
 
 
-class TimeLimit(NamedTuple):
-    """For a whole test, progress or not. It counts once the ranks are ready."""
-
-    left: float
-    total: float
-
-
 class Supervisor:
-    def __init__(self, node: Node, intake: Intake, time_limit: TimeLimit | None) -> None:
-        self._node, self._intake, self._run = node, intake, intake.run
+    def __init__(self, ranks: Ranks, builder: RunBuilder, time_limit: TimeLimit | None) -> None:
+        self._ranks, self._builder, self._run = ranks, builder, builder.run
         self._time_limit = time_limit
         self._deadline = math.inf  # Set once the ranks are ready.
         self._progressed = self._looked = time.monotonic()
@@ -52,16 +48,16 @@ class Supervisor:
                 return findings
 
     def _poll(self) -> None:
-        if self._intake.take(self._node.poll()):
+        if self._builder.take(self._ranks.poll()):
             self._progressed = time.monotonic()
             self._stuck, self._deadlocked = set(), False
 
     def _answer_comparisons(self) -> None:
-        compared = self._intake.compared
+        compared = self._builder.compared
         if all(compared):
             answer = Comparison(sequence_difference([each.popleft() for each in compared]))
             for log in self._run.ranks:
-                self._node.tell(log.rank, answer)
+                self._ranks.tell(log.rank, answer)
             self._progressed = time.monotonic()
 
     def _living(self) -> list[RankLog]:
@@ -69,23 +65,24 @@ class Supervisor:
 
     def _ask(self, look: Look) -> None:
         for log in self._living():
-            self._intake.unanswered.add(log.rank)
-            self._node.tell(log.rank, look)
+            self._builder.unanswered.add(log.rank)
+            self._ranks.tell(log.rank, look)
 
     def _look(self) -> None:
         """Rounds never overlap, so ranks that are still from one to the next are still together."""
-        now, ledger = time.monotonic(), self._intake.ledger
-        if self._intake.unanswered:
+        now, ledger = time.monotonic(), self._builder.ledger
+        if self._builder.unanswered:
             return
         if self._looking:
             self._looking, self._looked = False, now
             self._stuck = stuck_ranks(ledger)
             self._deadlocked = deadlocked(ledger, self._stuck)
+            _log.debug("looked: stuck %s, deadlocked %s", sorted(self._stuck), self._deadlocked)
             if held_by_injection(ledger):
                 self._run.timeout = round(now - self._progressed, 1)
-        least, most = _BETWEEN_LOOKS
         quiet = now - self._progressed
-        due = quiet >= least and now - self._looked >= min(max(least, quiet / 8), most)
+        gap = min(max(_SHORTEST_GAP, quiet / 8), _LONGEST_GAP)
+        due = quiet >= _SHORTEST_GAP and now - self._looked >= gap
         if due and (self._troubles or ledger.has_loose_ends()) and not self._starting():
             self._looking = True
             self._ask(Look())
@@ -98,28 +95,29 @@ class Supervisor:
         quiet = now - self._progressed
         if all(log.over for log in run.ranks):
             # A thread that outlives the test may yet issue what is missing.
-            waiting = self._intake.ledger.has_loose_ends() and quiet < _GRACE
+            waiting = self._builder.ledger.has_loose_ends() and quiet < _GRACE
             failed = any(log.failure or log.status is Status.DEAD for log in run.ranks)
             if failed or not waiting or len(self._stuck) == len(run.ranks):
                 return Ending.FINISHED
             return None
         if self._is_settled(now):
             return Ending.STOPPED
+        patience = run.timeout
         if self._starting():
-            return Ending.TIMEOUT if quiet > max(_START_UP, run.timeout) else None
-        if self._time_limit is not None:
+            patience = max(_START_UP, patience)
+        elif self._time_limit is not None:
             self._deadline = min(self._deadline, now + self._time_limit.left)
         if now > self._deadline:
             return Ending.DEADLINE
-        return Ending.TIMEOUT if quiet > run.timeout else None
+        return Ending.TIMEOUT if quiet > patience else None
 
     def _is_settled(self, now: float) -> bool:
         """Whether something has gone wrong, and waiting would add little to the report."""
         run = self._run
-        conflicts = diagnosis.conflicts(self._intake.ledger)
+        conflicts = diagnosis.conflicts(self._builder.ledger)
         failed = {log.rank for log in run.ranks if log.failure and log.failure.verb == "fail"}
         dead = [log for log in run.ranks if log.status is Status.DEAD and not run.excuses(log)]
-        troubles = len(conflicts) + len(failed) + len(dead) + self._deadlocked
+        troubles = len(conflicts) + len(failed) + len(dead) + int(self._deadlocked)
         if troubles > self._troubles:
             self._troubled = now
         self._troubles = troubles
@@ -147,16 +145,16 @@ class Supervisor:
         if ending is Ending.DEADLINE and self._time_limit:
             run.timeout = self._time_limit.total
         if ending is Ending.FINISHED:
-            return diagnosis.findings(self._intake.ledger)
-        if ending is Ending.STOPPED and not diagnosis.findings(self._intake.ledger):
+            return diagnosis.findings(self._builder.ledger)
+        if ending is Ending.STOPPED and not diagnosis.findings(self._builder.ledger):
             if any(log.failure for log in run.ranks):
                 return []  # A rejected example.
             self._deadlocked, self._stuck = False, set()
             return None
         waited = time.monotonic() - self._progressed
-        proven = diagnosis.findings(self._intake.ledger) if self._deadlocked else []
+        proven = diagnosis.findings(self._builder.ledger) if self._deadlocked else []
         self._last_look()
-        findings = diagnosis.findings(self._intake.ledger) or proven
+        findings = diagnosis.findings(self._builder.ledger) or proven
         if not findings:
             return None  # The conflicting call has been withdrawn meanwhile.
         if proven and findings[0].kind in DEADLOCKS:
@@ -165,22 +163,23 @@ class Supervisor:
 
     def _last_look(self) -> None:
         """Get every rank's stacks, by signal from one whose monitor cannot get a turn."""
-        intake, logs = self._intake, self._run.ranks
-        self._wait_until(lambda: not intake.unanswered)  # A round may be under way.
-        silent = set(intake.unanswered)
+        builder, logs = self._builder, self._run.ranks
+        self._wait_until(lambda: not builder.unanswered)  # A round may be under way.
+        silent = set(builder.unanswered)
         self._ask(Look(last=True))
-        self._wait_until(lambda: intake.unanswered <= silent)
-        for rank in (silent := set(intake.unanswered)):
-            self._node.dump_stacks(rank)
-        self._wait_until(lambda: all(map(intake.dumped_threads, silent)))
+        self._wait_until(lambda: builder.unanswered <= silent)
+        for rank in (silent := set(builder.unanswered)):
+            _log.debug("rank %d does not answer, so its stacks are taken by signal", rank)
+            self._ranks.dump_stacks(rank)
+        self._wait_until(lambda: all(map(builder.dumped_threads, silent)))
         if silent:
-            intake.take(self._node.poll())  # The rest of a dump that was being written.
-        for rank in intake.unanswered:
-            logs[rank].threads = intake.dumped_threads(rank)
+            builder.take(self._ranks.poll())  # The rest of a dump that was being written.
+        for rank in builder.unanswered:
+            logs[rank].threads = builder.dumped_threads(rank)
         for log in logs:
             log.still = log.rank in self._stuck  # The proof stands as it was made.
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
         give_up = time.monotonic() + _LAST_LOOK
         while not done() and time.monotonic() < give_up:
-            self._intake.take(self._node.poll())
+            self._builder.take(self._ranks.poll())

@@ -19,7 +19,7 @@ _PACKAGE = Path(__file__).parents[2]
 _SETTINGS = ("pyproject.toml", "pytest.toml", "pytest.ini", "tox.ini", "setup.cfg")
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     digest: str | None
     needed: bool  # Otherwise a node may lack it, as it lacks the reproducers written on node 0.
 
@@ -44,7 +44,7 @@ class Survey:
         self._seen: set[str] = set()
         self._folders: set[Path] = set()
 
-    def news(self) -> dict[Path, Source]:
+    def news(self) -> dict[Path, SourceFile]:
         """What no earlier call has given."""
         # Past any module's own `__getattr__`: a lazy one would import what it stands for.
         files = {_file_of(module) for module in list(sys.modules.values())} - self._seen
@@ -54,7 +54,7 @@ class Survey:
         folders = {self._root, *(path.parent for path in imported)}
         nearby = {path for folder in folders for path in self._sources_in(folder)}
         return {
-            path: Source(digest, path in imported and path.is_relative_to(self._root))
+            path: SourceFile(digest, path in imported and path.is_relative_to(self._root))
             for path in sorted(imported | nearby)
             if (digest := _digest(path))
         }
@@ -76,7 +76,7 @@ def _file_of(module: object) -> str:
     return ""
 
 
-def differing(sources: Mapping[Path, Source]) -> list[Path]:
+def differing(sources: Mapping[Path, SourceFile]) -> list[Path]:
     """The files of which this machine has another version."""
     return [
         path

@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
+import ipaddress
 import math
-import pickle
+import os
 import socket
+import struct
 import sys
 import threading
 from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 import psutil
 
-from .rendezvous import NodeError, is_loopback
+from ..._model.errors import InputError
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _LONGEST_SILENCE = 86_400  # Seconds. The kernel's timer takes 31 bits of milliseconds.
 
 
+class NodeError(InputError):
+    """The job's nodes cannot go on together, so the run must end."""
+
+
 class Link:
+    """A `multiprocessing` connection that gives up on a silent peer, and says which it lost."""
+
     def __init__(self, connection: socket.socket, name: str, patience: float) -> None:
         self.name, self.patience = name, patience  # The other end's name.
         self.here: str = connection.getsockname()[0]
         self.there: str = connection.getpeername()[0]
         self.lost: NodeError | None = None
-        self._connection, self._reader = connection, connection.makefile("rb")
+        self._socket, self._messages = connection, Connection(os.dup(connection.fileno()))
         self._sending = threading.Lock()
-        connection.settimeout(patience)
+        connection.setblocking(True)
+        self.limit_waits(patience)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel notices a dead machine, and still waits for one that sits in a debugger.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -38,10 +49,30 @@ class Link:
             }.items():
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
+    def limit_waits(self, seconds: float) -> None:
+        """0 is no limit. The kernel keeps it, as a `Connection` reads the bare descriptor."""
+        timeval = struct.pack("ll", *divmod(int(min(seconds, _LONGEST_SILENCE) * 1e6), 10**6))
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
+
+    def authenticate(self, key: bytes, seconds: float, *, is_caller: bool) -> None:
+        """Each end proves that it has the key, before either unpickles anything."""
+        steps = [deliver_challenge, answer_challenge]
+        if is_caller:
+            steps.reverse()
+        self.limit_waits(seconds)
+        try:
+            for step in steps:
+                step(self._messages, key)
+        except (OSError, EOFError, AssertionError, AuthenticationError):
+            self.close()
+            raise NodeError(f"{self.name} did not show this job's key") from None
+        self.limit_waits(self.patience)
+
     def send(self, message: object) -> None:
         with self._sending:
             try:
-                self._connection.sendall(pickle.dumps(message))
+                self._messages.send(message)
             except OSError as error:
                 raise self._loss(error) from None
 
@@ -49,28 +80,33 @@ class Link:
         if self.lost:
             raise self.lost
         try:
-            return pickle.load(self._reader)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            return self._messages.recv()
+        except (OSError, EOFError) as error:
             raise self._loss(error) from None
 
-    def wait_without_limit(self) -> None:
-        self._connection.settimeout(None)
-
     def _loss(self, error: Exception) -> NodeError:
-        silent = isinstance(error, TimeoutError)
-        how = f"no answer in {self.patience:g} s" if silent else "its connection closed"
+        how = "its connection closed"
+        if isinstance(error, TimeoutError | BlockingIOError):
+            how = f"no answer in {self.patience:g} s"
         return self.cut(f"lost {self.name}: {how}. See that node's output and its launcher's")
 
     def cut(self, reason: str) -> NodeError:
         """Any thread may call it. The first reason stands."""
         self.lost = self.lost or NodeError(reason)
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
         return self.lost
 
     def close(self) -> None:
-        self._reader.close()
-        self._connection.close()
+        self._messages.close()
+        self._socket.close()
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
 
 
 def interfaces_for(address: str) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import socket
@@ -17,8 +18,10 @@ from ..._model.text import shortened
 from ..devices import choice as devices
 from ..machine import Machine
 from . import checkout
-from .link import Link, interfaces_for
-from .rendezvous import NodeError, Seat, connect, is_loopback
+from .link import Link, NodeError, interfaces_for, is_loopback
+from .rendezvous import Seat, connect
+
+_log = logging.getLogger(__name__)
 
 # All in seconds.
 _LEAST_PATIENCE = 10.0  # A test's short timeout is no reason to give up on a busy node.
@@ -67,8 +70,9 @@ class Cluster:
     def __init__(self, root: Path, address: str = "127.0.0.1", peers: Sequence[Peer] = ()) -> None:
         self.root, self.address, self.peers = root, address, peers
         hosts = [socket.gethostname(), *(peer.host for peer in peers)]
-        distinct = len(set(hosts)) == len(hosts)
-        self.hosts = [host if distinct else f"{host} (node {n})" for n, host in enumerate(hosts)]
+        if len(set(hosts)) < len(hosts):
+            hosts = [f"{host} (node {node})" for node, host in enumerate(hosts)]
+        self.hosts = hosts
         self._survey = checkout.Survey(root)
         self._disagreement: NodeError | None = None
 
@@ -114,10 +118,10 @@ def _dismiss(links: Sequence[Link], status: int, failure: NodeError | None) -> N
 
 def _links(seat: Seat, timeout: float) -> list[Link]:
     agent = os.getppid()
-    connections = connect(seat, max(timeout, _LEAST_JOIN)) if seat.nodes > 1 else []
-    numbers = [0] if seat.node else range(1, seat.nodes)
-    patience = max(timeout, _LEAST_PATIENCE)
-    links = [Link(c, f"node {n}", patience) for n, c in zip(numbers, connections, strict=True)]
+    if seat.nodes == 1:
+        return []
+    links = connect(seat, max(timeout, _LEAST_JOIN), max(timeout, _LEAST_PATIENCE))
+    _log.debug("node %d of %d has met the others", seat.node, seat.nodes)
 
     def watch_agent() -> None:
         """torchrun's workers outlive an agent that is killed."""
@@ -145,7 +149,7 @@ def lead(seat: Seat, root: Path, timeout: float, refusal_status: int) -> Cluster
         raise
     devices.other_nodes[:] = [hello["gpus"] for hello in hellos]
     peers = [Peer(link, hello, root) for link, hello in zip(links, hellos, strict=True)]
-    return Cluster(root, seat.address if peers else "127.0.0.1", peers)
+    return Cluster(root, seat.address, peers)
 
 
 def follow(seat: Seat, root: Path, timeout: float, machine: Machine) -> tuple[int, str]:
@@ -182,7 +186,7 @@ def _serve(link: Link, machine: Machine) -> tuple[int, str]:
 
     own: dict[str, Any] = {"start": start, "differing": checkout.differing}
     threading.Thread(target=pulse, name="distrepro pulse", daemon=True).start()
-    link.wait_without_limit()
+    link.limit_waits(0)
     while True:
         method, arguments = link.receive()
         if method == "finish":

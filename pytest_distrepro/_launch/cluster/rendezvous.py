@@ -6,8 +6,6 @@ on each talks to node 0 over a connection of its own, whose loss both ends notic
 
 from __future__ import annotations
 
-import hmac
-import ipaddress
 import re
 import secrets
 import socket
@@ -19,14 +17,10 @@ from typing import NamedTuple
 
 from ..._model.errors import InputError
 from ..._model.text import shortened
+from .link import Link, NodeError, is_loopback
 
-_KEY_BYTES = 32
 _GREETING = 5  # Seconds for a caller to show the key.
 _SLURM_PORTS = range(20000, 30000)  # Below those that Linux hands out at random.
-
-
-class NodeError(InputError):
-    """The job's nodes cannot go on together, so the run must end."""
 
 
 class Seat(NamedTuple):
@@ -76,13 +70,6 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
-def is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"
-
-
 def listen(address: str) -> socket.socket:
     """For those who know this machine by that name, which here may resolve to loopback."""
     families = {family for family, *_ in socket.getaddrinfo(address, None)}
@@ -91,26 +78,27 @@ def listen(address: str) -> socket.socket:
     return socket.create_server((where, 0), family=family, backlog=1024)
 
 
-def connect(seat: Seat, patience: float) -> list[socket.socket]:
-    """On node 0, a connection to each other node, in order. On the others, one to node 0."""
+def connect(seat: Seat, time_to_join: float, patience: float) -> list[Link]:
+    """On node 0, a link to each other node, in order. On the others, one to node 0."""
     from torch.distributed import DistError, TCPStore
 
     try:
         serves = seat.node == 0 and not seat.store_is_up
-        limit = timedelta(seconds=patience)
+        limit = timedelta(seconds=time_to_join)
         store = TCPStore(seat.address, seat.port, None, serves, limit, wait_for_workers=False)
         # An agent's store outlives a run, and may hold the invitations to earlier ones.
         name = f"distrepro/invitation/{store.add(f'distrepro/runs/{seat.node}', 1)}"
         if seat.node:
-            invitation = store.get(name)
-            key, port = invitation[:_KEY_BYTES], int(invitation[_KEY_BYTES:])
-            connection = socket.create_connection((seat.address, port), patience)
-            connection.sendall(key + seat.node.to_bytes(4))
-            return [connection]
+            port, key = store.get(name).split()
+            connection = socket.create_connection((seat.address, int(port)), time_to_join)
+            link = Link(connection, "node 0", patience)
+            link.authenticate(key, time_to_join, is_caller=True)
+            link.send(seat.node)
+            return [link]
         with listen(seat.address) as listener:
-            key = secrets.token_bytes(_KEY_BYTES)
-            store.set(name, key + b"%d" % listener.getsockname()[1])  # type: ignore[arg-type]
-            return _admit(listener, key, seat.nodes, patience)
+            secret = secrets.token_hex()
+            store.set(name, f"{listener.getsockname()[1]} {secret}")
+            return _admit(listener, secret.encode(), seat.nodes, time_to_join, patience)
     except (DistError, OSError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise NodeError(
@@ -118,23 +106,21 @@ def connect(seat: Seat, patience: float) -> list[socket.socket]:
         ) from None
 
 
-def _admit(listener: socket.socket, key: bytes, nodes: int, patience: float) -> list[socket.socket]:
-    joined: dict[int, socket.socket] = {}
-    give_up = time.monotonic() + patience
+def _admit(
+    listener: socket.socket, key: bytes, nodes: int, time_to_join: float, patience: float
+) -> list[Link]:
+    joined: dict[int, Link] = {}
+    give_up = time.monotonic() + time_to_join
     while absent := [str(node) for node in range(1, nodes) if node not in joined]:
         if (left := give_up - time.monotonic()) <= 0:
             raise NodeError(
-                f"node {shortened(absent)} of {nodes} did not join in {patience:g} s."
+                f"node {shortened(absent)} of {nodes} did not join in {time_to_join:g} s."
                 " Every node must run the same command"
             )
         listener.settimeout(left)
-        with suppress(OSError):
-            connection = listener.accept()[0]
-            connection.settimeout(_GREETING)
-            with connection.makefile("rb", buffering=0) as reader:
-                greeting = reader.read(_KEY_BYTES + 4) or b""
-            if hmac.compare_digest(greeting[:_KEY_BYTES], key):
-                joined[int.from_bytes(greeting[_KEY_BYTES:])] = connection
-            else:
-                connection.close()
+        with suppress(OSError, NodeError):
+            link = Link(listener.accept()[0], "a caller", patience)
+            link.authenticate(key, _GREETING, is_caller=False)
+            node = link.receive()
+            link.name, joined[node] = f"node {node}", link
     return [joined[node] for node in range(1, nodes)]

@@ -13,14 +13,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._model.spec import WorldSpec
+from ..._model.backends import GLOO, NCCL
+from ..._model.spec import AUTO, WorldSpec
 
 # The UUIDs that each other node can see, while this process leads a job of several nodes.
 other_nodes: list[list[str]] = []
 
 
 class Choice(NamedTuple):
-    backend: str
+    spec: WorldSpec
     why: str
 
 
@@ -100,22 +101,29 @@ def nccl_obstacle(
     return None
 
 
-def choose(
-    requested: str, size: int, share_gpus: bool = False, env: Mapping[str, str] | None = None
-) -> Choice:
-    if requested not in ("auto", "nccl"):
-        return Choice(requested, "as asked")
-    if requested == "auto" and (obstacle := nccl_obstacle(size, share_gpus, env)):
-        return Choice("gloo", obstacle)
-    if share_gpus and nccl_obstacle(size, env=env):
-        return Choice("nccl", "ranks share GPUs, and talk through sockets")
-    return Choice("nccl", "each rank can have a GPU" if requested == "auto" else "as asked")
+def choose(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) -> Choice:
+    """Resolve "auto". GPUs are shared only if too few, as that changes NCCL's transport."""
+    spec = replace(spec, share_gpus=False, virtual=False)
+    if spec.backend != AUTO and not spec.semantics.on_gpu:
+        return Choice(spec, "as asked")
+    on_nccl = replace(spec, backend=NCCL.name)
+    if virtual:
+        return Choice(replace(on_nccl, virtual=True), "on virtual GPUs")
+    if spec.backend == AUTO and (obstacle := nccl_obstacle(spec.size, share_gpus, spec.env)):
+        return Choice(replace(spec, backend=GLOO.name), obstacle)
+    if share_gpus and nccl_obstacle(spec.size, env=spec.env):
+        return Choice(
+            replace(on_nccl, share_gpus=True), "ranks share GPUs, and talk through sockets"
+        )
+    return Choice(on_nccl, "each rank can have a GPU" if spec.backend == AUTO else "as asked")
 
 
 def placed(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) -> WorldSpec:
-    """With "auto" resolved. GPUs are shared only if too few, as that changes NCCL's transport."""
-    if virtual and spec.backend in ("auto", "nccl"):
-        return replace(spec, backend="nccl", share_gpus=False, virtual=True)
-    backend = choose(spec.backend, spec.size, share_gpus, spec.env).backend
-    crowded = share_gpus and backend == "nccl" and nccl_obstacle(spec.size, env=spec.env)
-    return replace(spec, backend=backend, share_gpus=bool(crowded), virtual=False)
+    return choose(spec, share_gpus=share_gpus, virtual=virtual).spec
+
+
+def unmet_need(spec: WorldSpec) -> str | None:
+    """Why a placed world cannot run here, if it cannot."""
+    if spec.semantics.on_gpu:
+        return nccl_obstacle(spec.size, spec.share_gpus, spec.env)
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..._model.errors import InputError
+
+_log = logging.getLogger(__name__)
 
 # Not under TMPDIR: every user and job on a machine must find the same locks.
 GPU_LOCKS = Path("/tmp/distrepro-gpu-locks")
@@ -24,11 +27,13 @@ def leased(folder: Path, names: Sequence[str], count: int) -> Iterator[list[str]
     """Wait for `count` of `names`. The kernel frees a lock whose holder dies."""
     # Those who choose among the same names take turns, so that small worlds starve no large one.
     queue = hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()[:16]
+    _log.debug("waiting for %d of %s", count, names)
     with ExitStack() as locks:
         with FileLock(folder / f"queue-{queue}.lock", mode=_FOR_ALL_USERS):
             while len(held := _take(locks, folder, names, count)) < count:
                 locks.close()  # Or two could each hold half of what both need.
                 time.sleep(_RETRY)
+        _log.debug("leased %s", held)
         yield held
 
 

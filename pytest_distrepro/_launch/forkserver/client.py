@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import socket
 import subprocess
@@ -18,6 +19,8 @@ import cloudpickle
 from ..._model.errors import InputError
 from ..._model.spec import RANK_VARIABLES
 from .messages import Host, Load, LoadFailed, Preload, Setup
+
+_log = logging.getLogger(__name__)
 
 _LONGEST_LOAD = 900  # Seconds. Imports from a cluster's cold file system can take minutes.
 _MOST_SETS = 3  # Of templates with different variables. Each set holds about 600 MB.
@@ -38,20 +41,25 @@ class TemplateProcess:
     def __init__(self, setup: Setup, variables: dict[str, str], folder: Path, cwd: Path) -> None:
         self.variables = variables
         ours, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        flags = ["-P", *["-B"] * sys.dont_write_bytecode, *["-O"] * sys.flags.optimize]
+        self._output = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        flags = ["-P"]
+        if sys.dont_write_bytecode:
+            flags.append("-B")
+        if sys.flags.optimize:
+            flags.append("-O" if sys.flags.optimize == 1 else "-OO")
         module = f"{__package__}.server"
         with theirs:
-            self._keeper = subprocess.Popen(
+            self._guard = subprocess.Popen(
                 [sys.executable, *flags, "-m", module, str(theirs.fileno()), str(folder)],
                 stdin=subprocess.PIPE,
-                stdout=self._log,
-                stderr=self._log,
+                stdout=self._output,
+                stderr=self._output,
                 cwd=cwd,
                 env=variables,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Out of reach of signals meant for pytest.
             )
+        _log.debug("started a template under process %d", self._guard.pid)
         self.connection = Connection(ours.detach())
         self.connection.send(setup)
 
@@ -66,19 +74,20 @@ class TemplateProcess:
             problem = f"did not answer in {patience:g} s"
         except (EOFError, OSError):
             problem = "died"
-        self._log.seek(0)
-        output = self._log.read()[-4000:].decode(errors="replace").strip()
+        self._output.seek(0)
+        output = self._output.read()[-4000:].decode(errors="replace").strip()
         raise InputError(f"the process that starts the ranks {problem}. Its output:\n{output}")
 
     def dismiss(self) -> None:
-        assert self._keeper.stdin is not None
-        with suppress(OSError), self._keeper.stdin as lifeline:
+        assert self._guard.stdin is not None
+        with suppress(OSError), self._guard.stdin as lifeline:
             lifeline.write(b".")
 
     def join(self) -> None:
-        self._keeper.wait()
+        self._guard.wait()
+        _log.debug("ended the template under process %d", self._guard.pid)
         self.connection.close()
-        self._log.close()
+        self._output.close()
 
 
 class TemplateSet:
@@ -109,6 +118,7 @@ class TemplateSet:
                 raise InputError(answer.message)
             self.unsafe = self.unsafe or answer.unsafe
         self.loaded.append(preload)
+        _log.debug("the templates have loaded %s", preload or "torch")
 
     def close(self) -> None:
         for process in self.processes:

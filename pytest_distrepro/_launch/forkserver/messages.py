@@ -51,7 +51,7 @@ class Start(NamedTuple):
     listener_follows: bool
 
 
-class Dump(NamedTuple):
+class DumpStacks(NamedTuple):
     rank: int
 
 

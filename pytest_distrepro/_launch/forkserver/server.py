@@ -1,8 +1,6 @@
 """A template process: it imports torch and the test's module once, then forks ranks on demand.
 
-    launcher -> keeper -> template -> ranks
-
-Run as `template.py SOCKET FOLDER`, or as `template.py FILE` to become one rank without a fork.
+Run as `server.py SOCKET FOLDER`, or as `server.py FILE` to become one rank without a fork.
 """
 
 from __future__ import annotations
@@ -11,7 +9,6 @@ import gc
 import os
 import pickle
 import signal
-import socket
 import sys
 import traceback
 from contextlib import suppress
@@ -22,11 +19,12 @@ from typing import NoReturn
 
 from ..._model.channel import DUMP_SIGNAL, RankStart
 from ..._model.errors import InputError
-from . import keeper
-from .messages import Dump, End, Exited, Load, Loaded, LoadFailed, Setup, Start
+from . import cleanup
+from .messages import DumpStacks, End, Exited, Load, Loaded, LoadFailed, Setup, Start
 from .safety import ForkSafety
 
 _REAP_EVERY = 0.01  # Seconds, while ranks run.
+_FIRST_VARIABLES = dict(os.environ)  # Before any import has changed them.
 
 
 class Template:
@@ -35,7 +33,7 @@ class Template:
         self._preload = pickle.dumps(None)
         self._unsafe: str | None = None
         self._ranks: dict[int, int] = {}  # Process ids.
-        self._helpers = keeper.descendants()  # Started on import, so not a world's to end.
+        self._helpers = cleanup.descendants()  # Started on import, so not a world's to end.
 
     def serve(self) -> NoReturn:
         while True:
@@ -45,9 +43,11 @@ class Template:
             match self._launcher.recv():
                 case Load(preload):
                     self._launcher.send(self._load(preload))
-                case Start(start, listener_follows):
-                    self._start(start, recv_handle(self._launcher) if listener_follows else None)
-                case Dump(rank) if rank in self._ranks:
+                case Start(start, listener_follows=True):
+                    self._start(start, recv_handle(self._launcher))
+                case Start(start):
+                    self._start(start, None)
+                case DumpStacks(rank) if rank in self._ranks:
                     os.kill(self._ranks[rank], DUMP_SIGNAL)
                 case End():
                     self._end()
@@ -60,7 +60,7 @@ class Template:
         except InputError as error:
             return LoadFailed(str(error))
         self._unsafe = self._safety.objection()
-        self._helpers = keeper.descendants()
+        self._helpers = cleanup.descendants()
         gc.freeze()  # Or each rank's first collection would copy every page that it inherited.
         return Loaded(self._unsafe)
 
@@ -71,7 +71,8 @@ class Template:
             self._ranks[start.rank] = pid
         else:
             self._launcher.close()
-            _become_rank(start, listener, self._safety)
+            self._safety.stop_watching()
+            _become_rank(start, listener)
         if listener is not None:
             os.close(listener)
 
@@ -103,10 +104,7 @@ class Template:
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
-        keeper.kill_descendants(self._helpers)
-
-
-_FIRST_VARIABLES = dict(os.environ)
+        cleanup.kill_descendants(self._helpers)
 
 
 def _run_preload(preload: bytes) -> None:
@@ -114,13 +112,11 @@ def _run_preload(preload: bytes) -> None:
         function()
 
 
-def _become_rank(start: RankStart, listener: int | None, safety: ForkSafety | None) -> NoReturn:
+def _become_rank(start: RankStart, listener: int | None) -> NoReturn:
     from ..._rank.main import become_rank
 
     try:
-        if safety:
-            safety.stop_watching()
-        become_rank(start, None if listener is None else socket.socket(fileno=listener))
+        become_rank(start, listener)
     except BaseException:
         traceback.print_exc()
     os._exit(1)  # Never back into the template's code.
@@ -139,11 +135,11 @@ def _prepare(setup: Setup) -> None:
 
 
 def _run_template(descriptor: int, folder: str) -> None:
-    keeper.adopt_orphans()
+    cleanup.adopt_orphans()
     if os.fork():
         os.close(descriptor)
-        keeper.keep(folder)
-    keeper.adopt_orphans()
+        cleanup.guard(folder)
+    cleanup.adopt_orphans()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.set_inheritable(descriptor, False)
     launcher = Connection(descriptor)
@@ -159,7 +155,7 @@ def _run_clean_rank(file: Path) -> None:
 
     def serve() -> NoReturn:
         _run_preload(preload)
-        _become_rank(start, listener, None)
+        _become_rank(start, listener)
 
     pickle.loads(setup.host)(serve)
 

@@ -38,7 +38,6 @@ from ..._reproduce.source import (
 )
 from ..marker import SIZE_FIXTURE, parameters
 from .given import is_given
-from .hooks import CONTROLLER
 from .worlds import Attempt, Worlds
 
 _INDENT = "    "
@@ -71,7 +70,7 @@ def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Att
                 lines.append(f"None written for {diagnosis.kind}: {problem}.")
         if expected:
             spec, config = failures[0][1].outcome.spec, item.config
-            with config.stash[CONTROLLER].timeouts.taken_over(item):  # It is not the test's time.
+            with worlds.timeouts.taken_over(item):  # It is not the test's time.
                 lines += map(str, confirm_tests(expected, spec, config.invocation_params.dir))
     except Exception as problem:  # The report of the failure itself matters more.
         lines += [f"{path}  NOT confirmed" for path in expected]

@@ -1,8 +1,4 @@
-"""Hypothesis across ranks: the controller draws and shrinks, and each example gets a fresh world.
-
-In a rank, the example runs as an explicit one of a real `@given`, so that `note`, `event`,
-`target` and `assume` find the context they expect. What they record goes back to the controller.
-"""
+"""Hypothesis draws and shrinks here, and each of its examples gets a fresh world."""
 
 from __future__ import annotations
 
@@ -11,34 +7,23 @@ import io
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import cloudpickle
 import pytest
 
+from ..._launch.outcome import Outcome
 from ..._model.errors import InputError
 from ..._model.text import ranks_text
+from .. import compat
 from ..marker import Misuse, parameters, plain_errors
-
-if TYPE_CHECKING:
-    from ..._launch.outcome import Outcome
-    from ..._rank.main import Rank
 
 
 def is_given(item: pytest.Item) -> bool:
     return hasattr(getattr(item, "obj", None), "hypothesis")
 
 
-def _layers(item: Any) -> list[Any]:
-    """The test's function, and those that it wraps down to the one that `@given` made."""
-    layers = [getattr(item.obj, "__func__", item.obj)]
-    while hasattr(getattr(layers[-1], "__wrapped__", None), "hypothesis"):
-        layers.append(layers[-1].__wrapped__)
-    return layers
-
-
-def _is_drawing() -> bool:
+def is_drawing() -> bool:
     return "hypothesis" in sys.modules and sys.modules["hypothesis"].currently_in_test_context()
 
 
@@ -51,15 +36,16 @@ def allow_for_worlds(item: pytest.Item) -> None:
     checks = {HealthCheck.too_slow, HealthCheck.differing_executors}
     if item.get_closest_marker("dist"):
         checks.add(HealthCheck.function_scoped_fixture)
-    for function in _layers(item):
-        own = function._hypothesis_internal_use_settings
-        function._hypothesis_internal_use_settings = settings(
+    for function in compat.given_layers(item):
+        own = compat.settings_of(function)
+        relaxed = settings(
             own,
             deadline=None,
             suppress_health_check=[*checks.union(own.suppress_health_check)],
             # It would vary each part of the shrunk example over hundreds more worlds.
             phases=[phase for phase in own.phases if phase is not Phase.explain],
         )
+        compat.use_settings(function, relaxed)
 
 
 class _Fixture:
@@ -78,12 +64,13 @@ def search(
     __tracebackhide__ = True
     handle = item.obj.hypothesis
     body = handle.inner_test
-    others = {name: parameters(item).get(name, _Fixture()) for name in item._fixtureinfo.argnames}
+    drawn = compat.drawn_names(item.obj)
+    others = {name: parameters(item).get(name, _Fixture()) for name in compat.argument_names(item)}
 
     @functools.wraps(body)
     def run_on_ranks(*_: Any, **values: Any) -> None:
         __tracebackhide__ = True
-        example = {name: values[name] for name in values if name in handle._given_kwargs}
+        example = {name: values[name] for name in values if name in drawn}
         try:
             with plain_errors():
                 refuse_interactive(example)
@@ -93,8 +80,8 @@ def search(
                 raise _Stop(error) from None
             raise
 
-    # Part of the database key, so that each parametrization keeps its own examples.
-    run_on_ranks._hypothesis_internal_add_digest = item.nodeid.encode()  # type: ignore[attr-defined]
+    # So that each parametrization keeps its own examples.
+    compat.extend_database_key(run_on_ranks, item.nodeid)
     handle.inner_test = run_on_ranks
     try:
         item.obj(**others)
@@ -105,13 +92,12 @@ def search(
 
 
 def refuse_interactive(values: object) -> None:
-    if not _is_drawing():
+    if not is_drawing():
         return
-    from hypothesis.internal.conjecture.data import ConjectureData
 
     class Inspector(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> Any:
-            if isinstance(value, ConjectureData) or type(value).__name__ == "DataObject":
+            if compat.draws_later(value):
                 raise InputError(
                     "st.data(), st.randoms() and st.functions() draw while the test runs, and ranks"
                     " cannot draw. Draw the values in @given, with @st.composite if they depend on"
@@ -135,7 +121,7 @@ def reject() -> NoReturn:
 
 def pass_on(outcome: Outcome) -> None:
     """Make the calls to `note`, `event` and `target` that the ranks made."""
-    if not _is_drawing():
+    if not is_drawing():
         return
     import hypothesis
 
@@ -143,8 +129,9 @@ def pass_on(outcome: Outcome) -> None:
     for rank, text in outcome.noted("hypothesis note"):
         notes.setdefault(text, []).append(rank)
     for text, ranks in notes.items():
-        everyone = len(set(ranks)) == len(outcome.run.ranks)
-        hypothesis.note(text if everyone else f"[{ranks_text(ranks)}] {text}")
+        if len(set(ranks)) < len(outcome.run.ranks):
+            text = f"[{ranks_text(ranks)}] {text}"
+        hypothesis.note(text)
     scores: dict[str, float] = {}
     for _, (events, targets) in outcome.noted("hypothesis observations"):
         for name, payload in events.items():
@@ -153,84 +140,3 @@ def pass_on(outcome: Outcome) -> None:
     for label, score in scores.items():
         with suppress(hypothesis.errors.InvalidArgument):  # An earlier `dist_run` has set it.
             hypothesis.target(score, label=label)
-
-
-def pin_example(item: Any, example: Mapping[str, Any], rank: Rank) -> None:
-    """In a rank: make the item run its body once, on this example."""
-    test, function = item.obj, _layers(item)[-1]
-    body, raised = function.hypothesis.inner_test, list[BaseException]()
-
-    @functools.wraps(body)
-    def run_body(*args: Any, **values: Any) -> None:
-        __tracebackhide__ = True
-        _observe(rank, raised, lambda: body(*args, **{**values, **example}))
-
-    @functools.wraps(test)
-    def run_once(*args: Any, **fixtures: Any) -> None:
-        __tracebackhide__ = True
-        test(*args, **fixtures)
-        if raised:
-            raise raised[0]
-
-    function.hypothesis.inner_test = run_body
-    _keep_to_one_example(function, example)
-    vars(run_once).update(vars(function))  # Hypothesis's plugin reads the settings from the item.
-    item.obj = run_once
-
-
-def _keep_to_one_example(function: Any, names: Mapping[str, Any]) -> None:
-    from hypothesis import HealthCheck, Phase, Verbosity, example, settings
-
-    function.hypothesis_explicit_examples = []
-    example(**dict.fromkeys(names))(function)
-    function._hypothesis_internal_use_reproduce_failure = None
-    function._hypothesis_internal_use_settings = settings(
-        phases=[Phase.explicit],
-        deadline=None,
-        database=None,
-        verbosity=Verbosity.normal,
-        suppress_health_check=list(HealthCheck),
-    )
-
-
-def _observe(rank: Rank, raised: list[BaseException], body: Callable[[], object]) -> None:
-    """Run a body within Hypothesis's context, and keep its exception from Hypothesis's handling."""
-    __tracebackhide__ = True
-    from hypothesis.control import current_build_context
-    from hypothesis.reporting import with_reporter
-
-    from ..._rank.process import reseed
-
-    data = current_build_context().data
-    reseed(rank.start)  # Hypothesis has just given every rank the same seed.
-    try:
-        with with_reporter(lambda text: rank.note("hypothesis note", str(text))):
-            body()
-    except BaseException as error:
-        raised.append(error)
-    rank.note("hypothesis observations", (dict(data.events), dict(data.target_observations)))
-
-
-@dataclass(frozen=True)
-class InExample:
-    """A body for `dist_run` under `@given`."""
-
-    body: Callable[[Rank], None]
-
-    @classmethod
-    def if_drawing(cls, body: Callable[[Rank], None]) -> Callable[[Rank], None]:
-        return cls(body) if _is_drawing() else body
-
-    def __call__(self, rank: Rank) -> None:
-        from hypothesis import given, strategies
-
-        raised: list[BaseException] = []
-
-        @given(nothing=strategies.none())
-        def run_body(nothing: None) -> None:
-            _observe(rank, raised, lambda: self.body(rank))
-
-        _keep_to_one_example(run_body, {"nothing": None})
-        run_body()
-        if raised:
-            raise raised[0]

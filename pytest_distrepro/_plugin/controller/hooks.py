@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ..._launch.devices import choice as devices
+from ..._model.spec import AUTO, WorldSpec
+from .. import compat
 from ..marker import is_marked
 from ..options import DEFAULT_RANKS, SETTINGS
 from .timeouts import Timeouts
@@ -15,6 +18,7 @@ from .timeouts import Timeouts
 if TYPE_CHECKING:
     from ..._launch.cluster.nodes import Cluster
     from ..._launch.launcher import Launcher
+    from ..worker.jobs import PytestHost
     from .worlds import Worlds
 
 CONTROLLER = pytest.StashKey["Controller"]()
@@ -22,13 +26,18 @@ _WORLDS = pytest.StashKey["Worlds"]()
 
 
 def register(config: pytest.Config) -> None:
+    settings, plugins = config.stash[SETTINGS], config.pluginmanager
     config.stash[CONTROLLER] = controller = Controller(config)
-    config.pluginmanager.register(controller, "distrepro-controller")
-    config.pluginmanager.register(controller.timeouts, "distrepro-timeouts")
-    if config.stash[SETTINGS].reports and not hasattr(config, "workerinput"):
+    plugins.register(controller, "distrepro-controller")
+    plugins.register(controller.timeouts, "distrepro-timeouts")
+    if settings.reports and not hasattr(config, "workerinput"):
         from .reports import ReportWriter
 
-        config.pluginmanager.register(ReportWriter(config), "distrepro-reports")
+        plugins.register(ReportWriter(config), "distrepro-reports")
+    if settings.repeat > 1 or settings.arms:
+        from .experiments import ExperimentSummary
+
+        plugins.register(ExperimentSummary(), "distrepro-experiments")
 
 
 class Controller:
@@ -43,31 +52,36 @@ class Controller:
         if self.settings.multinode and not only_lists:
             from .multinode import join
 
-            self._cluster = join(config)
-        if self.settings.backend == "nccl":
-            from ..._launch.devices.choice import nccl_obstacle
+            self._cluster = join(config, self._host())
+        if self.settings.backend != AUTO:
+            self._check_backend()
 
-            if obstacle := nccl_obstacle(max(self._sizes), self.settings.share_gpus):
-                raise pytest.UsageError(f"--dist-backend=nccl cannot run here: {obstacle}")
+    def _check_backend(self) -> None:
+        if obstacle := devices.unmet_need(self._choose(max(self._sizes)).spec):
+            raise pytest.UsageError(f"--dist-backend=nccl cannot run here: {obstacle}")
+
+    def _choose(self, size: int) -> devices.Choice:
+        spec = WorldSpec(size, self.settings.backend)
+        return devices.choose(spec, share_gpus=self.settings.share_gpus)
+
+    def _host(self) -> PytestHost:
+        from ..worker.jobs import PytestHost
+
+        given = self.config.invocation_params
+        named = (plugin for plugin in given.plugins or () if isinstance(plugin, str))
+        return PytestHost(tuple(map(str, given.args)), tuple(named))
 
     @cached_property
     def launcher(self) -> Launcher:
         from ..._launch.launcher import Launcher
-        from ..worker.session import PytestHost
 
-        config = self.config
-        # xdist's workers have their temporary folders side by side.
-        shared = (
-            self.temporary_paths.getbasetemp().parent if hasattr(config, "workerinput") else None
-        )
-        host, folder = PytestHost.like(config), config.invocation_params.dir
-        launcher = Launcher(host, folder, self._notices.append, shared, self._cluster)
+        config, core_locks = self.config, None
+        if hasattr(config, "workerinput"):  # xdist's workers have their folders side by side.
+            core_locks = compat.temporary_paths(config).getbasetemp().parent
+        folder = config.invocation_params.dir
+        launcher = Launcher(self._host(), folder, self._notices.append, core_locks, self._cluster)
         config.add_cleanup(launcher.close)
         return launcher
-
-    @property
-    def temporary_paths(self) -> pytest.TempPathFactory:
-        return self.config._tmp_path_factory  # type: ignore[attr-defined,no-any-return]
 
     def current_worlds(self) -> Worlds:
         """The worlds of the test that is running."""
@@ -75,17 +89,14 @@ class Controller:
 
         assert self._item is not None
         if _WORLDS not in self._item.stash:
-            self._item.stash[_WORLDS] = Worlds(self, self._item)
+            self._item.stash[_WORLDS] = Worlds(self._item, self.launcher, self.timeouts)
         return self._item.stash[_WORLDS]
 
     def pytest_report_header(self) -> str:
-        from ..._launch.devices.choice import choose
-
-        backend, share = self.settings.backend, self.settings.share_gpus
-        choices = {size: choose(backend, size, share) for size in self._sizes}
-        if len({choice.backend for choice in choices.values()}) == 1:
-            choices = {max(self._sizes): choices[max(self._sizes)]}
-        backends = ", ".join(f"{choice.backend} ({choice.why})" for choice in choices.values())
+        choices = [self._choose(size) for size in self._sizes]
+        if len({choice.spec.backend for choice in choices}) == 1:
+            choices = [self._choose(max(self._sizes))]
+        backends = ", ".join(f"{spec.backend} ({why})" for spec, why in choices)
         ranks = ",".join(map(str, self._sizes))
         return f"distrepro: ranks {ranks}, backend {backends}, --dist-seed={self.settings.seed}"
 

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import pytest
 
 from ..._launch.cluster.nodes import Cluster, follow, lead
 from ..._launch.cluster.rendezvous import find_seat
+from ..._launch.forkserver.messages import Host
 from ..._launch.launcher import print_notice
 from ..._launch.machine import Machine
 from ..._model.errors import InputError
 from ..options import SETTINGS
-from ..worker.session import PytestHost
-
-if TYPE_CHECKING:
-    from pathlib import Path
 
 
-def join(config: pytest.Config) -> Cluster:
+def join(config: pytest.Config, host: Host) -> Cluster:
     """Return only on node 0. The others exit before a plugin opens a report or a cache."""
     if getattr(config.option, "numprocesses", None):
         raise pytest.UsageError("--dist-multinode runs one test at a time: leave out xdist's -n")
@@ -27,7 +24,7 @@ def join(config: pytest.Config) -> Cluster:
     try:
         seat = find_seat(os.environ)
         if seat.node:
-            machine = Machine(PytestHost.like(config), config.invocation_params.dir, print_notice)
+            machine = Machine(host, config.invocation_params.dir, print_notice)
             status, why = follow(seat, root, timeout, machine)
             pytest.exit(f"distrepro: node {seat.node}: {why}", status)
         cluster = lead(seat, root, timeout, pytest.ExitCode.USAGE_ERROR)

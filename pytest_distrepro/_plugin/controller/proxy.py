@@ -14,7 +14,7 @@ from ..._launch.outcome import Outcome
 from ..._rank.bodies import pickled
 from ..marker import marker_arguments, parameters, plain_errors, sizes_of, world_spec
 from ..parameters import fingerprints
-from ..worker.item import ItemBody
+from ..worker.jobs import ItemBody
 from . import given
 from .subtests import report_subtests
 from .worlds import Attempt, Worlds

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import nullcontext
 from typing import Any
 
 import pytest
@@ -29,8 +30,5 @@ def report_subtests(item: pytest.Item, outcome: Outcome) -> None:
         elif skipped and len(skipped) < len(reports):
             report.outcome, report.longrepr = "failed", f"skipped only on {ranks_text(skipped)}"
             vars(report).pop("wasxfail", None)
-        if capture is None:
-            hooks.pytest_runtest_logreport(report=report)
-            continue
-        with capture.global_and_fixture_disabled():
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
             hooks.pytest_runtest_logreport(report=report)

@@ -6,7 +6,6 @@ import traceback
 from typing import Any
 
 import pytest
-from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 
 from ..._model import artifact
 from ..._model.frames import is_machinery
@@ -14,6 +13,7 @@ from ..._model.records import Frame
 from ..._model.text import place_text
 from ..._report.artifacts import keep_artifacts
 from ..._report.json_report import verdict_data
+from ..compat import plain_failure
 from ..marker import Misuse, is_marked
 from .worlds import Attempt, Worlds, attempts_behind
 
@@ -22,24 +22,21 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
     error = call.excinfo.value if call.excinfo else None
     failures = attempts_behind(error) if error else []
     if isinstance(error, Misuse):
-        report.outcome, report.longrepr = "failed", _shown(error.msg or "", report)
+        report.outcome = "failed"
+        report.longrepr = plain_failure(error.msg or "", *_test_line(report))
         vars(report).pop("wasxfail", None)
     elif failures and report.failed:
-        texts = [_failure_text(*failure) for failure in failures]
-        if len(texts) > 1:
-            texts[0] += f"\n\nThat is the first of {len(texts)} distinct failures."
-        line = failures[0][1].outcome.errors[0].line
-        report.longrepr = _shown(f"\n\n{'- ' * 40}\n\n".join(texts), report, line)
-        own = failures[0][1].outcome.rank_failure
-        if own and own[1].when == "setup" and is_marked(worlds.item):
-            report.when = "setup"  # A fixture's error, as pytest counts it.
+        _show_failures(report, failures, worlds)
     if call.when == "teardown" or (call.when == "setup" and report.passed):
         return
-    attempts = [attempt for _, attempt in failures] or list(filter(None, [worlds.latest]))
+    attempts = [attempt for _, attempt in failures]
+    if not attempts and worlds.latest:
+        attempts = [worlds.latest]
     if report.failed and worlds.settings.artifacts:
-        for number, attempt in enumerate(attempts):
-            name = worlds.item.nodeid + (f" ({number + 1})" if number else "")
-            outcome = attempt.outcome
+        for number, attempt in enumerate(attempts, 1):
+            name, outcome = worlds.item.nodeid, attempt.outcome
+            if number > 1:
+                name += f" ({number})"
             kept = keep_artifacts(worlds.settings.artifacts, name, outcome.run, outcome.verdicts)
             report.sections.append(("Artifacts", str(kept)))
     if report.failed and failures and worlds.settings.emit:
@@ -52,6 +49,24 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
     if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
         runs = (artifact.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
         vars(report)["dist_runs"] = [run.decode() for run in runs]
+
+
+def _test_line(report: pytest.TestReport) -> tuple[str, int]:
+    return report.location[0], (report.location[1] or 0) + 1
+
+
+def _show_failures(
+    report: pytest.TestReport, failures: list[tuple[BaseException, Attempt]], worlds: Worlds
+) -> None:
+    texts = [_failure_text(*failure) for failure in failures]
+    if len(texts) > 1:
+        texts[0] += f"\n\nThat is the first of {len(texts)} distinct failures."
+    first = failures[0][1].outcome
+    file, line = (first.errors[0].line or _test_line(report))[:2]
+    report.longrepr = plain_failure(f"\n\n{'- ' * 40}\n\n".join(texts), file, line)
+    own = first.rank_failure
+    if own and own[1].when == "setup" and is_marked(worlds.item):
+        report.when = "setup"  # A fixture's error, as pytest counts it.
 
 
 def _failure_text(error: BaseException, attempt: Attempt) -> str:
@@ -71,14 +86,6 @@ def _failure_text(error: BaseException, attempt: Attempt) -> str:
                 f"From dist_run at {place_text(Frame(own[-1].filename, own[-1].lineno or 0))}"
             )
     return "\n\n".join(filter(None, [report, *later, "\n".join(notes[ours:])]))
-
-
-def _shown(text: str, report: pytest.TestReport, line: Any = None) -> ReprExceptionInfo:
-    file, number = line[:2] if line else (report.location[0], (report.location[1] or 0) + 1)
-    return ReprExceptionInfo(
-        reprtraceback=ReprTracebackNative([f"{text}\n"]),
-        reprcrash=ReprFileLocation(file, number, text.partition("\n")[0]),
-    )
 
 
 def _entry(attempts: list[Attempt]) -> dict[str, Any]:

@@ -9,24 +9,15 @@ from typing import Any
 
 import pytest
 
+from ..._model.spec import TimeLimit
+
 _LEAST_REARMED = 1.0  # Seconds. The thread method ends the run, so leave time to raise our error.
-
-
-class Clock:
-    """What is left of a test's timeout. Starting templates and ranks is not the test's time."""
-
-    def __init__(self, limit: float | None, left: float | None) -> None:
-        self.limit, self.left = limit, left
-
-    def spend(self, seconds: float) -> None:
-        if self.left is not None:
-            self.left -= seconds
 
 
 class Timeouts:
     def __init__(self) -> None:
         self._armed: tuple[Any, float] | None = None  # pytest-timeout's settings, and since when.
-        self._limit: float | None = None
+        self._limit = 0.0
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_timeout_set_timer(self, settings: Any) -> Generator[None, object, object]:
@@ -39,18 +30,17 @@ class Timeouts:
         return (yield)
 
     @contextmanager
-    def taken_over(self, item: pytest.Item) -> Iterator[Clock]:
+    def taken_over(self, item: pytest.Item) -> Iterator[TimeLimit | None]:
         if self._armed is None:
-            yield Clock(None, None)
+            yield None
             return
         (settings, since), hooks = self._armed, item.config.hook
-        clock = Clock(self._limit, settings.timeout - (time.monotonic() - since))
+        limit = TimeLimit(left=settings.timeout - (time.monotonic() - since), total=self._limit)
         hooks.pytest_timeout_cancel_timer(item=item)
         try:
-            yield clock
+            yield limit
         finally:
-            assert clock.left is not None
-            if clock.left > 0:
-                left = settings._replace(timeout=max(clock.left, _LEAST_REARMED))
+            if limit.left > 0:
+                left = settings._replace(timeout=max(limit.left, _LEAST_REARMED))
                 hooks.pytest_timeout_set_timer(item=item, settings=left)
-                self._limit = clock.limit
+                self._limit = limit.total

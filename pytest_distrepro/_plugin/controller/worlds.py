@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pytest
 
 from ..._launch.forkserver.messages import Job
+from ..._launch.launcher import Launcher
 from ..._launch.outcome import Outcome
 from ..._launch.results import CallResults, results_of
 from ..._model.errors import HazardWarning, InputError
@@ -21,17 +23,19 @@ from ..._model.run import Ending
 from ..._model.spec import WorldSpec
 from ..._rank.bodies import Call
 from ..._report.environment import environment_warnings
-from ..._watch.supervisor import TimeLimit
-from ..marker import listed_sizes, plain_errors, skip, world_spec
+from .. import compat
+from ..marker import listed_sizes, plain_errors, world_spec
+from ..options import SETTINGS
 from ..worker.coverage import Covered
-from ..worker.session import Collect
+from ..worker.example import InExample
+from ..worker.jobs import Collect
 from . import given
+from .coverage import coverage_options
 from .experiments import Experiment
-from .timeouts import Clock
+from .timeouts import Timeouts
 
 if TYPE_CHECKING:
     from ..._rank.main import Rank
-    from .hooks import Controller
 
 
 @dataclass(frozen=True)
@@ -52,17 +56,18 @@ def attempts_behind(error: BaseException) -> list[tuple[BaseException, Attempt]]
 
 
 class Worlds:
-    def __init__(self, controller: Controller, item: pytest.Item) -> None:
-        self.item, self.settings = item, controller.settings
+    def __init__(self, item: pytest.Item, launcher: Launcher, timeouts: Timeouts) -> None:
+        self.item, self.settings = item, item.config.stash[SETTINGS]
+        self.timeouts = timeouts
         self.latest: Attempt | None = None
         self.experiment = Experiment(self.settings)
-        self._controller = controller
+        self._launcher = launcher
         self._warned: set[str] = set()
 
     @cached_property
     def _folder(self) -> Path:
-        name = "".join(c if c.isascii() and c.isalnum() else "_" for c in self.item.name)
-        return self._controller.temporary_paths.mktemp(name[:30])
+        name = re.sub(r"\W", "_", self.item.name, flags=re.ASCII)
+        return compat.temporary_paths(self.item.config).mktemp(name[:30])
 
     @property
     def timed_out(self) -> bool:
@@ -74,10 +79,13 @@ class Worlds:
     def _launch(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
         item = self.item
         shared_dir = Path(tempfile.mkdtemp(prefix="world-", dir=self._folder), "shared")
-        job = Job(Covered.if_measuring(item.config, body), Collect(item.path), shared_dir)
-        with self._controller.timeouts.taken_over(item) as clock:
-            outcome = self._controller.launcher.run(spec, job, time_limit=_time_limit(clock))
-            clock.spend(outcome.seconds)
+        if options := coverage_options(item.config):
+            body = Covered(body, options)
+        job = Job(body, Collect(item.path), shared_dir)
+        with self.timeouts.taken_over(item) as time_limit:
+            outcome = self._launcher.run(spec, job, time_limit=time_limit)
+            if time_limit:
+                time_limit.left -= outcome.seconds
         for _, message in outcome.noted("misuse"):
             raise InputError(message)
         return outcome
@@ -97,7 +105,7 @@ class Worlds:
                 given.reject()
             if way_out.verb == "xfail":
                 pytest.xfail(way_out.message)
-            skip(way_out.message)
+            compat.skip_at_item(way_out.message)
         for verdict in outcome.verdicts:
             file, line = verdict.line[:2] if verdict.line else (str(self.item.path), 0)
             if verdict.message not in self._warned:
@@ -120,15 +128,11 @@ class Worlds:
             given.refuse_interactive(args)
             size = max(sizes) if len(sizes) > 1 else sizes[0]
             spec = world_spec(arguments, size, _by_name(function, args), self.settings)
-            body = given.InExample.if_drawing(Call.of(function, *args))
-            outcome = self.run(spec, body)
+            body = Call.of(function, *args)
+            outcome = self.run(spec, InExample(body) if given.is_drawing() else body)
         given.pass_on(outcome)
         self.conclude(Attempt(outcome, call=(function, args)))
         return results_of(outcome)
-
-
-def _time_limit(clock: Clock) -> TimeLimit | None:
-    return None if clock.limit is None or clock.left is None else TimeLimit(clock.left, clock.limit)
 
 
 def _by_name(function: Callable[..., Any], args: tuple[Any, ...]) -> Mapping[str, Any]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 import pytest
-from _pytest.runner import call_and_report
 
 from ..._model.errors import InputError
+from .. import compat
 from ..options import TEMPLATE_PLUGIN
 
 # The controller selects, reports, retries and debugs. Options of absent plugins do no harm.
@@ -43,37 +42,9 @@ _OVERRIDES = {
 }
 
 
-@dataclass(frozen=True)
-class PytestHost:
-    args: tuple[str, ...]
-    plugins: tuple[str, ...]
-
-    @classmethod
-    def like(cls, config: pytest.Config) -> PytestHost:
-        given = config.invocation_params
-        named = (plugin for plugin in given.plugins or () if isinstance(plugin, str))
-        return cls(tuple(map(str, given.args)), tuple(named))
-
-    def __call__(self, serve: Callable[[], NoReturn]) -> None:
-        from . import item as in_rank  # noqa: F401  Once here, rather than in every rank.
-
-        global _current
-        _current = TemplateSession(serve)
-        pytest.main(list(self.args), [*self.plugins, _current])
-
-
-@dataclass(frozen=True)
-class Collect:
-    """A preload that imports and collects one test module."""
-
-    path: Path
-
-    def __call__(self) -> None:
-        current().collect(self.path)
-
-
 class TemplateSession:
     __name__ = TEMPLATE_PLUGIN
+    current: ClassVar[TemplateSession]  # A template has one.
 
     def __init__(self, serve: Callable[[], NoReturn]) -> None:
         self.items: dict[tuple[Path, str], pytest.Item] = {}
@@ -134,15 +105,5 @@ class TemplateSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         """Once, whatever plugin would rerun it, and logged by the controller alone."""
-        if call_and_report(item, "setup", log=False).passed:
-            call_and_report(item, "call", log=False)
-        call_and_report(item, "teardown", log=False, nextitem=None)
+        compat.run_phases(item)
         return True
-
-
-_current: TemplateSession | None = None
-
-
-def current() -> TemplateSession:
-    assert _current is not None
-    return _current

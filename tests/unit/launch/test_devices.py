@@ -70,7 +70,7 @@ def is_free(card):
 def start_world(monkeypatch, tmp_path):
     """A real `Machine`, up to the point where it would fork the ranks."""
     starts = []
-    monkeypatch.setattr(machine.LocalNode, "start", lambda _, start, __: starts.append(start))
+    monkeypatch.setattr(machine.LocalRanks, "start", lambda _, start, __: starts.append(start))
     monkeypatch.setattr(machine.TemplateSet, "load", lambda *_: None)
     monkeypatch.setattr("pytest_distrepro._launch.forkserver.client.TemplateProcess", NoProcess)
 

@@ -1,20 +1,24 @@
-"""A node: the ranks of a world that run on one machine, behind a channel of plain bytes."""
+"""The ranks of one world that run on this machine, and the files that they talk through."""
 
 from __future__ import annotations
 
+import logging
 import os
 import pickle
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.reduction import send_handle
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple
 
-from .._model.channel import STREAMS, Command, RankStart, Stream, stream_path
+from .._model.channel import STREAMS, Chunk, Command, RankStart, Stream, stream_path
+from .._model.spec import WorldSpec
 from .forkserver.client import TemplateSet
-from .forkserver.messages import Dump, End, Exited, Start
+from .forkserver.messages import DumpStacks, End, Exited, Start
+
+_log = logging.getLogger(__name__)
 
 # Seconds. Polling spares each collective the cost of waking the supervisor. It slows down while
 # ranks are left to work, so that it takes little from them where cores are few.
@@ -23,28 +27,16 @@ _MOST_BYTES = 1 << 20  # Per stream and poll.
 _LONGEST_END = 60  # Seconds. A GPU driver can take a while to let go of a killed process.
 
 
-class Chunk(NamedTuple):
-    """New bytes from a rank. Its "exit" has the code in decimal, and follows all else."""
+class Share(NamedTuple):
+    """The ranks of a world that one node runs."""
 
-    rank: int
-    stream: Stream | Literal["exit"]
-    data: bytes
-
-
-class Node(Protocol):
-    def poll(self) -> list[Chunk]:
-        """What is new, after a short pause."""
-
-    def tell(self, rank: int, command: Command) -> None: ...
-
-    def dump_stacks(self, rank: int) -> None:
-        """Have a rank that does not answer write its stacks to its "faults" stream."""
-
-    def end(self) -> list[Chunk]:
-        """Kill the ranks and their children, and return what they had still to say."""
+    spec: WorldSpec
+    ranks: range
+    node: int
+    nodes: int
 
 
-class LocalNode:
+class LocalRanks:
     def __init__(self, templates: TemplateSet, folder: Path) -> None:
         self._templates, self._folder = templates, folder
         self._offsets: dict[tuple[int, Stream, str], int] = {}
@@ -63,6 +55,7 @@ class LocalNode:
         self._fifos[rank] = os.open(commands, os.O_RDWR | os.O_NONBLOCK)
         self._unsent[rank] = bytearray()
         template = self._templates.for_rank(rank)
+        _log.debug("starting rank %d, with its files in %s", rank, self._folder)
         template.send(Start(start, listener is not None))
         if listener:
             with suppress(OSError):
@@ -100,9 +93,10 @@ class LocalNode:
                 del unsent[: os.write(self._fifos[rank], unsent)]
 
     def dump_stacks(self, rank: int) -> None:
-        self._templates.for_rank(rank).send(Dump(rank))
+        self._templates.for_rank(rank).send(DumpStacks(rank))
 
     def end(self) -> list[Chunk]:
+        """Kill the ranks and their children, and return what they had still to say."""
         try:
             for template in self._templates.processes:
                 template.send(End())
@@ -118,17 +112,18 @@ class LocalNode:
             os.close(self._fifos.popitem()[1])
 
 
-def torchrun_variables(
-    ranks: Sequence[int], size: int, address: tuple[str, int], node: int = 0, nodes: int = 1
-) -> dict[int, dict[str, str]]:
-    """What torchrun would set for each of one node's ranks."""
-    shared = {
-        "WORLD_SIZE": size,
-        "LOCAL_WORLD_SIZE": len(ranks),
-        "GROUP_RANK": node,
-        "GROUP_WORLD_SIZE": nodes,
+def torchrun_variables(share: Share, rank: int, address: tuple[str, int]) -> dict[str, str]:
+    """What torchrun would set for one of a node's ranks."""
+    variables = {
+        "RANK": rank,
+        "ROLE_RANK": rank,
+        "LOCAL_RANK": share.ranks.index(rank),
+        "WORLD_SIZE": share.spec.size,
+        "LOCAL_WORLD_SIZE": len(share.ranks),
+        "GROUP_RANK": share.node,
+        "GROUP_WORLD_SIZE": share.nodes,
         "ROLE_NAME": "default",
-        "ROLE_WORLD_SIZE": size,
+        "ROLE_WORLD_SIZE": share.spec.size,
         "MASTER_ADDR": address[0],
         "MASTER_PORT": address[1],
         "TORCHELASTIC_RUN_ID": "distrepro",
@@ -136,10 +131,4 @@ def torchrun_variables(
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_USE_AGENT_STORE": True,  # So no rank opens a store of its own to the network.
     }
-    return {
-        rank: {
-            name: str(value)
-            for name, value in {**shared, "RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": n}.items()
-        }
-        for n, rank in enumerate(ranks)
-    }
+    return {name: str(value) for name, value in variables.items()}

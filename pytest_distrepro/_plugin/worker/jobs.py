@@ -1,33 +1,54 @@
-"""Runs one pytest item in a rank, and tells the controller what pytest made of it."""
+"""What the controller sends to be run: first in a template, then in each of its ranks."""
 
 from __future__ import annotations
 
-import io
 import os
 import pickle
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 import pytest
-from _pytest._io import TerminalWriter
-from _pytest.python import pytest_pyfunc_call
 
-from .. import parameters
-from ..controller import given
-from ..fixtures import RANK
-from . import session as template_session
+from .. import compat, parameters
+from .example import pin_example
+from .fixtures import RANK
+from .session import TemplateSession
 
 if TYPE_CHECKING:
     from ..._rank.main import Rank
 
 
 @dataclass(frozen=True)
+class PytestHost:
+    """Starts the session, with the user's arguments and the plugins that they gave by name."""
+
+    args: tuple[str, ...]
+    plugins: tuple[str, ...]
+
+    def __call__(self, serve: Callable[[], NoReturn]) -> None:
+        TemplateSession.current = session = TemplateSession(serve)
+        pytest.main(list(self.args), [*self.plugins, session])
+
+
+@dataclass(frozen=True)
+class Collect:
+    """A preload that imports and collects one test module."""
+
+    path: Path
+
+    def __call__(self) -> None:
+        TemplateSession.current.collect(self.path)
+
+
+@dataclass(frozen=True)
 class ItemBody:
+    """Runs one item in a rank, and tells the controller what pytest made of it."""
+
     path: Path
     nodeid: str
     fingerprints: dict[str, bytes]
@@ -38,17 +59,18 @@ class ItemBody:
             return
         config = item.config
         config.stash[RANK] = rank
-        rank.recorder.sites.outermost = pytest_pyfunc_call.__code__
-        _use_own_temporary_folder(config, rank)
-        if terminal := config.pluginmanager.get_plugin("terminalreporter"):
-            terminal._tw._file = Path(os.devnull).open("w")  # noqa: SIM115
+        rank.recorder.sites.outermost = compat.TEST_CALLER
+        own_folder = rank.world.shared_dir.with_name(f"rank{rank.world.rank}")
+        own_folder.mkdir(parents=True, exist_ok=True)
+        compat.move_temporary_paths(config, own_folder)
+        compat.redirect_terminal(config, Path(os.devnull).open("w"))  # noqa: SIM115
         if self.example is not None:
-            given.pin_example(item, pickle.loads(self.example), rank)
+            pin_example(item, pickle.loads(self.example), rank)
         config.pluginmanager.register(_Relay(rank, item))
         config.hook.pytest_runtest_protocol(item=item, nextitem=None)
 
     def _find(self, rank: Rank) -> pytest.Item | None:
-        items = template_session.current().items
+        items = TemplateSession.current.items
         # xdist's loadgroup mode adds "@group" to a worker's ids.
         item = items.get((self.path, self.nodeid)) or items.get(
             (self.path, self.nodeid.rpartition("@")[0])
@@ -66,17 +88,10 @@ class ItemBody:
         return None
 
 
-def _use_own_temporary_folder(config: pytest.Config, rank: Rank) -> None:
-    folder = rank.world.shared_dir.with_name(f"rank{rank.world.rank}")
-    folder.mkdir(parents=True, exist_ok=True)
-    if factory := getattr(config, "_tmp_path_factory", None):
-        factory._basetemp = folder
-
-
 class _Relay:
     def __init__(self, rank: Rank, item: pytest.Item) -> None:
         self._rank, self._item = rank, item
-        self._phase = ""
+        self._in_body = False  # While it is, any report is a subtest's.
         self._failed_subtests = 0
         self._marks = len(item.own_markers)
         self._properties = len(item.user_properties)
@@ -84,31 +99,30 @@ class _Relay:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> Generator[None]:
         __tracebackhide__ = True
-        self._phase = "body"  # Until it is over, any report is a subtest's.
+        self._in_body = True
         try:
             return (yield)
         finally:
-            self._phase = ""
+            self._in_body = False
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if self._phase != "body":
+        if not self._in_body:
             self._pass_on_extras(report)
             self._judge(report, call)
         return report
 
     def _judge(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
         """Marks are the controller's to apply, so this goes by what was raised."""
-        written = io.StringIO()
-        report.toterminal(TerminalWriter(written))
-        text = written.getvalue().strip("\n")
+        text = compat.report_text(report)
         if call.excinfo:
             self._rank.fail(call.excinfo.value, call.when, text)
         elif call.when == "call" and (count := self._failed_subtests):
-            error = pytest.fail.Exception(f"contains {count} failed subtest{'s' * (count > 1)}")
+            subtests = "subtest" if count == 1 else "subtests"
+            error = pytest.fail.Exception(f"contains {count} failed {subtests}")
             self._rank.fail(error, call.when, "")
         elif report.failed and not text.startswith("[XPASS(strict)]"):
             self._rank.fail(AssertionError("a plugin failed the test"), call.when, text)
@@ -131,7 +145,8 @@ class _Relay:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         config = self._item.config
-        self._failed_subtests += report.failed
+        if report.failed:
+            self._failed_subtests += 1
         data = config.hook.pytest_report_to_serializable(config=config, report=report)
         self._rank.note("subtest", data)
 

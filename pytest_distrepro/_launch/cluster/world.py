@@ -1,4 +1,4 @@
-"""A world's ranks on all of their nodes, as the one `Node` that the supervisor watches."""
+"""A world's ranks on all of their nodes, as the one set of `Ranks` that the supervisor watches."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from contextlib import suppress
 
 import cloudpickle
 
-from ..._model.channel import Command, EventReader, framed
+from ..._model.channel import Chunk, Command, EventReader, framed
 from ..._model.errors import InputError
 from ..._model.spec import WorldSpec
 from ..devices import choice as devices
 from ..forkserver.messages import Job
-from ..machine import Machine, Share
-from ..node import Chunk
+from ..local import Share
+from ..machine import Machine
 from . import checkout
 from .link import interfaces_for
 from .nodes import Cluster, Peer
 from .rendezvous import listen
 
 
-class Spread:
+class ClusterWorld:
     def __init__(self, machine: Machine, cluster: Cluster, spec: WorldSpec) -> None:
         self._machine, self._cluster, self._spec = machine, cluster, spec
-        real_ranks = 1 if spec.backend == "fake" else spec.size
+        real_ranks = 1 if spec.semantics.simulated else spec.size
         self._shares = devices.shares(real_ranks, len(cluster.hosts))
         self._peers = cluster.peers[: len(self._shares) - 1]
         self._nodes = [node for node, ranks in enumerate(self._shares) for _ in ranks]
@@ -42,12 +42,14 @@ class Spread:
         for peer in self._peers:
             peer.answer()
         self._reserve()
-        address = cluster.own_address if self._peers else "127.0.0.1"
-        with listen(cluster.address if self._peers else address) as listener:
+        address = known_as = "127.0.0.1"
+        if self._peers:
+            address, known_as = cluster.own_address, cluster.address
+        with listen(known_as) as listener:
             port = listener.getsockname()[1]
             for peer in self._peers:
                 peer.ask("start", peer.pack(job.body), port)
-            store = None if spec.backend == "fake" else listener
+            store = None if spec.semantics.simulated else listener
             interfaces = interfaces_for(address)
             self._machine.start(body, (address, port), interfaces, job.shared_dir, store)
         for peer in self._peers:
@@ -59,7 +61,7 @@ class Spread:
         for node in sorted(range(len(self._shares)), key=self._cluster.hosts.__getitem__):
             if node == 0:
                 taken += self._machine.reserve(taken)
-            elif self._spec.backend == "nccl":
+            elif self._spec.semantics.on_gpu:
                 self._peers[node - 1].ask("reserve", taken)
                 taken += self._peers[node - 1].answer()
 
@@ -96,7 +98,9 @@ class Spread:
     def end(self) -> list[Chunk]:
         self._ask_the_reachable("end")
         last_words = self._machine.end()
-        return last_words if self._cluster.failure else last_words + self._answered_chunks()
+        if not self._cluster.failure:
+            last_words += self._answered_chunks()
+        return last_words
 
     def abandon(self) -> None:
         self._ask_the_reachable("abandon")

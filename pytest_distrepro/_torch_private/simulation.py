@@ -15,8 +15,6 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-# The private names that simulation rests on.
 from torch._C import DispatchKey, DispatchKeySet, _dispatch_get_all_op_names
 from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
 from torch._C._distributed_c10d import FakeWork
@@ -53,8 +51,6 @@ def simulated_world(rank: int, size: int) -> Iterator[None]:
     Numbers that were written out, as in `torch.tensor(0.0)`, stay readable until a collective or
     a weightless tensor touches them: optimizers count their steps that way.
     """
-    if not 0 <= rank < size:
-        raise ValueError(f"there is no rank {rank} in a world of {size}")
     mode = _Weightless()
     with ExitStack() as stack:
         dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())

@@ -38,7 +38,7 @@ def kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
                 os.waitpid(process.pid, 0)
 
 
-def keep(folder: str) -> NoReturn:
+def guard(folder: str) -> NoReturn:
     """Wait for a byte on standard input, or for the launcher's death. Then end everything."""
     launcher = os.getppid()
     while not select.select([0], [], [], _PATIENCE)[0] and os.getppid() == launcher:

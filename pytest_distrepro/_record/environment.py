@@ -1,4 +1,4 @@
-"""What this rank has really loaded."""
+"""What this process has really loaded."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import platform
 import re
 import socket
 import sys
+from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from .._model.channel import RankStart, stream_path
+from .._model.backends import Backend
 from .._model.text import shown_value
 
 _RELEVANT = (
@@ -25,43 +27,57 @@ _LIBRARY = re.compile(r"/libnccl(-[0-9a-f]{8})?\.so")  # A wheel may add a hash 
 _PLUGIN = re.compile(r"/libnccl[-_](net|ofi(?!.*tuner))")
 _LOG_END = 500_000  # Bytes kept from each end of NCCL's log: set-up is first, trouble last.
 _NETWORK = re.compile(r"NCCL INFO Using network (.+)")
-_TRANSPORT = re.compile(r"NCCL INFO .*\] via ((?:P2P|SHM|NET|COLLNET)/[^/\n]+)(.*/GDRDMA)?")
+_TRANSPORT = re.compile(r"NCCL INFO .*\] via ((?:P2P|SHM|NET|COLLNET)/[^/\n]+)(?:.*(/GDRDMA))?")
 _PLUGIN_RELEASE = re.compile(r"NCCL INFO NET/\w+ (?:Initializing|Using) (\S*nccl\S* \S+)")
 _PLUGIN_INTERFACE = re.compile(r"NCCL INFO NET/Plugin:? Loaded net plugin (.+)")
 
 
-def describe(start: RankStart) -> dict[str, str]:
+@dataclass(frozen=True)
+class Hints:
+    """What a launcher knows of a process that it started. Others are described without them."""
+
+    backend: Backend | None = None
+    gpu: int = 0
+    variables: Collection[str] = ()  # To report, besides those that always matter.
+    own_folder: Path | None = None  # Its files' names change with every world, so are left out.
+    stdout: Path | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.backend.on_gpu if self.backend else torch.cuda.is_initialized()
+
+
+def describe(hints: Hints) -> dict[str, str]:
     """As it is now. It neither starts CUDA nor waits for the GPU, so a hung rank can be asked."""
     facts = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if torch.version.cuda:
         facts["cuda"] = torch.version.cuda
-    if start.spec.backend == "nccl":
-        facts |= _gpu(start.gpu) | log_facts(_nccl_log(start))
-    facts |= _libraries(on_nccl=start.spec.backend == "nccl")
+    if hints.on_gpu:
+        facts |= _gpu(hints.gpu) | log_facts(_text(_log_file() or hints.stdout))
+    facts |= _libraries(on_nccl=hints.on_gpu)
     if "network" in facts:  # NCCL has looked for a plugin by now.
         facts.setdefault("plugin", "none")
-    return facts | _variables(start)
+    return facts | _variables(hints)
 
 
-def files(start: RankStart) -> dict[str, str]:
-    """Texts for the artifacts, by name."""
-    in_a_file = start.spec.backend == "nccl" and os.environ.get("NCCL_DEBUG_FILE")
-    return {"nccl.log": text} if in_a_file and (text := _nccl_log(start)) else {}
+def nccl_log() -> str:
+    """Empty unless NCCL logs to a file."""
+    return _text(_log_file())
 
 
-def _variables(start: RankStart) -> dict[str, str]:
-    asked, folder = start.spec.env, str(start.folder)
-    names = sorted(name for name in os.environ if name.startswith(_RELEVANT) or name in asked)
-    values = {name: os.environ.get(name, "") for name in names}
+def _variables(hints: Hints) -> dict[str, str]:
     return {
         f"env {name}": shown_value(name, value)
-        for name, value in values.items()
-        if not value.startswith(folder)  # Our own files, whose names change with every world.
+        for name, value in sorted(os.environ.items())
+        if name.startswith(_RELEVANT) or name in hints.variables
+        if not (hints.own_folder and value.startswith(str(hints.own_folder)))
     }
 
 
 def _gpu(index: int) -> dict[str, str]:
-    facts = {"gpu": _gpu_name(index)} if torch.cuda.is_initialized() else {}
+    facts = {}
+    if torch.cuda.is_initialized():
+        facts["gpu"] = _gpu_name(index)
     if driver := re.search(r"\s(\d+\.\d+[.\d]*)\s", _text(Path("/proc/driver/nvidia/version"))):
         facts["driver"] = driver[1]
     return facts
@@ -95,7 +111,9 @@ def _libraries(*, on_nccl: bool) -> dict[str, str]:
 
 
 def _mapped_files(*words: str) -> list[str]:
-    maps = Path("/proc/self/maps").read_text(errors="replace") if sys.platform == "linux" else ""
+    if sys.platform != "linux":
+        return []
+    maps = Path("/proc/self/maps").read_text(errors="replace")
     lines = (line for word in words if word in maps for line in maps.splitlines() if word in line)
     return sorted({line.split(maxsplit=5)[-1] for line in lines})
 
@@ -111,16 +129,16 @@ def _nccl_version(path: str) -> str:
     return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
 
 
-def _nccl_log(start: RankStart) -> str:
+def _log_file() -> Path | None:
     if not (name := os.environ.get("NCCL_DEBUG_FILE")):
-        return _text(stream_path(start.folder, start.rank, "stdout"))
+        return None
     host = socket.gethostname().partition(".")[0]
-    return _text(Path(name.replace("%h", host).replace("%p", str(os.getpid()))))
+    return Path(name.replace("%h", host).replace("%p", str(os.getpid())))
 
 
-def _text(path: Path) -> str:
+def _text(path: Path | None) -> str:
     """Both ends of a file, or nothing for what is not one: reading a pipe would block."""
-    if not os.access(path, os.R_OK) or not path.is_file():
+    if path is None or not os.access(path, os.R_OK) or not path.is_file():
         return ""
     with path.open("rb") as file:
         data = file.read(_LOG_END)
@@ -132,10 +150,9 @@ def _text(path: Path) -> str:
 
 def log_facts(log: str) -> dict[str, str]:
     """What NCCL says that it chose."""
-    transports = (kind.strip() + "/GDRDMA" * bool(rdma) for kind, rdma in _TRANSPORT.findall(log))
     found = {
         "network": _NETWORK.findall(log),
-        "transport": list(transports),
+        "transport": [kind.strip() + rdma for kind, rdma in _TRANSPORT.findall(log)],
         "plugin version": _PLUGIN_RELEASE.findall(log) or _PLUGIN_INTERFACE.findall(log),
     }
     return {key: ", ".join(sorted(set(values))) for key, values in found.items() if values}

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._analysis.ledger import Ledger
-from .._launch.node import Chunk
 from .._model.channel import (
+    MONITOR_FUNCTION,
     Answered,
     Changed,
+    Chunk,
     Compared,
     Destroyed,
     Dropped,
@@ -27,9 +28,8 @@ from .._model.records import Collective, Group, Meeting
 from .._model.run import RankLog, Role, Run, Status, ThreadState
 from .._record.stacks import split
 
-Echo = Callable[
-    [int, str, str], None
-]  # A rank, "stdout" or "stderr", and one line without its end.
+# Takes a rank, "stdout" or "stderr", and one line without its end.
+Echo = Callable[[int, str, str], None]
 
 _KEPT_OUTPUT = 1_000_000  # Characters, from the end of each stream.
 _LONGEST_LINE = 100_000
@@ -37,7 +37,7 @@ _DUMPED_THREAD = re.compile(r"^(Current thread|Thread) 0x.*\n((?:  .*\n?)*)", re
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
-class Intake:
+class RunBuilder:
     def __init__(self, run: Run, echo: Echo) -> None:
         self.run = run
         self.ledger = Ledger(run)
@@ -68,7 +68,7 @@ class Intake:
             elif stream == "faults":
                 self._dumps[rank] += data.decode(errors="replace")
             elif stream == "exit":
-                self._bury(log, int(data))
+                self._note_exit(log, int(data))
                 progressed = True
             else:
                 self._take_output(log, stream, self._decoders[rank, stream].decode(data))
@@ -106,19 +106,20 @@ class Intake:
             case Note():
                 self.notes[log.rank].append(event)
 
-    def _bury(self, log: RankLog, code: int) -> None:
+    def _note_exit(self, log: RankLog, code: int) -> None:
         log.status, log.exit_code, log.threads = Status.DEAD, code, ()
         self.unanswered.discard(log.rank)
         # If the signal struck a thread of the backend's, the main one has the user's line.
         stacks = [thread.stack for thread in self.dumped_threads(log.rank) if thread.stack]
-        log.exit_stack = log.exit_stack or (stacks[0] if stacks else ())
+        if stacks and not log.exit_stack:
+            log.exit_stack = stacks[0]
 
     def dumped_threads(self, rank: int) -> tuple[ThreadState, ...]:
         """From faulthandler's text: the thread that took the signal, else the main one, first."""
         threads = []
         for kind, text in reversed(_DUMPED_THREAD.findall(self._dumps[rank])):
             places = [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(text)]
-            if not any(name == "_obey" for _, _, name in places):
+            if not any(name == MONITOR_FUNCTION for _, _, name in places):
                 state = ThreadState("unnamed", Role.ACTIVE, *split(reversed(places)))
                 threads.append((kind == "Thread", state))
         return tuple(state for _, state in sorted(threads, key=lambda pair: pair[0]))

@@ -1,4 +1,4 @@
-"""Every private torch name that the recorder leans on, so that a new torch breaks one file."""
+"""The private torch names that the recorder leans on."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ in_backward_task: Callable[[], int] = torch._C._current_graph_task_id  # -1 outs
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 C10D_FILES = (c10d.__file__, c10d.__file__.replace("distributed_c10d", "c10d_logger"))
 DDP_FILE: str = ddp.__file__
+RUN_BACKWARD = "_engine_run_backward"  # The last Python function before the autograd engine.
 
 _BELOW_RECORDER = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
@@ -127,7 +128,9 @@ def after_backward(callback: Callable[[], None]) -> None:
 def nccl_flight_recorder() -> str:
     """JSON. It polls each op's CUDA event, and waits for none."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
-    return dump().decode() if dump else ""
+    if dump is None:  # A build without NCCL.
+        return ""
+    return str(dump().decode())
 
 
 def source_of(work: Any) -> int:
@@ -171,8 +174,8 @@ def ddp_unused_parameters(model: Any) -> tuple[str, ...]:
     try:
         model.reducer._check_reducer_finalized()
     except RuntimeError as error:
-        listed = re.search(r"indices which did not receive grad.*?: ([\d ]+)", str(error))
-        indices = {int(index) for index in listed[1].split()} if listed else set()
+        listed = re.findall(r"indices which did not receive grad.*?: ([\d ]+)", str(error))
+        indices = {int(index) for numbers in listed for index in numbers.split()}
         reduced = (
             name
             for name, parameter in model.module.named_parameters()

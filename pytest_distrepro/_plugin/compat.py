@@ -1,0 +1,111 @@
+"""The private names of pytest and Hypothesis that we use, so that an upgrade breaks one file."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import pytest
+from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
+from _pytest._io import TerminalWriter
+from _pytest.python import pytest_pyfunc_call
+from _pytest.runner import call_and_report
+
+TEST_CALLER = pytest_pyfunc_call.__code__  # The frames above it are the same for every test.
+
+
+def run_phases(item: pytest.Item) -> None:
+    """Setup, call and teardown, with their reports made and not logged."""
+    if call_and_report(item, "setup", log=False).passed:
+        call_and_report(item, "call", log=False)
+    call_and_report(item, "teardown", log=False, nextitem=None)
+
+
+def skip_at_item(reason: str) -> None:
+    """The report names the test's line, rather than ours."""
+    raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def plain_failure(text: str, file: str, line: int) -> ReprExceptionInfo:
+    """A report's `longrepr` that shows the text and no traceback."""
+    return ReprExceptionInfo(
+        reprtraceback=ReprTracebackNative([f"{text}\n"]),
+        reprcrash=ReprFileLocation(file, line, text.partition("\n")[0]),
+    )
+
+
+def report_text(report: pytest.TestReport) -> str:
+    """As a terminal would show it."""
+    written = io.StringIO()
+    report.toterminal(TerminalWriter(written))
+    return written.getvalue().strip("\n")
+
+
+def redirect_terminal(config: pytest.Config, file: IO[str]) -> None:
+    if terminal := config.pluginmanager.get_plugin("terminalreporter"):
+        terminal._tw._file = file
+
+
+def temporary_paths(config: Any) -> pytest.TempPathFactory:
+    factory: pytest.TempPathFactory = config._tmp_path_factory
+    return factory
+
+
+def move_temporary_paths(config: pytest.Config, folder: Path) -> None:
+    if config.pluginmanager.has_plugin("tmpdir"):
+        temporary_paths(config)._basetemp = folder
+
+
+def raw_ini(config: pytest.Config, name: str) -> object:
+    """As the file has it, whatever type was declared."""
+    return config._inicfg[name].value
+
+
+def argument_names(item: pytest.Function) -> Sequence[str]:
+    return item._fixtureinfo.argnames
+
+
+def is_indirect(item: pytest.Function, name: str) -> bool:
+    """Whether a parameter goes to a fixture. pytest makes one up for a direct parameter."""
+    definitions = item._fixtureinfo.name2fixturedefs.get(name, ())
+    return bool(definitions) and not definitions[-1].func.__module__.startswith("_pytest.")
+
+
+# Hypothesis. Each `test` is a function that `@given` made.
+
+
+def given_layers(item: Any) -> list[Any]:
+    """The item's function, and those that it wraps down to the one that `@given` made."""
+    layers = [getattr(item.obj, "__func__", item.obj)]
+    while hasattr(getattr(layers[-1], "__wrapped__", None), "hypothesis"):
+        layers.append(layers[-1].__wrapped__)
+    return layers
+
+
+def drawn_names(test: Any) -> Collection[str]:
+    return tuple(test.hypothesis._given_kwargs)
+
+
+def settings_of(test: Any) -> Any:
+    return test._hypothesis_internal_use_settings
+
+
+def use_settings(test: Any, settings: Any) -> None:
+    test._hypothesis_internal_use_settings = settings
+
+
+def forget_examples(test: Any) -> None:
+    """Those of `@example` and of `@reproduce_failure`."""
+    test.hypothesis_explicit_examples = []
+    test._hypothesis_internal_use_reproduce_failure = None
+
+
+def extend_database_key(inner_test: Any, key: str) -> None:
+    inner_test._hypothesis_internal_add_digest = key.encode()
+
+
+def draws_later(value: object) -> bool:
+    """Whether it is what `st.data()` gives, or the source of draws that such values hold."""
+    return type(value).__name__ in ("ConjectureData", "DataObject")

@@ -1,0 +1,47 @@
+"""Brings a rank into its world, as torchrun and the first lines of a script would."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from .._model.spec import WorldSpec
+
+_NCCL_VARIABLES = {
+    # The supervisor ends a hung world, once it has the evidence. torch would abort the ranks first.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_FR_BUFFER_SIZE": "2000",
+}
+
+
+def _address() -> tuple[str, int]:
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def serve_store(listener: int) -> dist.TCPStore:
+    """As under torchrun the store is up beforehand, on a port that nobody can race for."""
+    return dist.TCPStore(*_address(), None, True, wait_for_workers=False, master_listen_fd=listener)
+
+
+def join(spec: WorldSpec, device: torch.device) -> None:
+    if spec.semantics.on_gpu:  # Only the test's own `env` overrides these.
+        for name, value in _NCCL_VARIABLES.items():
+            os.environ[name] = spec.env.get(name, value)
+    if not spec.init:
+        _wait_for_peers(spec.size)
+    elif spec.semantics.on_gpu:
+        torch.cuda.set_device(device)
+        dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)
+    else:
+        dist.init_process_group(spec.backend)
+
+
+def _wait_for_peers(size: int) -> None:
+    """The test's own timeout for joining must not be spent on our starting its peers."""
+    store = dist.TCPStore(*_address())
+    if store.add("distrepro/started", 1) == size:
+        store.set("distrepro/go", "")
+    store.wait(["distrepro/go"])

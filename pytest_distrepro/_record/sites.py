@@ -1,0 +1,69 @@
+"""Call sites: what the frames above a collective say about who issued it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Literal
+
+from .._model.frames import is_machinery
+from .._model.records import Stack
+from .._torch_private.recording import C10D_FILES, DDP_FILE, MODULE_CALL, RUN_BACKWARD
+from .stacks import OWN_FOLDER, frames_of, user_stack
+
+Key = tuple[int, ...]  # A code object's id and an instruction, for each frame from the innermost.
+Issuer = Literal["user", "ddp", "torch"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CallSite:
+    key: Key
+    codes: tuple[CodeType, ...]  # Kept alive, so that the ids in `key` stay theirs.
+    stack: Stack
+    in_module: bool
+    issuer: Issuer
+    api: frozenset[str]  # The `torch.distributed` functions that the call went through.
+
+
+class CallSites:
+    """Describes each distinct stack once, so that a call in a loop costs one short walk."""
+
+    def __init__(self) -> None:
+        self.outermost: CodeType | None = None  # The frames above this one are the same all along.
+        self._known: dict[Key, CallSite] = {}
+
+    def key(self, frame: FrameType | None) -> Key:
+        key: list[int] = []
+        outermost = self.outermost
+        while frame is not None and (code := frame.f_code) is not outermost:
+            key += id(code), frame.f_lasti
+            frame = frame.f_back
+        return tuple(key)
+
+    def at(self, frame: FrameType | None) -> CallSite:
+        key = self.key(frame)
+        if (site := self._known.get(key)) is None:
+            site = self._known[key] = _describe(key, frame)
+        return site
+
+
+def _describe(key: Key, frame: FrameType | None) -> CallSite:
+    codes = tuple(each.f_code for each in frames_of(frame))
+    callers = [code for code in codes if not code.co_filename.startswith(f"{OWN_FOLDER}/_")]
+    api = set()
+    while callers and callers[-1].co_filename in C10D_FILES:
+        api.add(callers.pop().co_name)
+    in_module = any(code is MODULE_CALL for code in codes)
+    return CallSite(key, codes, user_stack(frame), in_module, _issuer(callers), frozenset(api))
+
+
+def _issuer(callers: list[CodeType]) -> Issuer:
+    if not callers:
+        return "torch"
+    file, function = callers[-1].co_filename, callers[-1].co_name
+    if not is_machinery(file):
+        return "user"
+    # In a backward pass, only DDP's reducer calls from C++.
+    if file == DDP_FILE or "/ddp_comm_hooks/" in file or function == RUN_BACKWARD:
+        return "ddp"
+    return "torch"
