@@ -12,6 +12,8 @@ from hypothesis import reject
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
+from pytest_distrepro._model import backends
+from pytest_distrepro._model.spec import BACKENDS
 from pytest_distrepro.lora import LoraCase, _case
 from pytest_distrepro.lora._capacity import ranks_in_memory
 
@@ -21,7 +23,6 @@ __all__ = ["lora_cases", "lora_ranks", "lora_targets", "meshes", "world_sizes"]
 _MAX_R = 64
 _MAX_WORLD = 8
 _MAX_DEPTH = 4
-_BACKENDS = ("auto", "gloo", "nccl", "fake")
 
 
 def lora_ranks(
@@ -57,7 +58,9 @@ def lora_targets(*, allow_empty: bool = False) -> st.SearchStrategy[tuple[str, .
         masks = sorted(range(1, 2 ** len(names)), key=int.bit_count)
         return [tuple(n for bit, n in enumerate(names) if mask >> bit & 1) for mask in masks]
 
-    families = subsets(tuple(_case.FAMILIES)) + ([()] if allow_empty else [])
+    families = subsets(tuple(_case.FAMILIES))
+    if allow_empty:
+        families.append(())
     matrices = st.sampled_from(subsets(_case.MATRICES)).map(_case.normal_targets)
     return st.sampled_from(families) | matrices
 
@@ -187,9 +190,10 @@ def _replicas(world_size: int) -> st.SearchStrategy[int]:
 
 
 def _largest_world(least: int, most: int, backend: str) -> int:
-    if backend == "fake":
+    semantics = backends.GLOO if backend == "auto" else backends.named(backend)
+    if semantics.simulated:
         return most
-    if backend == "nccl":
+    if semantics.on_gpu:
         import torch
 
         # Unlike is_available, this asks NVML, and so leaves the process safe to fork.
@@ -205,8 +209,8 @@ def _largest_world(least: int, most: int, backend: str) -> int:
 
 
 def _check_backend(backend: object) -> None:
-    if backend not in _BACKENDS:
-        raise InvalidArgument(f"backend must be one of {', '.join(_BACKENDS)}, not {backend!r}")
+    if backend not in BACKENDS:
+        raise InvalidArgument(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
 
 
 def _check_count(name: str, value: object) -> None:

@@ -1,75 +1,68 @@
-"""What all reproducers share: pinned worlds, safe writing, and the run that confirms them."""
+"""What all reproducers share: a docstring, a pinned world, ruff's layout, and safe writing."""
 
 from __future__ import annotations
 
 import hashlib
-import json
-import os
 import platform
 import re
 import subprocess
 import sys
-import tempfile
+import textwrap
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._model.findings import Kind
 from .._model.spec import WorldSpec
 from .._model.text import shown_value
-from .source import Code, Source
+from .._report.prose import text_of
+from .confirm import Symptom
+from .source import Source
 
 NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "FI_", "OFI_NCCL_", "UCX_")
 _FOOTER = "# distrepro reproducer, format 1, checksum "
 _LONGEST_NAME = 100
-_LONGEST_DIAGNOSIS = 40  # Lines.
-_LONGEST_RUN = 1800  # Seconds, on top of the stall timeout.
-_ONE_PLAIN_RUN = ("addopts=", "dist_repeat=1", "dist_arm=", "dist_multinode=false")
+_WIDTH = 88  # Ruff's default.
+# With no `src`, the order of the imports does not depend on the current folder.
+_TIDY_IMPORTS = ("check", "--select=I,F401", "--fix-only", "--config=src=[]")
 
 
-class Diagnosis(NamedTuple):
-    kind: str  # Of the root cause.
-    message: str
-
-    def is_like(self, other: Diagnosis) -> bool:
-        return self.signature == other.signature
-
-    @property
-    def signature(self) -> tuple[str, str]:
-        """A rank's own exception is told from another by its type, which leads the message."""
-        own = self.kind == Kind.RANK_ERROR
-        return self.kind, re.split(r"[: ]", self.message, maxsplit=1)[0] if own else ""
-
-    @property
-    def excerpt(self) -> str:
-        lines = f"{self.kind}: {self.message}".splitlines()
-        return "\n".join(lines[:_LONGEST_DIAGNOSIS] + ["..."] * (len(lines) > _LONGEST_DIAGNOSIS))
+def formatted(code: str) -> str:
+    """As ruff lays it out by default, with its imports sorted and the unused ones gone."""
+    for action in (_TIDY_IMPORTS, ("format",)):
+        command = [sys.executable, "-P", "-m", "ruff", *action, "--isolated", "--no-cache", "-q"]
+        code = subprocess.check_output([*command, "-"], input=code, encoding="utf-8")
+    return code
 
 
-class Reproducer(NamedTuple):
-    path: Path
-    confirmed: bool  # It was run, and did what it is meant to.
-    remark: str
-
-    def __str__(self) -> str:
-        return f"{self.path}  {'confirmed' if self.confirmed else 'NOT confirmed'}: {self.remark}"
+def file_text(about: str, source: Source, code: str) -> str:
+    return formatted("\n".join([docstring(about), "", *source.imports, code]))
 
 
-def judged(path: Path, expected: Diagnosis | None, found: Diagnosis | None) -> Reproducer:
-    """The verdict on a file that ran to its end. `None` stands for a pass."""
-    if found is None:
-        return Reproducer(path, expected is None, "it passed when run once here")
-    if expected and expected.is_like(found):
-        return Reproducer(path, True, f"it fails with {found.kind}")
-    headline = found.message.partition("\n")[0]
-    return Reproducer(path, False, f"it fails in another way, with {found.kind}: {headline}")
+def docstring(text: str) -> str:
+    """A paragraph of one line is wrapped. The others keep their shape, as a table must."""
+    paragraphs = _escaped(text).split("\n\n")
+    wrapper = textwrap.TextWrapper(_WIDTH - 3, break_long_words=False, break_on_hyphens=False)
+    body = "\n\n".join(each if "\n" in each else wrapper.fill(each) for each in paragraphs)
+    if max(map(len, body.split("\n"))) > _WIDTH:
+        return f'"""{body}\n"""  # noqa: E501'
+    return f'"""{body}\n"""'
 
 
-def versions_text(environment: Mapping[str, Any]) -> str:
-    """`environment` is what a rank reported, if any did."""
+def _escaped(text: str) -> str:
+    def escape(letter: str) -> str:
+        is_safe = letter == "\n" or (letter.isprintable() and letter != "\\")
+        return letter if is_safe else ascii(letter)[1:-1]
+
+    return "".join(map(escape, text.expandtabs())).replace('"""', r"\"\"\"")
+
+
+def description(
+    title: str, spec: WorldSpec, symptom: Symptom | None, environment: Mapping[str, Any]
+) -> str:
+    """The text of a reproducer's docstring. `environment` is what a rank reported, if any did."""
     versions = {
         "pytest-distrepro": version("pytest-distrepro"),
         "torch": environment.get("torch") or version("torch"),
@@ -77,14 +70,15 @@ def versions_text(environment: Mapping[str, Any]) -> str:
         "NCCL plugin": environment.get("plugin"),
         "Python": environment.get("python") or platform.python_version(),
     }
-    # Shown and not pinned: they describe one machine, and changing one may be the fix.
-    variables = [
-        f"{key.removeprefix('env ')}={value}"
-        for key, value in environment.items()
-        if key.removeprefix("env ").startswith(NETWORK_VARIABLES)
-    ]
-    seen = f" The ranks had {', '.join(variables)}." if variables else ""
-    return f"Written with {', '.join(f'{k} {v}' for k, v in versions.items() if v)}.{seen}"
+    settings = [f"{key.removeprefix('env ')}={value}" for key, value in environment.items()]
+    return text_of(
+        "reproducer.txt.jinja",
+        title=title,
+        symptom=symptom,
+        secrets=sorted(spec.env.keys() - pinned_variables(spec)),
+        versions=[f"{name} {number}" for name, number in versions.items() if number],
+        variables=[each for each in settings if each.startswith(NETWORK_VARIABLES)],
+    )
 
 
 def pinned_variables(spec: WorldSpec) -> dict[str, str]:
@@ -92,12 +86,7 @@ def pinned_variables(spec: WorldSpec) -> dict[str, str]:
     return {name: value for name, value in spec.env.items() if shown_value(name, value) == value}
 
 
-def unpinned_text(spec: WorldSpec) -> str:
-    secret = ", ".join(sorted(spec.env.keys() - pinned_variables(spec)))
-    return f"Left out because it looks secret, so set it yourself: {secret}." if secret else ""
-
-
-def pinned_world(spec: WorldSpec, source: Source) -> dict[str, Code]:
+def pinned_world(spec: WorldSpec) -> dict[str, Any]:
     """The arguments of the `dist` marker that start this world again."""
     timeout = int(spec.timeout) if spec.timeout == int(spec.timeout) else spec.timeout
     always = {"ranks": spec.size, "backend": spec.backend, "timeout": timeout, "seed": spec.seed}
@@ -110,7 +99,7 @@ def pinned_world(spec: WorldSpec, source: Source) -> dict[str, Code]:
     pinned = always | {name: value for name, value in if_set.items() if value}
     if not spec.init:
         pinned["init"] = False
-    return {name: source.value(value) for name, value in pinned.items()}
+    return pinned
 
 
 def is_reproducer(path: Path) -> bool:
@@ -125,76 +114,24 @@ def write_source(folder: Path, name: str, text: str, subject: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[\W_]+", "_", name, flags=re.ASCII).strip("_")[:_LONGEST_NAME]
     data = _signed(text.encode(), subject)
-    for number in count(1):
-        path = folder / f"{stem}{f'_{number}' if number > 1 else ''}.py"
+    path, numbers = folder / f"{stem}.py", count(2)
+    while True:
         with suppress(FileExistsError), path.open("xb") as file:
             file.write(data)
             return path
-        old = path.read_bytes() if path.is_file() and not path.is_symlink() else b""
-        if old == _signed(old.rpartition(f"\n\n{_FOOTER}".encode())[0], subject):
+        if _is_untouched(path, subject):
             path.write_bytes(data)
             return path
-    raise AssertionError("unreachable")
+        path = folder / f"{stem}_{next(numbers)}.py"
+
+
+def _is_untouched(path: Path, subject: str) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return False
+    old = path.read_bytes()
+    return old == _signed(old.rpartition(f"\n\n{_FOOTER}".encode())[0], subject)
 
 
 def _signed(text: bytes, subject: str) -> bytes:
     checksum = hashlib.sha256(ascii(subject).encode() + text).hexdigest()[:16]
     return text + f"\n\n{_FOOTER}{checksum}\n".encode()
-
-
-def confirm_tests(
-    expected: Mapping[Path, Diagnosis | None], spec: WorldSpec, cwd: Path | None = None
-) -> list[Reproducer]:
-    """Run test files in one new pytest, by default from an empty folder."""
-    variables = {name: text for name, text in os.environ.items() if not name.startswith("PYTEST_")}
-    with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
-        report = Path(scratch, "report.json")
-        command = [
-            *(
-                sys.executable,
-                "-B",
-                "-m",
-                "pytest",
-                "-q",
-                "-rEs",
-                "--continue-on-collection-errors",
-            ),
-            *(f"--override-ini={each}" for each in (*_ONE_PLAIN_RUN, f"cache_dir={scratch}/cache")),
-            *(f"--dist-report={report}", f"--dist-artifacts={scratch}", f"--basetemp={scratch}/t"),
-            *["--dist-share-gpus"] * spec.share_gpus,
-            *(str(path.absolute()) for path in expected),
-        ]
-        limit = len(expected) * (_LONGEST_RUN + spec.timeout)
-        try:
-            done = subprocess.run(
-                command,
-                cwd=cwd or scratch,
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                timeout=limit,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            return [Reproducer(path, False, f"no result in {limit:g} s") for path in expected]
-        tests = json.loads(report.read_bytes())["tests"] if report.exists() else []
-    by_file = {Path(test["nodeid"].partition("::")[0]).name: test for test in tests}
-    return [
-        _verdict(path, diagnosis, by_file.get(path.name, {}), done.stdout)
-        for path, diagnosis in expected.items()
-    ]
-
-
-def _verdict(
-    path: Path, expected: Diagnosis | None, test: dict[str, Any], output: str
-) -> Reproducer:
-    errors = [each for each in test.get("findings", ()) if each["severity"] == "error"]
-    if errors:
-        return judged(path, expected, Diagnosis(errors[0]["kind"], errors[0]["message"]))
-    if test.get("outcome") == "passed":
-        return judged(path, expected, None)
-    lines = output.strip().splitlines()
-    telling = [line.removeprefix("E ").strip() for line in lines if line.startswith("E ")] or lines
-    return Reproducer(path, False, f"its ranks did not run: {' '.join(telling[-2:])}")

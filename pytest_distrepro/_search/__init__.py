@@ -1,1 +1,1 @@
-"""Runs LoRA cases on worlds, chooses which to run next, and says what came of them."""
+"""Finds what makes a failure come and go: a configuration, a variable or an environment."""

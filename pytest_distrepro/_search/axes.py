@@ -4,22 +4,16 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import fields
-from itertools import product
-from math import prod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import faults
 from .._model.errors import InputError
 from .._model.faults import Fault
 from ..lora import LoraCase
-from ..lora._case import FAMILIES, MAX_DEPTH, ROUTINGS, ConflictError
+from ..lora._case import FAMILIES, MAX_DEPTH, ROUTINGS
+from .workload import MOST_CASES
 
-Axes = Mapping[str, Sequence[Any]]  # By field of `LoraCase`, the values to try, simplest first.
-
-MOST_CASES = 100_000
 _RANGE = re.compile(r"([0-9]{1,18})(?:(?:\.\.|-)([0-9]{1,18}))?")
 _SWITCH = {"off": False, "on": True, "false": False, "true": True}
 
@@ -102,7 +96,6 @@ AXES = {
         ",".join(["off", *ROUTINGS]),
     ),
 }
-DEFAULTS = {field.name: field.default for field in fields(LoraCase)}
 
 
 def read_axes(model: str, texts: Mapping[str, Sequence[str] | None]) -> dict[str, list[Any]]:
@@ -137,39 +130,11 @@ def _checked(name: str, value: Any) -> Any:
     return getattr(LoraCase(**{"targets": tuple(FAMILIES), **room, name: value}), name)
 
 
-def grid(axes: Axes) -> list[LoraCase]:
-    """Every combination that fits together."""
-    if (size := prod(map(len, axes.values()))) > MOST_CASES:
-        raise InputError(f"the grid has {size} configurations, over the limit of {MOST_CASES}")
-    if cases := list(fitting(_combinations(axes))):
-        return cases
-    raise InputError(f"no configuration fits together: {first_conflict(axes)}")
-
-
-def _combinations(axes: Axes) -> Iterator[dict[str, Any]]:
-    return (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
-
-
-def first_conflict(axes: Axes) -> str | None:
-    try:
-        for combination in _combinations(axes):
-            LoraCase(**combination)
-    except ConflictError as error:
-        return str(error)
-    return None
-
-
-def fitting(combinations: Iterable[Mapping[str, Any]]) -> Iterator[LoraCase]:
-    for combination in combinations:
-        with suppress(ConflictError):
-            yield LoraCase(**combination)
-
-
 def value_text(name: str, value: Any) -> str:
     """As it is written on the command line."""
     if isinstance(value, bool):
         return "on" if value else "off"
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return ",".join(map(str, value)).replace(", ", ",") or "none"
     if value is None:
         return {"routing": "off", "adapter_layers": "all"}.get(name, "default")

@@ -6,17 +6,22 @@ Each search begins with a `Began` line, and one that got to its end closes with 
 from __future__ import annotations
 
 import hashlib
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 from .._model.errors import InputError
+from .._model.findings import Kind
+from .._reproduce.confirm import Symptom
 
 VERSION = 1
 
 Result = Literal["pass", "imbalanced", "mismatch", "hang", "crash"]
+SEVERITY: tuple[Result, ...] = get_args(Result)
 
 
 class Began(msgspec.Struct, tag="distrepro search"):
@@ -33,6 +38,24 @@ class Probe(msgspec.Struct, tag="probe", frozen=True):
     message: str = ""
     numel: int | None = None  # The input of a block's reduce-scatter.
     injected: bool = False
+    exception: str | None = None  # As in `Symptom`.
+
+    @property
+    def symptom(self) -> Symptom:
+        return Symptom(self.kind, self.message, self.exception or "")
+
+
+def worst(probes: Sequence[Probe]) -> Probe:
+    """One hang among passes is a case that hangs."""
+    return max(probes, key=lambda probe: SEVERITY.index(probe.outcome))
+
+
+def _migrated(probe: Probe) -> Probe:
+    """The first journals of version 1 name a rank's exception only at the head of the message."""
+    if probe.kind != Kind.RANK_ERROR or probe.exception is not None:
+        return probe
+    qualified_name = re.split(r"[: ]", probe.message, maxsplit=1)[0]
+    return msgspec.structs.replace(probe, exception=qualified_name.rpartition(".")[2])
 
 
 class Ran(msgspec.Struct, tag="environment"):
@@ -55,7 +78,7 @@ class Journal:
         digest = hashlib.sha256(ascii(question).encode()).hexdigest()[:12]
         self.path = folder / f"search-{digest}.jsonl"
         lines = self._last_search() if resume and self.path.exists() else []
-        self.earlier = [line for line in lines if isinstance(line, Probe)]
+        self.earlier = [_migrated(line) for line in lines if isinstance(line, Probe)]
         self.environment = next((each.environment for each in lines if isinstance(each, Ran)), {})
         if lines and isinstance(lines[0], Began):
             self.seed = lines[0].seed
@@ -75,16 +98,19 @@ class Journal:
 
     def _append(self, line: _Line) -> None:
         with self.path.open("ab") as file:
-            # The break comes first, so that a line cut short by a kill spoils no other.
-            file.write(b"\n" * bool(file.tell()) + msgspec.json.encode(line))
+            if file.tell():  # The break comes first, so that a line cut by a kill spoils no other.
+                file.write(b"\n")
+            file.write(msgspec.json.encode(line))
 
     def _last_search(self) -> list[_Line]:
         lines: list[_Line] = []
         for text in self.path.read_text("utf-8-sig", errors="replace").split("\n"):
             with suppress(msgspec.DecodeError):
                 line = msgspec.json.decode(text, type=_Line)
-                if isinstance(line, Began | Finished):
-                    lines = [line] if isinstance(line, Began) else []
+                if isinstance(line, Began):
+                    lines = [line]
+                elif isinstance(line, Finished):
+                    lines = []
                 elif lines:
                     lines.append(line)
         if lines and isinstance(lines[0], Began) and lines[0].version != VERSION:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
-from .._model.text import shortened, table
-from ..lora import LoraCase
-from .axes import AXES, DEFAULTS, option_of, value_text
+from .._report.prose import text_of
+from .answers import Answers
+from .axes import option_of, value_text
 from .boundary import spans
-from .probes import SEVERITY, worst
-from .results import Results, signature
+from .journal import SEVERITY, Result
+from .workload import Case, Settings
 
 Data = dict[str, Any]
 
@@ -24,77 +24,70 @@ _LEADING = ("world_size", "r", "targets")
 _MOST_NOT_RUN = 20  # Rows in the terminal.
 
 
-def rows(results: Results) -> list[Data]:
+def rows(answers: Answers) -> list[Data]:
     found = []
-    for case in dict.fromkeys([*results.probes, *results.planned]):
-        probes = results.probes.get(case, [])
-        probe = worst(probes) if probes else None
-        found.append(
-            {
-                **asdict(case),
-                "targets": list(case.targets),
-                "case": repr(case),
-                "outcome": probe.outcome if probe else NOT_RUN,
-                "runs": [each.outcome for each in probes],
-                "numel": probe.numel if probe else None,
-                "message": probe.message if probe else "",
-            }
-        )
-    return sorted(found, key=lambda row: [row[name] for name in ("world_size", "targets", "r")])
+    for case in dict.fromkeys([*answers.probes, *answers.planned]):
+        row = asdict(case) | {"targets": list(case.targets), "case": repr(case)}
+        row |= {"outcome": NOT_RUN, "runs": [], "numel": None, "message": ""}
+        if case in answers.probes:
+            row |= _runs(answers, case) | {"message": answers.of(case).message}
+        found.append(row)
+    return sorted(found, key=itemgetter("world_size", "targets", "r"))
 
 
-def failures(results: Results) -> list[Data]:
+def _runs(answers: Answers, case: Case) -> Data:
+    probe, runs = answers.of(case), [each.outcome for each in answers.probes[case]]
+    return {"outcome": probe.outcome, "runs": runs, "numel": probe.numel}
+
+
+def failures(answers: Answers) -> list[Data]:
     return [
         {
             "outcome": probe.outcome,
             "kind": probe.kind,
             "case": repr(case),
-            "shrunk": signature(probe) in results.shrunk,
+            "shrunk": probe.symptom.bug in answers.shrunk,
             "injected": probe.injected,
             "message": probe.message,
         }
-        for case, probe in results.failures()
+        for case, probe in answers.failures()
     ]
 
 
-def separating_axes(outcomes: Mapping[LoraCase, str]) -> list[Data]:
+def separating_axes(outcomes: Mapping[Case, Result], axes: Sequence[str]) -> list[Data]:
     """An axis separates where two cases differ in it alone, and one fails worse than the other.
 
     Among a few random cases nearly any axis lines up with the outcome by chance, so that is not
     taken for evidence. `alone` says that no case at all contradicts the axis.
     """
     found = []
-    settings = {case: asdict(case) for case in outcomes}
-    for failure in (each for each in reversed(SEVERITY[1:]) if each in outcomes.values()):
-        compared = [
-            case
-            for case, outcome in outcomes.items()
-            if outcome in SEVERITY[: SEVERITY.index(failure) + 1]
-        ]
-        for name in AXES:
+    for severity, failure in reversed(list(enumerate(SEVERITY))):
+        if failure == "pass" or failure not in outcomes.values():
+            continue
+        compared = [case for case in outcomes if SEVERITY.index(outcomes[case]) <= severity]
+        for name in axes:
+            # For each setting of the other axes: by this one's value, whether the case failed.
             lines: dict[tuple[Any, ...], dict[Any, bool]] = {}
             for case in compared:
-                others = tuple(value for key, value in settings[case].items() if key != name)
-                lines.setdefault(others, {})[settings[case][name]] = outcomes[case] == failure
+                line = lines.setdefault(_besides(name, axes, case), {})
+                line[getattr(case, name)] = outcomes[case] == failure
             if telling := [line for line in lines.values() if len(set(line.values())) > 1]:
                 failing, milder = _sides(telling)
                 all_failing, all_milder = _sides(list(lines.values()))
-                found.append(
-                    {
-                        "outcome": failure,
-                        "axis": name,
-                        "with": failing,
-                        "not_with": milder,
-                        "alone": set(all_failing).isdisjoint(all_milder),
-                    }
-                )
+                alone = set(all_failing).isdisjoint(all_milder)
+                sides = {"with": failing, "not_with": milder}
+                found.append({"outcome": failure, "axis": name, **sides, "alone": alone})
     return found
 
 
-def was_an_axis_changed(outcomes: Mapping[LoraCase, str]) -> bool:
+def _besides(name: str, axes: Sequence[str], case: Case) -> tuple[Any, ...]:
+    return tuple(getattr(case, other) for other in axes if other != name)
+
+
+def was_an_axis_changed(outcomes: Mapping[Case, Result], axes: Sequence[str]) -> bool:
     """Whether any case differs from a failing one in a single axis."""
-    for name in AXES:
-        others = attrgetter(*(other for other in AXES if other != name))
+    for name in axes:
+        others = partial(_besides, name, axes)
         alike = Counter(map(others, outcomes))
         if any(alike[others(case)] > 1 for case in outcomes if outcomes[case] != "pass"):
             return True
@@ -109,18 +102,14 @@ def _sides(lines: Sequence[Mapping[Any, bool]]) -> list[list[Any]]:
     return [sorted(side, key=lambda value: (value is not None, value)) for side in sides]
 
 
-def boundary(results: Results, cases: Sequence[LoraCase], axis: str, *, complete: bool) -> Data:
-    found = spans(results, cases)
+def boundary(answers: Answers, cases: Sequence[Case], axis: str, *, complete: bool) -> Data:
+    found = spans(answers, cases)
     comes_back = len({span.outcome for span in found}) < len(found)
 
     def side(position: int) -> Data:
-        case = cases[position]
-        runs = [probe.outcome for probe in results.probes[case]]
-        probe = results.of(case)
-        value = getattr(case, axis)
-        return {"value": value, "outcome": probe.outcome, "runs": runs, "numel": probe.numel}
+        return {"value": getattr(cases[position], axis), **_runs(answers, cases[position])}
 
-    tried = [side(position) for position, case in enumerate(cases) if case in results.probes]
+    tried = [side(position) for position, case in enumerate(cases) if case in answers.probes]
     return {
         "axis": axis,
         "tried": len(tried),
@@ -148,118 +137,31 @@ def boundary(results: Results, cases: Sequence[LoraCase], axis: str, *, complete
     }
 
 
-def summary_text(summary: Data) -> str:
-    counts = Counter(row["outcome"] for row in summary["rows"])
-    if counts.keys() <= {NOT_RUN}:
-        return "\n".join(["No case ran to a result.", *summary["notes"]])
-    tally = ", ".join(f"{counts[each]} {each}" for each in (*SEVERITY, NOT_RUN) if counts[each])
-    parts = [
-        "\n".join(_table(summary["rows"])),
-        f"{tally}, on {summary['backend']} with seed {summary['seed']}.",
-        *map(_failure_text, summary["failures"]),
-        "\n".join(_separation_text(summary)),
-        "\n".join(_boundary_text(summary)) if summary["boundary"] else "",
-        "\n".join(summary["notes"]),
-    ]
-    return "\n\n".join(filter(None, parts))
-
-
-def _shown(row: Data, name: str) -> str:
-    return value_text(name, tuple(row[name]) if isinstance(row[name], list) else row[name])
-
-
-def _setting(row: Data, name: str) -> str:
-    return option_of(name) if row[name] is True else f"{option_of(name)}={_shown(row, name)}"
-
-
-def _runs_text(outcome: str, runs: Sequence[str]) -> str:
-    return f"{outcome} ({runs.count(outcome)} of {len(runs)})" if len(runs) > 1 else outcome
-
-
-def _table(all_rows: Sequence[Data]) -> Iterator[str]:
-    others = [name for name in DEFAULTS if name not in _LEADING]
-    varied = [name for name in others if len({_shown(row, name) for row in all_rows}) > 1]
+def summary_text(summary: Data, defaults: Settings) -> str:
+    """For the terminal. An axis is shown only where it is not at its default."""
 
     def settings(row: Data, names: Sequence[str]) -> str:
-        return " ".join(_setting(row, name) for name in names if row[name] != DEFAULTS[name])
+        return " ".join(_setting(name, row[name]) for name in names if row[name] != defaults[name])
 
-    if all_rows and (common := settings(all_rows[0], [n for n in others if n not in varied])):
-        yield f"All with {common}"
-    cells = [(*map(option_of, _LEADING), "outcome", "reduce-scatter", "other axes" * bool(varied))]
-    not_run = 0
-    for row in all_rows:
-        not_run += row["outcome"] == NOT_RUN
-        if row["outcome"] != NOT_RUN or not_run <= _MOST_NOT_RUN:
-            result = _runs_text(row["outcome"], row["runs"]), str(row["numel"] or "-")
-            cells.append((*(_shown(row, n) for n in _LEADING), *result, settings(row, varied)))
-    yield from table(cells)
-    if not_run > _MOST_NOT_RUN:
-        yield f"... and {not_run - _MOST_NOT_RUN} more that were not run"
-    if not all(row["numel"] for row in all_rows):
-        yield "A size of - means that rank 0 started no block's reduce-scatter, or was not run."
-
-
-def _failure_text(failure: Data) -> str:
-    how = ("shrunk to" if failure["shrunk"] else "first at") + f" {failure['case']}"
-    kind = failure["kind"] + ", injected" * failure["injected"]
-    return f"{failure['outcome']} ({kind}), {how}\n\n{textwrap.indent(failure['message'], '  ')}"
-
-
-def _separation_text(summary: Data) -> Iterator[str]:
-    cells = []
-    for each in summary["separating"]:
-        name = each["axis"]
-        failing, milder = (
-            shortened([value_text(name, value) for value in each[side]], " / ")
-            for side in ("with", "not_with")
-        )
-        extent = "in every case that ran" if each["alone"] else "where other axes allow"
-        cells.append(
-            (
-                f"  {option_of(name)}",
-                f"{each['outcome']} with {failing},",
-                f"not with {milder}",
-                f"({extent})",
-            )
-        )
-    if cells:
-        yield "Axes that change the outcome, all else being equal:"
-        yield from table(cells)
-    elif summary["axis_changed"] and summary["complete"]:
-        yield "No axis that was changed alone turned a failure into anything milder."
-
-
-def _boundary_text(summary: Data) -> Iterator[str]:
-    found = summary["boundary"]
-    name = found["axis"]
-    option = option_of(name)
-
-    def side(each: Data) -> str:
-        runs = _runs_text(each["outcome"], each["runs"])
-        return f"{option}={value_text(name, each['value'])} {runs}"
-
-    yield f"Along {option}:"
-    yield from table(
-        [
-            (
-                "  "
-                + "..".join(dict.fromkeys(value_text(name, span[e]) for e in ("first", "last"))),
-                span["outcome"],
-                f"{span['tried']} of {span['values']} values tried",
-            )
-            for span in found["spans"]
-        ]
+    every = summary["rows"]
+    others = [name for name in defaults if name not in _LEADING]
+    varied = [name for name in others if len({row[name] for row in every}) > 1]
+    fixed = [name for name in others if name not in varied]
+    not_run = [row["case"] for row in every if row["outcome"] == NOT_RUN]
+    hidden = set(not_run[_MOST_NOT_RUN:])
+    counts = Counter(row["outcome"] for row in every)
+    return text_of(
+        "search.txt.jinja",
+        **summary,
+        counts={outcome: counts[outcome] for outcome in (*SEVERITY, NOT_RUN) if counts[outcome]},
+        shown=[row for row in every if row["case"] not in hidden],
+        common=every and settings(every[0], fixed),
+        varied=varied,
+        settings=settings,
+        option_of=option_of,
+        values_text=lambda axis, values: [value_text(axis, value) for value in values],
     )
-    for edge in found["edges"]:
-        rough = "" if edge["exact"] else "; the values between were not run"
-        yield f"Edge: {side(edge['below'])}, {side(edge['above'])}{rough}."
-    if not summary["complete"]:
-        tried = f"{found['tried']} of {found['values']} values"
-        yield f"Unfinished after {tried}, so edges may have been missed."
-    elif not found["edges"]:
-        yield "No edge: every value had the same outcome."
-    if found["monotone"] is False:
-        yield "Not monotone: an outcome comes back. Use --grid to try every value."
-    if found["flaky"]:
-        values = shortened([value_text(name, value) for value in found["flaky"]])
-        yield f"Flaky: runs of {option}={values} disagreed, and count as their worst outcome."
+
+
+def _setting(name: str, value: Any) -> str:
+    return option_of(name) if value is True else f"{option_of(name)}={value_text(name, value)}"

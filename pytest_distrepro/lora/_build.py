@@ -3,6 +3,7 @@
 import torch.distributed as dist
 from torch import nn
 
+from pytest_distrepro._model import backends
 from pytest_distrepro.lora._case import LoraCase
 from pytest_distrepro.lora._geometry import BUILT_IN
 from pytest_distrepro.lora._reference import Plan, build_llama
@@ -27,16 +28,12 @@ def build(case: LoraCase, *, sharded: bool) -> nn.Module:
         )
     elif world_size % case.replicas:
         raise ValueError(f"replicas={case.replicas} does not divide a world of {world_size} ranks")
-    elif case.routing and dist.get_backend() == "fake":
+    elif case.routing and backends.named(dist.get_backend()).simulated:
         raise ValueError(
             f'routing={case.routing!r} makes ranks differ, and backend="fake" runs only one: '
             "use gloo or nccl"
         )
-    plan = plan_of(case, world_size)
+    plan = Plan(**case._plan(world_size))
     if case.model in BUILT_IN:
         return build_llama(plan, sharded=sharded)
     return build_transformer(case, plan, sharded=sharded)
-
-
-def plan_of(case: LoraCase, world_size: int) -> Plan:
-    return Plan(**case._plan(world_size))

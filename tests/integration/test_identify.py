@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from folders import DATA
 
 from pytest_distrepro._launch.launcher import Launcher
 from pytest_distrepro._search import senders
-from pytest_distrepro._search.senders import Match, Message
+from pytest_distrepro._search.senders import Match, MessageSize
 from pytest_distrepro.cli import main
 from pytest_distrepro.lora._geometry import BUILT_IN
 
@@ -52,7 +53,7 @@ def test_the_incidents_message_is_confirmed_by_simulation(identify):
 def test_calculation_agrees_with_fsdp2_where_everything_is_padded():
     geometry, ranks = BUILT_IN["tiny"], 7
     sizes = senders.llama_sizes(geometry, ranks)
-    everything = Message(ranks, None, None, None)
+    everything = MessageSize(ranks, None, None, None)
     found = senders.matches(everything, geometry, sizes, [("attn", "down", "unembed")])
     some = [match for match in found if match.r in (None, 9)]
     assert len(some) == 10
@@ -79,3 +80,14 @@ def test_projections_that_the_model_lacks_are_refused(tmp_path, capsys):
     assert main(["identify", f"--model={tmp_path}", "--targets=q,v", emit, *message]) == 2
     assert "has no q_proj, v_proj to adapt" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_match_is_emitted(tmp_path, capsys):
+    command = ["identify", "--model=agpt-2b", "--no-simulation", f"--emit={tmp_path}"]
+    assert main([*command, "--ranks=8", "--numel-in=212992"]) == 2
+    assert "--match, from 1 to 2" in capsys.readouterr().err
+    assert main([*command, str(DATA / "logs" / "pasted_excerpt.txt")]) == 0
+    assert "r=17, targets attn,mlp  layers.0 to layers.11" in capsys.readouterr().out
+    (test,) = tmp_path.glob("test_*.py")
+    assert "r=17" in test.read_text()
+    assert "1055232" in test.read_text()

@@ -17,13 +17,10 @@ import torch
 
 from pytest_distrepro import faults
 from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._reproduce.files import Diagnosis
+from pytest_distrepro._reproduce.confirm import Symptom
+from pytest_distrepro._reproduce.files import file_text
 from pytest_distrepro._reproduce.lora import LoraRepro
-from pytest_distrepro._reproduce.source import (
-    Source,
-    laid_out,
-    prefixed,
-)
+from pytest_distrepro._reproduce.source import Source
 from pytest_distrepro.lora import LoraCase
 
 THIS = sys.modules[__name__]
@@ -62,12 +59,6 @@ VALUES = [
 ]
 
 
-def assignment(value):
-    source = Source(THIS, "home")
-    code = laid_out(prefixed("value = ", source.value(value)))
-    return source.imports(), code
-
-
 def ruff(folder, *command):
     done = subprocess.run(
         [sys.executable, "-m", "ruff", *command, "--isolated", "--no-cache"],
@@ -79,7 +70,9 @@ def ruff(folder, *command):
 
 
 def test_values_are_laid_out_as_ruff_would(tmp_path):
-    (tmp_path / "values.py").write_text("".join(f"{assignment(v)[1]}\n" for v in VALUES))
+    source = Source(THIS, "home")
+    code = "".join(f"value = {source.value(value)}\n" for value in VALUES)
+    (tmp_path / "values.py").write_text(file_text("Values.", source, code))
     ruff(tmp_path, "format", "--diff")
 
 
@@ -89,9 +82,9 @@ def test_lora_reproducers_are_clean_and_stand_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     stall = faults.stall(op="reduce_scatter", numel=range(419840, 1055233))
     spec = WorldSpec(8, env={"NCCL_NET": "a b", "HF_TOKEN": "made-up"}, faults=(stall,))
-    diagnosis = Diagnosis("unit_imbalance", 'says """\\\n\n  ' + "word " * 40)
+    symptom = Symptom("unit_imbalance", 'says """\\\n\n  ' + "word " * 40)
     case = LoraCase(model="agpt-2b", activation_checkpointing=True, frozen=["layers.0"])
-    built_in = LoraRepro(case, spec, diagnosis, sends=("reduce_scatter", 419840))
+    built_in = LoraRepro(case, spec, symptom, sends=("reduce_scatter", 419840))
     own = LoraRepro(LoraCase(model=tmp_path), spec)
 
     (tmp_path / "test_built_in.py").write_text(built_in.pytest_source())

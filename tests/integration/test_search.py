@@ -10,6 +10,7 @@ from sessions import users_environment
 
 from pytest_distrepro._commands import search as command
 from pytest_distrepro._launch.launcher import Launcher
+from pytest_distrepro._search import probes
 from pytest_distrepro.cli import main
 
 SMALL = ("--ranks=2", "--depth=1", "--targets=attn")
@@ -79,7 +80,7 @@ def test_a_search_finds_shrinks_and_reproduces_each_bug(search, tmp_path):
 
 def test_an_interrupted_boundary_search_resumes_to_both_edges(search, monkeypatch):
     arguments = (*SMALL, STALL, "--boundary=r", "--r=1..4", "--repeat=2", "--no-reproducers")
-    run_case, ran = command.run_case, []
+    run_case, ran = probes.run_case, []
 
     def interrupted_once(launcher, spec, case, **options):
         ran.append(case.r)
@@ -87,7 +88,7 @@ def test_an_interrupted_boundary_search_resumes_to_both_edges(search, monkeypatc
             raise KeyboardInterrupt
         return run_case(launcher, spec, case, **options)
 
-    monkeypatch.setattr(command, "run_case", interrupted_once)
+    monkeypatch.setattr(probes, "run_case", interrupted_once)
     status, found, output = search(*arguments)
     assert (status, found["complete"]) == (130, False)
     assert [row["outcome"] for row in found["rows"]] == ["imbalanced", "hang"]

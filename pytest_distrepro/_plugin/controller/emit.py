@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import os
 import sys
@@ -10,37 +9,20 @@ import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ..._reproduce.files import (
-    Diagnosis,
-    confirm_tests,
-    is_reproducer,
-    pinned_world,
-    unpinned_text,
-    versions_text,
-    write_source,
-)
-from ..._reproduce.source import (
-    Brackets,
-    Code,
-    Source,
-    UnwritableError,
-    call,
-    docstring,
-    laid_out,
-    prefixed,
-    quoted,
-)
+from ..._model.spec import WorldSpec
+from ..._report.prose import text_of
+from ..._reproduce import files
+from ..._reproduce.confirm import Symptom, confirm_tests
+from ..._reproduce.source import Source, UnwritableError, python_name
 from ..marker import SIZE_FIXTURE, parameters
 from .given import is_given
 from .worlds import Attempt, Worlds
 
-_INDENT = "    "
 _DROPPED_MARKS = (
     *("dist", "parametrize", "usefixtures"),  # Written in another form.
     *("skip", "skipif", "xfail"),  # They would hide the failure.
@@ -59,15 +41,14 @@ def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Att
         return "None written: a reproducer can call only a plain test function or method."
     lines, expected = [], {}
     try:
-        if is_reproducer(item.path):
+        if files.is_reproducer(item.path):
             return "None written: this test is a reproducer already."
         for error, attempt in failures:
-            root_cause = attempt.outcome.errors[0]
-            diagnosis = Diagnosis(root_cause.kind.value, root_cause.message)
+            symptom = Symptom.of(attempt.outcome)
             try:
-                expected[_write(item, folder.resolve(), error, attempt, diagnosis)] = diagnosis
+                expected[_write(item, folder.resolve(), error, attempt, symptom)] = symptom
             except UnwritableError as problem:
-                lines.append(f"None written for {diagnosis.kind}: {problem}.")
+                lines.append(f"None written for {symptom.kind}: {problem}.")
         if expected:
             spec, config = failures[0][1].outcome.spec, item.config
             with worlds.timeouts.taken_over(item):  # It is not the test's time.
@@ -79,123 +60,93 @@ def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Att
 
 
 def _write(
-    item: pytest.Function,
-    folder: Path,
-    error: BaseException,
-    attempt: Attempt,
-    diagnosis: Diagnosis,
+    item: pytest.Function, folder: Path, error: BaseException, attempt: Attempt, symptom: Symptom
 ) -> Path:
-    file = _File(item, attempt, f"{item.originalname}_{diagnosis.kind}")
-    if attempt.call is None:
-        test = file.marked_test()
-    else:
+    name = f"{item.originalname}_{symptom.kind}"
+    if not name.startswith("test"):
+        name = f"test_{name}"
+    source = Source(item.module, "ORIGINAL.module")
+    try:
+        test = _whole_test(name, item, error, attempt, source)
+    except UnwritableError as problem:
+        if attempt.call is None:
+            raise
+        source = Source(item.module, "ORIGINAL.module")
         try:
-            test = file.dist_run_test(error)
-        except UnwritableError as problem:
-            file = _File(item, attempt, file.name)
-            try:
-                test = file.direct_call(*attempt.call)
-            except UnwritableError:
-                raise problem from None
-    original = file.original(folder)
-    environment = attempt.outcome.run.ranks[0].environment
+            test = _failing_call(name, attempt.call, attempt.outcome.spec, source)
+        except UnwritableError:
+            raise problem from None
+    spec, environment = attempt.outcome.spec, attempt.outcome.run.ranks[0].environment
     title = f"Reproduces a failure of {item.nodeid}."
-    head = docstring(
-        title, diagnosis.excerpt, unpinned_text(attempt.outcome.spec), versions_text(environment)
-    )
-    text = f"{head}\n\n{file.source.imports()}\n\n{original}\n\n\n{test}\n"
-    name = f"test_{item.path.stem.removeprefix('test_')}_{file.name.removeprefix('test')}"
+    code = text_of("emitted.py.jinja", source=source, test=test, **_whereabouts(item, folder))
+    text = files.file_text(files.description(title, spec, symptom, environment), source, code)
     # The seed differs from run to run, and would otherwise leave a file for each.
-    subject = item.nodeid + test.replace(f"seed={attempt.outcome.spec.seed}", "")
-    return write_source(folder, name, text, "".join(subject.split()).replace(",", ""))
+    subject = item.nodeid + files.formatted(test).replace(f"seed={spec.seed}", "")
+    stem = f"test_{item.path.stem.removeprefix('test_')}_{name.removeprefix('test')}"
+    return files.write_source(folder, stem, text, "".join(subject.split()).replace(",", ""))
 
 
-class _File:
-    def __init__(self, item: pytest.Function, attempt: Attempt, name: str) -> None:
-        self.name = name if name.startswith("test") else f"test_{name}"
-        self.source = Source(item.module, "ORIGINAL.module")
-        self._item, self._attempt = item, attempt
-        self._world = pinned_world(attempt.outcome.spec, self.source)
+def _whereabouts(item: pytest.Function, folder: Path) -> dict[str, Any]:
+    """The arguments by which `Original` finds the test."""
+    config = item.config
+    root = config.rootpath if item.path.is_relative_to(config.rootpath) else item.path.parent
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    test_id = "::".join([item.path.relative_to(root).as_posix(), *classes, item.originalname])
+    # The first goes on working in another checkout, the second if the file is moved.
+    places = {"roots": [os.path.relpath(root.resolve(), folder), str(root)]}
+    entries = [*config.getini("pythonpath")]
+    if {"", str(config.invocation_params.dir)} & {*sys.path}:  # As after `python -m pytest`.
+        entries.append(config.invocation_params.dir)
+    if entries:
+        places["python_path"] = [os.path.relpath(entry, root) for entry in dict.fromkeys(entries)]
+    return {"test_id": test_id, "places": places}
 
-    def original(self, folder: Path) -> str:
-        item, config, source = self._item, self._item.config, self.source
-        root = config.rootpath if item.path.is_relative_to(config.rootpath) else item.path.parent
-        classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-        test = "::".join([item.path.relative_to(root).as_posix(), *classes, item.originalname])
-        # The first goes on working in another checkout, the second if the file is moved.
-        places = {"roots": [os.path.relpath(root.resolve(), folder), str(root)]}
-        entries = [*config.getini("pythonpath")]
-        if {"", str(config.invocation_params.dir)} & {*sys.path}:  # As after `python -m pytest`.
-            entries.append(config.invocation_params.dir)
-        if python_path := [os.path.relpath(entry, root) for entry in dict.fromkeys(entries)]:
-            places["python_path"] = python_path
-        named = {name: source.value(value) for name, value in places.items()}
-        made = call(source.use("pytest_distrepro", "Original"), "globals()", quoted(test), **named)
-        return laid_out(prefixed("ORIGINAL = ", made))
 
-    def marked_test(self) -> str:
-        marker = call(f"@{self.source.use('pytest')}.mark.dist", **self._world)
-        return f"{laid_out(marker)}\n{self._test(self._attempt.example)}"
+def _whole_test(
+    name: str, item: pytest.Function, error: BaseException, attempt: Attempt, source: Source
+) -> str:
+    """Also with `dist_run`, since its function may be local and the bug in its arguments."""
+    world, example = files.pinned_world(attempt.outcome.spec), attempt.example
+    if attempt.call:
+        world = {key: value for key, value in world.items() if key in _PINNED_FOR_DIST_RUN}
+        example = _drawn(item, error)
+    # The closest mark comes first, and is the lowest of a function's decorators.
+    carried = [mark for mark in item.iter_markers() if mark.name not in _DROPPED_MARKS]
+    pinned = {key: value for key, value in parameters(item).items() if key != SIZE_FIXTURE}
+    return text_of(
+        "emitted_test.py.jinja",
+        name=name,
+        source=source,
+        world=world,
+        uses_dist_run=bool(attempt.call),
+        marks=[_mark_code(mark, source) for mark in reversed(carried)],
+        parameters=pinned,
+        indirect=[key for key in pinned if _is_indirect(item, key)],
+        example=example,
+    )
 
-    def dist_run_test(self, error: BaseException) -> str:
-        """The whole test runs, since its function may be local and the bug in its arguments."""
-        source = self.source = Source(self._item.module, "ORIGINAL.module")
-        spec = self._attempt.outcome.spec
-        world = pinned_world(dataclasses.replace(spec, faults=()), source)
-        pinned = {name: code for name, code in world.items() if name in _PINNED_FOR_DIST_RUN}
-        wrapped = call(source.use("functools", "partial"), "dist_run", **pinned)
-        fixture = [
-            f'@{source.use("pytest")}.fixture(scope="session")',
-            "def dist_run(dist_run):",
-            laid_out(prefixed("return ", wrapped), _INDENT),
-        ]
-        return "\n".join([*fixture, "", "", self._test(_drawn(self._item, error))])
 
-    def direct_call(self, function: Any, args: Sequence[Any]) -> str:
-        values = [self.source.named_value("dist_run's call", each) for each in (function, *args)]
-        body = laid_out(call("dist_run", *values, **self._world), _INDENT)
-        return f"{laid_out(call(f'def {self.name}', 'dist_run'), suffix=':')}\n{body}"
+def _failing_call(name: str, call: tuple[Any, Any], spec: WorldSpec, source: Source) -> str:
+    function, args = call
+    arguments = [source.value(each) for each in (function, *args)]
+    arguments += source.keywords(files.pinned_world(spec))
+    return f"def {name}(dist_run): dist_run({', '.join(arguments)})"
 
-    def _test(self, example: Mapping[str, Any]) -> str:
-        source = self.source
-        values = {name: source.named_value(repr(name), v) for name, v in example.items()}
-        body = call("ORIGINAL.run", **values)
-        lines = [
-            *map(laid_out, self._marks()),
-            f"def {self.name}():",
-            laid_out(body, _INDENT),
-        ]
-        return "\n".join(lines)
 
-    def _marks(self) -> list[Code]:
-        item, source = self._item, self.source
-        mark = f"@{source.use('pytest')}.mark"
-        # The closest mark comes first, and is the lowest of a function's decorators.
-        carried = [each for each in item.iter_markers() if each.name not in _DROPPED_MARKS]
-        marks: list[Code] = [*map(self._carried, reversed(carried))]
-        marks.append(f"{mark}.usefixtures(*ORIGINAL.fixtures)")
-        for name, value in parameters(item).items():
-            if name == SIZE_FIXTURE:
-                continue
-            definitions = item._fixtureinfo.name2fixturedefs.get(name, ())
-            # A direct parameter is served by a fixture that pytest makes up.
-            indirect = any(not d.func.__module__.startswith("_pytest.") for d in definitions[-1:])
-            listed = Brackets("[", (source.named_value(repr(name), value),), "]")
-            options = {"indirect": "True"} if indirect else {}
-            marks.append(call(f"{mark}.parametrize", quoted(name), listed, **options))
-        return marks
+def _is_indirect(item: pytest.Function, name: str) -> bool:
+    """A direct parameter is served by a fixture that pytest makes up."""
+    definitions = item._fixtureinfo.name2fixturedefs.get(name, ())
+    return any(not each.func.__module__.startswith("_pytest.") for each in definitions[-1:])
 
-    def _carried(self, mark: pytest.Mark) -> Code:
-        written = partial(self.source.named_value, f"the mark {mark.name!r}")
-        if not all(
-            name.isidentifier() and not iskeyword(name) for name in (mark.name, *mark.kwargs)
-        ):
-            raise UnwritableError(f"the mark {mark.name!r} has a name that is no Python name")
-        maker = f"@ORIGINAL.mark.{mark.name}"
-        if any(map(callable, mark.args)):  # Or the mark would decorate its argument.
-            maker += ".with_args"
-        keywords = {name: written(value) for name, value in mark.kwargs.items()}
-        return call(maker, *map(written, mark.args), **keywords) if mark.args or keywords else maker
+
+def _mark_code(mark: pytest.Mark, source: Source) -> str:
+    written = partial(source.named_value, f"the mark {mark.name!r}")
+    arguments = [written(value) for value in mark.args]
+    arguments += [f"{python_name(key)}={written(value)}" for key, value in mark.kwargs.items()]
+    maker = python_name(mark.name)
+    if any(map(callable, mark.args)):  # Or the mark would decorate its argument.
+        maker += ".with_args"
+    return f"{maker}({', '.join(arguments)})" if arguments else maker
 
 
 def _drawn(item: pytest.Function, error: BaseException) -> Mapping[str, Any]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import pytest
 
-from ..._analysis.rates import Tally, rates
 from ..._launch.outcome import Outcome
 from ..._model.errors import InputError
 from ..._model.run import Ending
 from ..._model.spec import WorldSpec
 from ..._model.text import shown_value
+from ..._search.rates import Tally, rates
 from ..options import BASELINE, Arm, Settings
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from pytest_distrepro._plugin.controller import emit
-from pytest_distrepro._reproduce.files import Reproducer
+from pytest_distrepro._reproduce.confirm import Reproducer
 
 
 def confirm_one(expected, *args, confirm=emit.confirm_tests):

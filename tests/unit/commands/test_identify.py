@@ -65,17 +65,6 @@ def test_no_match_names_the_targets_tried(capsys):
     assert "r from 1 to 2048 with targets q,v; mlp." in capsys.readouterr().out
 
 
-def test_a_match_is_emitted(tmp_path, capsys):
-    command = ["identify", "--model=agpt-2b", "--no-simulation", f"--emit={tmp_path}"]
-    assert main([*command, "--ranks=8", "--numel-in=212992"]) == 2
-    assert "--match, from 1 to 2" in capsys.readouterr().err
-    assert main([*command, str(LOGS / "pasted_excerpt.txt")]) == 0
-    assert "r=17, targets attn,mlp  layers.0 to layers.11" in capsys.readouterr().out
-    (test,) = tmp_path.glob("test_*.py")
-    assert "r=17" in test.read_text()
-    assert "1055232" in test.read_text()
-
-
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -18,14 +18,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_distrepro import faults
-from pytest_distrepro._reproduce.files import Diagnosis, judged, versions_text, write_source
-from pytest_distrepro._reproduce.source import (
-    Source,
-    UnwritableError,
-    docstring,
-    laid_out,
-    prefixed,
-)
+from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._reproduce.confirm import Symptom, judged
+from pytest_distrepro._reproduce.files import description, docstring, write_source
+from pytest_distrepro._reproduce.source import Source, UnwritableError
 from pytest_distrepro.lora import LoraCase
 
 THIS = sys.modules[__name__]
@@ -73,8 +69,8 @@ VALUES = [
 
 def assignment(value):
     source = Source(THIS, "home")
-    code = laid_out(prefixed("value = ", source.value(value)))
-    return source.imports(), code
+    code = f"value = {source.value(value)}"
+    return *source.imports, code
 
 
 def written_and_read(value):
@@ -139,14 +135,15 @@ def test_a_value_without_source_is_refused(value, why):
 
 @given(st.text(st.sampled_from('"\\\n\r\0 \ta\ud800')))
 def test_text_stays_inside_its_docstring(text):
-    (statement,) = ast.parse(docstring(f"a{text}", text)).body
+    (statement,) = ast.parse(docstring(f"a{text}\n\n{text}")).body
     assert statement.value.value.count('"') == 2 * text.count('"')
 
 
 def test_versions_are_those_that_the_ranks_loaded():
     loaded = {"torch": "9.1", "nccl": "2.29.7", "env NCCL_NET": "Socket", "env LD_PRELOAD": "a"}
-    assert "torch 9.1, NCCL 2.29.7, " in versions_text(loaded)
-    assert versions_text(loaded).endswith("The ranks had NCCL_NET=Socket.")
+    text = description("Title.", WorldSpec(2), None, loaded)
+    assert "torch 9.1, NCCL 2.29.7, " in text
+    assert text.endswith("The ranks had NCCL_NET=Socket.")
 
 
 def test_only_an_unchanged_file_on_the_same_subject_is_replaced(tmp_path):
@@ -166,12 +163,12 @@ def test_only_an_unchanged_file_on_the_same_subject_is_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("found", "confirmed"),
     [
-        (Diagnosis("rank_error", "ValueError: other words"), True),
-        (Diagnosis("rank_error", "ImportError: no such module"), False),
-        (Diagnosis("missing_rank", "rank 0 waits"), False),
+        (Symptom("rank_error", "ValueError: other words", "ValueError"), True),
+        (Symptom("rank_error", "ImportError: no such module", "ImportError"), False),
+        (Symptom("missing_rank", "rank 0 waits"), False),
         (None, False),
     ],
 )
 def test_confirmed_means_failing_in_the_same_way(tmp_path, found, confirmed):
-    expected = Diagnosis("rank_error", "ValueError: bad (on rank 0)")
+    expected = Symptom("rank_error", "ValueError: bad (on rank 0)", "ValueError")
     assert judged(tmp_path, expected, found).confirmed is confirmed

@@ -15,31 +15,44 @@ from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._model.records import Collective
 from pytest_distrepro._model.run import RankLog, Run
 from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._search import summary
-from pytest_distrepro._search.axes import AXES, grid, read_axes, read_fault
+from pytest_distrepro._search import probes, summary, workload
+from pytest_distrepro._search.answers import Answers, OutOfTimeError
+from pytest_distrepro._search.axes import AXES, read_axes, read_fault
 from pytest_distrepro._search.boundary import search_boundary
 from pytest_distrepro._search.journal import Journal, Probe
+from pytest_distrepro._search.lora import LoraWorkload
 from pytest_distrepro._search.probes import run_case
-from pytest_distrepro._search.results import OutOfTimeError, Results
-from pytest_distrepro._search.sampling import draw_cases, search_at_random
+from pytest_distrepro._search.shrinking import search_at_random
 from pytest_distrepro.cli import main
 from pytest_distrepro.lora import LoraCase
 
 SIZES = {"world_size": list(range(2, 9))}
 
 
-def results_by(rule, **options):
+def lora(axes):
+    return LoraWorkload({"model": ["tiny"], **axes})
+
+
+def grid(axes):
+    return workload.grid(lora(axes))[0]
+
+
+def draw_cases(axes, seed):
+    return lora(axes).draw(seed)
+
+
+def answers_by(rule, **options):
     def run(case):
         outcome = rule(case)
         return Probe(repr(case), outcome, "" if outcome == "pass" else outcome)
 
-    return Results(run, **options)
+    return Answers(run, **options)
 
 
 def along_r(rule, most=64, repeats=3):
-    results, cases = results_by(lambda case: rule(case.r)), grid({"r": range(1, most + 1)})
-    search_boundary(results, cases, repeats)
-    return summary.boundary(results, cases, "r", complete=True), results
+    answers, cases = answers_by(lambda case: rule(case.r)), grid({"r": range(1, most + 1)})
+    search_boundary(answers, cases, repeats)
+    return summary.boundary(answers, cases, "r", complete=True), answers
 
 
 def edges_of(found):
@@ -47,12 +60,12 @@ def edges_of(found):
 
 
 def test_both_edges_of_a_band_are_found_and_repeated():
-    found, results = along_r(lambda r: "hang" if 8 <= r <= 17 else "pass")
+    found, answers = along_r(lambda r: "hang" if 8 <= r <= 17 else "pass")
     assert edges_of(found) == [(7, 8), (17, 18)]
     assert found["edges"][1]["below"]["runs"] == ["hang"] * 3
     assert found["edges"][1]["above"]["runs"] == ["pass"] * 3
     assert not found["monotone"]
-    assert len(results.probes) < 20
+    assert len(answers.probes) < 20
 
 
 @settings(max_examples=30)
@@ -65,9 +78,9 @@ def test_any_one_band_is_found_however_narrow(first, width):
 
 
 def test_a_bug_is_shown_by_its_first_case_on_the_axis():
-    _, results = along_r(lambda r: "hang" if 8 <= r <= 17 else "pass")
-    results.prefer_first_of(grid({"r": range(1, 65)}))
-    assert [case.r for case, _ in results.failures()] == [8]
+    _, answers = along_r(lambda r: "hang" if 8 <= r <= 17 else "pass")
+    answers.prefer_first_of(grid({"r": range(1, 65)}))
+    assert [case.r for case, _ in answers.failures()] == [8]
 
 
 def test_a_single_flip_is_monotone():
@@ -89,15 +102,15 @@ def two_bugs(case):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_bug_is_shrunk_and_its_axes_are_named(seed):
-    results = results_by(two_bugs)
-    search_at_random(results, SIZES, itertools.islice(draw_cases(SIZES, seed), 20))
+    answers = answers_by(two_bugs)
+    search_at_random(answers, lora(SIZES), itertools.islice(draw_cases(SIZES, seed), 20))
 
     least = {"targets": ["attn"], "world_size": 2, "depth": 1}
-    assert {probe.outcome: case for case, probe in results.failures()} == {
+    assert {probe.outcome: case for case, probe in answers.failures()} == {
         "imbalanced": LoraCase(r=1, **least),
         "hang": LoraCase(r=11, mixed_precision=True, **least),
     }
-    separating = summary.separating_axes({case: two_bugs(case) for case in results.probes})
+    separating = summary.separating_axes({case: two_bugs(case) for case in answers.probes}, AXES)
     assert {(each["outcome"], each["axis"], each["alone"]) for each in separating} == {
         ("hang", "r", False),
         ("hang", "mixed_precision", False),
@@ -107,11 +120,11 @@ def test_each_bug_is_shrunk_and_its_axes_are_named(seed):
 
 def test_shrinking_keeps_to_the_values_that_were_given():
     axes = {"world_size": [4, 8], "r": [3, 5], "replicas": [2], "adapter_layers": [(2,)]}
-    results = results_by(lambda case: "hang")
-    search_at_random(results, axes, itertools.islice(draw_cases(axes, 0), 3, 6))
-    for case in results.probes:
+    answers = answers_by(lambda case: "hang")
+    search_at_random(answers, lora(axes), itertools.islice(draw_cases(axes, 0), 3, 6))
+    for case in answers.probes:
         assert all(getattr(case, name) in values for name, values in axes.items())
-    ((case, _),) = results.failures()
+    ((case, _),) = answers.failures()
     assert (case.world_size, case.r, case.depth, case.frozen) == (4, 3, 3, ())
 
 
@@ -121,7 +134,7 @@ def test_the_size_is_that_of_a_block_in_either_model(block):
     records = [Collective("reduce_scatter", numel_in=n, unit=unit) for unit, n in units.items()]
     outcome = Outcome(WorldSpec(2), Run([RankLog(0, records=records)]), [], [], 0)
     launcher = SimpleNamespace(run=lambda *_, **__: outcome)
-    probe, _ = run_case(launcher, WorldSpec(2), LoraCase(), allow_frozen=False)
+    probe, _ = run_case(launcher, WorldSpec(2), LoraCase(), job=None, allow_frozen=False)
     assert (probe.outcome, probe.numel) == ("pass", 3)
 
 
@@ -137,12 +150,12 @@ def test_drawing_ends_when_every_case_has_come():
 
 def test_a_spent_budget_stops_new_worlds_but_not_saved_ones():
     first, saved, new = grid({"r": [1, 2, 3]})
-    results = results_by(lambda case: "pass", earlier=[Probe(repr(saved), "hang")], budget=1e-12)
-    results.planned = [first, saved, new]
-    assert [results.of(case).outcome for case in (first, saved)] == ["pass", "hang"]
+    answers = answers_by(lambda case: "pass", earlier=[Probe(repr(saved), "hang")], budget=1e-12)
+    answers.planned = [first, saved, new]
+    assert [answers.of(case).outcome for case in (first, saved)] == ["pass", "hang"]
     with pytest.raises(OutOfTimeError):
-        results.of(new)
-    assert [row["outcome"] for row in summary.rows(results)] == ["pass", "hang", "not run"]
+        answers.of(new)
+    assert [row["outcome"] for row in summary.rows(answers)] == ["pass", "hang", "not run"]
 
 
 @pytest.fixture
@@ -157,7 +170,7 @@ def search(tmp_path, monkeypatch, capsys):
                 raise KeyboardInterrupt
             return Probe(repr(case), outcome, "" if outcome == "pass" else outcome), {}
 
-        monkeypatch.setattr(command, "run_case", run_case)
+        monkeypatch.setattr(probes, "run_case", run_case)
         status = main(["search", "--backend=fake", "--no-reproducers", *arguments.split()])
         return status, capsys.readouterr().out
 

@@ -1,0 +1,157 @@
+"""Runs a reproducer once, to see whether it fails as the run that it stands for did."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._launch.forkserver.messages import Job
+from .._launch.launcher import Launcher
+from .._launch.outcome import Outcome
+from .._model.findings import Kind
+from .._model.spec import WorldSpec
+from .._rank.bodies import Script
+from .._readers import read_runs
+
+if TYPE_CHECKING:
+    from .._rank.main import Rank
+
+_LONGEST_RUN = 1800  # Seconds, on top of the stall timeout.
+_ONE_PLAIN_RUN = shlex.split(
+    "-B -m pytest -q -rEs --continue-on-collection-errors"
+    " -o addopts= -o dist_repeat=1 -o dist_arm= -o dist_multinode=false"
+)
+
+
+class Symptom(NamedTuple):
+    """How a run failed."""
+
+    kind: str  # Of the root cause.
+    message: str
+    exception: str = ""  # The name of its type, where a rank's own exception is the root cause.
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> Symptom:
+        cause = outcome.errors[0]
+        if outcome.rank_failure:
+            return cls(cause.kind.value, cause.message, outcome.rank_failure[1].type_name)
+        return cls(cause.kind.value, cause.message)
+
+    @property
+    def bug(self) -> tuple[str, str]:
+        """The same for failures that are taken to be one bug."""
+        return self.kind, self.exception
+
+
+class Reproducer(NamedTuple):
+    path: Path
+    confirmed: bool  # It was run, and did what it is meant to.
+    remark: str
+
+    def __str__(self) -> str:
+        return f"{self.path}  {'confirmed' if self.confirmed else 'NOT confirmed'}: {self.remark}"
+
+
+def judged(path: Path, expected: Symptom | None, found: Symptom | None) -> Reproducer:
+    """The verdict on a file that ran to its end. `None` stands for a pass."""
+    if found is None:
+        return Reproducer(path, expected is None, "it passed when run once here")
+    if expected and expected.bug == found.bug:
+        return Reproducer(path, True, f"it fails with {found.kind}")
+    headline = found.message.partition("\n")[0]
+    return Reproducer(path, False, f"it fails in another way, with {found.kind}: {headline}")
+
+
+def confirm_tests(
+    expected: Mapping[Path, Symptom | None], spec: WorldSpec, cwd: Path | None = None
+) -> list[Reproducer]:
+    """Run test files in one new pytest, by default from an empty folder."""
+    limit = len(expected) * (_LONGEST_RUN + spec.timeout)
+    with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
+        report, artifacts = Path(scratch, "report.json"), Path(scratch, "artifacts")
+        command = [sys.executable, *_ONE_PLAIN_RUN, *(str(path.absolute()) for path in expected)]
+        command += [f"--dist-report={report}", f"--dist-artifacts={artifacts}"]
+        command += [f"--override-ini=cache_dir={scratch}/cache", f"--basetemp={scratch}/t"]
+        if spec.share_gpus:
+            command.append("--dist-share-gpus")
+        try:
+            output = _output_of(command, cwd or Path(scratch), limit)
+        except subprocess.TimeoutExpired:
+            return [Reproducer(path, False, f"no result in {limit:g} s") for path in expected]
+        tests = json.loads(report.read_bytes())["tests"] if report.exists() else []
+        by_file = {Path(test["nodeid"].partition("::")[0]).name: test for test in tests}
+        confirmed = []
+        for path, symptom in expected.items():
+            test = by_file.get(path.name, {})
+            found = _reported(test, artifacts)
+            if found or test.get("outcome") == "passed":
+                confirmed.append(judged(path, symptom, found))
+            else:
+                confirmed.append(Reproducer(path, False, f"its ranks did not run: {_gist(output)}"))
+    return confirmed
+
+
+def _output_of(command: list[str], cwd: Path, limit: float) -> str:
+    return subprocess.run(
+        command,
+        cwd=cwd,
+        env={name: text for name, text in os.environ.items() if not name.startswith("PYTEST_")},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        timeout=limit,
+    ).stdout
+
+
+def _reported(test: Mapping[str, Any], artifacts: Path) -> Symptom | None:
+    """From a test's entry in the JSON report. Only its artifact has a rank's exception."""
+    cause = next((each for each in test.get("findings", ()) if each["severity"] == "error"), None)
+    if cause is None:
+        return None
+    if cause["kind"] == Kind.RANK_ERROR and test["outcome"] == "failed":
+        run = dict(read_runs([artifacts]))[test["nodeid"]]
+        failure = run.ranks[cause["sites"][0]["rank"]].failure
+        if failure and failure.verb == "fail":
+            return Symptom(cause["kind"], cause["message"], failure.type_name)
+    return Symptom(cause["kind"], cause["message"])
+
+
+def _gist(output: str) -> str:
+    """pytest's last words, to quote."""
+    lines = output.strip().splitlines()
+    errors = [line.removeprefix("E ").strip() for line in lines if line.startswith("E ")]
+    return " ".join((errors or lines)[-2:])
+
+
+def confirm_script(
+    path: Path, expected: Symptom | None, spec: WorldSpec, launcher: Launcher
+) -> Reproducer:
+    """Under the recorder: torchrun's exit status would not tell one failure from another."""
+    job = Job(partial(_run_copy, path.name, path.read_bytes()))
+    spec = replace(spec, init=False, end_at_injected_stall=True)
+    outcome = launcher.run(spec, job, echo=lambda *_: None)
+    found = Symptom.of(outcome) if outcome.errors else None
+    if found and found.exception == "UnitImbalance":  # What the script's own check raises.
+        found = Symptom(Kind.UNIT_IMBALANCE, found.message)
+    script = judged(path, expected, found)
+    if any(log.injected for log in outcome.run.ranks):
+        return script._replace(remark=f"{script.remark}, with the fault injected from outside")
+    return script
+
+
+def _run_copy(name: str, source: bytes, rank: Rank) -> None:
+    """Another node may not see the file itself."""
+    copy = rank.world.shared_dir / f"rank{rank.world.rank}" / name
+    copy.parent.mkdir(parents=True)
+    copy.write_bytes(source)
+    Script(copy, ())(rank)

@@ -1,0 +1,222 @@
+"""One search of a workload, from its options to its summary."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from .._launch.devices import choice as devices
+from .._launch.launcher import Launcher
+from .._model import backends
+from .._model.errors import InputError
+from .._model.spec import WorldSpec, checked_amount
+from .._report.prose import paragraphs_of
+from .._reproduce.confirm import Reproducer
+from .._reproduce.files import NETWORK_VARIABLES
+from ..lora._capacity import ranks_in_memory
+from . import probes, summary
+from .answers import Answers, OutOfTimeError
+from .axes import option_of
+from .boundary import search_boundary
+from .journal import VERSION, Journal, Probe
+from .shrinking import search_at_random
+from .workload import MOST_CASES, Case, FailedCase, Workload, grid
+
+EXAMPLES = 20
+EDGE_REPEATS = 3
+RANDOM_SIZES = range(2, 9)
+# Spelled out, so that a new field of `WorldSpec` does not rename the journals that users have.
+_WORLD = (
+    "WorldSpec(size={0.size}, backend={0.backend!r}, timeout={0.timeout}, env={0.env}, init=True,"
+    " faults={0.faults}, unchecked=frozenset(), seed=0, jitter=0.0, share_gpus={0.share_gpus},"
+    " end_at_injected_stall=False)"
+)
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """Each is the command's option of that name."""
+
+    grid: bool
+    boundary: str | None
+    examples: int | None
+    repeat: int | None
+    budget: float | None
+    seed: int | None
+    fresh: bool
+    allow_frozen: bool
+    multinode: bool
+    share_gpus: bool
+    out: Path
+
+    def __post_init__(self) -> None:
+        if self.grid and self.boundary:
+            raise InputError("choose one of --grid and --boundary")
+        for name in ("examples", "repeat"):
+            if (count := getattr(self, name)) is None:
+                continue
+            if (name == "examples") != (self.mode == "random"):
+                raise InputError(f"--{name} does not apply to a {self.mode} search")
+            if not 1 <= count <= MOST_CASES:
+                raise InputError(f"--{name} must be from 1 to {MOST_CASES}, not {count}")
+        if self.budget is not None:
+            checked_amount(self.budget, "--budget", "seconds")
+
+    @property
+    def mode(self) -> str:
+        if self.grid:
+            return "grid"
+        return "boundary" if self.boundary else "random"
+
+
+class Search:
+    """Making one checks its input and starts no process. Then call `begin` and `explore`."""
+
+    def __init__(self, workload: Workload, spec: WorldSpec, options: SearchOptions) -> None:
+        self._workload, self._spec, self._options = workload, spec, options
+        self._varied = [name for name, values in workload.axes.items() if len(values) > 1]
+        if options.boundary and list(map(option_of, self._varied)) != [options.boundary]:
+            raise InputError(
+                f"--boundary {options.boundary} needs several values of"
+                f" --{options.boundary}, and one value of every other axis"
+            )
+        self._grid: list[Case] = []
+        self._conflicts: list[str] = []
+        if options.mode == "random":
+            next(workload.draw(0))  # It objects to axes that never fit together.
+        else:
+            workload.axes.setdefault("world_size", [spec.size])
+            self._grid, self._conflicts = grid(workload)
+        self._examples = options.examples
+        if not options.examples and not options.budget:
+            self._examples = EXAMPLES
+        self.total = {"grid": len(self._grid), "random": self._examples}.get(options.mode)
+        self.stop: BaseException | None = None  # What cut the search short.
+
+    def begin(self, launcher: Launcher) -> None:
+        """Choose one backend, so that all outcomes can be compared, and open the journal."""
+        options = self._options
+        self._launcher = launcher
+        spec = devices.placed(self._spec, share_gpus=options.share_gpus)
+        spec = replace(spec, share_gpus=options.share_gpus)
+        self._workload.axes.setdefault("world_size", self._possible_sizes(spec))
+        if not spec.env:
+            launcher.warm_up()
+        question = self._question(spec)
+        self.journal = Journal(options.out, question, spec.seed, resume=not options.fresh)
+        self._spec = replace(spec, seed=self.journal.seed)
+
+    def _possible_sizes(self, spec: WorldSpec) -> list[int]:
+        """Those to draw from. The largest that was asked for, `spec.size`, must be possible."""
+        backend = backends.named(spec.backend)
+        if backend.on_gpu:
+            obstacle = partial(devices.nccl_obstacle, share_gpus=spec.share_gpus, env=spec.env)
+            if why := obstacle(spec.size):
+                raise InputError(f"--backend nccl cannot run here: {why}")
+            return [size for size in RANDOM_SIZES if not obstacle(size)]
+        if backend.simulated or self._options.multinode:
+            return list(RANDOM_SIZES)
+        if spec.size > (room := ranks_in_memory()):
+            raise InputError(
+                f"this machine has memory for {room} ranks, not {spec.size};"
+                " --backend fake simulates any number"
+            )
+        return [size for size in RANDOM_SIZES if size <= room]
+
+    def _question(self, spec: WorldSpec) -> str:
+        """All that the results depend on. The seed counts only if it was asked for."""
+        options, workload = self._options, self._workload
+        how = options.mode, options.boundary, options.allow_frozen, options.multinode, options.seed
+        shell = sorted(each for each in os.environ.items() if each[0].startswith(NETWORK_VARIABLES))
+        world, torch = _WORLD.format(spec), devices.torch_build()
+        return f"({how}, {workload.axes}, {workload.identity}, {world}, {shell}, {torch})"
+
+    def _spec_for(self, case: Case) -> WorldSpec:
+        """A case shares GPUs only if that is allowed, and it has too few."""
+        sized = replace(self._spec, size=case.world_size)
+        return devices.placed(sized, share_gpus=self._options.share_gpus)
+
+    def explore(self, show: Callable[[Probe, Answers], None]) -> summary.Data:
+        """`show` is called after each world."""
+
+        def run(case: Case) -> Probe:
+            spec, job = self._spec_for(case), self._workload.job(case)
+            probe, environment = probes.run_case(
+                self._launcher, spec, case, job=job, allow_frozen=self._options.allow_frozen
+            )
+            self.journal.add(probe, environment)
+            show(probe, self._answers)
+            return probe
+
+        self._answers = Answers(run, self.journal.earlier, self._options.budget or math.inf)
+        try:
+            self._ask(self._answers)
+        except (OutOfTimeError, KeyboardInterrupt, InputError) as stop:
+            if isinstance(stop, InputError) and not self._answers.probes:
+                raise
+            self.stop = stop
+        self._answers.prefer_first_of(self._grid)
+        return self._summary(self._answers)
+
+    def _ask(self, answers: Answers) -> None:
+        options = self._options
+        if options.boundary:
+            search_boundary(answers, self._grid, options.repeat or EDGE_REPEATS)
+        elif options.grid:
+            answers.planned = self._grid
+            for case in self._grid * (options.repeat or 1):
+                answers.again(case)
+        else:
+            try:
+                cases = islice(self._workload.draw(self._spec.seed), self._examples)
+                search_at_random(answers, self._workload, cases)
+            except OutOfTimeError:  # With no number of examples, that is how the search ends.
+                if self._examples or answers.smallest.keys() - answers.shrunk:
+                    raise
+
+    def _summary(self, answers: Answers) -> summary.Data:
+        options, spec, searched = self._options, self._spec, self._workload.searched
+        outcomes = {case: answers.of(case).outcome for case in answers.probes}
+        complete, boundary = self.stop is None, None
+        if options.boundary:
+            boundary = summary.boundary(answers, self._grid, self._varied[0], complete=complete)
+        found = {
+            "version": VERSION,
+            "mode": options.mode,
+            "backend": spec.backend,
+            "seed": spec.seed,
+            "complete": complete,
+            "left_out": len(self._conflicts),
+            "injected": [repr(fault) for fault in spec.faults],
+            "environment": self.journal.environment,
+            "rows": summary.rows(answers),
+            "failures": summary.failures(answers),
+            "separating": summary.separating_axes(outcomes, searched),
+            "axis_changed": summary.was_an_axis_changed(outcomes, searched),
+            "boundary": boundary,
+            "reproducers": [],
+        }
+        found["notes"] = paragraphs_of(
+            "search_notes.txt.jinja",
+            **found,
+            options=options,
+            struck=any(probe.injected for some in answers.probes.values() for probe in some),
+            simulated=backends.named(spec.backend).simulated,
+            conflicts=self._conflicts,
+            planned=len(self._grid),
+            out_of_time=isinstance(self.stop, OutOfTimeError),
+            journal=self.journal.path,
+        )
+        return found
+
+    def reproduce(self) -> list[Reproducer]:
+        failed = [
+            FailedCase(case, self._spec_for(case), probe.symptom, self.journal.environment)
+            for case, probe in self._answers.failures()
+        ]
+        return self._workload.reproduce(failed, self._options.out, self._launcher)
