@@ -1,0 +1,64 @@
+"""Virtual GPUs: a CUDA runtime and an NCCL that run on the CPU, under torch's real CUDA build.
+
+`device/`, `cuda/` and `nccl/` make a library that is preloaded into a process. `kernels/` makes a
+second, which gives torch's operators their values; `startup/` loads that when torch is imported.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from .._model.errors import InputError
+from . import build
+from .installation import find_torch
+
+CARDS_VARIABLE = "DISTREPRO_VIRTUAL_GPUS"
+MOST_CARDS = 127  # torch keeps a device's index in a signed byte.
+
+_STARTUP = Path(__file__).parent / "startup"
+
+
+def obstacle() -> str | None:
+    """Why virtual GPUs cannot run here, and what to do about it."""
+    if sys.platform != "linux":
+        return "Virtual GPUs need Linux: run them in a Linux container or virtual machine."
+    torch = find_torch()
+    return torch.obstacle() or build.obstacle(torch)
+
+
+def variables(cards: int, given: Mapping[str, str], say: Callable[[str], None]) -> dict[str, str]:
+    """What to add to the environment `given`, so that a process and its children see the cards."""
+    if not 1 <= cards <= MOST_CARDS:
+        raise InputError(f"There can be from 1 to {MOST_CARDS} virtual GPUs, not {cards}.")
+    if reason := obstacle():
+        raise InputError(reason)
+    torch = find_torch()
+    folder = build.ensure(torch, say)
+    # LD_PRELOAD cannot hold a space. A bare name is looked up in LD_LIBRARY_PATH, which can.
+    preloaded = build.DEVICE_LIBRARY if " " in str(folder) else str(folder / build.DEVICE_LIBRARY)
+    added = {
+        CARDS_VARIABLE: str(cards),
+        "DISTREPRO_VIRTUAL_KERNELS": str(folder / build.KERNELS_LIBRARY),
+        "DISTREPRO_VIRTUAL_TORCH": torch.version,
+        # Last, because a sanitizer or an allocator has to be first.
+        "LD_PRELOAD": _joined(*re.split("[ :]", given.get("LD_PRELOAD", "")), preloaded),
+        "LD_LIBRARY_PATH": _prepended(folder, given.get("LD_LIBRARY_PATH")),
+        "PYTHONPATH": _prepended(_STARTUP, given.get("PYTHONPATH")),
+        "TORCH_DISABLE_NATIVE_JIT": "1",  # Or torch would hand some operators to Triton.
+    }
+    if "CUDA_VISIBLE_DEVICES" in given:  # It chose among the real cards.
+        added["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(cards)))
+    return added
+
+
+def _joined(*libraries: str) -> str:
+    return ":".join(dict.fromkeys(filter(None, libraries)))
+
+
+def _prepended(folder: Path, search_path: str | None) -> str:
+    others = search_path.split(os.pathsep) if search_path else []
+    return os.pathsep.join(dict.fromkeys([str(folder), *others]))

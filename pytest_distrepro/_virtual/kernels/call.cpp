@@ -1,0 +1,170 @@
+#include "kernels/call.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "device/dry_run.h"
+#include "device/streams.h"
+
+namespace vgpu {
+namespace {
+
+bool isDenseOnDevice(const Tensor& tensor) {
+  return tensor.is_cuda() && tensor.layout() == c10::kStrided && !tensor.is_quantized() &&
+         !tensor.is_nested();
+}
+
+// A host tensor is passed to a kernel by value.
+Tensor asKernelArgument(const Tensor& tensor) {
+  if (tensor.is_cuda()) return hostView(tensor);
+  const PlainDispatch plain;
+  Tensor copy = tensor.clone();
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+    copy.unsafeGetTensorImpl()->set_wrapped_number(true);  // It promotes as a Python number does.
+  }
+  return copy;
+}
+
+// The CPU kernel may have resized an `out=` argument, which moves it to memory of its own.
+void writeBack(const Tensor& written, const Tensor& original) {
+  if (!original.defined()) return;
+  if (written.sizes() != original.sizes()) {
+    original.resize_(written.sizes()).copy_(written.clone());
+  } else if (written.const_data_ptr() != original.const_data_ptr()) {
+    original.copy_(written);
+  }
+}
+
+}  // namespace
+
+Call::Call(const c10::OperatorHandle& op, Stack arguments)
+    : op_(op), arguments_(std::move(arguments)) {
+  const auto note = [&](c10::Device device) {
+    if (!device.is_cuda() || !device.has_index()) return;
+    if (!std::ranges::count(devices_, device.index())) devices_.push_back(device.index());
+  };
+  for (const IValue& argument : arguments_) {
+    if (argument.isDevice()) note(argument.toDevice());
+    forEachTensor(argument, [&](const Tensor& tensor) {
+      if (tensor.defined()) note(tensor.device());
+    });
+  }
+  if (devices_.empty()) devices_.push_back(c10::cuda::current_device());
+}
+
+Stack Call::run(const c10::SafeKernelFunction& cudaKernel, c10::DispatchKeySet keys) {
+  forkGenerator();
+  Stack results = arguments_;
+  bool stopped = false;
+  {
+    DryRun dryRun;
+    try {
+      cudaKernel.callBoxed(op_, keys, &results);
+    } catch (...) {
+      if (!dryRun.stopped) throw;
+    }
+    if (!dryRun.launched && !dryRun.stopped) return results;
+    stopped = dryRun.stopped;
+  }
+  if (!op_.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    refuseDeviceCode(op_.schema().name() + ", which has no CPU kernel");
+  }
+  if (stopped || !canQueue(results)) return runTwinNow();
+  queueTwin(results);
+  return results;
+}
+
+// The numbers follow from the CUDA generator's state alone, so saving and restoring that works.
+void Call::forkGenerator() {
+  const auto index = op_.schema().argumentIndexWithName("generator");
+  if (!index) return;
+  const IValue& given = arguments_[*index];
+  at::Generator generator = given.isNone()
+                                ? at::globalContext().defaultGenerator({c10::kCUDA, devices_[0]})
+                                : given.toGenerator();
+  if (!generator.device().is_cuda()) return;  // The dry run objects.
+  std::lock_guard held(generator.mutex());
+  const uint64_t state[] = {generator.current_seed(), generator.get_offset()};
+  const std::string_view bytes(reinterpret_cast<const char*>(state), sizeof state);
+  cpuGenerator_ = at::detail::createCPUGenerator(std::hash<std::string_view>()(bytes));
+  generator.set_offset(state[1] + 4);  // The dry run may stop before it advances the generator.
+}
+
+// Whether all that it produces is plain memory of one device, which one stream can fill later.
+bool Call::canQueue(const Stack& results) const {
+  bool can = devices_.size() == 1;
+  const auto check = [&](const Tensor& tensor) {
+    can &= !tensor.defined() || isDenseOnDevice(tensor);
+  };
+  for (const IValue& result : results) forEachTensor(result, check);
+  for (size_t i = 0; i < arguments_.size(); i++) {
+    if (isWritten(op_.schema().arguments()[i])) forEachTensor(arguments_[i], check);
+  }
+  return can;
+}
+
+Stack Call::hostArguments() const {
+  Stack onHost;
+  onHost.reserve(arguments_.size());
+  for (size_t i = 0; i < arguments_.size(); i++) {
+    if (op_.schema().arguments()[i].name() == "generator") {
+      onHost.emplace_back(cpuGenerator_);
+    } else if (arguments_[i].isDevice()) {
+      onHost.emplace_back(c10::Device(c10::kCPU));
+    } else {
+      onHost.push_back(mapTensors(arguments_[i], asKernelArgument));
+    }
+  }
+  return onHost;
+}
+
+void Call::queueTwin(const Stack& results) const {
+  Stack targets;
+  for (const IValue& result : results) targets.push_back(mapTensors(result, hostView));
+  auto kernel = [op = op_, arguments = hostArguments(), targets = std::move(targets)] {
+    try {
+      storeResults(op, runTwin(op, arguments), targets);
+    } catch (const c10::Error& error) {
+      throw std::runtime_error(error.what_without_backtrace());
+    }
+    return true;
+  };
+  Stream& stream = streamOf(c10::cuda::getCurrentCUDAStream(devices_[0]).stream());
+  enqueue(stream, {op_.schema().name().c_str(), std::move(kernel)});
+}
+
+Stack Call::runTwinNow() const {
+  for (const c10::DeviceIndex device : devices_) {
+    c10::cuda::getCurrentCUDAStream(device).synchronize();
+  }
+  const Stack onHost = hostArguments();
+  Stack results = runTwin(op_, onHost);
+
+  const c10::FunctionSchema& schema = op_.schema();
+  std::vector<bool> returnsArgument(results.size());
+  for (size_t i = 0; i < arguments_.size(); i++) {
+    const c10::Argument& argument = schema.arguments()[i];
+    if (!isWritten(argument)) continue;
+    const auto written = tensorsIn(onHost[i]);
+    const auto originals = tensorsIn(arguments_[i]);
+    for (size_t j = 0; j < originals.size(); j++) writeBack(written[j], originals[j]);
+    for (size_t j = 0; j < results.size(); j++) {
+      const c10::AliasInfo* alias = schema.returns()[j].alias_info();
+      if (!alias || !argument.alias_info() || *alias != *argument.alias_info()) continue;
+      results[j] = arguments_[i];
+      returnsArgument[j] = true;
+    }
+  }
+  const c10::Device device(c10::kCUDA, devices_[0]);
+  for (size_t j = 0; j < results.size(); j++) {
+    if (returnsArgument[j]) continue;
+    results[j] = mapTensors(results[j], [&](const Tensor& tensor) { return tensor.to(device); });
+  }
+  return results;
+}
+
+}  // namespace vgpu

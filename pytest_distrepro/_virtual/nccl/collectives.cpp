@@ -1,0 +1,191 @@
+// The collectives that NCCL runs over a ring.
+//
+// Those that need every rank go through rank 0, which takes the fewest messages. A broadcast's root
+// and a reduce's other ranks only send, so they can finish alone if their data fits the buffer.
+// Ranks whose calls differ hang: NCCL does that or returns garbage.
+#include "nccl/group.h"
+#include "nccl/log.h"
+#include "nccl/reduction.h"
+
+namespace vgpu {
+namespace {
+
+enum class Kind { kAllReduce, kReduceScatter, kReduce, kAllGather, kBroadcast };
+
+// It ends each message.
+struct Signature {
+  size_t count;
+  Kind kind;
+  ncclDataType_t type;
+  ncclRedOp_t op = ncclSum;
+  int root = 0;
+
+  bool operator==(const Signature&) const = default;
+};
+
+struct Collective {
+  bool reduces() const { return is.kind != Kind::kAllGather && is.kind != Kind::kBroadcast; }
+  size_t bytes() const { return is.count * widthOf(is.type); }
+  size_t inputCount() const {
+    return is.count * (is.kind == Kind::kReduceScatter ? comm.size() : 1);
+  }
+
+  std::string sign(std::string_view data) const {
+    std::string message;
+    message.reserve(data.size() + sizeof is);
+    message.append(data).append(pack(is));
+    return message;
+  }
+
+  Payload contribution() const {
+    std::string message = sign({static_cast<const char*>(input), inputCount() * widthOf(is.type)});
+    if (reduces()) reduction.prepare(message.data(), inputCount(), comm.size());
+    return share(std::move(message));
+  }
+
+  Communicator& comm;
+  const void* input;
+  void* output;
+  Signature is;
+  Reduction reduction = {};
+};
+
+Task receiveData(const Collective& call, int peer, std::string& data) {
+  data = co_await call.comm.receive(peer, Lane::kCollective);
+  const size_t size = data.size() - sizeof(Signature);
+  if (unpack<Signature>(data.substr(size)) != call.is) {
+    logWarning("Rank " + std::to_string(peer) +
+               " of this communicator is in a different collective");
+    co_await Forever();
+  }
+  data.resize(size);
+}
+
+void answerAll(const Collective& call, std::vector<std::string>& parts) {
+  if (call.reduces()) {
+    call.reduction.reduce(parts, call.inputCount());
+  } else {
+    for (size_t rank = 1; rank < parts.size(); rank++) parts[0] += parts[rank];
+  }
+  const std::string_view result = parts[0];
+  Payload answer;
+  for (int peer = 0; peer < call.comm.size(); peer++) {
+    if (call.is.kind == Kind::kReduceScatter) {
+      answer = share(call.sign(result.substr(peer * call.bytes(), call.bytes())));
+    } else if (!answer) {
+      answer = share(call.sign(result));
+    }
+    call.comm.send(peer, Lane::kCollective, answer);
+  }
+}
+
+Task throughRankZero(Collective call) {
+  Communicator& comm = call.comm;
+  comm.send(0, Lane::kCollective, call.contribution());
+  if (comm.rank == 0) {
+    std::vector<std::string> parts(comm.size());
+    for (int peer = 0; peer < comm.size(); peer++) co_await receiveData(call, peer, parts[peer]);
+    answerAll(call, parts);
+    for (int peer = 0; peer < comm.size(); peer++) co_await comm.flushed(peer);
+  }
+  std::string result;
+  co_await receiveData(call, 0, result);
+  result.copy(static_cast<char*>(call.output), result.size());
+}
+
+Task broadcastFromRoot(Collective call) {
+  Communicator& comm = call.comm;
+  if (comm.rank == call.is.root) {
+    const Payload data = call.contribution();
+    for (int peer = 0; peer < comm.size(); peer++) {
+      if (peer != comm.rank) comm.sendBuffered(peer, Lane::kCollective, data, call.bytes());
+    }
+    for (int peer = 0; peer < comm.size(); peer++)
+      co_await comm.waitForRoom(peer, Lane::kCollective);
+    std::memmove(call.output, call.input, call.bytes());
+  } else {
+    std::string data;
+    co_await receiveData(call, call.is.root, data);
+    data.copy(static_cast<char*>(call.output), data.size());
+    co_await comm.acknowledge(call.is.root, Lane::kCollective);
+  }
+}
+
+Task reduceToRoot(Collective call) {
+  Communicator& comm = call.comm;
+  comm.sendBuffered(call.is.root, Lane::kCollective, call.contribution(), call.bytes());
+  if (comm.rank == call.is.root) {
+    std::vector<std::string> parts(comm.size());
+    for (int peer = 0; peer < comm.size(); peer++) co_await receiveData(call, peer, parts[peer]);
+    call.reduction.reduce(parts, call.is.count);
+    parts[0].copy(static_cast<char*>(call.output), call.bytes());
+    for (int peer = 0; peer < comm.size(); peer++)
+      co_await comm.acknowledge(peer, Lane::kCollective);
+  }
+  co_await comm.waitForRoom(call.is.root, Lane::kCollective);
+}
+
+Task protocolOf(const Collective& call) {
+  if (call.is.kind == Kind::kBroadcast) return broadcastFromRoot(call);
+  if (call.is.kind == Kind::kReduce) return reduceToRoot(call);
+  return throughRankZero(call);
+}
+
+ncclResult_t issue(const void* input, void* output, Signature is, ncclComm_t handle,
+                   cudaStream_t stream) {
+  Communicator& comm = Communicator::of(handle);
+  if (!comm.hasRank(is.root)) return complain(ncclInvalidArgument, "invalid root");
+  if (!widthOf(is.type)) return complain(ncclInvalidArgument, "invalid type");
+  Collective call{comm, input, output, is};
+  if (call.reduces()) {
+    if (const ncclResult_t error = call.reduction.resolve(is.op, is.type)) return error;
+    call.is.op = call.reduction.op;
+  }
+  if (is.count == 0) return ncclSuccess;  // NCCL drops an empty collective.
+  if (setting("NCCL_RUNTIME_CONNECT") != "0") {
+    for (int step : {1, comm.size() - 1}) {
+      addHandshake(comm, (comm.rank + step) % comm.size(), Lane::kRingReady, Lane::kRingReady);
+    }
+  }
+  addPart(comm, stream, {Track::kCollectives}, protocolOf(call));
+  return submit();
+}
+
+}  // namespace
+
+extern "C" {
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return issue(input, output, {count, Kind::kAllReduce, type, op}, comm, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return issue(input, output, {count, Kind::kReduceScatter, type, op}, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return issue(input, output, {count, Kind::kReduce, type, op, root}, comm, stream);
+}
+
+// This and a broadcast move bytes, whatever their type.
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return issue(input, output, {count * widthOf(type), Kind::kAllGather, ncclInt8}, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  const Signature is{count * widthOf(type), Kind::kBroadcast, ncclInt8, ncclSum, root};
+  return issue(input, output, is, comm, stream);
+}
+
+ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
+  return ncclBroadcast(data, data, count, type, root, comm, stream);
+}
+
+}  // extern "C"
+}  // namespace vgpu

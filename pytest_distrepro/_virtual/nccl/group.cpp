@@ -1,0 +1,135 @@
+#include "nccl/group.h"
+
+#include <algorithm>
+#include <list>
+
+#include "device/faults.h"
+#include "device/progress.h"
+#include "nccl/log.h"
+
+namespace vgpu {
+namespace {
+
+// One communicator's share of a group.
+struct Launch {
+  Communicator* comm;
+  std::list<Task> setup;
+  std::vector<Stream*> streams;
+  std::map<Track, std::list<Task>> tracks;
+};
+
+thread_local int groupDepth = 0;
+thread_local std::list<Launch> openGroup;
+
+Launch& launchOf(Communicator& comm) {
+  for (Launch& launch : openGroup) {
+    if (launch.comm == &comm) return launch;
+  }
+  return openGroup.emplace_back(Launch{&comm, {}, {}, {}});
+}
+
+Task handshake(Communicator& comm, int peer, Lane mine, Lane theirs) {
+  comm.send(peer, mine, share(""));
+  co_await comm.receive(peer, theirs);
+}
+
+bool advanceSetup(Launch& launch) {
+  Communicator& comm = *launch.comm;
+  if (deviceFailure()) comm.fail(ncclUnhandledCudaError, deviceFailure());
+  if (comm.aborted || comm.error != ncclSuccess) return true;
+  try {
+    launch.setup.remove_if([](Task& task) { return task.advance(); });
+  } catch (const std::exception& error) {
+    comm.fail(ncclSystemError, error.what());
+  }
+  return launch.setup.empty();
+}
+
+bool advanceTracks(std::map<Track, std::list<Task>>& tracks) {
+  bool done = true;
+  for (auto& [_, parts] : tracks) {
+    while (!parts.empty() && parts.front().advance()) parts.pop_front();
+    done &= parts.empty();
+  }
+  return done;
+}
+
+// It runs after the communicator's last one, and holds up every stream that a part has named.
+void enqueueKernel(Launch& launch) {
+  Communicator& comm = *launch.comm;
+  Stream& first = *launch.streams.front();
+  orderAfter(first, comm.lastLaunch);
+  for (Stream* stream : launch.streams) orderAfter(first, markOf(*stream));
+  enqueue(first, {"an NCCL kernel", [&comm, tracks = std::move(launch.tracks)]() mutable {
+                    return comm.aborted || advanceTracks(tracks);
+                  }});
+  comm.lastLaunch = markOf(first);
+  for (Stream* stream : launch.streams) orderAfter(*stream, comm.lastLaunch);
+}
+
+ncclResult_t runGroup(std::list<Launch>& group) {
+  waitUntil([&] {
+    bool done = true;
+    for (Launch& launch : group) done &= advanceSetup(launch);
+    return done;
+  });
+  for (Launch& launch : group) {
+    if (launch.comm->error != ncclSuccess) return launch.comm->error;
+    if (launch.comm->aborted) return complain(ncclInternalError, "The communicator was aborted");
+  }
+  for (Launch& launch : group) {
+    if (!launch.streams.empty()) enqueueKernel(launch);
+  }
+  return ncclSuccess;
+}
+
+// The caller learns the outcome from ncclCommGetAsyncError.
+ncclResult_t runGroupOnThread(std::list<Launch> group) {
+  for (Launch& launch : group) launch.comm->callsInProgress++;
+  startThread("virtual_setup", [group]() mutable {
+    runGroup(group);
+    for (Launch& launch : group) launch.comm->callsInProgress--;
+    announce();
+  });
+  return ncclInProgress;
+}
+
+}  // namespace
+
+void addSetup(Communicator& comm, Task task) { launchOf(comm).setup.push_back(std::move(task)); }
+
+void addHandshake(Communicator& comm, int peer, Lane mine, Lane theirs) {
+  if (peer == comm.rank || !comm.connected.emplace(peer, mine).second) return;
+  addSetup(comm, handshake(comm, peer, mine, theirs));
+}
+
+void addPart(Communicator& comm, cudaStream_t handle, Track track, Task task) {
+  Launch& launch = launchOf(comm);
+  Stream* stream = &streamOf(handle);
+  if (!std::ranges::count(launch.streams, stream)) launch.streams.push_back(stream);
+  launch.tracks[track].push_back(std::move(task));
+}
+
+ncclResult_t submit() {
+  if (groupDepth > 0) return ncclSuccess;
+  std::list<Launch> group = std::exchange(openGroup, {});
+  const auto mustNotWait = [](Launch& each) { return !each.comm->blocking && !each.setup.empty(); };
+  if (std::ranges::any_of(group, mustNotWait)) return runGroupOnThread(std::move(group));
+  return runGroup(group);
+}
+
+extern "C" {
+
+ncclResult_t ncclGroupStart() {
+  groupDepth++;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (groupDepth == 0) return complain(ncclInvalidUsage, "ncclGroupEnd: not in a group call.");
+  groupDepth--;
+  return submit();
+}
+
+}  // extern "C"
+}  // namespace vgpu

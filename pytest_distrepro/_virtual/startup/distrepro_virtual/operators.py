@@ -1,0 +1,116 @@
+"""Other operators whose CPU kernel is missing, or saves something else for backward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .registry import kernel, widened
+
+
+@kernel("native_dropout")
+def _dropout(values: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """It takes no generator, so its CPU kernel would draw from the CPU's."""
+    kept = torch.ones_like(values, dtype=torch.bool)
+    if train is False:
+        return values.clone(), kept
+    kept.bernoulli_(1 - probability)
+    scale = 1 / (1 - probability) if probability < 1 else 0
+    return values * kept * scale, kept
+
+
+@kernel("log_sigmoid_backward")
+def _log_sigmoid_backward(grad: Tensor, values: Tensor, _buffer: Tensor) -> Tensor:
+    """The CPU kernel reads the buffer, which is empty on CUDA."""
+    return (grad * torch.sigmoid(-widened(values))).to(values.dtype)
+
+
+def _with_result_type(product: Callable[..., Tensor], *args: Any, **factors: Any) -> Tensor:
+    *matrices, dtype = args
+    return product(*map(widened, matrices), **factors).to(dtype)
+
+
+for _name in ("mm", "bmm", "addmm", "baddbmm"):
+    kernel(f"{_name}.dtype")(partial(_with_result_type, getattr(torch, _name)))
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return widened(gates) if bias is None else widened(gates) + bias
+
+
+@kernel("_thnn_fused_lstm_cell")
+def _lstm_cell(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    sums = (_biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)).chunk(4, 1)
+    gates = sums[0].sigmoid(), sums[1].sigmoid(), sums[2].tanh(), sums[3].sigmoid()
+    admit, keep, candidate, emit = gates
+    new_cell = keep * cell + admit * candidate
+    results = emit * new_cell.tanh(), new_cell, torch.cat(gates, 1)
+    return tuple(result.to(from_input.dtype) for result in results)
+
+
+@kernel("_thnn_fused_lstm_cell_backward_impl")
+def _lstm_cell_backward(
+    grad_hidden: Tensor | None,
+    grad_cell: Tensor | None,
+    cell: Tensor,
+    new_cell: Tensor,
+    gates: Tensor,
+    has_bias: bool,
+) -> tuple[Tensor | None, ...]:
+    admit, keep, candidate, emit = gates.chunk(4, 1)
+    if grad_hidden is None:
+        grad_hidden = torch.zeros_like(cell)
+    squashed = new_cell.tanh()
+    grad_new_cell = grad_hidden * emit * (1 - squashed.square())
+    if grad_cell is not None:
+        grad_new_cell += grad_cell
+    grads = [
+        grad_new_cell * candidate * admit * (1 - admit),
+        grad_new_cell * cell * keep * (1 - keep),
+        grad_new_cell * admit * (1 - candidate.square()),
+        grad_hidden * squashed * emit * (1 - emit),
+    ]
+    grad_gates = torch.cat(grads, 1)
+    return grad_gates, grad_new_cell * keep, grad_gates.sum(0) if has_bias else None
+
+
+@kernel("_thnn_fused_gru_cell")
+def _gru_cell(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    new, old = (
+        _biased(from_input, input_bias).chunk(3, 1),
+        _biased(from_hidden, hidden_bias).chunk(3, 1),
+    )
+    reset = (new[0] + old[0]).sigmoid()
+    keep = (new[1] + old[1]).sigmoid()
+    candidate = (new[2] + reset * old[2]).tanh()
+    new_hidden = candidate + keep * (hidden - candidate)
+    saved = torch.cat([reset, keep, candidate, hidden, old[2]], 1)
+    return new_hidden.to(from_input.dtype), saved.to(from_input.dtype)
+
+
+@kernel("_thnn_fused_gru_cell_backward")
+def _gru_cell_backward(grad: Tensor, saved: Tensor, has_bias: bool) -> tuple[Tensor | None, ...]:
+    reset, keep, candidate, hidden, from_hidden = saved.chunk(5, 1)
+    grad_candidate = grad * (1 - keep) * (1 - candidate.square())
+    grad_keep = grad * (hidden - candidate) * keep * (1 - keep)
+    grad_reset = grad_candidate * from_hidden * reset * (1 - reset)
+    to_input = torch.cat([grad_reset, grad_keep, grad_candidate], 1)
+    to_hidden = torch.cat([grad_reset, grad_keep, grad_candidate * reset], 1)
+    biases = (to_input.sum(0), to_hidden.sum(0)) if has_bias else (None, None)
+    return to_input, to_hidden, grad * keep, *biases
