@@ -83,12 +83,14 @@ def _build(torch: Torch, folder: Path) -> None:
     device = [f"-Wl,-soname,{_DRIVER}", f"-Wl,--version-script={_SOURCES / 'exports.map'}", "-ldl"]
     kernels = ["-O1", "-fvisibility=hidden", f"-L{torch.folder / 'lib'}"]
     kernels += ["-lc10", "-lc10_cuda", "-ltorch_cpu"]
-    libraries = [
-        (DEVICE_LIBRARY, _files("device/*.cpp", "cuda/*.cpp", "nccl/*.cpp"), device),
-        (KERNELS_LIBRARY, _files("kernels/*.cpp"), kernels),
-    ]
+    device_sources = _files("device/*.cpp", "cuda/*.cpp", "nccl/*.cpp")
     with ThreadPoolExecutor() as pool:
-        builds = [pool.submit(_compile, torch, folder / name, *rest) for name, *rest in libraries]
+        builds = [
+            pool.submit(_compile, torch, folder / DEVICE_LIBRARY, device_sources, device),
+            pool.submit(
+                _compile, torch, folder / KERNELS_LIBRARY, _files("kernels/*.cpp"), kernels
+            ),
+        ]
     for finished in builds:
         finished.result()
     for alias in _ALIASES:

@@ -87,7 +87,7 @@ class _Attention:
         return shared.float().repeat_interleave(self.query.size(1) // shared.size(1), dim=1)
 
     def _summed_over_groups(self, grad: Tensor) -> Tensor:
-        return grad.unflatten(1, (self.key.size(1), -1)).sum(2)
+        return torch.unflatten(grad, 1, (self.key.size(1), -1)).sum(2)
 
 
 def _weights(scores: Tensor, log_sum: Tensor) -> Tensor:
