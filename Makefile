@@ -6,16 +6,21 @@ BIN = $(VENV)/bin
 # The tests start pytest many times, and each start would otherwise rewrite every plugin's asserts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: repros test test-unit test-gpu lint test-torch-versions benchmarks
+.PHONY: repros test test-unit test-virtual test-gpu lint test-torch-versions benchmarks
 
+# On gloo, then on NCCL with virtual GPUs.
 repros: $(VENV)/ready
 	$(BIN)/pytest --dist-ranks=8 repros/ $(ARGS)
+	$(BIN)/pytest --dist-ranks=8 --dist-virtual-gpus repros/ $(ARGS)
 
 test: $(VENV)/ready
 	$(BIN)/pytest -n 2 --dist loadfile tests/ $(ARGS)
 
 test-unit: $(VENV)/ready
 	$(BIN)/pytest tests/unit $(ARGS)
+
+test-virtual: $(VENV)/ready
+	$(BIN)/pytest --dist-virtual-gpus tests/gpu $(ARGS)
 
 # Needs one NVIDIA card and a CUDA build of torch. An explicit nccl fails where it cannot run.
 test-gpu: $(VENV)/ready

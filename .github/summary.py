@@ -24,8 +24,13 @@ def cell(text: object) -> str:
     return re.sub(r"[^\w .,%()=/-]|_", lambda match: f"&#{ord(match[0])};", str(text))
 
 
+def backend_of(test: dict) -> str | None:
+    """A run on virtual GPUs must never pass for one on real ones."""
+    return f"virtual {test['backend']}" if test.get("virtual") else test["backend"]
+
+
 def shortfall(tests: list[dict], backend: str, nccl: str) -> str | None:
-    ran = [test for test in tests if test["backend"] == backend and test["outcome"] in RAN]
+    ran = [test for test in tests if backend_of(test) == backend and test["outcome"] in RAN]
     if not ran:
         return f"no test ran on {backend}"
     ranks = (rank for test in ran for rank in test["environments"])
@@ -40,7 +45,7 @@ def sections(tests: list[dict]) -> list[str]:
     rows = ["| test | ranks | backend | outcome | repeats |", "| --- " * 5 + "|"]
     for test in tests:
         repeats = ". ".join(arm["summary"] for arm in test.get("repeats", ()))
-        row = (test["nodeid"], test["ranks"], test["backend"], test["outcome"], repeats)
+        row = (test["nodeid"], test["ranks"], backend_of(test), test["outcome"], repeats)
         rows.append(f"| {' | '.join(cell(each or '') for each in row)} |")
     failures = [test for test in tests if test["outcome"] == "failed" and test["findings"]]
     return [

@@ -12,6 +12,7 @@ from hypothesis import reject
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
+from pytest_distrepro._launch.devices import choice as devices
 from pytest_distrepro._model import backends
 from pytest_distrepro._model.spec import BACKENDS
 from pytest_distrepro.lora import LoraCase, _case
@@ -71,6 +72,7 @@ def world_sizes(
     """World sizes that this machine can run, up to 8 by default, shrinking toward `min_value`.
 
     Memory limits "gloo" and "auto", the number of GPUs limits "nccl", and nothing limits "fake".
+    Virtual GPUs are limited by memory alone.
     """
     _check_backend(backend)
     _check_count("min_value", min_value)
@@ -193,7 +195,7 @@ def _largest_world(least: int, most: int, backend: str) -> int:
     semantics = backends.GLOO if backend == "auto" else backends.named(backend)
     if semantics.simulated:
         return most
-    if semantics.on_gpu:
+    if semantics.on_gpu and not devices.session_is_virtual:
         import torch
 
         # Unlike is_available, this asks NVML, and so leaves the process safe to fork.

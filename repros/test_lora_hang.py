@@ -4,15 +4,24 @@ Shows: whether this cluster has the fault. On two nodes with aws-ofi-nccl 1.6.0,
 hung and `r=18` trained; a hang fails here as a `transport_stall`. Span two nodes with
 `--dist-multinode`, and compare with `--dist-repeat=6 --dist-arm=socket:NCCL_NET=Socket`.
 
-Does not show: anything on gloo, where it skips, or on one node, where NCCL needs no network.
+Does not show: anything on one node, where NCCL needs no network. It skips unless 8 ranks each have
+a real card: the model fits neither a shared one nor the memory behind virtual ones.
 """
 
 import pytest
 
 from pytest_distrepro import lora
 
+pytestmark = [
+    pytest.mark.skipif(
+        f"config.getoption({option!r}) or config.getini({option!r})",
+        reason="needs a real GPU for each of 8 ranks",
+    )
+    for option in ("dist_virtual_gpus", "dist_share_gpus")
+]
 
-@pytest.mark.dist(ranks=8, backend="nccl", timeout=300)
+
+@pytest.mark.dist(ranks=8, min_ranks=8, backend="nccl", timeout=300)
 @pytest.mark.parametrize("r", [8, 17, 18])
 def test_ten_steps(r, collectives):
     model = lora.build(lora.LoraCase(model="agpt-2b", r=r, world_size=8))

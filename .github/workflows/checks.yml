@@ -21,5 +21,5 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - name: Lint, repros and tests, on gloo
+      - name: Lint, repros and tests, on gloo and on virtual GPUs
         run: bash .ci/run

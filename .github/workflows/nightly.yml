@@ -24,6 +24,52 @@ env:
   SEARCH_SECONDS: 900
 
 jobs:
+  virtual:
+    name: virtual GPUs, ${{ matrix.ranks }} ranks
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        ranks: [2, 8]
+    env:
+      RANKS: ${{ matrix.ranks }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install
+        id: install
+        run: pip install --quiet torch==2.14.1 .
+      - name: What a rank loads
+        run: |
+          mkdir -p results
+          distrepro env --virtual-gpus --ranks "$RANKS" | tee results/env.txt
+      - name: Repros, repeated
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        run: >-
+          pytest repros/ --dist-virtual-gpus --dist-ranks="$RANKS"
+          --dist-repeat="$REPEATS" --dist-jitter="$JITTER_MS"
+          --dist-report=results/report.json --dist-report=results/report.html
+          --dist-artifacts=results/artifacts --dist-emit=results/reproducers
+      - name: Search
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        run: >-
+          distrepro search --virtual-gpus --ranks "$RANKS" --allow-frozen
+          --examples "$EXAMPLES" --budget "$SEARCH_SECONDS"
+          --out results/search --report results/search.html | tee results/search.txt
+      - name: Summary, which fails if no test ran on virtual GPUs
+        if: ${{ !cancelled() }}
+        run: >-
+          python .github/summary.py results/report.json --backend "virtual nccl"
+          --quote results/env.txt --quote results/search.txt | tee -a "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: virtual-gpus-${{ matrix.ranks }}
+          path: results/
+
   gpu:
     name: torch ${{ matrix.torch }}, NCCL ${{ matrix.nccl }}, ${{ matrix.ranks }} ranks
     runs-on: [self-hosted, linux, gpu]

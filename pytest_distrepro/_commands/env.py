@@ -15,6 +15,7 @@ from .._model.spec import AUTO, REAL_BACKENDS, WorldSpec, checked_size
 from .._model.text import table
 from .._report.environment import environment_warnings, holders, values_text
 from .._report.json_report import VERSION, verdict_data
+from .options import add_virtual_gpus
 
 if TYPE_CHECKING:
     from .._rank.main import Rank
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=REAL_BACKENDS, default=AUTO, help="(default: auto)")
     add("--multinode", action="store_true", help="use the nodes of this torchrun or Slurm job")
     add("--share-gpus", action="store_true", help="run several NCCL ranks on one GPU")
+    add_virtual_gpus(add)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -41,10 +43,20 @@ def _communicate(rank: Rank) -> None:
     torch.distributed.all_reduce(torch.ones(1, device=rank.world.device))
 
 
-def _show(launcher: Launcher, arguments: argparse.Namespace) -> int:
+def _default_size(*, virtual: bool) -> int:
+    if virtual:
+        return 2  # The fewest that communicate.
     gpus = [len(devices.visible_gpus()), *map(len, devices.other_nodes)]
-    size, share = arguments.ranks or len(gpus) * max(1, min(gpus)), arguments.share_gpus
-    spec, why = devices.choose(WorldSpec(size, arguments.backend), share_gpus=share)
+    return len(gpus) * max(1, min(gpus))
+
+
+def _show(launcher: Launcher, arguments: argparse.Namespace) -> int:
+    size = arguments.ranks or _default_size(virtual=arguments.virtual_gpus)
+    spec, why = devices.choose(
+        WorldSpec(size, arguments.backend),
+        share_gpus=arguments.share_gpus,
+        virtual=arguments.virtual_gpus,
+    )
     if obstacle := devices.unmet_need(spec):
         raise InputError(f"--backend nccl cannot run here: {obstacle}")
     outcome = launcher.run(
@@ -72,6 +84,7 @@ def _data(outcome: Outcome) -> dict[str, Any]:
         "version": VERSION,
         "ranks": run.size,
         "backend": run.backend,
+        "virtual": run.virtual,
         "environment": {key: values_text(holders(described, key)) for key in keys},
         "environments": [{"rank": rank, **facts} for rank, facts in ranks.items()],
         "warnings": environment_warnings(run),

@@ -14,17 +14,18 @@ from .._launch.launcher import Launcher, print_labelled
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
-from .._model.spec import checked_spec
+from .._model.spec import AUTO, checked_spec
 from .._rank.bodies import Script
 from .._report.artifacts import keep_artifacts
 from .._report.json_report import VERSION, verdict_data
-from .options import add_timeout
+from .options import add_timeout, add_virtual_gpus
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ranks", type=int, default=2, metavar="N", help="how many ranks (default: 2)")
     add_timeout(add)
+    add_virtual_gpus(add)
     add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
     add("--seed", type=int, metavar="N", help="seed of the ranks' generators and of the jitter")
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
@@ -48,14 +49,14 @@ def run(arguments: argparse.Namespace) -> int:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     spec = checked_spec(
         arguments.ranks,
-        "auto",
+        AUTO,
         arguments.timeout,
         seed,
         arguments.jitter,
         init=False,
         checks=dict.fromkeys(arguments.ignore, False),
     )
-    spec = devices.placed(spec)
+    spec = devices.placed(spec, virtual=arguments.virtual_gpus)
 
     def echo(rank: int, stream: str, line: str) -> None:
         print_labelled(rank, "stderr" if arguments.json else stream, line)
@@ -69,7 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.json:
         findings = [verdict_data(verdict) for verdict in outcome.verdicts]
-        print(json.dumps({"version": VERSION, "ranks": spec.size, "findings": findings}, indent=1))
+        world = {"version": VERSION, "ranks": spec.size, "virtual": spec.virtual}
+        print(json.dumps({**world, "findings": findings}, indent=1))
     else:
         print(_verdict(outcome))
     if outcome.errors and arguments.artifacts:
@@ -86,4 +88,5 @@ def _verdict(outcome: Outcome) -> str:
     hazards = [f"HazardWarning: {verdict.message}\n" for verdict in outcome.verdicts]
     issued = sum(len(log.records) for log in outcome.run.ranks)
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
-    return "\n".join([*hazards, f"Every rank finished, and {summary}."])
+    where = " on virtual GPUs" if outcome.run.virtual else ""
+    return "\n".join([*hazards, f"Every rank finished{where}, and {summary}."])

@@ -49,9 +49,9 @@ class Launcher:
         self._machine = Machine(host, cwd, say, core_locks)
         self._cluster = cluster or Cluster(cwd)
 
-    def warm_up(self) -> None:
-        """Start importing torch in the background."""
-        self._machine.warm_up()
+    def warm_up(self, spec: WorldSpec | None = None) -> None:
+        """Start importing torch in the background, for worlds like this one."""
+        self._machine.warm_up(spec)
 
     def run(
         self,
@@ -70,6 +70,7 @@ class Launcher:
             timeout=spec.timeout,
             seed=spec.seed,
             unchecked=spec.unchecked,
+            virtual=spec.virtual,
         )
         builder = RunBuilder(run, echo)
         try:

@@ -10,8 +10,10 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from .. import _virtual
 from .._model.channel import Chunk, Command, RankStart
 from .._model.errors import InputError
+from .._model.spec import WorldSpec
 from .devices import variables as gpus
 from .devices.choice import Gpu, visible_gpus
 from .devices.leases import cores_for, gpus_for
@@ -33,23 +35,31 @@ class Machine:
         self._core_locks, self._say = core_locks, say
         self._held = ExitStack()
         self._share: Share
+        self._extra: Mapping[str, str]
         self._ready: TemplateSet
         self._gpus: list[Gpu] = []
         self._ranks: LocalRanks | None = None
 
-    def warm_up(self) -> None:
-        self._templates.started({})
+    def warm_up(self, spec: WorldSpec | None = None) -> None:
+        self._templates.started(self._variables_for(spec) if spec else {})
+
+    def _variables_for(self, spec: WorldSpec) -> Mapping[str, str]:
+        """What its ranks have besides our own."""
+        if not spec.virtual:
+            return spec.env
+        return {**spec.env, **_virtual.variables(spec.size, rank_variables(spec.env), self._say)}
 
     def prepare(self, share: Share, preload: Preload | None) -> None:
         self._share, self._gpus = share, []
-        self._ready = self._templates.ready(share.spec.env, preload)
+        self._extra = self._variables_for(share.spec)
+        self._ready = self._templates.ready(self._extra, preload)
 
     def reserve(self, taken: Collection[str]) -> list[str]:
         """Wait for cores and GPUs. `taken` are the UUIDs that this world already holds."""
         spec, count = self._share.spec, len(self._share.ranks)
         if self._core_locks:
             self._held.enter_context(cores_for(count, self._core_locks))
-        if not spec.semantics.on_gpu:
+        if spec.virtual or not spec.semantics.on_gpu:
             return []
         visible = visible_gpus(spec.env)
         free = [gpu.uuid for gpu in visible if gpu.uuid not in taken]
@@ -77,7 +87,7 @@ class Machine:
         folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
         shared_dir = shared_dir or folder / "shared"
         shared_dir.mkdir(exist_ok=True)
-        given = rank_variables(spec.env)
+        given = rank_variables(self._extra)
         changed = self._changed_variables(given, interfaces)
         self._ranks = LocalRanks(self._ready, folder)
         for rank in self._share.ranks:

@@ -115,7 +115,7 @@ def world_spec(
     offered = spec.size if ranks is None else max(settings.sizes or [0])
     if 0 < offered < least:
         skip_at_item(f"needs {least} ranks or more, and --dist-ranks is {offered}")
-    spec = devices.placed(spec, share_gpus=settings.share_gpus)
+    spec = devices.placed(spec, share_gpus=settings.share_gpus, virtual=settings.virtual_gpus)
     if obstacle := devices.unmet_need(spec):
         if settings.backend == spec.backend:
             raise InputError(f"--dist-backend=nccl cannot run this test: {obstacle}")

@@ -47,6 +47,7 @@ _REPEATABLE = {"report", "arm"}
 _FLAGS = {
     "multinode": "spread the ranks over the nodes of the torchrun or Slurm job that runs pytest",
     "share-gpus": "run several NCCL ranks on one GPU",
+    "virtual-gpus": "give each rank a virtual GPU, and use NCCL: no real card is needed",
 }
 _MOST_REPEATS = 100_000
 
@@ -69,6 +70,7 @@ class Settings(NamedTuple):
     emit: Path | None
     multinode: bool
     share_gpus: bool
+    virtual_gpus: bool
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -132,6 +134,7 @@ def _read_settings(config: pytest.Config) -> Settings:
         emit=read("emit", folder, None),
         multinode=flag("multinode"),
         share_gpus=flag("share_gpus"),
+        virtual_gpus=flag("virtual_gpus"),
     )
 
 

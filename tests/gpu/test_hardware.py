@@ -1,7 +1,9 @@
-"""The checks that need a GPU, and only one. Only `make test-gpu` runs them."""
+"""NCCL's path: on one real card by `make test-gpu`, and on virtual ones by `make test-virtual`."""
 
+import os
 import subprocess
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -46,18 +48,30 @@ def test_a_mismatch(dist_run):
         dist_run(lambda: dist.all_reduce(ones(4 + dist.get_rank())), ranks=2, backend="nccl")
 
 
-def test_a_rank_stuck_in_a_kernel_is_killed_and_frees_its_gpu(dist_run):
-    def hang():
+def hang():
+    dist.all_reduce(ones())
+    if dist.get_rank() == 0:
         dist.all_reduce(ones())
-        if dist.get_rank() == 0:
-            dist.all_reduce(ones())
 
+
+def test_a_rank_stuck_in_a_kernel_is_killed(dist_run, tmp_path):
+    def sign_and_hang():
+        (tmp_path / str(os.getpid())).touch()
+        hang()
+
+    with pytest.raises(DeadlockError, match="collective #2"):
+        dist_run(sign_and_hang, ranks=2, backend="nccl")
+    assert [psutil.pid_exists(int(file.name)) for file in tmp_path.iterdir()] == [False, False]
+
+
+@pytest.mark.skipif("config.option.dist_virtual_gpus", reason="asks the driver of a real card")
+def test_a_killed_rank_frees_its_gpu(dist_run):
     def users():
         query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
         return subprocess.check_output(query).split()
 
     before = users()
-    with pytest.raises(DeadlockError, match="collective #2"):
+    with pytest.raises(DeadlockError):
         dist_run(hang, ranks=2, backend="nccl")
     assert users() == before
 

@@ -34,6 +34,7 @@ def summary(folder, tests, *options):
         (None, "pytest left no report"),
         ([], "no test ran on nccl"),
         ([entry(backend="gloo"), entry("skipped"), entry("skipped", None)], "no test ran on nccl"),
+        ([entry(virtual=True)], "no test ran on nccl"),
         ([entry(nccl="2.29.7")], "the job is for NCCL 2.30.7, and loaded 2.29.7"),
     ],
 )

@@ -14,10 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..._model.backends import GLOO, NCCL
+from ..._model.errors import InputError
 from ..._model.spec import AUTO, WorldSpec
 
 # The UUIDs that each other node can see, while this process leads a job of several nodes.
 other_nodes: list[list[str]] = []
+# Whether this process's pytest gives worlds virtual GPUs, of which there are as many as needed.
+session_is_virtual = False
 
 
 class Choice(NamedTuple):
@@ -108,6 +111,7 @@ def choose(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) 
         return Choice(spec, "as asked")
     on_nccl = replace(spec, backend=NCCL.name)
     if virtual:
+        _check_virtual()
         return Choice(replace(on_nccl, virtual=True), "on virtual GPUs")
     if spec.backend == AUTO and (obstacle := nccl_obstacle(spec.size, share_gpus, spec.env)):
         return Choice(replace(spec, backend=GLOO.name), obstacle)
@@ -118,12 +122,21 @@ def choose(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) 
     return Choice(on_nccl, "each rank can have a GPU" if spec.backend == AUTO else "as asked")
 
 
+def _check_virtual() -> None:
+    from ... import _virtual  # Not on every pytest run.
+
+    if other_nodes:
+        raise InputError("virtual GPUs are all on one machine, so they cannot span several nodes")
+    if obstacle := _virtual.obstacle():
+        raise InputError(obstacle)
+
+
 def placed(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) -> WorldSpec:
     return choose(spec, share_gpus=share_gpus, virtual=virtual).spec
 
 
 def unmet_need(spec: WorldSpec) -> str | None:
     """Why a placed world cannot run here, if it cannot."""
-    if spec.semantics.on_gpu:
+    if spec.semantics.on_gpu and not spec.virtual:
         return nccl_obstacle(spec.size, spec.share_gpus, spec.env)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..._launch.devices import choice as devices
+from ..._model.errors import InputError
 from ..._model.spec import AUTO, WorldSpec
 from .. import compat
 from ..marker import is_marked
@@ -53,16 +55,32 @@ class Controller:
             from .multinode import join
 
             self._cluster = join(config, self._host())
-        if self.settings.backend != AUTO:
-            self._check_backend()
+        if self.settings.backend != AUTO or self.settings.virtual_gpus:
+            self._check_devices(build=not only_lists)
 
-    def _check_backend(self) -> None:
-        if obstacle := devices.unmet_need(self._choose(max(self._sizes)).spec):
+    def _check_devices(self, *, build: bool) -> None:
+        try:
+            largest = self._choose(max(self._sizes)).spec
+            if self.settings.virtual_gpus and build:
+                self._prepare_virtual_gpus()
+        except InputError as error:
+            raise pytest.UsageError(f"--dist-virtual-gpus: {error}") from None
+        if obstacle := devices.unmet_need(largest):
             raise pytest.UsageError(f"--dist-backend=nccl cannot run here: {obstacle}")
 
+    def _prepare_virtual_gpus(self) -> None:
+        """Build them now, if need be: output is not yet captured, and no test's clock runs."""
+        from ... import _virtual
+        from ..._launch.launcher import print_notice
+
+        _virtual.variables(max(self._sizes), os.environ, print_notice)
+        devices.session_is_virtual = True
+        self.config.add_cleanup(lambda: setattr(devices, "session_is_virtual", False))
+
     def _choose(self, size: int) -> devices.Choice:
-        spec = WorldSpec(size, self.settings.backend)
-        return devices.choose(spec, share_gpus=self.settings.share_gpus)
+        settings = self.settings
+        spec = WorldSpec(size, settings.backend)
+        return devices.choose(spec, share_gpus=settings.share_gpus, virtual=settings.virtual_gpus)
 
     def _host(self) -> PytestHost:
         from ..worker.jobs import PytestHost
@@ -114,7 +132,7 @@ class Controller:
             and not hasattr(self.config, "workerinput")  # It may never be given a dist test.
             and b"@pytest.mark.dist" in collector.path.read_bytes()
         ):
-            self.launcher.warm_up()
+            self.launcher.warm_up(self._choose(max(self._sizes)).spec)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:

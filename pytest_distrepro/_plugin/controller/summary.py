@@ -90,13 +90,14 @@ def _failure_text(error: BaseException, attempt: Attempt) -> str:
 
 def _entry(attempts: list[Attempt]) -> dict[str, Any]:
     if not attempts:
-        return {"ranks": None, "backend": None, "findings": []}
+        return {"ranks": None, "backend": None, "virtual": False, "findings": []}
     run = attempts[0].outcome.run
     verdicts = [each for attempt in attempts for each in attempt.outcome.verdicts]
     return {
         "ranks": run.size,
         "backend": run.backend,
         "simulated": run.simulated,
+        "virtual": run.virtual,
         "seed": run.seed,
         "injected": sorted({fault for log in run.ranks for fault in log.injected}),
         "environments": [
