@@ -21,9 +21,9 @@ from ._model.errors import (
 
 if TYPE_CHECKING:
     from ._model.records import Collective
+    from ._plugin.original import Original
     from ._rank.world import World
     from ._report.trace import Trace
-    from ._reproduce.original import Original
 
 __all__ = [
     "Collective",
@@ -42,7 +42,7 @@ __all__ = [
 
 # Every pytest run imports this package, so what only some need waits until it is asked for.
 _LAZY = {
-    "Original": "._reproduce.original",
+    "Original": "._plugin.original",
     "Collective": "._model.records",
     "Trace": "._report.trace",
     "World": "._rank.world",

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import io
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 import pytest
 from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 from _pytest._io import TerminalWriter
+from _pytest.compat import getfuncargnames as getfuncargnames
+from _pytest.fixtures import FixtureFunctionDefinition
+from _pytest.mark.structures import get_unpacked_marks as get_unpacked_marks
+from _pytest.pathlib import import_path
 from _pytest.python import pytest_pyfunc_call
 from _pytest.runner import call_and_report
 
 TEST_CALLER = pytest_pyfunc_call.__code__  # The frames above it are the same for every test.
+UNCHECKED_MARKS = pytest.MarkGenerator(_ispytest=True)  # They need no registering.
 
 
 def run_phases(item: pytest.Item) -> None:
@@ -71,6 +79,37 @@ def is_indirect(item: pytest.Function, name: str) -> bool:
     """Whether a parameter goes to a fixture. pytest makes one up for a direct parameter."""
     definitions = item._fixtureinfo.name2fixturedefs.get(name, ())
     return bool(definitions) and not definitions[-1].func.__module__.startswith("_pytest.")
+
+
+def is_provided(request: Any, name: str) -> bool:
+    """Whether a fixture or a parameter of this name serves the request's test."""
+    if name == "request" or request._arg2fixturedefs.get(name):
+        return True
+    return bool(request._fixturemanager.getfixturedefs(name, request.node))
+
+
+def request_of(item: Any) -> Any:
+    """What the test itself gets as `request`."""
+    return item._request
+
+
+def fixtures_in(holder: object) -> Iterator[FixtureFunctionDefinition]:
+    """Copies that carry their names with them, and are bound to `holder` if it is an instance."""
+    for name in dir(holder):
+        if type(inspect.getattr_static(holder, name, None)) is FixtureFunctionDefinition:
+            fixture = getattr(holder, name)
+            marker = fixture._fixture_function_marker
+            named = dataclasses.replace(marker, name=marker.name or name, _ispytest=True)
+            yield named(fixture._get_wrapped_function())
+
+
+def import_from_project(file: Path, root: Path) -> ModuleType:
+    """As pytest does by default. Only a project's own session may call its marks typos."""
+    config = pytest.mark._config
+    with pytest.MonkeyPatch.context() as patch:
+        if config and config.rootpath.resolve() != root:
+            patch.setattr(pytest.mark, "_config", None)
+        return import_path(file, root=root, consider_namespace_packages=False)
 
 
 # Hypothesis. Each `test` is a function that `@given` made.

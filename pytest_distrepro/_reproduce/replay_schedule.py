@@ -51,11 +51,12 @@ class Schedule:
     borrowed: set[int] = field(default_factory=set)  # Ranks that were given a peer's call.
     recorded: int = 0  # How many of the actions are calls of the recording.
     left_out: set[int] = field(default_factory=set)  # Ranks whose stuck call cannot be reissued.
-    expected: Finding | None = None
+    expected: Finding | None = None  # What the script will be found to do.
 
 
-def verdict(finding: Finding | None) -> tuple[Kind, tuple[int, ...]] | None:
-    return (finding.kind, finding.culprits) if finding else None
+def blame(finding: Finding | None) -> dict[str, object] | None:
+    """What a replay must keep of a finding."""
+    return {"kind": finding.kind, "culprits": finding.culprits} if finding else None
 
 
 def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Schedule:
@@ -65,10 +66,10 @@ def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Sc
     if finding.kind in (Kind.TRANSPORT_STALL, Kind.BARRIER_DEADLOCK, Kind.UNIT_IMBALANCE):
         return chooser.schedule(_UNEXPLAINED_LEAD_UP)
     least = chooser.schedule(None)
-    if verdict(least.expected) == verdict(finding):
+    if blame(least.expected) == blame(finding):
         return least
     longer = map(chooser.schedule, _LEAD_UPS)
-    return next((each for each in longer if verdict(each.expected) == verdict(finding)), least)
+    return next((each for each in longer if blame(each.expected) == blame(finding)), least)
 
 
 class _Chooser:
@@ -106,18 +107,14 @@ class _Chooser:
         if lead_up is not None:
             steps = list(map(self.timeline.step, self._needed)) or [self.timeline.length]
             chosen = self._matched(range(min(steps) - lead_up, max(steps) + 1)) | chosen
-        for call, record in chosen.items():
-            if _can_be_reissued(record):
-                schedule.actions[call[0]].append(self._action(call, record))
-                schedule.recorded += 1
+        kept = {call: record for call, record in chosen.items() if _can_be_reissued(record)}
+        schedule.recorded = len(kept)
+        for call, record in kept.items():
+            schedule.actions[call[0]].append(self._action(call, record))
         for rank, action in borrowed:
             schedule.actions[rank].append(action)
             schedule.borrowed.add(rank)
-        schedule.left_out = {
-            call[0]
-            for call in self._stuck
-            if call not in chosen or not _can_be_reissued(chosen[call])
-        } - schedule.borrowed
+        schedule.left_out = {rank for rank, _ in self._stuck - kept.keys()} - schedule.borrowed
         if lead_up is None:
             _drop_handles_first(schedule)
         for actions in schedule.actions:
@@ -188,10 +185,9 @@ class _Chooser:
             record = replace(record, peer=log.sources[index])
         elif record.op == "recv" and record.peer is None and self._kind is Kind.P2P_MISMATCH:
             # The backend aborted a receive from any rank, before it could say whose send it took.
-            senders = (
-                rank for rank, _ in self._needed if rank != log.rank and call in self._needed
-            )
-            record = replace(record, peer=next(senders, None))
+            senders = [rank for rank, _ in self._needed if rank != log.rank]
+            if senders and call in self._needed:
+                record = replace(record, peer=senders[0])
         return Action(self.timeline.step(call), record, handle)
 
     def _add_endings(self, schedule: Schedule) -> None:

@@ -19,6 +19,7 @@ from ..._report.prose import text_of
 from ..._reproduce import files
 from ..._reproduce.confirm import Symptom, confirm_tests
 from ..._reproduce.source import Source, UnwritableError, python_name
+from .. import compat
 from ..marker import SIZE_FIXTURE, parameters
 from .given import is_given
 from .worlds import Attempt, Worlds
@@ -121,7 +122,7 @@ def _whole_test(
         uses_dist_run=bool(attempt.call),
         marks=[_mark_code(mark, source) for mark in reversed(carried)],
         parameters=pinned,
-        indirect=[key for key in pinned if _is_indirect(item, key)],
+        indirect=[key for key in pinned if compat.is_indirect(item, key)],
         example=example,
     )
 
@@ -131,12 +132,6 @@ def _failing_call(name: str, call: tuple[Any, Any], spec: WorldSpec, source: Sou
     arguments = [source.value(each) for each in (function, *args)]
     arguments += source.keywords(files.pinned_world(spec))
     return f"def {name}(dist_run): dist_run({', '.join(arguments)})"
-
-
-def _is_indirect(item: pytest.Function, name: str) -> bool:
-    """A direct parameter is served by a fixture that pytest makes up."""
-    definitions = item._fixtureinfo.name2fixturedefs.get(name, ())
-    return any(not each.func.__module__.startswith("_pytest.") for each in definitions[-1:])
 
 
 def _mark_code(mark: pytest.Mark, source: Source) -> str:
@@ -153,10 +148,9 @@ def _drawn(item: pytest.Function, error: BaseException) -> Mapping[str, Any]:
     """Hypothesis's example, from the frame in which the test's body failed."""
     if not is_given(item):
         return {}
-    handle = item.obj.hypothesis
-    code = inspect.unwrap(handle.inner_test).__code__
+    code = inspect.unwrap(item.obj.hypothesis.inner_test).__code__
     for frame, _ in traceback.walk_tb(error.__traceback__):
         with suppress(KeyError):
             if frame.f_code is code:
-                return {name: frame.f_locals[name] for name in handle._given_kwargs}
+                return {name: frame.f_locals[name] for name in compat.drawn_names(item.obj)}
     raise UnwritableError("the example that Hypothesis drew is no longer to be had")

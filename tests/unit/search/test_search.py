@@ -309,3 +309,16 @@ def test_bad_input_names_its_cause_and_writes_nothing(
     assert main(["search", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_crashes_in_an_old_journal_are_told_apart_by_their_exception(tmp_path):
+    path = Journal(tmp_path, "question", seed=1).path
+    old = {"type": "probe", "case": "a", "outcome": "crash", "kind": "rank_error"}
+    with path.open("a") as file:
+        for message in ("torch.OutOfMemoryError: no room (on rank 0)", "KeyError (on rank 1)"):
+            file.write("\n" + json.dumps(old | {"message": message}))
+    Journal(tmp_path, "question", seed=1).add(
+        Probe("b", "crash", "rank_error", "x", exception="Y"), {}
+    )
+    earlier = Journal(tmp_path, "question", seed=1).earlier
+    assert [probe.symptom.exception for probe in earlier] == ["OutOfMemoryError", "KeyError", "Y"]

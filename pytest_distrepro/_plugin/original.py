@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import random
 import re
 import sys
 import unittest
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import wraps
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
+import numpy
 import pytest
-from _pytest.compat import getfuncargnames
-from _pytest.fixtures import FixtureFunctionDefinition
-from _pytest.mark.structures import get_unpacked_marks
+
+from . import compat
 
 _MODULE_HOOKS = (
     *("setup_module", "teardown_module", "setUpModule", "tearDownModule"),
@@ -43,7 +41,7 @@ class Original:
     An absolute one is the last resort, after the folders above the reproducer and the current one.
     """
 
-    mark = pytest.MarkGenerator(_ispytest=True)
+    mark = compat.UNCHECKED_MARKS
     """As `pytest.mark`, for marks that are registered only in the test's own project."""
 
     def __init__(
@@ -57,32 +55,26 @@ class Original:
         path, *classes, self._name = test.split("::")
         self._file, self._id = Path(namespace["__file__"]).resolve(), test
         root = self._root(path, roots)
-        for folder in reversed(python_path):
-            _put_first(root / folder)
+        sys.path[:0] = [str((root / folder).resolve()) for folder in python_path]
         conftests = (root / folder / "conftest.py" for folder in reversed(Path(path).parents))
-        with _marks_of(root):
-            modules = [_imported(file) for file in (*conftests, root / path) if file.is_file()]
-        self.module = owner = modules[-1]
-        holders: list[Any] = [*modules]
-        marked: list[Any] = [owner]
+        modules = [_imported(file, root) for file in (*conftests, root / path) if file.is_file()]
+        self.module = modules[-1]
+        nesting: list[Any] = [self.module]  # Then the classes, and last the test.
         for name in (*classes, self._name):
-            if not hasattr(owner, name):
-                self._ask_for_edit(
-                    f"{root / path} has no {name}", "name the test as it now is", test
-                )
-            marked.append(owner := getattr(owner, name))
-        for owner in marked[1:-1]:
-            is_unittest = issubclass(owner, unittest.TestCase)
-            holders.append(owner(*[self._name] * is_unittest))
-        self._owner = holders[-1]
+            if not hasattr(nesting[-1], name):
+                problem = f"{root / path} has no {name}"
+                self._ask_for_edit(problem, "name the test as it now is", test)
+            nesting.append(getattr(nesting[-1], name))
+        holders = [*modules, *(_instance(each, self._name) for each in nesting[1:-1])]
+        self._owner: Any = holders[-1]
         self._test = getattr(self._owner, self._name)
-        is_unittest = isinstance(self._owner, unittest.TestCase)
-        self._arguments = () if is_unittest else getfuncargnames(self._test, name=self._name)
-        marks = (mark for each in reversed(marked) for mark in get_unpacked_marks(each))
+        self._arguments: tuple[str, ...] = ()
+        if not isinstance(self._owner, unittest.TestCase):
+            self._arguments = compat.getfuncargnames(self._test, name=self._name)
+        marks = (mark for each in reversed(nesting) for mark in compat.get_unpacked_marks(each))
         used = [name for mark in marks if mark.name == "usefixtures" for name in mark.args]
         self.fixtures = (*used, *self._arguments)
         """The names that the test now asks pytest for."""
-        self._random_states: list[tuple[Callable[[Any], None], Any]] = []
 
         namespace["pytest_plugins"] = [name for module in modules for name in _plugins(module)]
         namespace["pytest_generate_tests"] = self._drop_stale_parameters
@@ -90,7 +82,8 @@ class Original:
         # pytest reads a module's names in sorted order, and a later fixture overrides an earlier.
         namespace["_0_start"] = pytest.fixture(self._start, autouse=True, name="_original_start")
         for level, holder in enumerate(holders, 1):
-            namespace.update({f"_{level:03}_{each.name}": each for each in _fixtures(holder)})
+            for fixture in compat.fixtures_in(holder):
+                namespace[f"_{level:03}_{fixture.name}"] = fixture
 
     def _root(self, path: str, roots: Sequence[str]) -> Path:
         """Another checkout may have the fix that this one lacks, so none is taken unannounced."""
@@ -118,10 +111,9 @@ class Original:
 
     def _line_of(self, text: str) -> int:
         """The last one that has the text, since the docstring may have it too."""
-        lines = enumerate(self._file.read_text("utf-8", "replace").split("\n"), 1)
-        return max(
-            (n for n, line in lines if re.search(rf"(?<!\w){re.escape(text)}", line)), default=1
-        )
+        source = self._file.read_text("utf-8", "replace")
+        places = [found.start() for found in re.finditer(rf"(?<!\w){re.escape(text)}", source)]
+        return source.count("\n", 0, max(places, default=0)) + 1
 
     def _ask_for_edit(self, problem: str, remedy: str, at: str) -> NoReturn:
         where = f"line {self._line_of(at)} of {self._file}"
@@ -141,33 +133,27 @@ class Original:
         self._ask_for_edit(f"{self._id} no longer takes {name!r}", "rename or remove it", at)
 
     def _check_provided(self, name: str) -> None:
-        request = self._request
-        known = request._arg2fixturedefs.get(name) or name == "request"
-        if not (known or request._fixturemanager.getfixturedefs(name, request.node)):
+        if not compat.is_provided(self._request, name):
             self._ask_for_edit(
                 f"{self._id} now takes {name!r}, which is no fixture",
                 f'put @pytest.mark.parametrize("{name}", [VALUE]) above it',
-                f"def {request.node.originalname}(",
+                f"def {self._request.node.originalname}(",
             )
 
     def _start(self, request: pytest.FixtureRequest) -> Iterator[None]:
         """Note the random state that the seed gave, and run a class's own set-up methods."""
-        import numpy
-
-        self._request: pytest.FixtureRequest = request.node._request
+        self._request: pytest.FixtureRequest = compat.request_of(request.node)
         for name in self._arguments:
             if name in request.fixturenames:
                 self._check_provided(name)
-        self._random_states = [
-            (random.setstate, random.getstate()),
-            (numpy.random.set_state, numpy.random.get_state()),
-        ]
+        self._random_states = random.getstate(), numpy.random.get_state()
         with ExitStack() as stack:
             if isinstance(self._owner, unittest.TestCase):
                 stack.callback(self._owner.doCleanups)
-            for setup, teardown in () if self._owner is self.module else _CLASS_HOOKS:
-                self._call_hook(setup)
-                stack.callback(self._call_hook, teardown)
+            if self._owner is not self.module:
+                for setup, teardown in _CLASS_HOOKS:
+                    self._call_hook(setup)
+                    stack.callback(self._call_hook, teardown)
             yield
 
     def _call_hook(self, name: str) -> None:
@@ -175,12 +161,15 @@ class Original:
             holder = subject = type(self._owner)
         else:
             holder, subject = self._owner, self._test
-        if hook := getattr(holder, name, None):
-            hook(*[subject][: len(inspect.signature(hook).parameters)])
+        hook = getattr(holder, name, None)
+        if hook and inspect.signature(hook).parameters:
+            hook(subject)
+        elif hook:
+            hook()
 
     def _completed(self, pinned: dict[str, Any]) -> dict[str, Any]:
         """The arguments that the test now takes: those pinned, and fixtures for the rest."""
-        drawn = self._test.hypothesis._given_kwargs if hasattr(self._test, "hypothesis") else ()
+        drawn = compat.drawn_names(self._test) if hasattr(self._test, "hypothesis") else ()
         taken = {*drawn, *inspect.signature(self._test).parameters}
         for name in sorted(pinned.keys() - taken - {*self._request.fixturenames}):
             self._refuse_stale(name, f"{name}=")
@@ -208,8 +197,8 @@ class Original:
         @wraps(body)
         def run_once(*args: Any, **drawn: Any) -> None:
             __tracebackhide__ = True
-            for restore, state in self._random_states:  # Hypothesis has seeded all ranks alike.
-                restore(state)
+            random.setstate(self._random_states[0])  # Hypothesis has seeded all ranks alike.
+            numpy.random.set_state(self._random_states[1])
             try:
                 body(*args, **drawn | arguments)
             except BaseException as error:
@@ -219,7 +208,7 @@ class Original:
         # Within the test's own `@given`, `note`, `assume` and the like find their context.
         handle.inner_test = run_once
         try:
-            test(**{name: v for name, v in arguments.items() if name not in handle._given_kwargs})
+            test(**{name: arguments[name] for name in arguments.keys() - compat.drawn_names(test)})
         except _Done as done:
             error = done.args[0]
         else:
@@ -236,44 +225,18 @@ class _Done(BaseException):
     """Gets past Hypothesis, which would go on to other examples."""
 
 
-@contextmanager
-def _marks_of(root: Path) -> Iterator[None]:
-    """Only a project's own session knows its marks, so another must not call them typos."""
-    config = pytest.mark._config
-    with pytest.MonkeyPatch.context() as patch:
-        if config and config.rootpath.resolve() != root:
-            patch.setattr(pytest.mark, "_config", None)
-        yield
+def _imported(file: Path, root: Path) -> ModuleType:
+    loaded = getattr(sys.modules.get(file.stem), "__file__", None)
+    in_package = file.with_name("__init__.py").is_file()
+    if loaded and not in_package and Path(loaded).resolve() != file.resolve():
+        del sys.modules[file.stem]  # Another folder's conftest.py.
+    return compat.import_from_project(file.resolve(), root)
 
 
-def _put_first(folder: Path) -> None:
-    name = str(folder.resolve())
-    sys.path[:] = [name, *(entry for entry in sys.path if entry != name)]
-
-
-def _imported(file: Path) -> ModuleType:
-    """As pytest imports it by default, so its assertions are rewritten and its siblings found."""
-    folder, parts = file.resolve().parent, [file.stem]
-    while (folder / "__init__.py").is_file() and folder.name.isidentifier():
-        folder, parts = folder.parent, [folder.name, *parts]
-    _put_first(folder)
-    name = ".".join(parts)
-    loaded = getattr(sys.modules.get(name), "__file__", None)
-    if loaded and Path(loaded).resolve() != file.resolve():
-        del sys.modules[name]  # Another folder's conftest.py.
-    return import_module(name)
+def _instance(cls: type, test_name: str) -> Any:
+    return cls(test_name) if issubclass(cls, unittest.TestCase) else cls()
 
 
 def _plugins(module: ModuleType) -> list[str]:
     named = getattr(module, "pytest_plugins", ())
     return named.split(",") if isinstance(named, str) else list(named)
-
-
-def _fixtures(holder: object) -> Iterator[FixtureFunctionDefinition]:
-    """Copies that carry their names with them, and are bound to `holder` if it is an instance."""
-    for name in dir(holder):
-        if type(inspect.getattr_static(holder, name, None)) is FixtureFunctionDefinition:
-            fixture = getattr(holder, name)
-            marker = fixture._fixture_function_marker
-            named = dataclasses.replace(marker, name=marker.name or name, _ispytest=True)
-            yield named(fixture._get_wrapped_function())

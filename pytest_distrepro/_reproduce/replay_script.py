@@ -1,0 +1,268 @@
+"""Writes a schedule as a script that needs only torch.
+
+The script reads like the program that it stands for: one statement for each step, under an `if`
+where the ranks differ.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise, zip_longest
+from typing import NamedTuple
+
+from .._model.errors import InputError
+from .._model.records import TRANSFERS, Collective, Group
+from .._report.documents import render
+from .._report.timeline import line_text
+from .replay_loops import Loop, folded
+from .replay_schedule import Action, Schedule
+
+_MOST_LINES = 50_000
+_WIDTH = 96
+_PEER = "PEER"  # Stands in a statement until the ranks that share it are known.
+_REDUCE_OPS = frozenset({"avg", "product", "min", "max", "band", "bor", "bxor"})
+
+
+class _Statement(NamedTuple):
+    code: str
+    comment: str = ""
+    ends_batch: bool = False
+
+
+def replay_script(schedule: Schedule, remarks: Sequence[str]) -> str:
+    """`remarks` are paragraphs for the comment at its head."""
+    writer = _Writer(schedule)
+    lines = [*writer.creations(), *_loop_lines(folded(writer.steps())), *writer.endings()]
+    if len(lines) > _MOST_LINES:
+        raise InputError(
+            f"the schedule repeats too little: it takes {len(lines):,} lines,"
+            f" and the limit is {_MOST_LINES:,}"
+        )
+    head = [textwrap.wrap(one_line(remark), _WIDTH) for remark in remarks]
+    return render("replay.py.jinja", size=writer.size, head=head, body="\n".join(lines))
+
+
+def one_line(text: str) -> str:
+    """A user's text, fit for a comment."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _loop_lines(items: Iterable[Hashable]) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, Loop):
+            yield f"for _ in range({item.times}):"
+            yield from (f"    {line}" for line in _loop_lines(item.body))
+        else:
+            yield from str(item).split("\n")
+
+
+def _ranks_code(ranks: Sequence[int]) -> str:
+    gaps = {after - before for before, after in pairwise(ranks)}
+    if len(ranks) < 4 or len(gaps) > 1 or min(gaps) < 1:
+        return str(list(ranks))
+    gap = "" if gaps == {1} else f", {min(gaps)}"
+    return f"range({ranks[0]}, {ranks[-1] + 1}{gap})"
+
+
+def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]:
+    """The name of the function, and its arguments that hold data."""
+
+    def tensor(numel: int) -> str:
+        usual = record.dtype in (None, "float32") or not str(record.dtype).isidentifier()
+        return f"zeros({numel})" if usual else f"zeros({numel}, torch.{record.dtype})"
+
+    def parts(sizes: Iterable[int]) -> str:
+        return f"[{', '.join(map(tensor, sizes))}]"
+
+    op, splits = record.op, record.splits
+    sizes = [numel for numel in (record.numel_in, record.numel_out) if numel is not None] or [1]
+    numel = sizes[-1] if op == "scatter" else sizes[0]
+    share = -(-numel // members)
+    if op.endswith("barrier"):
+        return f"dist.{op}", []
+    if splits and splits.sent and op == "all_to_all":
+        sent, received = splits
+        buffers = [tensor(sum(received)), tensor(sum(sent))]
+        return "dist.all_to_all_single", [*buffers, str(list(received)), str(list(sent))]
+    if splits and op == "all_gather":
+        return "dist.all_gather", [parts(splits.received), tensor(numel)]
+    if splits and op == "reduce_scatter":
+        return "dist.reduce_scatter", [tensor(splits.received[0]), parts(splits.sent)]
+    if op == "all_gather":
+        return op, [tensor(numel * members), tensor(numel)]
+    if op == "reduce_scatter":
+        return op, [tensor(share), tensor(share * members)]
+    if op == "all_to_all":
+        out = record.numel_out if not splits and record.numel_out else share * members
+        return "dist.all_to_all_single", [tensor(out), tensor(share * members)]
+    if op in ("gather", "scatter"):
+        return f"dist.{op}", [tensor(numel), f"[{tensor(numel)} for _ in range({members})]"]
+    return f"dist.{op}", [tensor(numel)]
+
+
+class _Writer:
+    def __init__(self, schedule: Schedule) -> None:
+        self.size = max(schedule.run.size, len(schedule.actions))
+        self._schedule, self._groups = schedule, schedule.run.groups
+        used = {action.record.group for actions in schedule.actions for action in actions}
+        used |= {meeting.name for meetings in schedule.creations for meeting in meetings}
+        default = {name for name, group in self._groups.items() if group.is_default}
+        names = sorted(used - default, key=lambda name: (len(name), name))
+        self._variables = {name: f"group_{number}" for number, name in enumerate(names, 1)}
+
+    def creations(self) -> Iterator[str]:
+        if not self._schedule.creations:
+            for name, variable in self._variables.items():
+                group = self._groups[name]
+                label = f", group_desc={group.label!r}" if group.label else ""
+                yield f"{variable} = dist.new_group({_members(group.ranks)}{label})"
+        for row in zip_longest(*self._schedule.creations):
+            statements = {}
+            for rank, meeting in enumerate(row):
+                if meeting:
+                    # torch numbers its groups, but for these, which it names by a hash.
+                    numbered = meeting.name.partition("@")[0].isdigit()
+                    local = "" if numbered else ", use_local_synchronization=True"
+                    call = f"dist.new_group({_members(meeting.ranks)}{local})"
+                    statements[rank] = _Statement(f"{self._variables[meeting.name]} = {call}")
+            yield from self._branches(statements, {})
+
+    def steps(self) -> list[str]:
+        by_step: dict[tuple[int, int], dict[int, _Statement]] = {}
+        peers: dict[tuple[int, int], dict[int, int | None]] = {}
+        known: dict[Hashable, _Statement] = {}
+        for rank, actions in enumerate(self._schedule.actions):
+            taken: Counter[int] = Counter()  # A copied call may share a step with the rank's own.
+            for action, ends_batch in zip(actions, _batch_ends(actions), strict=True):
+                key = rank, id(action.record), action.handle, ends_batch
+                if key not in known:
+                    known[key] = self._statement(rank, action)._replace(ends_batch=ends_batch)
+                step = action.step, taken[action.step]
+                taken[action.step] += 1
+                by_step.setdefault(step, {})[rank] = known[key]
+                if action.record.op in TRANSFERS:
+                    peers.setdefault(step, {})[rank] = action.record.peer
+        return [
+            "\n".join(self._branches(by_step[step], peers.get(step, {})))
+            for step in sorted(by_step)
+        ]
+
+    def endings(self) -> Iterator[str]:
+        schedule = self._schedule
+        statements = dict.fromkeys(schedule.stalled, _Statement("threading.Event().wait()"))
+        statements |= dict.fromkeys(schedule.destroyers, _Statement("dist.destroy_process_group()"))
+        for rank, code in schedule.exit_codes.items():
+            call = f"os.kill(os.getpid(), {-code})" if code < 0 else f"os._exit({code})"
+            statements[rank] = _Statement(call, "it died here")
+        for rank in schedule.failures:
+            message = schedule.failures[min(schedule.failures)].message.partition("\n")[0]
+            statements[rank] = _Statement(f"raise RuntimeError({message[:200]!r})")
+        yield from self._branches(statements, {})
+        if any(action.handle == "waited" for each in schedule.actions for action in each):
+            yield from ("while pending:", "    pending.popleft().wait()")
+
+    def _statement(self, rank: int, action: Action) -> _Statement:
+        record, group = action.record, self._groups[action.record.group]
+        function, arguments = _tensor_arguments(record, len(group.ranks))
+        if record.op in ("gather", "scatter") and rank != _root(record, group):
+            del arguments[1:]  # Only the root passes a list.
+        arguments += self._options(record, group)
+        if record.batched and action.handle == "waited":
+            operation = ", ".join([f"dist.i{record.op}", *arguments])
+            return _Statement(f"batch.append(dist.P2POp({operation}))", _origin(record))
+        if action.handle == "none" or record.op == "monitored_barrier":
+            return _Statement(f"{function}({', '.join(arguments)})", _origin(record))
+        if record.op in TRANSFERS:
+            call = f"dist.i{record.op}({', '.join(arguments)})"
+        else:
+            call = f"{function}({', '.join([*arguments, 'async_op=True'])})"
+        form = {"waited": "started({})", "kept": "never_waited.append({})", "dropped": "{}"}
+        return _Statement(form[action.handle].format(call), _origin(record))
+
+    def _options(self, record: Collective, group: Group) -> Iterator[str]:
+        if record.op in TRANSFERS:
+            yield _PEER
+        if record.op in ("broadcast", "scatter", "reduce", "gather"):
+            side = "src" if record.op in ("broadcast", "scatter") else "dst"
+            yield f"{side}={_root(record, group)}"
+        if record.reduce_op in _REDUCE_OPS:
+            yield f"op=dist.ReduceOp.{str(record.reduce_op).upper()}"
+        if group.name in self._variables:
+            yield f"group={self._variables[group.name]}"
+        if record.tag:
+            yield f"tag={record.tag}"
+
+    def _branches(
+        self, statements: Mapping[int, _Statement], peers: Mapping[int, int | None]
+    ) -> Iterator[str]:
+        alike: dict[_Statement, list[int]] = {}
+        for rank, statement in sorted(statements.items()):
+            alike.setdefault(statement, []).append(rank)
+        for number, statement in enumerate(sorted(alike, key=lambda each: len(alike[each])), 1):
+            ranks, code = alike[statement], statement.code
+            if ranks[0] in peers:
+                before, _, after = code.rpartition(_PEER)
+                code = before + self._peer_code({rank: peers[rank] for rank in ranks}) + after
+            lines = [f"{code}  # {statement.comment}" if statement.comment else code]
+            if statement.ends_batch:
+                lines.append("start_batch()")
+            if len(ranks) == self.size:
+                yield from lines
+                continue
+            if number == len(alike) and len(statements) == self.size:
+                yield "else:"
+            else:
+                yield f"{'if' if number == 1 else 'elif'} {self._condition(ranks)}:"
+            yield from (f"    {line}" for line in lines)
+
+    def _condition(self, ranks: Sequence[int]) -> str:
+        if len(ranks) == 1:
+            return f"rank == {ranks[0]}"
+        if self.size - len(ranks) >= len(ranks) / 2:
+            return f"rank in {_ranks_code(ranks)}"
+        others = sorted(set(range(self.size)).difference(ranks))
+        return f"rank != {others[0]}" if len(others) == 1 else f"rank not in {_ranks_code(others)}"
+
+    def _peer_code(self, peers: Mapping[int, int | None]) -> str:
+        if len(set(peers.values())) == 1:
+            return str(next(iter(peers.values())))
+        offsets = {(peer - rank) % self.size for rank, peer in peers.items() if peer is not None}
+        if None not in peers.values() and len(offsets) == 1 and (offset := offsets.pop()):
+            shift = f"+ {offset}" if offset <= self.size / 2 else f"- {self.size - offset}"
+            return f"(rank {shift}) % WORLD_SIZE"
+        return f"{dict(peers)}[rank]"
+
+
+def _members(ranks: Sequence[int]) -> str:
+    code = _ranks_code(ranks)
+    return code if code.startswith("[") else f"list({code})"
+
+
+def _root(record: Collective, group: Group) -> int:
+    return group.ranks[0] if record.root is None else record.root
+
+
+def _origin(record: Collective) -> str:
+    parts = line_text(record.stack), record.unit and f"unit {record.unit}"
+    return one_line(", ".join(filter(None, parts)))
+
+
+def _batch_ends(actions: Sequence[Action]) -> Iterator[bool]:
+    """Where a batch ended is not recorded. It goes on until its group changes or a call repeats."""
+    batch: set[Collective] = set()
+    for action, following in zip_longest(actions, actions[1:]):
+        if not (action.record.batched and action.handle == "waited"):
+            yield False
+            continue
+        batch.add(action.record)
+        goes_on = (
+            following is not None
+            and (following.record.batched, following.handle) == (True, "waited")
+            and following.record.group == action.record.group
+            and following.record not in batch
+        )
+        if not goes_on:
+            batch.clear()
+        yield not goes_on
