@@ -66,12 +66,13 @@ def nccl_log() -> str:
 
 
 def _variables(hints: Hints) -> dict[str, str]:
-    return {
-        f"env {name}": shown_value(name, value)
-        for name, value in sorted(os.environ.items())
-        if name.startswith(_RELEVANT) or name in hints.variables
-        if not (hints.own_folder and value.startswith(str(hints.own_folder)))
-    }
+    facts = {}
+    for name in sorted(os.environ):
+        if name.startswith(_RELEVANT) or name in hints.variables:
+            value = os.environ.get(name, "")  # Another thread may have just removed it.
+            if not (hints.own_folder and value.startswith(str(hints.own_folder))):
+                facts[f"env {name}"] = shown_value(name, value)
+    return facts
 
 
 def _gpu(index: int) -> dict[str, str]:

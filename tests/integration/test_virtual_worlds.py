@@ -1,0 +1,52 @@
+"""Worlds on virtual GPUs, as pytest and the commands start them, and how they are labelled."""
+
+import json
+
+import pytest
+from folders import CASES
+from sessions import run_pytest, with_cases
+
+from pytest_distrepro import _virtual
+from pytest_distrepro.cli import main
+
+pytestmark = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
+
+
+@pytest.fixture(scope="module")
+def session(tmp_path_factory):
+    folder = with_cases(tmp_path_factory.mktemp("virtual"), "on_virtual_gpus.py")
+    options = "-odist_virtual_gpus=true", "--dist-ranks=2", "--dist-artifacts=kept"
+    logged = "--log-file=debug.log", "--log-file-level=DEBUG"
+    return run_pytest(folder, "on_virtual_gpus.py", *options, *logged, PYTHONHASHSEED="0")
+
+
+def test_strategies_draw_worlds_of_any_size(session):
+    assert session["test_a_card_for_each_rank"].outcome == "passed", session.output
+
+
+def test_the_log_shows_one_template_serving_every_size_with_no_lease(session):
+    log = (session.folder / "debug.log").read_text()
+    assert all(f"starting {size} ranks on nccl" in log for size in (1, 2, 3))
+    assert log.count("started a template") == 1
+    assert "ending the world (stopped)" in log
+    assert "leased" not in log
+
+
+def test_every_report_says_virtual(session):
+    assert "backend nccl (on virtual GPUs)" in session.output
+    assert "virtual GPUs" in session["test_hang"].text
+    assert [entry["virtual"] for entry in session.entries.values()] == [True, True, False]
+    (kept,) = (session.folder / "kept").iterdir()
+    assert json.loads((kept / "run.json").read_text())["run"]["virtual"] is True
+    assert "virtual GPUs" in (kept / "report.txt").read_text()
+
+
+def test_an_unchanged_trainer_script_trains_and_gives_up_its_hang(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # One template, which halves the start-up.
+    script = str(CASES / "trainer_fsdp2.py")
+    assert main(["run", "--virtual-gpus", "--json", script, str(tmp_path)]) == 1
+    result = json.loads(capsys.readouterr().out)
+    (finding,) = result["findings"]
+    assert (result["virtual"], finding["kind"]) == (True, "collective_mismatch")
+    own = [[f["code"] for f in site["stack"] if f["file"] == script] for site in finding["sites"]]
+    assert own == [["trainer.save_model()"], ["torch.distributed.barrier()"]]
