@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(result, indent=1))
     elif arguments.out:
         paragraphs = [textwrap.fill(note, 98) for note in result["notes"]]
-        command = f"distrepro run --ranks {recorded.size} {shlex.quote(str(arguments.out))}"
+        runner = "distrepro run --virtual-gpus" if recorded.virtual else "distrepro run"
+        command = f"{runner} --ranks {recorded.size} {shlex.quote(str(arguments.out))}"
         print(*paragraphs, f"Wrote {arguments.out}. Run it with:\n  {command}", sep="\n\n")
     else:
         sys.stdout.write(result["script"])

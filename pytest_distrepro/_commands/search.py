@@ -16,9 +16,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from .._launch.launcher import Launcher, launch, print_notice
-from .._model import backends
 from .._model.errors import InputError
-from .._model.spec import BACKENDS, WorldSpec, checked_spec
+from .._model.spec import AUTO, BACKENDS, WorldSpec, checked_spec
 from .._report.html import search_page
 from .._search.answers import Answers
 from .._search.axes import AXES, read_axes, read_fault
@@ -27,7 +26,7 @@ from .._search.lora import LoraWorkload
 from .._search.search import EDGE_REPEATS, EXAMPLES, RANDOM_SIZES, Search, SearchOptions
 from .._search.summary import Data, summary_text
 from .._search.workload import Workload
-from .options import add_timeout
+from .options import add_timeout, add_virtual_gpus
 
 _UNFINISHED = 1  # The question was not answered, which must not look like a pass.
 _INTERRUPTED = 130
@@ -89,6 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--multinode", action="store_true", help="use the nodes of this torchrun or Slurm job")
     add("--share-gpus", action="store_true", help="run several NCCL ranks on one GPU")
+    add_virtual_gpus(add)
 
     add = parser.add_argument_group("output").add_argument
     add(
@@ -116,7 +116,11 @@ def run(arguments: argparse.Namespace) -> int:
     _check_paths(arguments.out, arguments.report)
     axes = read_axes(arguments.model, vars(arguments))
     spec = _largest_world(arguments, axes.get("world_size", RANDOM_SIZES[:1]))
-    if backends.named(spec.backend).simulated and any(axes.get("routing", ())):
+    if options.virtual_gpus and spec.backend != AUTO and not spec.semantics.on_gpu:
+        raise InputError(
+            f"--virtual-gpus runs NCCL, so it does not go with --backend {spec.backend}"
+        )
+    if spec.semantics.simulated and any(axes.get("routing", ())):
         raise InputError("--routing makes ranks differ, and --backend fake runs only one")
     workload = LoraWorkload(axes, allow_frozen=options.allow_frozen)
     search = Search(workload, spec, options)
@@ -181,7 +185,7 @@ def _report(found: Data, arguments: argparse.Namespace) -> None:
     data = json.dumps(found, indent=1, default=str)
     if arguments.json:
         print(data)
-    facts = {name: found[name] for name in ("mode", "backend", "seed")}
+    facts = {name: found[name] for name in ("mode", "backend", "virtual", "seed")}
     if found["notes"]:
         facts["notes"] = " ".join(found["notes"])
     for path in arguments.report:

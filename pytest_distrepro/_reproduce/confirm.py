@@ -83,6 +83,8 @@ def confirm_tests(
         command += [f"--override-ini=cache_dir={scratch}/cache", f"--basetemp={scratch}/t"]
         if spec.share_gpus:
             command.append("--dist-share-gpus")
+        if spec.virtual:
+            command.append("--dist-virtual-gpus")
         try:
             output = _output_of(command, cwd or Path(scratch), limit)
         except subprocess.TimeoutExpired:

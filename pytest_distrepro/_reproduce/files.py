@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .._model.spec import WorldSpec
+from .._model.spec import AUTO, WorldSpec
 from .._model.text import shown_value
 from .._report.prose import text_of
 from .confirm import Symptom
@@ -60,7 +60,12 @@ def _escaped(text: str) -> str:
 
 
 def description(
-    title: str, spec: WorldSpec, symptom: Symptom | None, environment: Mapping[str, Any]
+    title: str,
+    spec: WorldSpec,
+    symptom: Symptom | None,
+    environment: Mapping[str, Any],
+    *,
+    is_script: bool = False,
 ) -> str:
     """The text of a reproducer's docstring. `environment` is what a rank reported, if any did."""
     versions = {
@@ -74,6 +79,8 @@ def description(
     return text_of(
         "reproducer.txt.jinja",
         title=title,
+        spec=spec,
+        is_script=is_script,
         symptom=symptom,
         secrets=sorted(spec.env.keys() - pinned_variables(spec)),
         versions=[f"{name} {number}" for name, number in versions.items() if number],
@@ -97,6 +104,8 @@ def pinned_world(spec: WorldSpec) -> dict[str, Any]:
         "checks": dict.fromkeys(sorted(map(str, spec.unchecked)), False),
     }
     pinned = always | {name: value for name, value in if_set.items() if value}
+    if spec.virtual:
+        pinned["backend"] = AUTO  # See needs_gpus.py.jinja.
     if not spec.init:
         pinned["init"] = False
     return pinned

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from .._launch.launcher import Launcher
-from .._model import backends
 from .._model.findings import Kind
 from .._model.spec import WorldSpec
 from .._report.prose import text_of
@@ -40,7 +39,7 @@ class LoraRepro:
 
     @property
     def has_script(self) -> bool:
-        return self.case.model in BUILT_IN and not backends.named(self.spec.backend).simulated
+        return self.case.model in BUILT_IN and not self.spec.semantics.simulated
 
     @property
     def is_imbalance(self) -> bool:
@@ -63,9 +62,11 @@ class LoraRepro:
 
     def _filled(self, template: str, command: str = "", **values: Any) -> str:
         source = Source()
-        code = text_of(template, repro=self, source=source, **values)
+        code = text_of(template, repro=self, spec=self.spec, source=source, **values)
         title = text_of("lora_title.txt.jinja", repro=self, command=command)
-        about = description(title, self.spec, self.symptom, self.environment)
+        about = description(
+            title, self.spec, self.symptom, self.environment, is_script=bool(command)
+        )
         return file_text(about, source, code)
 
 
@@ -77,6 +78,8 @@ def write_reproducers(
     for repro in repros:
         spec = repro.spec
         subject = repr((repro.case, spec.size, spec.backend, spec.env, spec.faults, repro.sends))
+        if spec.virtual:  # It must not replace what real GPUs showed.
+            subject += " virtual"
         path = write_source(folder, f"test_{repro.name}", repro.pytest_source(), subject)
         tests[path] = repro.symptom
         if repro.has_script:

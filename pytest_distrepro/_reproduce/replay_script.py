@@ -41,7 +41,8 @@ def replay_script(schedule: Schedule, remarks: Sequence[str]) -> str:
             f" and the limit is {_MOST_LINES:,}"
         )
     head = [textwrap.wrap(one_line(remark), _WIDTH) for remark in remarks]
-    return render("replay.py.jinja", size=writer.size, head=head, body="\n".join(lines))
+    body, virtual = "\n".join(lines), schedule.run.virtual
+    return render("replay.py.jinja", size=writer.size, head=head, body=body, virtual=virtual)
 
 
 def one_line(text: str) -> str:

@@ -27,6 +27,7 @@ SEVERITY: tuple[Result, ...] = get_args(Result)
 class Began(msgspec.Struct, tag="distrepro search"):
     version: int
     seed: int = 0
+    virtual: bool = False
 
 
 class Probe(msgspec.Struct, tag="probe", frozen=True):
@@ -70,13 +71,16 @@ _Line = Began | Probe | Ran | Finished
 
 
 class Journal:
-    def __init__(self, folder: Path, question: str, seed: int, *, resume: bool = True) -> None:
+    def __init__(
+        self, folder: Path, question: str, seed: int, *, resume: bool = True, virtual: bool = False
+    ) -> None:
         """Take up the last search of this `question`, with its seed, if it was left unfinished.
 
         A finished one is run again: the machine that it describes may have been mended since.
         """
         digest = hashlib.sha256(ascii(question).encode()).hexdigest()[:12]
-        self.path = folder / f"search-{digest}.jsonl"
+        stem = "search-virtual" if virtual else "search"  # The two never share a file.
+        self.path = folder / f"{stem}-{digest}.jsonl"
         lines = self._last_search() if resume and self.path.exists() else []
         self.earlier = [_migrated(line) for line in lines if isinstance(line, Probe)]
         self.environment = next((each.environment for each in lines if isinstance(each, Ran)), {})
@@ -85,7 +89,7 @@ class Journal:
         else:
             self.seed = seed
             folder.mkdir(parents=True, exist_ok=True)
-            self._append(Began(VERSION, seed))
+            self._append(Began(VERSION, seed, virtual))
 
     def add(self, probe: Probe, environment: dict[str, str]) -> None:
         if environment and not self.environment:

@@ -6,13 +6,11 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from .._launch.devices import choice as devices
 from .._launch.launcher import Launcher
-from .._model import backends
 from .._model.errors import InputError
 from .._model.spec import WorldSpec, checked_amount
 from .._report.prose import paragraphs_of
@@ -30,12 +28,6 @@ from .workload import MOST_CASES, Case, FailedCase, Workload, grid
 EXAMPLES = 20
 EDGE_REPEATS = 3
 RANDOM_SIZES = range(2, 9)
-# Spelled out, so that a new field of `WorldSpec` does not rename the journals that users have.
-_WORLD = (
-    "WorldSpec(size={0.size}, backend={0.backend!r}, timeout={0.timeout}, env={0.env}, init=True,"
-    " faults={0.faults}, unchecked=frozenset(), seed=0, jitter=0.0, share_gpus={0.share_gpus},"
-    " end_at_injected_stall=False)"
-)
 
 
 @dataclass(frozen=True)
@@ -52,6 +44,7 @@ class SearchOptions:
     allow_frozen: bool
     multinode: bool
     share_gpus: bool
+    virtual_gpus: bool
     out: Path
 
     def __post_init__(self) -> None:
@@ -102,24 +95,31 @@ class Search:
         """Choose one backend, so that all outcomes can be compared, and open the journal."""
         options = self._options
         self._launcher = launcher
-        spec = devices.placed(self._spec, share_gpus=options.share_gpus)
-        spec = replace(spec, share_gpus=options.share_gpus)
-        self._workload.axes.setdefault("world_size", self._possible_sizes(spec))
-        if not spec.env:
+        self._spec = self._placed(self._spec.size)
+        self._workload.axes.setdefault("world_size", self._possible_sizes(self._spec))
+        if not self._spec.env and not self._spec.virtual:
             launcher.warm_up()
-        question = self._question(spec)
-        self.journal = Journal(options.out, question, spec.seed, resume=not options.fresh)
-        self._spec = replace(spec, seed=self.journal.seed)
+        self.journal = Journal(
+            options.out,
+            self._question(),
+            self._spec.seed,
+            resume=not options.fresh,
+            virtual=self._spec.virtual,
+        )
+        self._spec = replace(self._spec, seed=self.journal.seed)
+
+    def _placed(self, size: int) -> WorldSpec:
+        """A world shares GPUs only if that is allowed, and it has too few."""
+        options, spec = self._options, replace(self._spec, size=size)
+        return devices.placed(spec, share_gpus=options.share_gpus, virtual=options.virtual_gpus)
 
     def _possible_sizes(self, spec: WorldSpec) -> list[int]:
         """Those to draw from. The largest that was asked for, `spec.size`, must be possible."""
-        backend = backends.named(spec.backend)
-        if backend.on_gpu:
-            obstacle = partial(devices.nccl_obstacle, share_gpus=spec.share_gpus, env=spec.env)
-            if why := obstacle(spec.size):
-                raise InputError(f"--backend nccl cannot run here: {why}")
-            return [size for size in RANDOM_SIZES if not obstacle(size)]
-        if backend.simulated or self._options.multinode:
+        if obstacle := devices.unmet_need(spec):
+            raise InputError(f"--backend nccl cannot run here: {obstacle}")
+        if spec.semantics.on_gpu and not spec.virtual:
+            return [size for size in RANDOM_SIZES if not devices.unmet_need(self._placed(size))]
+        if spec.semantics.simulated or self._options.multinode:
             return list(RANDOM_SIZES)
         if spec.size > (room := ranks_in_memory()):
             raise InputError(
@@ -128,24 +128,20 @@ class Search:
             )
         return [size for size in RANDOM_SIZES if size <= room]
 
-    def _question(self, spec: WorldSpec) -> str:
+    def _question(self) -> str:
         """All that the results depend on. The seed counts only if it was asked for."""
         options, workload = self._options, self._workload
         how = options.mode, options.boundary, options.allow_frozen, options.multinode, options.seed
         shell = sorted(each for each in os.environ.items() if each[0].startswith(NETWORK_VARIABLES))
-        world, torch = _WORLD.format(spec), devices.torch_build()
+        world = replace(self._spec, seed=0, share_gpus=options.share_gpus)
+        torch = devices.torch_build()
         return f"({how}, {workload.axes}, {workload.identity}, {world}, {shell}, {torch})"
-
-    def _spec_for(self, case: Case) -> WorldSpec:
-        """A case shares GPUs only if that is allowed, and it has too few."""
-        sized = replace(self._spec, size=case.world_size)
-        return devices.placed(sized, share_gpus=self._options.share_gpus)
 
     def explore(self, show: Callable[[Probe, Answers], None]) -> summary.Data:
         """`show` is called after each world."""
 
         def run(case: Case) -> Probe:
-            spec, job = self._spec_for(case), self._workload.job(case)
+            spec, job = self._placed(case.world_size), self._workload.job(case)
             probe, environment = probes.run_case(
                 self._launcher, spec, case, job=job, allow_frozen=self._options.allow_frozen
             )
@@ -189,6 +185,7 @@ class Search:
             "version": VERSION,
             "mode": options.mode,
             "backend": spec.backend,
+            "virtual": spec.virtual,
             "seed": spec.seed,
             "complete": complete,
             "left_out": len(self._conflicts),
@@ -206,7 +203,7 @@ class Search:
             **found,
             options=options,
             struck=any(probe.injected for some in answers.probes.values() for probe in some),
-            simulated=backends.named(spec.backend).simulated,
+            simulated=spec.semantics.simulated,
             conflicts=self._conflicts,
             planned=len(self._grid),
             out_of_time=isinstance(self.stop, OutOfTimeError),
@@ -216,7 +213,7 @@ class Search:
 
     def reproduce(self) -> list[Reproducer]:
         failed = [
-            FailedCase(case, self._spec_for(case), probe.symptom, self.journal.environment)
+            FailedCase(case, self._placed(case.world_size), probe.symptom, self.journal.environment)
             for case, probe in self._answers.failures()
         ]
         return self._workload.reproduce(failed, self._options.out, self._launcher)

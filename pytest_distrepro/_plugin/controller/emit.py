@@ -79,7 +79,8 @@ def _write(
             raise problem from None
     spec, environment = attempt.outcome.spec, attempt.outcome.run.ranks[0].environment
     title = f"Reproduces a failure of {item.nodeid}."
-    code = text_of("emitted.py.jinja", source=source, test=test, **_whereabouts(item, folder))
+    whereabouts = _whereabouts(item, folder)
+    code = text_of("emitted.py.jinja", spec=spec, source=source, test=test, **whereabouts)
     text = files.file_text(files.description(title, spec, symptom, environment), source, code)
     # The seed differs from run to run, and would otherwise leave a file for each.
     subject = item.nodeid + files.formatted(test).replace(f"seed={spec.seed}", "")

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_distrepro import faults
+from pytest_distrepro import _virtual, faults
 from pytest_distrepro._commands import search as command
+from pytest_distrepro._launch.devices import choice as devices
 from pytest_distrepro._launch.outcome import Outcome
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._model.records import Collective
@@ -297,6 +298,7 @@ def test_axes_and_faults_are_read_as_people_write_them():
         ("--inject freeze", "start with one of"),
         ("--inject delay", "takes seconds="),
         ("--routing --backend fake", "runs only one"),
+        ("--virtual-gpus --backend gloo", "does not go with --backend gloo"),
         ("--report a.py", "ends in .html or .json"),
         ("--out file/folder", "is a file"),
     ],
@@ -322,3 +324,22 @@ def test_crashes_in_an_old_journal_are_told_apart_by_their_exception(tmp_path):
     )
     earlier = Journal(tmp_path, "question", seed=1).earlier
     assert [probe.symptom.exception for probe in earlier] == ["OutOfMemoryError", "KeyError", "Y"]
+
+
+def test_a_virtual_search_says_so_and_resumes_only_its_own_journal(search, tmp_path, monkeypatch):
+    monkeypatch.setattr(_virtual, "obstacle", lambda: None)
+    monkeypatch.setattr(devices, "nccl_obstacle", lambda *_, **__: None)
+    unfinished = "--backend nccl --grid --r 1,2 --budget 1e-12 --report a.json --report a.html"
+
+    def said(arguments, outcome):
+        _, text = search(arguments, outcome)
+        found = json.loads((tmp_path / "a.json").read_text())
+        heading = (tmp_path / "a.html").read_text().partition("<h1>")[2].partition("</h1>")[0]
+        labels = found["virtual"], "nccl on virtual GPUs" in text, "on virtual GPUs" in heading
+        return [row["outcome"] for row in found["rows"]], set(labels)
+
+    assert said(unfinished, "hang") == (["hang", "not run"], {False})
+    assert said(f"{unfinished} --virtual-gpus", "pass") == (["pass", "not run"], {True})
+    assert said(unfinished, "crash") == (["hang", "crash"], {False})
+    (journal,) = tmp_path.glob("distrepro-search/search-virtual-*.jsonl")
+    assert '"virtual":true' in journal.read_text()
