@@ -78,7 +78,8 @@ def _warnings(case: Case) -> list[Finding]:
     run = case.run
     if run.ending is not Ending.FINISHED or any(log.failure for log in run.ranks):
         return []
-    return [found for found in _ask(Stage.WARNING, case) if found.kind not in run.unchecked]
+    checked = (found for found in _ask(Stage.WARNING, case) if found.kind not in run.unchecked)
+    return [replace(found, fatal=run.strict) for found in checked]
 
 
 def _unexplained(failures: list[Finding], explained: frozenset[int]) -> list[Finding]:

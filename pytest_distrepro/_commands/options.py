@@ -17,6 +17,10 @@ def add_timeout(add_argument: Callable[..., object]) -> None:
     )
 
 
+def add_strict(add_argument: Callable[..., object]) -> None:
+    add_argument("--strict", action="store_true", help="make every warning finding an error")
+
+
 def add_virtual_gpus(add_argument: Callable[..., object]) -> None:
     add_argument(
         "--virtual-gpus",

@@ -18,7 +18,7 @@ from .._model.spec import AUTO, checked_spec
 from .._rank.bodies import Script
 from .._report.artifacts import keep_artifacts
 from .._report.json_report import VERSION, verdict_data
-from .options import add_timeout, add_virtual_gpus
+from .options import add_strict, add_timeout, add_virtual_gpus
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=int, default=2, metavar="N", help="how many ranks (default: 2)")
     add_timeout(add)
     add_virtual_gpus(add)
+    add_strict(add)
     add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
     add("--seed", type=int, metavar="N", help="seed of the ranks' generators and of the jitter")
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
@@ -55,6 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.jitter,
         init=False,
         checks=dict.fromkeys(arguments.ignore, False),
+        strict=arguments.strict,
     )
     spec = devices.placed(spec, virtual=arguments.virtual_gpus)
 
@@ -85,8 +87,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _verdict(outcome: Outcome) -> str:
     if outcome.errors:
         return outcome.report
-    hazards = [f"HazardWarning: {verdict.message}\n" for verdict in outcome.verdicts]
+    warnings = [f"{each.kind.raises.__name__}: {each.message}\n" for each in outcome.verdicts]
     issued = sum(len(log.records) for log in outcome.run.ranks)
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
     where = " on virtual GPUs" if outcome.run.virtual else ""
-    return "\n".join([*hazards, f"Every rank finished{where}, and {summary}."])
+    return "\n".join([*warnings, f"Every rank finished{where}, and {summary}."])

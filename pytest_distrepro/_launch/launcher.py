@@ -70,6 +70,7 @@ class Launcher:
             timeout=spec.timeout,
             seed=spec.seed,
             unchecked=spec.unchecked,
+            strict=spec.strict,
             virtual=spec.virtual,
         )
         builder = RunBuilder(run, echo)

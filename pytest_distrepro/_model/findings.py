@@ -158,6 +158,7 @@ class Finding:
     explains: frozenset[int] = frozenset()  # Ranks whose exception or death only follows from it.
     cycle: tuple[int, ...] = ()  # Each of these ranks waits for the next, the last for the first.
     seconds: float | None = None  # How long the ranks had stood still, if it is a hang.
+    fatal: bool = False  # An error, even if its kind is only a warning.
 
     @property
     def proven(self) -> bool:

@@ -39,6 +39,7 @@ class WorldSpec:
     end_at_injected_stall: bool = False  # Once that holds up every rank, skip the timeout.
     # Its ranks get virtual cards. Not in the repr, by which a search knows its stored journal.
     virtual: bool = field(default=False, repr=False)
+    strict: bool = False  # Its warnings are errors.
 
     @property
     def semantics(self) -> Backend:
@@ -90,12 +91,15 @@ def checked_spec(
     init: object = True,
     faults: object = (),
     checks: object = None,
+    strict: object = False,
 ) -> WorldSpec:
     """A spec from arguments as users give them, or an `InputError` that names the bad one."""
     backend = checked_backend(backend, "backend")
     size = checked_size(size, "ranks", backend)
     if not isinstance(init, bool):
         raise InputError(f"init must be True or False, not {init!r}")
+    if not isinstance(strict, bool):
+        raise InputError(f"strict must be True or False, not {strict!r}")
     if named(backend).simulated and not init:
         raise InputError('init=False cannot be simulated: backend="fake" makes the group itself')
     if isinstance(seed, bool) or not isinstance(seed, int):
@@ -110,6 +114,7 @@ def checked_spec(
         unchecked=_unchecked_kinds({} if checks is None else checks),
         seed=seed,
         jitter=checked_amount(jitter, "jitter", "milliseconds", allow_zero=True),
+        strict=strict,
     )
 
 

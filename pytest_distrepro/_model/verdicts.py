@@ -71,10 +71,11 @@ class Verdict:
     stacks: tuple[str, ...] = ()  # Every thread's stack, with like ranks folded.
     cycle: tuple[int, ...] = ()
     proven: bool = True
+    fatal: bool = False  # An error, even if its kind is only a warning.
 
     @property
     def severity(self) -> Literal["error", "warning"]:
-        return self.kind.severity
+        return "error" if self.fatal else self.kind.severity
 
     @property
     def sites(self) -> list[Row]:

@@ -15,7 +15,8 @@ from .compat import skip_at_item
 from .options import DEFAULT_RANKS, SETTINGS, Settings
 
 SIZE_FIXTURE = "_dist_ranks"
-_SPEC_ARGUMENTS = ("backend", "timeout", "env", "init", "faults", "checks", "seed", "jitter")
+_FROM_OPTIONS = ("backend", "timeout", "seed", "jitter", "strict")  # Unless the marker has them.
+_SPEC_ARGUMENTS = (*_FROM_OPTIONS, "env", "init", "faults", "checks")
 _ARGUMENTS = ("ranks", "min_ranks", *_SPEC_ARGUMENTS)
 
 
@@ -104,7 +105,7 @@ def world_spec(
 
     if unknown := sorted(arguments.keys() - {*_ARGUMENTS}):
         raise InputError(f"dist has no argument {unknown[0]!r}; it has {', '.join(_ARGUMENTS)}")
-    defaults = {name: getattr(settings, name) for name in ("backend", "timeout", "seed", "jitter")}
+    defaults = {name: getattr(settings, name) for name in _FROM_OPTIONS}
     given = {name: arguments[name] for name in _SPEC_ARGUMENTS if arguments.get(name) is not None}
     if callable(size):
         size = _size_from(size, values)

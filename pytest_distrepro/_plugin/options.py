@@ -48,6 +48,7 @@ _FLAGS = {
     "multinode": "spread the ranks over the nodes of the torchrun or Slurm job that runs pytest",
     "share-gpus": "run several NCCL ranks on one GPU",
     "virtual-gpus": "give each rank a virtual GPU, and use NCCL: no real card is needed",
+    "strict": "make every warning finding an error",
 }
 _MOST_REPEATS = 100_000
 
@@ -71,6 +72,7 @@ class Settings(NamedTuple):
     multinode: bool
     share_gpus: bool
     virtual_gpus: bool
+    strict: bool
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -135,6 +137,7 @@ def _read_settings(config: pytest.Config) -> Settings:
         multinode=flag("multinode"),
         share_gpus=flag("share_gpus"),
         virtual_gpus=flag("virtual_gpus"),
+        strict=flag("strict"),
     )
 
 

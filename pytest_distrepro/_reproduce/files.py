@@ -99,6 +99,7 @@ def pinned_world(spec: WorldSpec) -> dict[str, Any]:
     always = {"ranks": spec.size, "backend": spec.backend, "timeout": timeout, "seed": spec.seed}
     if_set = {
         "jitter": spec.jitter,
+        "strict": spec.strict,
         "env": pinned_variables(spec),
         "faults": list(spec.faults),
         "checks": dict.fromkeys(sorted(map(str, spec.unchecked)), False),

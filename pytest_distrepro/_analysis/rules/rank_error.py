@@ -14,6 +14,7 @@ from ..sites import survivors
 @dataclass(frozen=True, kw_only=True)
 class Raised(Finding):
     failures: dict[int, Failure]  # By rank: of one type, and from one line.
+    fatal: bool = True  # It may have the kind of a warning, if that is what the rank asserted.
 
 
 def find(case: Case) -> Iterator[Raised]:

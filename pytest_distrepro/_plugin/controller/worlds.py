@@ -18,7 +18,7 @@ from ..._launch.forkserver.messages import Job
 from ..._launch.launcher import Launcher
 from ..._launch.outcome import Outcome
 from ..._launch.results import CallResults, results_of
-from ..._model.errors import HazardWarning, InputError
+from ..._model.errors import InputError
 from ..._model.run import Ending
 from ..._model.spec import WorldSpec
 from ..._rank.bodies import Call
@@ -108,8 +108,10 @@ class Worlds:
             compat.skip_at_item(way_out.message)
         for verdict in outcome.verdicts:
             file, line = verdict.line[:2] if verdict.line else (str(self.item.path), 0)
+            category = verdict.kind.raises
+            assert issubclass(category, Warning)
             if verdict.message not in self._warned:
-                warnings.warn_explicit(HazardWarning(verdict.message), HazardWarning, file, line)
+                warnings.warn_explicit(category(verdict.message), category, file, line)
                 self._warned.add(verdict.message)
 
     def call(

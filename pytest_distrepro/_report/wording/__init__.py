@@ -60,6 +60,7 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool
         stacks=stacks,
         cycle=finding.cycle,
         proven=finding.proven,
+        fatal=finding.fatal,
     )
 
 
