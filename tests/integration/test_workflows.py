@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 
@@ -58,7 +57,8 @@ def test_the_summary_has_verdicts_and_rates_as_plain_text(tmp_path):
     assert "| test&#91;a&#124;&#60;b&#62;&#93; | 2 | nccl | failed | hung in 2 of 10 |" in text
 
 
-@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
-def test_the_workflows_pass_actionlint():
-    done = subprocess.run(["actionlint"], cwd=ROOT, capture_output=True, text=True, timeout=60)
+def test_the_workflows_fit_githubs_schema():
+    check = [sys.executable, "-m", "check_jsonschema", "--builtin-schema=github-workflows"]
+    workflows = sorted(ROOT.glob(".github/workflows/*.yml"))
+    done = subprocess.run([*check, *workflows], capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stdout + done.stderr
