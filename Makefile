@@ -14,7 +14,7 @@ repros: $(VENV)/ready
 	$(BIN)/pytest --dist-ranks=8 --dist-virtual-gpus repros/ $(ARGS)
 
 test: $(VENV)/ready
-	$(BIN)/pytest -n 2 --dist loadfile tests/ $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/ $(ARGS)
 
 test-unit: $(VENV)/ready
 	$(BIN)/pytest tests/unit $(ARGS)

@@ -34,9 +34,12 @@ class Session:
 
 
 def users_environment(**extra):
-    """Without the variables by which this run's own pytest and xdist would leak in."""
+    """Without the variables by which this run's own pytest and xdist would leak in.
+
+    With a hash seed, one template starts in place of two. PYTHONHASHSEED="random" gives both.
+    """
     kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    return {**kept, "COLUMNS": "200", **extra}
+    return {**kept, "COLUMNS": "200", "PYTHONHASHSEED": "0", **extra}
 
 
 def with_cases(folder, *names):

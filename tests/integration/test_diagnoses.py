@@ -25,7 +25,7 @@ def marked_lines(function):
 @pytest.mark.parametrize("name", programs.BUGS)
 def test_bug(name, dist_run):
     bug = programs.BUGS[name]
-    timeout = 3 if bug.kind == "stall" else 120
+    timeout = 2 if bug.kind == "stall" else 120
     with pytest.raises(DistReproError) as raised:
         dist_run(programs.on_this_rank, bug.function, ranks=bug.ranks, timeout=timeout)
 

@@ -7,7 +7,6 @@ block follows at once with the report. Fragments that cannot run are fenced as `
 import re
 
 from folders import ROOT
-from sessions import run_pytest
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
@@ -42,9 +41,9 @@ def stable(report):
     return re.sub(r"proven in [\d.]+ s", "", " ".join(" ".join(lines).split()))
 
 
-def test_examples(tmp_path):
+def test_examples(tmp_path, run_warm_pytest):
     expected = write_examples(tmp_path)
-    session = run_pytest(tmp_path, "--dist-ranks=8", "--dist-backend=gloo", "--tb=short")
+    session = run_warm_pytest(tmp_path, "--dist-ranks=8", "--dist-backend=gloo", "--tb=short")
     for (file, name), report in expected.items():
         if report is None:
             cases = [case for case in session.results if case.partition("[")[0] == name]

@@ -6,7 +6,6 @@ import sys
 
 import pytest
 from folders import CASES
-from sessions import run_pytest
 
 KINDS = {
     "test_fixtures_missing_rank": "missing_rank",
@@ -26,8 +25,8 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def emitting(project):
-    return run_pytest(project, "--dist-emit=../emitted", "--dist-ranks=3", "--dist-seed=5")
+def emitting(project, run_warm_pytest):
+    return run_warm_pytest(project, "--dist-emit=../emitted", "--dist-ranks=3", "--dist-seed=5")
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +54,14 @@ def test_a_value_without_source_is_named(emitting):
 
 def test_the_world_and_the_example_are_pinned(clean):
     text = (clean / "test_user_fixtures_missing_rank.py").read_text()
-    for pinned in ("ranks=3", 'backend="gloo"', "seed=5", "jitter=1", "FLAVOUR", "faults.delay("):
+    for pinned in (
+        "ranks=3",
+        'backend="gloo"',
+        "seed=5",
+        "jitter=1",
+        "GLOO_FLAVOUR",
+        "faults.delay(",
+    ):
         assert pinned in text
     assert "never joins" in text
     assert "Written with pytest-distrepro" in text
@@ -76,8 +82,10 @@ def test_files_are_ruff_clean(clean, command):
     assert done.returncode == 0, done.stdout
 
 
-def test_files_fail_from_a_clean_folder_until_the_bug_is_fixed(project, clean):
-    broken = run_pytest(clean, "-p", "no:cacheprovider", "--strict-markers", "--dist-emit=again")
+def test_files_fail_from_a_clean_folder_until_the_bug_is_fixed(project, clean, run_warm_pytest):
+    broken = run_warm_pytest(
+        clean, "-p", "no:cacheprovider", "--strict-markers", "--dist-emit=again"
+    )
     kinds = {name: entry["findings"][0]["kind"] for name, entry in by_function(broken).items()}
     assert kinds == KINDS, broken.output
     assert "ValueError: out of range" in broken["test_given_rank_error"].text
@@ -86,6 +94,6 @@ def test_files_fail_from_a_clean_folder_until_the_bug_is_fixed(project, clean):
 
     trainer = project / "src" / "emit_trainer.py"
     trainer.write_text(trainer.read_text().replace("BROKEN = True", "BROKEN = False"))
-    fixed = run_pytest(clean)
+    fixed = run_warm_pytest(clean)
     outcomes = {name: entry["outcome"] for name, entry in by_function(fixed).items()}
     assert outcomes == dict.fromkeys(KINDS, "passed"), fixed.output

@@ -1,7 +1,6 @@
 """`--dist-repeat` and `--dist-arm`."""
 
 import pytest
-from sessions import run_pytest
 
 TESTS = """
 import os, pathlib, pytest, torch.distributed as dist
@@ -29,11 +28,11 @@ def test_overrides_the_arm():
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
+def session(tmp_path_factory, run_warm_pytest):
     folder = tmp_path_factory.mktemp("experiments")
     (folder / "test_flaky.py").write_text(TESTS)
     options = "--dist-repeat=6", "--dist-arm=socket:NCCL_NET=Socket", "--dist-seed=100"
-    return run_pytest(folder, *options)
+    return run_warm_pytest(folder, *options)
 
 
 def test_a_fault_that_depends_on_a_variable(session):

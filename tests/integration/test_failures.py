@@ -111,7 +111,7 @@ def three_sizes():
 def test_an_injected_stall_is_a_transport_stall(dist_run):
     stall = faults.stall(op="all_reduce", numel=range(2, 9), at=2, ranks=1)
     with pytest.raises(StallError, match="all 3 ranks joined the all_reduce, and none") as raised:
-        dist_run(three_sizes, ranks=3, timeout=3, faults=[stall])
+        dist_run(three_sizes, ranks=3, timeout=2, faults=[stall])
     assert (raised.value.kind, raised.value.culprits) == ("transport_stall", [])
     assert "collective #3" in str(raised.value)
     assert "Injected on rank 1: faults.stall(" in str(raised.value)

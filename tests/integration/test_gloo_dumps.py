@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 
 import pytest
 from folders import DATA
@@ -17,10 +16,10 @@ seeded = settings(max_examples=150, derandomize=True, deadline=None, database=No
 
 
 @pytest.fixture(scope="module")
-def gloo(tmp_path_factory):
+def gloo(tmp_path_factory, warm_python):
     folder = tmp_path_factory.mktemp("gloo")
     maker = DATA / "make_dumps.py"
-    subprocess.run([sys.executable, maker, folder], check=True, timeout=300)
+    subprocess.run([warm_python, maker, folder], check=True, timeout=300)
     return folder
 
 

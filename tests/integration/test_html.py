@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 from folders import DATA
-from sessions import run_pytest, with_cases
+from sessions import with_cases
 
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import RankLog, Run, Status
@@ -58,9 +58,9 @@ def opened(browser, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
+def session(tmp_path_factory, run_warm_pytest):
     folder = with_cases(tmp_path_factory.mktemp("page"), "test_page.py")
-    return run_pytest(folder, "-n1", "--dist-report=page.html")
+    return run_warm_pytest(folder, "-n1", "--dist-report=page.html")
 
 
 @pytest.fixture

@@ -1,13 +1,13 @@
 """`@given` on ranks. The tests themselves are in cases/test_given.py."""
 
 import pytest
-from sessions import run_pytest, with_cases
+from sessions import with_cases
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
+def session(tmp_path_factory, run_warm_pytest):
     folder = with_cases(tmp_path_factory.mktemp("given"), "test_given.py")
-    return run_pytest(folder, "--hypothesis-show-statistics", "--hypothesis-profile=default")
+    return run_warm_pytest(folder, "--hypothesis-show-statistics", "--hypothesis-profile=default")
 
 
 def test_each_example_gets_its_own_world(session):
@@ -33,9 +33,9 @@ def test_different_findings_are_different_bugs(session):
     assert "n=2," in session["test_two_bugs"].text
 
 
-def test_the_database_replays_the_failure_first(session):
+def test_the_database_replays_the_failure_first(session, run_warm_pytest):
     (session.folder / "drawn.txt").unlink()
-    run_pytest(session.folder, "-k", "test_database", "--hypothesis-profile=default")
+    run_warm_pytest(session.folder, "-k", "test_database", "--hypothesis-profile=default")
     assert (session.folder / "drawn.txt").read_text().split()[0] == "2"
 
 

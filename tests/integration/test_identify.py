@@ -11,6 +11,8 @@ from pytest_distrepro._search.senders import Match, MessageSize
 from pytest_distrepro.cli import main
 from pytest_distrepro.lora._geometry import BUILT_IN
 
+pytestmark = pytest.mark.usefixtures("warm_starts")
+
 CONFIG = {
     "model_type": "qwen2",  # It has biases, which no setting mentions.
     "hidden_size": 32,

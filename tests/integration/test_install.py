@@ -3,18 +3,19 @@
 import shutil
 import subprocess
 import sys
-import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 from folders import ROOT
 from sessions import run_pytest
 
 TEST = """
-import sys, pytest, torch, pytest_distrepro
+import sys, pytest, pytest_distrepro
 
 @pytest.mark.dist(ranks=2)
 def test_sum(collectives):
+    import torch
     assert pytest_distrepro.__file__.startswith(sys.prefix)
     torch.distributed.all_reduce(torch.ones(1))
     assert collectives.pattern == "L"
@@ -44,7 +45,8 @@ def test_install(source, tmp_path):
     venv.create(tmp_path / "env")
     python = tmp_path / "env" / "bin" / "python"
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    borrowed = [folder for folder in sys.path if Path(folder).name == "site-packages"]
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
     pip = python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed"
     run(*pip, target)
     shutil.rmtree(project)

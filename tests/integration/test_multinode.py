@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from folders import ROOT
-from sessions import PYTEST, users_environment, with_cases
+from sessions import users_environment, with_cases
 
 PATIENCE = 500
 REPROS = ROOT / "repros"
@@ -34,16 +34,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def under_torchrun(node, port):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+def under_torchrun(python, node, port):
+    torchrun = [python, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     meeting = [f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     return [*torchrun, *meeting, "-m", "pytest"], {}
 
 
-def with_sruns_variables(node, port):
+def with_sruns_variables(python, node, port):
     variables = {"PROCID": node, "STEP_NUM_TASKS": 2, "STEP_NODELIST": "127.0.0.[1-2]"}
     named = {f"SLURM_{name}": str(value) for name, value in variables.items()}
-    return PYTEST, {**named, "MASTER_PORT": str(port)}
+    return [python, "-m", "pytest"], {**named, "MASTER_PORT": str(port)}
 
 
 def checkouts(folder, case):
@@ -66,20 +66,19 @@ def wait_until(condition):
 
 
 @contextmanager
-def job(folder, launcher, *args):
+def job(folder, launcher, python, *args, **shared):
     """On the way out, waits until no process is left."""
     port, nodes = free_port(), []
     try:
         for node in range(2):
             home = folder / f"node{node}"
-            command, variables = launcher(node, port)
-            variables["PYTHONHASHSEED"] = "0"  # One template a node, which halves the start-up.
+            command, variables = launcher(python, node, port)
             with (home / "output.txt").open("w") as output:
                 process = subprocess.Popen(
                     [*command, "--dist-multinode", "--dist-report=report.json", *args],
                     cwd=home,
                     env=users_environment(
-                        TMPDIR=str(home / "tmp"), WHICH_NODE=str(node), **variables
+                        TMPDIR=str(home / "tmp"), WHICH_NODE=str(node), **variables, **shared
                     ),
                     stdout=output,
                     stderr=output,
@@ -102,13 +101,15 @@ def entries(node, within=""):
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished(tmp_path_factory, warm_python):
     folder = tmp_path_factory.mktemp("job")
     checkouts(folder, "across_nodes.py")
     for home in folder.iterdir():
         shutil.copytree(REPROS, home / "repros", ignore=shutil.ignore_patterns("__pycache__"))
     arguments = "--dist-ranks=8", "--dist-backend=gloo", "across_nodes.py", "repros"
-    with job(folder, under_torchrun, *arguments) as nodes:
+    # A simulated world is one process on node 0, so one of these says all that two nodes can.
+    one_simulation = "-k", "not test_a_blocks_reduce_scatter or 8-attn-16"
+    with job(folder, under_torchrun, warm_python, *arguments, *one_simulation) as nodes:
         pass
     return nodes
 
@@ -153,9 +154,10 @@ def test_only_node_0_reports_and_both_fail(finished):
 
 
 @pytest.mark.parametrize("killed", [0, 1])
-def test_a_killed_agent_ends_the_run_and_leaves_no_process(tmp_path, killed):
+def test_a_killed_agent_ends_the_run_and_leaves_no_process(tmp_path, killed, warm_python):
     checkouts(tmp_path, "losing_a_node.py")
-    with job(tmp_path, under_torchrun, "losing_a_node.py") as nodes:
+    own_children = {"PYTHON_EXEC": sys.executable}  # Only those can notice their agent's death.
+    with job(tmp_path, under_torchrun, warm_python, "losing_a_node.py", **own_children) as nodes:
         wait_until(lambda: all((node.folder / "tmp/running").exists() for node in nodes))
         nodes[killed].process.kill()
     survivor = nodes[1 - killed]
@@ -166,11 +168,11 @@ def test_a_killed_agent_ends_the_run_and_leaves_no_process(tmp_path, killed):
     }
 
 
-def test_nodes_with_different_code_run_nothing(tmp_path):
+def test_nodes_with_different_code_run_nothing(tmp_path, warm_python):
     checkouts(tmp_path, "losing_a_node.py")
     for node in range(2):
         (tmp_path / f"node{node}/imported_late.py").write_text(f"STEPS = {node}\n")
-    with job(tmp_path, with_sruns_variables, "losing_a_node.py") as nodes:
+    with job(tmp_path, with_sruns_variables, warm_python, "losing_a_node.py") as nodes:
         pass
     for node in nodes:
         assert node.process.returncode == 1

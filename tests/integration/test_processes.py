@@ -81,7 +81,7 @@ import threading, pytest
 thread = threading.Thread(target=threading.Event().wait, daemon=True)
 thread.start()
 
-@pytest.mark.dist(ranks=1)
+@pytest.mark.dist(ranks=1, env={"READ_ON_IMPORT": "yes"})  # The first test's template will do.
 def test_thread_started_on_import():
     assert thread.is_alive()
 """,
@@ -114,10 +114,11 @@ def test_no_process_survives(number, tmp_path):
     (tmp_path / "test_hang.py").write_text(HANG)
     scratch = tmp_path / "scratch"
     scratch.mkdir()
+    hash_seed = "random" if number == signal.SIGKILL else "0"  # Two templates, or one.
     with subprocess.Popen(
         [*PYTEST, "-s"],
         cwd=tmp_path,
-        env=users_environment(TMPDIR=str(scratch)),
+        env=users_environment(TMPDIR=str(scratch), PYTHONHASHSEED=hash_seed),
         stdout=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -147,7 +148,7 @@ if __name__ == "__main__":
 """
 
 
-def test_run_command(tmp_path, capsys):
+def test_run_command(tmp_path, capsys, warm_starts):
     (tmp_path / "train.py").write_text(SCRIPT)
     (tmp_path / "sibling.py").write_text("SIZE = 3\n")
     script, kept = str(tmp_path / "train.py"), tmp_path / "kept"
@@ -162,7 +163,7 @@ def test_run_command(tmp_path, capsys):
     assert "[rank 1] arguments ['--fixed', '--json']" in capsys.readouterr().out
 
 
-def test_run_command_does_not_pass_what_it_could_not_see(tmp_path, capsys):
+def test_run_command_does_not_pass_what_it_could_not_see(tmp_path, capsys, warm_starts):
     (tmp_path / "alone.py").write_text("print('no group')")
     assert main(["run", "--ranks", "1", str(tmp_path / "alone.py")]) == 2
     assert "nothing was checked" in capsys.readouterr().err

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from folders import CASES
-from sessions import PYTEST, run_pytest, users_environment, with_cases
+from sessions import users_environment, with_cases
 
 OUTCOMES = {
     "test_fixtures": "passed",
@@ -62,9 +62,9 @@ def folder_of_cases(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
+def session(tmp_path_factory, run_warm_pytest):
     options = "--cov=.", "--cov-report=json", "--dist-artifacts=kept", "-o", "junit_family=xunit1"
-    return run_pytest(folder_of_cases(tmp_path_factory), *options)
+    return run_warm_pytest(folder_of_cases(tmp_path_factory), *options)
 
 
 def test_outcomes(session):
@@ -158,16 +158,18 @@ def test_artifacts_explain_to_the_live_findings(session, capsys):
     ]
 
 
-def test_last_failed_and_exit_first(session, tmp_path):
+def test_last_failed_and_exit_first(session, tmp_path, run_warm_pytest):
     folder = shutil.copytree(session.folder, tmp_path / "copy")
-    again = run_pytest(folder, "--lf", "-x")
+    again = run_warm_pytest(folder, "--lf", "-x")
     assert "1 error" in again.output.splitlines()[-1]
     assert "passed" not in again.output.splitlines()[-1]
 
 
-def test_xdist(tmp_path_factory):
+def test_xdist(tmp_path_factory, run_warm_pytest):
     names = ["test_fixture_error", "test_subtests", "test_skip", "test_rerun", "test_fixtures"]
-    session = run_pytest(folder_of_cases(tmp_path_factory), "-n", "2", "-k", " or ".join(names))
+    session = run_warm_pytest(
+        folder_of_cases(tmp_path_factory), "-n", "2", "-k", " or ".join(names)
+    )
     assert {name: session[name].outcome for name in names} == {n: OUTCOMES[n] for n in names}
     assert "no dataset (on rank 1 in setup)" in session["test_fixture_error"].text
     assert session.entries["test_fixture_error"]["findings"][0]["culprits"] == [1]
@@ -183,11 +185,11 @@ def test_live():
 """
 
 
-def test_output_is_live_without_capture(tmp_path):
+def test_output_is_live_without_capture(tmp_path, warm_python):
     (tmp_path / "test_live.py").write_text(LIVE)
     subprocess.run(["mkfifo", tmp_path / "fifo"], check=True)
     options = {"cwd": tmp_path, "env": users_environment(), "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*PYTEST, "-s"], **options) as process:
+    with subprocess.Popen([warm_python, "-m", "pytest", "-s"], **options) as process:
         assert any("[rank 0] ready" in line for line in process.stdout)
         (tmp_path / "fifo").write_text("seen")
         assert "1 passed" in process.stdout.read()

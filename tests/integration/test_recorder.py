@@ -4,7 +4,6 @@ import gc
 import json
 import runpy
 import subprocess
-import sys
 import threading
 import weakref
 
@@ -106,10 +105,10 @@ def test_dtensor_functional_and_threads(dist_world, collectives):
     assert collectives.pattern == "LA|"
 
 
-def test_compilation_is_unchanged(dist_run):
+def test_compilation_is_unchanged(dist_run, warm_python):
     script = str(CASES / "compiled.py")
     loopback = users_environment(GLOO_SOCKET_IFNAME="lo")
-    without_plugin = json.loads(subprocess.check_output([sys.executable, script], env=loopback))
+    without_plugin = json.loads(subprocess.check_output([warm_python, script], env=loopback))
     results = dist_run(
         lambda: runpy.run_path(script)["compile_and_count"](), ranks=1, backend="gloo"
     )

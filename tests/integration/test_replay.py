@@ -3,7 +3,7 @@
 import ast
 import json
 import subprocess
-import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -17,6 +17,8 @@ from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._rank.bodies import Script
 from pytest_distrepro._report.artifacts import keep_artifacts
 from pytest_distrepro.cli import main
+
+pytestmark = pytest.mark.usefixtures("warm_starts")
 
 BUGS = {
     "extra_metric": ("missing_rank", [0]),
@@ -66,7 +68,7 @@ def verdict(outcome):
 
 @pytest.mark.parametrize("name", BUGS)
 def test_a_replay_fails_as_its_artifact_did(name, run_script, replay):
-    timeout = 3 if name == "blocked_loader" else 60
+    timeout = 2 if name == "blocked_loader" else 60
     recorded = run_script(CASES / "replayed.py", name, timeout=timeout)
     assert verdict(recorded) == BUGS[name]
     path, result = replay(recorded.run)
@@ -80,7 +82,7 @@ def test_a_replay_fails_as_its_artifact_did(name, run_script, replay):
 
 def test_a_replay_of_dumps_fails_under_distrepro_run(replay):
     path, result = replay(DATA / "gloo_dumps")
-    command = [Path(sys.executable).with_name("distrepro"), "run", "--json", "--ranks=4", path]
+    command = [Path(sysconfig.get_path("scripts"), "distrepro"), "run", "--json", "--ranks=4", path]
     done = subprocess.run(command, capture_output=True, env=users_environment(), timeout=300)
     finding = json.loads(done.stdout)["findings"][0]
     assert (done.returncode, finding["kind"], finding["culprits"]) == (

@@ -13,6 +13,8 @@ from pytest_distrepro._launch.launcher import Launcher
 from pytest_distrepro._search import probes
 from pytest_distrepro.cli import main
 
+pytestmark = pytest.mark.usefixtures("warm_starts")
+
 SMALL = ("--ranks=2", "--depth=1", "--targets=attn")
 # On 2 ranks a block's reduce-scatter has 352, 448, 800, 896 and 1248 elements for r from 1 to 5.
 STALL = "--inject=stall op=reduce_scatter numel=448..800"

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 from folders import DATA
-from sessions import run_pytest
 
 STORED = DATA / "version_1" / "project"
 FAILURES = {
@@ -32,11 +31,11 @@ def project(tmp_path):
     return shutil.copytree(STORED, tmp_path / "project")
 
 
-def test_reproducers_fail_as_they_did(project):
+def test_reproducers_fail_as_they_did(project, run_warm_pytest):
     (stalling,) = project.glob("search/*transport_stall*.py")
     # Its timeout is waited out.
     stalling.write_text(stalling.read_text().replace("timeout=60", "timeout=2"))
-    session = run_pytest(project, "--strict-markers", "emitted", "search")
+    session = run_warm_pytest(project, "--strict-markers", "emitted", "search")
     first = {name: entry["findings"][0] for name, entry in session.entries.items()}
     verdicts = {name: (finding["kind"], finding["culprits"]) for name, finding in first.items()}
     assert verdicts == FAILURES, session.output

@@ -5,10 +5,10 @@ from sessions import run_pytest, with_cases
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
+def session(tmp_path_factory, run_warm_pytest):
     folder = with_cases(tmp_path_factory.mktemp("misuse"), "test_misuse.py")
     (folder / "pyproject.toml").write_text("[tool.pytest]\ndist_ranks = 3\ndist_timeout = 2.5\n")
-    return run_pytest(folder)
+    return run_warm_pytest(folder)
 
 
 @pytest.mark.parametrize(

@@ -24,11 +24,12 @@ def marked_use(monkeypatch):
     monkeypatch.setenv("USED", "yes")
 
 
+# A variable of another name would cost a template of its own.
 @pytest.mark.usefixtures("marked_use")
-@pytest.mark.dist(env={"FLAVOUR": 'say "hi"'}, faults=[faults.delay(0.01, ranks=0)], jitter=1)
+@pytest.mark.dist(env={"GLOO_FLAVOUR": 'say "hi"'}, faults=[faults.delay(0.01, ranks=0)], jitter=1)
 def test_fixtures(width, dist_world):
     assert (width, dist_world.size) == (21, 3)
-    seen = [os.environ[name] for name in ("AUTOMATIC", "USED", "FLAVOUR")]
+    seen = [os.environ[name] for name in ("AUTOMATIC", "USED", "GLOO_FLAVOUR")]
     assert seen == ["once", "yes", 'say "hi"']
     sync()
 

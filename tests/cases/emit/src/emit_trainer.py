@@ -1,4 +1,4 @@
-"""The code under test. `tests/test_emit.py` mends it by rewriting the next line."""
+"""The code under test. `test_emit.py` mends it by rewriting the next line."""
 
 from dataclasses import dataclass
 

@@ -1,0 +1,38 @@
+"""Importing torch is most of what these tests cost, so they share one import where they can."""
+
+import sys
+from functools import partial
+
+import pytest
+import warm
+from sessions import run_pytest
+
+# xdist hands out these files first. While one worker has the longest, the other has those whose
+# worlds would otherwise queue for the cores. The quick unit tests come last, and fill the gap.
+FIRST = [
+    *("multinode", "diagnoses", "failures", "hazards", "units", "recorder", "lora_on_ranks"),
+    *("schedules_on_ranks", "peft", "processes", "pytest_features"),
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {("integration", f"test_{name}.py"): place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.parts[-2:], len(places)))
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    with warm.python() as path:
+        yield path
+
+
+@pytest.fixture(scope="session")
+def run_warm_pytest(warm_python):
+    return partial(run_pytest, command=[warm_python, "-m", "pytest"])
+
+
+@pytest.fixture
+def warm_starts(warm_python, monkeypatch):
+    """For commands that are called in this process, and start others."""
+    monkeypatch.setattr(sys, "executable", warm_python)
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
