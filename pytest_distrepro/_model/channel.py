@@ -11,7 +11,7 @@ import os
 import pickle
 import signal
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -151,15 +151,19 @@ class EventWriter:
         self._fd = os.open(os.devnull, os.O_WRONLY)
 
     def send(self, event: Event) -> None:
-        os.write(self._fd, framed(pickle.dumps(event)))
+        self._write(framed(pickle.dumps(event)))
 
     def repeat(self, number: int) -> None:
         """Issue again the nth record sent, counted from 0."""
-        os.write(self._fd, _NUMBER.pack(number))
+        self._write(_NUMBER.pack(number))
+
+    def _write(self, data: bytes) -> None:
+        os.write(self._fd, data)
 
 
 class EventReader:
-    def __init__(self, shared: dict[Any, Any]) -> None:
+    def __init__(self, shared: dict[Any, Any], load: Callable[[bytes], Any] = pickle.loads) -> None:
+        self._load = load
         self._shared = shared  # Equal records of all ranks become one object, and so do stacks.
         self._defined: list[Collective] = []
         self._buffer = bytearray()
@@ -175,7 +179,7 @@ class EventReader:
                 yield self._defined[number]
             elif start - number <= len(buffer):
                 position = start - number
-                yield self._share(pickle.loads(buffer[start:position]))
+                yield self._share(self._load(bytes(buffer[start:position])))
             else:
                 break
         del buffer[:position]

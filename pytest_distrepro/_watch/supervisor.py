@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from .._analysis import diagnosis
 from .._analysis.assertions import sequence_difference
@@ -21,15 +22,28 @@ from .ranks import Ranks
 _log = logging.getLogger(__name__)
 
 # All in seconds.
-_SHORTEST_GAP, _LONGEST_GAP = 0.05, 0.25  # Between looks. It grows while the ranks stay quiet.
 _GRACE = 2.0  # After something has gone wrong, for the other ranks to show where they stand.
 _LONG_GRACE = 10.0  # Where waiting changes who is blamed, or lets a failed rank clean up.
 _LAST_LOOK = 2.0
-_START_UP = 300.0  # Not the test's time, and slow under load, so the stall timeout does not apply.
+
+
+class Pace(NamedTuple):
+    """In seconds. The defaults are a test's."""
+
+    shortest_gap: float = 0.05  # Between looks. The gap grows while the ranks stay quiet.
+    longest_gap: float = 0.25
+    start_up: float = 300.0  # Not the test's time, and slow under load, so it has its own timeout.
 
 
 class Supervisor:
-    def __init__(self, ranks: Ranks, builder: RunBuilder, time_limit: TimeLimit | None) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        builder: RunBuilder,
+        time_limit: TimeLimit | None,
+        pace: Pace | None = None,
+    ) -> None:
+        self._pace = pace or Pace()
         self._ranks, self._builder, self._run = ranks, builder, builder.run
         self._time_limit = time_limit
         self._deadline = math.inf  # Set once the ranks are ready.
@@ -40,12 +54,17 @@ class Supervisor:
         self._troubles, self._troubled = 0, math.inf  # How many so far, and when the last came.
 
     def watch(self) -> list[Finding]:
-        while True:
-            self._poll()
-            self._answer_comparisons()
-            self._look()
-            if (ending := self._ending()) and (findings := self._verdict(ending)) is not None:
-                return findings
+        while (findings := self.step()) is None:
+            pass
+        return findings
+
+    def step(self) -> list[Finding] | None:
+        """Take in what is new. Return the findings once the watch is over."""
+        self._poll()
+        self._answer_comparisons()
+        self._look()
+        ending = self._ending()
+        return self._verdict(ending) if ending else None
 
     def _poll(self) -> None:
         if self._builder.take(self._ranks.poll()):
@@ -81,8 +100,8 @@ class Supervisor:
             if held_by_injection(ledger):
                 self._run.timeout = round(now - self._progressed, 1)
         quiet = now - self._progressed
-        gap = min(max(_SHORTEST_GAP, quiet / 8), _LONGEST_GAP)
-        due = quiet >= _SHORTEST_GAP and now - self._looked >= gap
+        gap = min(max(self._pace.shortest_gap, quiet / 8), self._pace.longest_gap)
+        due = quiet >= self._pace.shortest_gap and now - self._looked >= gap
         if due and (self._troubles or ledger.has_loose_ends()) and not self._starting():
             self._looking = True
             self._ask(Look())
@@ -104,7 +123,7 @@ class Supervisor:
             return Ending.STOPPED
         patience = run.timeout
         if self._starting():
-            patience = max(_START_UP, patience)
+            patience = max(self._pace.start_up, patience)
         elif self._time_limit is not None:
             self._deadline = min(self._deadline, now + self._time_limit.left)
         if now > self._deadline:
