@@ -6,6 +6,8 @@ import argparse
 import json
 import random
 import sys
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 from .._launch.devices import choice as devices
@@ -15,7 +17,7 @@ from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
 from .._model.spec import AUTO, checked_spec
-from .._rank.bodies import Script
+from .._rank.bodies import Module, Script
 from .._report.artifacts import keep_artifacts
 from .._report.json_report import VERSION, verdict_data
 from .options import add_strict, add_timeout, add_virtual_gpus
@@ -38,13 +40,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KIND",
         help="switch off the check for a kind of finding (repeatable)",
     )
-    add("script", type=Path, help="a script that calls init_process_group, as under torchrun")
+    add("-m", "--module", action="store_true", help="run SCRIPT as a module, as `python -m` does")
+    add("script", help="a script that calls init_process_group, as under torchrun")
     add("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
 
+def _program(arguments: argparse.Namespace) -> Script | Module:
+    name, passed = arguments.script, tuple(arguments.arguments)
+    if arguments.module:
+        package = name.partition(".")[0]  # To look any deeper would import it.
+        if not package or not (PathFinder.find_spec(package, [""]) or find_spec(package)):
+            raise InputError(f"no such module: {name}")
+        return Module(name, passed)
+    path = Path(name)
+    if not path.is_file() and not (path / "__main__.py").is_file():
+        raise InputError(f"no such script: {name}")
+    return Script(path, passed)
+
+
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.script.is_file():
-        raise InputError(f"no such script: {arguments.script}")
+    program = _program(arguments)
     if arguments.artifacts and arguments.artifacts.is_file():
         raise InputError(f"--artifacts needs a folder, and {arguments.artifacts} is a file")
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
@@ -64,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_labelled(rank, "stderr" if arguments.json else stream, line)
 
     with Launcher() as launcher:
-        outcome = launcher.run(spec, Job(Script(arguments.script, (*arguments.arguments,))), echo)
+        outcome = launcher.run(spec, Job(program), echo)
     if not outcome.errors and not any(group.paired for group in outcome.run.groups.values()):
         raise InputError(
             "nothing was checked: the script made no process group from torchrun's RANK and"
@@ -78,7 +93,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(_verdict(outcome))
     if outcome.errors and arguments.artifacts:
         kept = keep_artifacts(
-            arguments.artifacts, arguments.script.name, outcome.run, outcome.verdicts
+            arguments.artifacts, Path(arguments.script).name, outcome.run, outcome.verdicts
         )
         print(f"distrepro: kept the evidence in {kept}", file=sys.stderr)
     return 1 if outcome.errors else 0

@@ -1,13 +1,12 @@
-"""What a rank can be given to run without pytest: a function, or a script."""
+"""What a rank can be given to run without pytest: a function, a script or a module."""
 
 from __future__ import annotations
 
 import pickle
-import runpy
 import sys
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,17 +48,25 @@ class Call:
 
 @dataclass(frozen=True)
 class Script:
-    """A body that runs a script as `python` would."""
+    """A body that runs a file, or a folder with a `__main__.py`, as `python` would."""
 
     path: Path
     arguments: tuple[str, ...]
 
     def __call__(self, rank: Rank) -> None:
-        sys.argv = [str(self.path), *self.arguments]
-        sys.path.insert(0, str(self.path.resolve().parent))
-        try:
-            runpy.run_path(str(self.path.absolute()), run_name="__main__")
-        except SystemExit as leaving:
-            if leaving.code:
-                raise
-        threading._shutdown()  # type: ignore[attr-defined]  # Joins its threads and executors.
+        from .scripts import run_as_main, run_path
+
+        run_as_main(rank, partial(run_path, self.path), [str(self.path), *self.arguments])
+
+
+@dataclass(frozen=True)
+class Module:
+    """A body that runs a module as `python -m` would."""
+
+    name: str
+    arguments: tuple[str, ...]
+
+    def __call__(self, rank: Rank) -> None:
+        from .scripts import run_as_main, run_module
+
+        run_as_main(rank, partial(run_module, self.name), ["-m", *self.arguments])

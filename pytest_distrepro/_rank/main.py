@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import atexit
+import os
 import pickle
 import queue
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, NoReturn
 
@@ -34,7 +34,7 @@ from .._record.monitor import Monitor
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from .._report.trace import Trace, View
-from . import joining, process
+from . import exiting, joining, process
 from .injection import Injector
 from .world import World
 
@@ -46,6 +46,8 @@ class Rank:
         spec = start.spec
         self.start = start
         self.failed = False
+        self.can_skip = True  # A script cannot: any exception fails it.
+        self._pid = os.getpid()
         self._backend = spec.semantics
         self._events = EventWriter(stream_path(start.folder, start.rank, "events"))
         self.recorder = _recorder_for(start, self._events)
@@ -61,12 +63,19 @@ class Rank:
         self._compared = count(1)
         self._store: dist.TCPStore | None = None
 
+    @property
+    def is_forked_child(self) -> bool:
+        return os.getpid() != self._pid
+
     def note(self, topic: str, content: Any) -> None:
         self._events.send(Note(topic, content))
 
     def fail(self, error: BaseException, when: str = "call", text: str | None = None) -> None:
         """Report an exception. The first one is the rank's failure."""
-        failure = exceptions.failure_of(error, len(self.recorder.records), when, text)
+        if self.is_forked_child:
+            exiting.end_forked_child(error)
+        issued = len(self.recorder.records)
+        failure = exceptions.failure_of(error, issued, when, text, can_skip=self.can_skip)
         if self.failed:
             self.note("later failure", failure)
             return
@@ -108,7 +117,12 @@ class Rank:
         joining.join(self.start.spec, self.world.device)
         self.recorder.groups.launcher_is_calling = False
         yield
-        if self._backend.host_runs_ahead and torch.cuda.is_initialized() and not self.failed:
+        self.wait_for_device()
+
+    def wait_for_device(self) -> None:
+        if self.failed or self.is_forked_child:
+            return
+        if self._backend.host_runs_ahead and torch.cuda.is_initialized():
             torch.cuda.synchronize()  # An enqueued collective is not yet a finished one.
 
     def run(self, listener: int | None) -> NoReturn:
@@ -124,13 +138,18 @@ class Rank:
                 process.reseed(self.start)
                 self._monitor.report_start()
                 when = "call"
+                threads = threading.enumerate()
                 body(self)
+                if not self.failed:  # A thread that outlives the test may yet communicate.
+                    exiting.join_threads(spared=threads)
         except BaseException as error:
             self.fail(error, when)
-        atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError, AttributeError):
-                stream.flush()
+        if self.is_forked_child:
+            exiting.end_forked_child(None)
+        exiting.run_handlers()
+        self.finish()
+
+    def finish(self) -> NoReturn:
         self._monitor.report_end()
         while True:  # Leaving would close its connections, and give slower peers a false error.
             threading.Event().wait()

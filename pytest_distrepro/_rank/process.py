@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import faulthandler
 import os
 import random
@@ -16,6 +15,7 @@ import torch
 
 from .._model.channel import DUMP_SIGNAL, Changed, EventWriter, RankStart, Stream, stream_path
 from .._record.stacks import user_stack
+from . import exiting
 
 _GENERATORS: dict[str, Any] = {"random": random, "numpy": numpy.random}
 _seeded_by_user: set[str] = set()
@@ -55,7 +55,7 @@ def reseed(start: RankStart) -> None:
 
 def take_over(start: RankStart) -> None:
     os.setsid()
-    atexit._clear()  # What the template registered is the template's to clean up.
+    exiting.start_afresh()
     os.chdir(start.cwd)
     for name, value in start.variables.items():
         if value is None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 import traceback
 from contextlib import suppress
+from operator import attrgetter
 from typing import Literal
 
 import cloudpickle
@@ -16,13 +18,15 @@ from .._model.run import Failure
 from .._model.text import place_text
 from .stacks import split
 
-# By name, since pytest and Hypothesis may not be loaded.
-_VERBS: dict[str, Literal["skip", "xfail", "reject"]] = {
-    "Skipped": "skip",
-    "SkipTest": "skip",
-    "XFailed": "xfail",
-    "UnsatisfiedAssumption": "reject",
-}
+Verb = Literal["fail", "skip", "xfail", "reject"]
+
+# Looked up in the modules that are loaded: no other can have raised.
+_WAYS_OUT: tuple[tuple[str, str, Verb], ...] = (
+    ("pytest", "skip.Exception", "skip"),
+    ("pytest", "xfail.Exception", "xfail"),
+    ("unittest", "SkipTest", "skip"),
+    ("hypothesis.errors", "UnsatisfiedAssumption", "reject"),
+)
 _GAVE_UP = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|Failed to recv"
     r"|[Tt]imed out|wait timeout|Socket Timeout|failed to pass monitoredBarrier|ncclRemoteError"
@@ -58,9 +62,17 @@ def in_flight(error: BaseException | None) -> str | None:
     return text
 
 
-def failure_of(error: BaseException, issued: int, when: str, text: str | None) -> Failure:
-    verbs = (_VERBS[base.__name__] for base in type(error).__mro__ if base.__name__ in _VERBS)
-    verb = next(verbs, None)
+def _verb(error: BaseException) -> Verb:
+    for module, name, verb in _WAYS_OUT:
+        if module in sys.modules and isinstance(error, attrgetter(name)(sys.modules[module])):
+            return verb
+    return "fail"
+
+
+def failure_of(
+    error: BaseException, issued: int, when: str, text: str | None, *, can_skip: bool = True
+) -> Failure:
+    verb = _verb(error) if can_skip else "fail"
     finding = None
     if isinstance(error, DistReproError) and error.findings:
         finding = error.findings[0]
@@ -68,8 +80,8 @@ def failure_of(error: BaseException, issued: int, when: str, text: str | None) -
         text = _users_traceback(error)
     return Failure(
         type_name=type(error).__name__,
-        message=str(error) if verb else _summary(error),
-        verb=verb or "fail",
+        message=_summary(error) if verb == "fail" else str(error),
+        verb=verb,
         when=when,
         traceback=text,
         stack=_stack(error),

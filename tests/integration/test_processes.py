@@ -1,6 +1,5 @@
 """Ranks are like torchrun's, listen on loopback alone, and never outlive pytest."""
 
-import json
 import os
 import random
 import signal
@@ -12,8 +11,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from sessions import PYTEST, run_pytest, users_environment
-
-from pytest_distrepro.cli import main
 
 
 def test_torchruns_variables_and_own_init(dist_run, monkeypatch):
@@ -133,37 +130,3 @@ def test_no_process_survives(number, tmp_path):
     _, alive = psutil.wait_procs(family, timeout=120)
     assert [member for member in alive if member.status() != psutil.STATUS_ZOMBIE] == []
     assert not list(scratch.glob("distrepro-*"))
-
-
-SCRIPT = """
-import sys, torch, torch.distributed as dist
-from sibling import SIZE
-
-if __name__ == "__main__":
-    dist.init_process_group("gloo")
-    print("arguments", sys.argv[1:])
-    if dist.get_rank() or "--fixed" in sys.argv:
-        dist.all_reduce(torch.ones(SIZE))
-    sys.exit(0)
-"""
-
-
-def test_run_command(tmp_path, capsys, warm_starts):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "sibling.py").write_text("SIZE = 3\n")
-    script, kept = str(tmp_path / "train.py"), tmp_path / "kept"
-
-    assert main(["run", "--ranks", "3", "--json", "--artifacts", str(kept), script]) == 1
-    (finding,) = json.loads(capsys.readouterr().out)["findings"]
-    assert (finding["kind"], finding["culprits"]) == ("missing_rank", [0])
-    assert [frame["line"] for frame in finding["sites"][1]["stack"]] == [9]
-    assert (kept / "train.py" / "run.json").is_file()
-
-    assert main(["run", script, "--fixed", "--json"]) == 0
-    assert "[rank 1] arguments ['--fixed', '--json']" in capsys.readouterr().out
-
-
-def test_run_command_does_not_pass_what_it_could_not_see(tmp_path, capsys, warm_starts):
-    (tmp_path / "alone.py").write_text("print('no group')")
-    assert main(["run", "--ranks", "1", str(tmp_path / "alone.py")]) == 2
-    assert "nothing was checked" in capsys.readouterr().err

@@ -1,0 +1,102 @@
+"""What Python does as it exits, in a process that has to stay until its peers are done.
+
+Python waits for the threads, calls the `atexit` handlers, and then frees every module, which is
+what closes the files that a script left open. A rank does the same in that order, and keeps torch
+and its connections.
+"""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import io
+import logging
+import multiprocessing.process
+import multiprocessing.util
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, NoReturn
+
+from .._model.frames import is_library
+from .._record.stacks import user_stack
+
+_WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+
+
+def start_afresh() -> None:
+    """Leave the template's clean-up to the template, and keep the standard library's own."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    multiprocessing.process._children.clear()  # type: ignore[attr-defined]
+    atexit.register(logging.shutdown)
+    atexit.register(multiprocessing.util._exit_function)  # type: ignore[attr-defined]
+    atexit.register(finalize._exitfunc)
+
+
+def status_for(error: BaseException | None) -> int:
+    """With which Python exits, after a program has ended in this."""
+    if not isinstance(error, SystemExit):
+        return 0 if error is None else 1
+    if error.code is None:
+        return 0
+    return error.code % 256 if isinstance(error.code, int) else 1
+
+
+def join_threads(spared: Collection[threading.Thread] = ()) -> None:
+    """Wait for all but the daemons, unless only `spared` are left. Idle pools are told to end."""
+    if any(not thread.daemon and thread not in spared for thread in threading.enumerate()):
+        threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_handlers() -> None:
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def free_modules(names: Iterable[str]) -> None:
+    """Flush every file, and close what these modules hold, such as an archive without its end."""
+    _flush_files()
+    if _daemon_runs_users_code():
+        return  # Python would have stopped it. Here it runs on, and needs its modules.
+    anchors = [_anchor_in(vars(sys.modules.pop(name))) for name in names]
+    gc.collect()
+    for anchor in anchors:
+        if function := anchor():  # A library still holds one of the module's functions.
+            while function.__globals__:
+                function.__globals__.popitem()  # The last first: a `__del__` needs the imports.
+    gc.collect()
+
+
+def _flush_files() -> None:
+    for file in gc.get_objects():  # The template's are frozen, and so left out.
+        if issubclass(type(file), _WRITERS):
+            with suppress(OSError, ValueError):
+                file.flush()
+
+
+def _anchor_in(namespace: dict[str, Any]) -> weakref.ref[FunctionType]:
+    """A dict cannot be referred to weakly. A function that lives in it can."""
+    namespace["__anchor__"] = anchor = FunctionType(_anchor_in.__code__, namespace)
+    return weakref.ref(anchor)
+
+
+def _daemon_runs_users_code() -> bool:
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    stacks = map(user_stack, frames.values())
+    return any(not is_library(frame.file) for stack in stacks for frame in stack)
+
+
+def end_forked_child(error: BaseException | None) -> NoReturn:
+    """A child of `os.fork()` has come to the end of the program, and is no rank: it exits."""
+    run_handlers()
+    os._exit(status_for(error))
