@@ -22,6 +22,8 @@ MOST_RANKS = 256  # Each is a process, and gloo connects every pair.
 MOST_SIMULATED_RANKS = 65536
 DEFAULT_TIMEOUT = 60.0
 RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
+# In a world's `env`: each value gets templates of its own, with hash seeds that follow from it.
+TRIAL_VARIABLE = "DISTREPRO_TRIAL"
 
 
 @dataclass(frozen=True)

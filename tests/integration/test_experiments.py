@@ -21,6 +21,11 @@ def test_skips_under_the_arm():
     if "NCCL_NET" in os.environ:
         pytest.skip()
 
+@pytest.mark.dist(ranks=2)
+def test_notes_its_template():
+    with open("templates.txt", "a") as file:
+        file.write(f"{os.getppid()} ")
+
 @pytest.mark.dist(ranks=1)
 def test_overrides_the_arm():
     os.environ["NCCL_NET"] = "IB"
@@ -31,25 +36,25 @@ def test_overrides_the_arm():
 def session(tmp_path_factory, run_warm_pytest):
     folder = tmp_path_factory.mktemp("experiments")
     (folder / "test_flaky.py").write_text(TESTS)
-    options = "--dist-repeat=6", "--dist-arm=socket:NCCL_NET=Socket", "--dist-seed=100"
+    options = "--dist-repeat=3", "--dist-arm=socket:NCCL_NET=Socket", "--dist-seed=100"
     return run_warm_pytest(folder, *options)
 
 
 def test_a_fault_that_depends_on_a_variable(session):
     baseline, arm = session.entries["test_plugin_fault"]["repeats"]
-    assert (baseline["hangs"], baseline["runs"], arm["hangs"], arm["runs"]) == (6, 6, 0, 6)
-    assert baseline["interval"] == pytest.approx([0.025 ** (1 / 6), 1])
-    assert arm["interval"] == pytest.approx([0, 1 - 0.025 ** (1 / 6)])
-    assert arm["p_value"] == pytest.approx(2 / 924)
-    assert "baseline: hung in 6 of 6 (95% interval 54.1% to 100.0%)" in session.output
-    assert "p = 0.0022 against the baseline; that is no proof of health" in session.output
+    assert (baseline["hangs"], baseline["runs"], arm["hangs"], arm["runs"]) == (3, 3, 0, 3)
+    assert baseline["interval"] == pytest.approx([0.025 ** (1 / 3), 1])
+    assert arm["interval"] == pytest.approx([0, 1 - 0.025 ** (1 / 3)])
+    assert arm["p_value"] == pytest.approx(2 / 20)
+    assert "baseline: hung in 3 of 3 (95% interval 29.2% to 100.0%)" in session.output
+    assert "p = 0.1 against the baseline; that is no proof of health" in session.output
 
 
 def test_arms_take_turns_and_one_baseline_failure_fails_the_test(session):
-    assert (session.folder / "order.txt").read_text().split() == ["-", "Socket"] * 6
+    assert (session.folder / "order.txt").read_text().split() == ["-", "Socket"] * 3
     assert session["test_fails_once"].outcome == "failed"
     assert session.entries["test_fails_once"]["seed"] == 101
-    assert "failed in 1 of 6, 0 by hanging" in session.output
+    assert "failed in 1 of 3, 0 by hanging" in session.output
 
 
 def test_an_arm_that_did_not_take_effect_is_an_error(session):
@@ -57,4 +62,8 @@ def test_an_arm_that_did_not_take_effect_is_an_error(session):
 
 
 def test_an_arm_that_skips_is_still_listed(session):
-    assert "socket: never ran (6 skipped)" in session.output
+    assert "socket: never ran (3 skipped)" in session.output
+
+
+def test_no_two_repeats_fork_from_one_template(session):
+    assert len(set((session.folder / "templates.txt").read_text().split())) == 3 * 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from ..._model.errors import InputError
-from ..._model.spec import RANK_VARIABLES
+from ..._model.spec import RANK_VARIABLES, TRIAL_VARIABLE
 from ..._virtual import CARDS_VARIABLE
 from .messages import Host, Load, LoadFailed, Preload, Setup
 
@@ -91,16 +92,24 @@ class TemplateProcess:
         self._output.close()
 
 
+def hash_seeds(variables: Mapping[str, str]) -> list[str]:
+    """One for each template of a set."""
+    trial = variables.get(TRIAL_VARIABLE)
+    chosen = variables.get("PYTHONHASHSEED", "random")
+    if chosen != "random":  # The user's own cure for set order. Two templates differ in addresses.
+        return [chosen, chosen] if trial else [chosen]
+    if trial:
+        return [str(seed) for seed in random.Random(trial).sample(range(1, 2**32), 2)]
+    return ["1", "2"]
+
+
 class TemplateSet:
     """A template for even ranks and one for odd, whose sets iterate in different orders."""
 
     def __init__(self, setup: Setup, variables: dict[str, str], folder: Path, cwd: Path) -> None:
-        seeds = ["1", "2"]
-        if variables.get("PYTHONHASHSEED", "random") != "random":
-            seeds = [variables["PYTHONHASHSEED"]]  # The user's own cure for set order.
         self.processes = [
             TemplateProcess(setup, {**variables, "PYTHONHASHSEED": seed}, folder, cwd)
-            for seed in seeds
+            for seed in hash_seeds(variables)
         ]
         self.variables = variables
         self.loaded: list[Preload | None] = []

@@ -12,7 +12,7 @@ import pytest
 from ..._launch.outcome import Outcome
 from ..._model.errors import InputError
 from ..._model.run import Ending
-from ..._model.spec import WorldSpec
+from ..._model.spec import TRIAL_VARIABLE, WorldSpec
 from ..._model.text import shown_value
 from ..._search.rates import Tally, rates
 from ..options import BASELINE, Arm, Settings
@@ -30,11 +30,13 @@ class Experiment:
         """The baseline's first failure, or else its last pass.
 
         The arms take turns, with the same seeds, so that a drifting machine affects all alike.
+        Forks of one template share its addresses and hash seed, so each repeat has its own.
         """
         decisive: Outcome | None = None
         for seed in range(spec.seed, spec.seed + self._repeat):
+            trial = {TRIAL_VARIABLE: str(seed)} if self._repeat > 1 else {}
             for arm, tally in zip(self._arms, self._tallies, strict=True):
-                outcome = launch(replace(spec, seed=seed, env={**spec.env, **arm.env}))
+                outcome = launch(replace(spec, seed=seed, env={**spec.env, **trial, **arm.env}))
                 if arm.name == BASELINE and not (decisive and decisive.errors):
                     decisive = outcome
                 assert decisive is not None
