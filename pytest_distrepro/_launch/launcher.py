@@ -1,4 +1,4 @@
-"""Runs jobs on fresh worlds, one after another."""
+"""Runs jobs on worlds, one after another."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -15,16 +17,19 @@ from .._model.run import RankLog, Run
 from .._model.spec import DEFAULT_TIMEOUT, TimeLimit, WorldSpec
 from .._watch.builder import Echo, RunBuilder
 from .._watch.supervisor import Supervisor
+from . import reuse
 from .cluster.nodes import Cluster, follow, lead
 from .cluster.rendezvous import find_seat
 from .cluster.world import ClusterWorld
 from .forkserver.messages import Host, Job, plain_host
 from .machine import Machine
 from .outcome import Outcome
+from .reuse import IdleRanks
 
 _log = logging.getLogger(__name__)
 
 _BAD_INPUT = 2  # A command's exit status.
+_LONGEST_HANDOVER = 30  # Seconds, for reused ranks to leave their groups and join anew.
 
 
 def print_labelled(rank: int, stream: str, line: str) -> None:
@@ -43,11 +48,17 @@ class Launcher:
         say: Callable[[str], None] = print_notice,
         core_locks: Path | None = None,
         cluster: Cluster | None = None,
+        reuse: bool = False,
     ) -> None:
-        """Launchers that are given the same `core_locks` folder take turns on the cores."""
+        """Launchers that are given the same `core_locks` folder take turns on the cores.
+
+        With `reuse`, a world that passes hands its ranks on. Otherwise each gets fresh ones.
+        """
         cwd = cwd or Path.cwd()
         self._machine = Machine(host, cwd, say, core_locks)
         self._cluster = cluster or Cluster(cwd)
+        self._say, self._reuse = say, reuse
+        self._idle: IdleRanks | None = None
 
     def warm_up(self, spec: WorldSpec | None = None) -> None:
         """Start importing torch in the background, for worlds like this one."""
@@ -61,35 +72,66 @@ class Launcher:
         time_limit: TimeLimit | None = None,
     ) -> Outcome:
         """`spec.backend` is one that can run here."""
+        idle, self._idle = self._idle, None
+        if idle:
+            with _abandoned_on_error(idle.world):
+                builder = _builder_for(spec, idle.world, echo, reused=True)
+                if idle.suit(spec) and _resumed(idle, spec, job, builder):
+                    return self._watch(idle.world, spec, job, builder, time_limit)
+                idle.world.end()
         _log.debug("starting %d ranks on %s, with seed %d", spec.size, spec.backend, spec.seed)
         world = ClusterWorld(self._machine, self._cluster, spec)
-        run = Run(
-            [RankLog(rank, host=host) for rank, host in enumerate(world.hosts)],
-            backend=spec.backend,
-            size=spec.size,
-            timeout=spec.timeout,
-            seed=spec.seed,
-            unchecked=spec.unchecked,
-            strict=spec.strict,
-            virtual=spec.virtual,
-        )
-        builder = RunBuilder(run, echo)
+        with _abandoned_on_error(world):
+            world.start(job, reusable=self._reuse and not spec.semantics.simulated)
+            return self._watch(world, spec, job, _builder_for(spec, world, echo), time_limit)
+
+    def _watch(
+        self,
+        world: ClusterWorld,
+        spec: WorldSpec,
+        job: Job,
+        builder: RunBuilder,
+        time_limit: TimeLimit | None,
+    ) -> Outcome:
+        started, run = time.monotonic(), builder.run
         try:
-            world.start(job)
-            started = time.monotonic()
             findings = Supervisor(world, builder, time_limit).watch()
-            _log.debug("ending the world (%s), with %d findings", run.ending, len(findings))
-            last_words = world.end()
+            _log.debug("the world is over (%s), with %d findings", run.ending, len(findings))
+            outcome = Outcome(spec, run, findings, builder.notes, time.monotonic() - started)
+            if self._can_hand_on(outcome, builder):
+                last_words = world.pause()
+                self._idle = IdleRanks(world, spec, job.preload, reuse.group_is_intact(outcome))
+            else:
+                last_words = world.end()
             builder.take([each for each in last_words if each.stream in ("stdout", "stderr")])
-        except BaseException as error:
-            _log.debug("abandoning the world after %r", error)
-            world.abandon()
-            raise
         finally:
             builder.flush()
-        return Outcome(spec, run, findings, builder.notes, time.monotonic() - started)
+        return replace(outcome, seconds=time.monotonic() - started)
+
+    def _can_hand_on(self, outcome: Outcome, builder: RunBuilder) -> bool:
+        leftovers = reuse.leftovers_of(outcome)
+        if len(leftovers) < outcome.spec.size or not reuse.passed_cleanly(outcome, builder.ledger):
+            return False
+        obstacle = next((each.obstacle for each in leftovers if each.obstacle), None)
+        if obstacle:
+            self._say(f"ranks were not reused after a test that {obstacle}")
+        return obstacle is None
+
+    def retire(self) -> None:
+        """End the ranks that wait for another world, if any do."""
+        idle, self._idle = self._idle, None
+        if idle:
+            # A lost node is no fault of the test at hand. The next world reports it.
+            with suppress(InputError), _abandoned_on_error(idle.world):
+                idle.world.end()
+
+    def release_gpus(self) -> None:
+        """Ranks that wait for another world would keep other processes from their cards."""
+        if self._idle and self._idle.spec.semantics.on_gpu and not self._idle.spec.virtual:
+            self.retire()
 
     def close(self) -> None:
+        self._idle = None
         self._machine.close()
 
     def __enter__(self) -> Self:
@@ -97,6 +139,51 @@ class Launcher:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+@contextmanager
+def _abandoned_on_error(world: ClusterWorld) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        _log.debug("abandoning the world after %r", error)
+        world.abandon()
+        raise
+
+
+def _builder_for(
+    spec: WorldSpec, world: ClusterWorld, echo: Echo, reused: bool = False
+) -> RunBuilder:
+    run = Run(
+        [RankLog(rank, host=host) for rank, host in enumerate(world.hosts)],
+        backend=spec.backend,
+        size=spec.size,
+        timeout=spec.timeout,
+        seed=spec.seed,
+        unchecked=spec.unchecked,
+        virtual=spec.virtual,
+        reused=reused,
+        strict=spec.strict,
+    )
+    return RunBuilder(run, echo)
+
+
+def _resumed(idle: IdleRanks, spec: WorldSpec, job: Job, builder: RunBuilder) -> bool:
+    """Whether the ranks have taken up the job. Trouble on the way there is not the test's."""
+    world, logs = idle.world, builder.run.ranks
+    if not world.can_resume(spec, job):
+        return False
+    rejoin = not idle.keep_group_for(spec, job.preload)
+    _log.debug("reusing %d ranks, with seed %d (new groups: %s)", spec.size, spec.seed, rejoin)
+    world.resume(job, rejoin)
+    give_up = time.monotonic() + _LONGEST_HANDOVER
+    # A rank reports its environment once it has joined, and joining takes every rank.
+    while rejoin and not any(log.environment for log in logs):
+        if any(log.failure or log.over for log in logs) or time.monotonic() > give_up:
+            _log.debug("the handover failed, so the world gets fresh ranks")
+            return False
+        builder.take(world.poll())
+    return True
 
 
 def launch(work: Callable[[Launcher], int], *, multinode: bool = False) -> int:

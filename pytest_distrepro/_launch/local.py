@@ -7,13 +7,12 @@ import os
 import pickle
 import socket
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import NamedTuple
 
-from .._model.channel import STREAMS, Chunk, Command, RankStart, Stream, stream_path
+from .._model.channel import STREAMS, Again, Chunk, Command, RankStart, Stream, stream_path
 from .._model.spec import WorldSpec
 from .forkserver.client import TemplateSet
 from .forkserver.messages import DumpStacks, End, Exited, Start
@@ -34,6 +33,7 @@ class Share(NamedTuple):
     ranks: range
     node: int
     nodes: int
+    reusable: bool = False
 
 
 class LocalRanks:
@@ -61,6 +61,18 @@ class LocalRanks:
             with suppress(OSError):
                 send_handle(template.connection, listener.fileno(), 0)
 
+    def restart(self, again: Again) -> None:
+        """In a new file, so that nothing late from the last world is taken for this one's."""
+        rank = again.start.rank
+        events = stream_path(self._folder, rank, "events")
+        events.unlink()
+        events.touch()
+        self._offsets[rank, "events", str(events)] = 0
+        self.tell(rank, again)
+
+    def any_has_exited(self) -> bool:
+        return any(template.connection.poll() for template in self._templates.processes)
+
     def poll(self) -> list[Chunk]:
         left_alone = time.monotonic() - self._asked
         time.sleep(min(max(left_alone / 50, _SHORTEST_PAUSE), _LONGEST_PAUSE))
@@ -70,17 +82,19 @@ class LocalRanks:
         for template in self._templates.processes:
             while template.connection.poll():
                 exits.append(template.receive())
-        chunks = list(self._read(everything=bool(exits)))
+        chunks = self.read(everything=bool(exits))
         return chunks + [Chunk(rank, "exit", b"%d" % code) for rank, code in exits]
 
-    def _read(self, *, everything: bool) -> Iterator[Chunk]:
+    def read(self, *, everything: bool) -> list[Chunk]:
+        chunks = []
         for (rank, stream, path), offset in self._offsets.items():
             if os.stat(path).st_size > offset:  # noqa: PTH116 (Path would triple the cost)
                 with Path(path).open("rb") as file:
                     file.seek(offset)
                     data = file.read(-1 if everything else _MOST_BYTES)
                 self._offsets[rank, stream, path] += len(data)
-                yield Chunk(rank, stream, data)
+                chunks.append(Chunk(rank, stream, data))
+        return chunks
 
     def tell(self, rank: int, command: Command) -> None:
         self._asked = time.monotonic()
@@ -105,7 +119,7 @@ class LocalRanks:
                     pass
         finally:
             self.close()
-        return list(self._read(everything=True))
+        return self.read(everything=True)
 
     def close(self) -> None:
         while self._fifos:

@@ -6,12 +6,15 @@ import shutil
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
+
+import cloudpickle
 
 from .. import _virtual
-from .._model.channel import Chunk, Command, RankStart
+from .._model.channel import Again, Chunk, Command, RankStart
 from .._model.errors import InputError
 from .._model.spec import WorldSpec
 from .devices import variables as gpus
@@ -22,10 +25,25 @@ from .forkserver.messages import Host, Preload
 from .local import LocalRanks, Share, torchrun_variables
 
 _QUIET_WAIT = 10  # Seconds. After that, a wait for GPUs could be mistaken for a hang.
+# Each reused rank does the next test's imports for itself. For more than these, a fork is quicker.
+_MOST_NEW_MODULES = 100
+
+
+class _Origin(NamedTuple):
+    """What the ranks' processes were started with."""
+
+    folder: Path
+    address: tuple[str, int]
+    interfaces: Mapping[str, str]
+    variables: dict[str, str]
+    modules: int  # How many their template had imported.
 
 
 class Machine:
-    """Runs one world after another: `prepare`, `reserve`, `start`, and at last `end`."""
+    """Runs one world after another: `prepare`, `reserve`, `start`, and at last `end`.
+
+    Reusable ranks go through `pause`, `can_resume` and `resume` for each further world.
+    """
 
     def __init__(
         self, host: Host, cwd: Path, say: Callable[[str], None], core_locks: Path | None = None
@@ -34,7 +52,12 @@ class Machine:
         self._templates = Templates(host, self._folder, cwd, say)
         self._core_locks, self._say = core_locks, say
         self._held = ExitStack()
+        self._cores = ExitStack()
         self._share: Share
+        self._preload: Preload | None = None
+        self._origin: _Origin
+        self._imported: list[Preload | None] = []  # By the ranks.
+        self._worlds = 0  # That they have finished.
         self._extra: Mapping[str, str]
         self._ready: TemplateSet
         self._gpus: list[Gpu] = []
@@ -50,15 +73,14 @@ class Machine:
         return {**spec.env, **_virtual.variables(spec.size, rank_variables(spec.env), self._say)}
 
     def prepare(self, share: Share, preload: Preload | None) -> None:
-        self._share, self._gpus = share, []
+        self._share, self._preload, self._gpus = share, preload, []
         self._extra = self._variables_for(share.spec)
         self._ready = self._templates.ready(self._extra, preload)
 
     def reserve(self, taken: Collection[str]) -> list[str]:
         """Wait for cores and GPUs. `taken` are the UUIDs that this world already holds."""
         spec, count = self._share.spec, len(self._share.ranks)
-        if self._core_locks:
-            self._held.enter_context(cores_for(count, self._core_locks))
+        self._take_cores()
         if spec.virtual or not spec.semantics.on_gpu:
             return []
         visible = visible_gpus(spec.env)
@@ -74,6 +96,10 @@ class Machine:
         self._gpus = [gpu for gpu in visible if gpu.uuid in (held or taken)]
         return held
 
+    def _take_cores(self) -> None:
+        if self._core_locks:
+            self._cores.enter_context(cores_for(len(self._share.ranks), self._core_locks))
+
     def start(
         self,
         body: bytes,
@@ -83,23 +109,67 @@ class Machine:
         listener: socket.socket | None = None,
     ) -> None:
         """Rank 0 serves the store on `listener`, which this node reaches at `address`."""
-        spec = self._share.spec
         folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
-        shared_dir = shared_dir or folder / "shared"
-        shared_dir.mkdir(exist_ok=True)
         given = rank_variables(self._extra)
-        changed = self._changed_variables(given, interfaces)
         self._ranks = LocalRanks(self._ready, folder)
-        for rank in self._share.ranks:
-            own = torchrun_variables(self._share, rank, address)
+        self._origin = _Origin(folder, address, interfaces, given, self._ready.modules)
+        self._worlds = 0
+        self._imported = [self._preload] if self._ready.unsafe else self._ready.loaded[:]
+        for start in self._starts(body, given, shared_dir):
+            self._ranks.start(start, listener if start.rank == 0 else None)
+
+    def _starts(
+        self, body: bytes, given: dict[str, str], shared_dir: Path | None
+    ) -> Iterator[RankStart]:
+        share, spec, folder = self._share, self._share.spec, self._origin.folder
+        shared_dir = shared_dir or Path(tempfile.mkdtemp(dir=folder), "shared")
+        shared_dir.mkdir(exist_ok=True)
+        changed = self._changed_variables(given, self._origin.interfaces)
+        for rank in share.ranks:
+            own = torchrun_variables(share, rank, self._origin.address)
             if self._gpus:
-                own |= gpus.gpu_variables(self._share.ranks.index(rank), self._gpus, given)
+                own |= gpus.gpu_variables(share.ranks.index(rank), self._gpus, given)
                 own |= gpus.log_variables(folder / f"{rank}.nccl", given, spec.env)
             if spec.share_gpus:
                 own |= gpus.sharing_variables(rank, spec.env)
-            gpu = int(own["LOCAL_RANK"])
-            start = RankStart(rank, spec, body, folder, shared_dir, Path.cwd(), changed | own, gpu)
-            self._ranks.start(start, listener if rank == 0 else None)
+            gpu, variables = int(own["LOCAL_RANK"]), changed | own
+            yield RankStart(
+                rank, spec, body, folder, shared_dir, Path.cwd(), variables, gpu, share.reusable
+            )
+
+    def pause(self) -> list[Chunk]:
+        """In place of `end`: the ranks stay, with their GPUs, and leave the cores to others."""
+        assert self._ranks
+        self._cores.close()
+        return self._ranks.read(everything=True)
+
+    def can_resume(self, share: Share, preload: Preload | None) -> bool:
+        """In place of `prepare`: whether the paused ranks can run this world, and to any gain."""
+        assert self._ranks
+        self._share, self._preload = share, preload
+        self._extra = self._variables_for(share.spec)
+        differing = rank_variables(self._extra).items() ^ self._origin.variables.items()
+        if any(name != "PYTEST_CURRENT_TEST" for name, _ in differing):
+            return False
+        if self._ranks.any_has_exited():
+            return False
+        if preload in self._imported or self._ready.unsafe:
+            return True  # Where a fork is unsafe, fresh ranks would do their own imports too.
+        self._templates.ready(self._extra, preload)
+        added = self._ready.modules - self._origin.modules
+        return bool(self._ready.unsafe) or added <= _MOST_NEW_MODULES
+
+    def resume(self, body: bytes, rejoin: bool, shared_dir: Path | None = None) -> None:
+        """In place of `reserve` and `start`."""
+        assert self._ranks
+        self._take_cores()
+        self._worlds += 1
+        preload = None
+        if self._preload not in self._imported:
+            self._imported.append(self._preload)
+            preload = cloudpickle.dumps(self._preload)
+        for start in self._starts(body, rank_variables(self._extra), shared_dir):
+            self._ranks.restart(Again(start, self._worlds, rejoin, preload))
 
     def _changed_variables(
         self, given: dict[str, str], interfaces: Mapping[str, str]
@@ -128,7 +198,7 @@ class Machine:
     def end(self) -> list[Chunk]:
         """The leases go last, so a GPU is empty by the time that another world gets it."""
         ranks, self._ranks = self._ranks, None
-        with self._held:
+        with self._cores, self._held:
             try:
                 return ranks.end() if ranks else []
             except BaseException:
@@ -138,7 +208,7 @@ class Machine:
     def abandon(self) -> None:
         """After an error, which may have left the templates in the middle of anything."""
         ranks, self._ranks = self._ranks, None
-        with self._held:
+        with self._cores, self._held:
             if ranks:
                 self._templates.discard(self._ready)
                 ranks.close()

@@ -13,6 +13,7 @@ import signal
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -25,6 +26,7 @@ Stream = Literal["events", "stdout", "stderr", "faults"]
 STREAMS: tuple[Stream, ...] = ("events", "stdout", "stderr", "faults")
 DUMP_SIGNAL = signal.SIGURG  # Asks for stacks. Ignored by default, and no script has a use for it.
 MONITOR_FUNCTION = "_answer_commands"  # How a dump shows which thread is ours.
+MONITOR_THREAD = "distrepro monitor"
 _NUMBER = struct.Struct("<i")
 
 
@@ -44,6 +46,7 @@ class RankStart:
     cwd: Path
     variables: dict[str, str | None]  # Set after the fork. None removes one.
     gpu: int = 0  # The rank's CUDA device index, on NCCL.
+    reusable: bool = False  # It may be asked to run another world after this one.
 
 
 class Chunk(NamedTuple):
@@ -109,6 +112,16 @@ class Note(NamedTuple):
     content: Any
 
 
+LEFTOVERS = "leftovers"  # The topic of a reusable rank's last note.
+
+
+class Leftovers(NamedTuple):
+    """What a body has left behind in its process."""
+
+    obstacle: str | None  # Why the process can run no other world, if so.
+    changed_groups: bool
+
+
 Event = (
     Collective
     | Group
@@ -134,21 +147,41 @@ class Comparison(NamedTuple):
     finding: Finding | None
 
 
-Command = Look | Comparison
+class Again(NamedTuple):
+    """Become a rank of the next world."""
+
+    start: RankStart
+    number: int  # How many worlds the process has run.
+    rejoin: bool  # Destroy every group first. Otherwise the default one serves again.
+    preload: bytes | None  # A pickled function that does the imports which this world adds.
+
+
+Command = Look | Comparison | Again
 
 
 def framed(pickled: bytes) -> bytes:
     return _NUMBER.pack(-len(pickled)) + pickled
 
 
+@cache
+def _nowhere() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
+
+
 class EventWriter:
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        # A rank's own children, such as a DataLoader's workers, are not that rank.
         os.register_at_fork(after_in_child=self._mute)
 
     def _mute(self) -> None:
-        """A rank's own children, such as a DataLoader's workers, are not that rank."""
-        self._fd = os.open(os.devnull, os.O_WRONLY)
+        self._fd = _nowhere()
+
+    def close(self) -> None:
+        """What is sent after this is dropped."""
+        descriptor = self._fd
+        self._mute()
+        os.close(descriptor)
 
     def send(self, event: Event) -> None:
         self._write(framed(pickle.dumps(event)))

@@ -125,6 +125,7 @@ class Run:
     timeout: float = 0
     seed: int = 0
     unchecked: frozenset[Kind] = frozenset()
+    reused: bool = False  # Its ranks had run an earlier world.
     strict: bool = False  # Its warnings are errors.
     virtual: bool = False  # Its GPUs were. Reports say so, and no rule asks.
     evidence: Evidence = field(default_factory=Evidence)

@@ -29,6 +29,10 @@ def run_phases(item: pytest.Item) -> None:
     if call_and_report(item, "setup", log=False).passed:
         call_and_report(item, "call", log=False)
     call_and_report(item, "teardown", log=False, nextitem=None)
+    # A reused rank may run the item again, and its fixtures' values must not outlive it.
+    item._report_sections.clear()
+    if isinstance(item, pytest.Function):
+        item._initrequest()
 
 
 def skip_at_item(reason: str) -> None:

@@ -48,6 +48,7 @@ _FLAGS = {
     "multinode": "spread the ranks over the nodes of the torchrun or Slurm job that runs pytest",
     "share-gpus": "run several NCCL ranks on one GPU",
     "virtual-gpus": "give each rank a virtual GPU, and use NCCL: no real card is needed",
+    "reuse": "let a passing test hand its ranks on to the next: faster, but state can leak",
     "strict": "make every warning finding an error",
 }
 _MOST_REPEATS = 100_000
@@ -72,6 +73,7 @@ class Settings(NamedTuple):
     multinode: bool
     share_gpus: bool
     virtual_gpus: bool
+    reuse: bool
     strict: bool
 
 
@@ -137,6 +139,7 @@ def _read_settings(config: pytest.Config) -> Settings:
         multinode=flag("multinode"),
         share_gpus=flag("share_gpus"),
         virtual_gpus=flag("virtual_gpus"),
+        reuse=flag("reuse"),
         strict=flag("strict"),
     )
 

@@ -45,3 +45,19 @@ def _wait_for_peers(size: int) -> None:
     if store.add("distrepro/started", 1) == size:
         store.set("distrepro/go", "")
     store.wait(["distrepro/go"])
+
+
+def leave(served: dist.TCPStore | None, number: int) -> None:
+    """Destroy every group and empty the store, whose keys torch would use again.
+
+    `served` is the store, on the rank that serves it. `number` differs on each call.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    emptied = f"distrepro/emptied {number}"
+    if served is None:
+        dist.TCPStore(*_address()).wait([emptied])
+        return
+    for key in served.list_keys():
+        served.delete_key(key)
+    served.set(emptied, "")

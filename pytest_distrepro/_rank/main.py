@@ -16,6 +16,9 @@ import torch
 import torch.distributed as dist
 
 from .._model.channel import (
+    LEFTOVERS,
+    MONITOR_THREAD,
+    Again,
     Changed,
     Compared,
     Comparison,
@@ -34,7 +37,7 @@ from .._record.monitor import Monitor
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from .._report.trace import Trace, View
-from . import exiting, joining, process
+from . import exiting, joining, process, reuse
 from .injection import Injector
 from .world import World
 
@@ -42,7 +45,8 @@ from .world import World
 class Rank:
     """What a body gets: the world, the trace, and a way to talk to whoever launched it."""
 
-    def __init__(self, start: RankStart) -> None:
+    def __init__(self, start: RankStart, baseline: reuse.Baseline | None) -> None:
+        """A reusable rank has a `baseline`."""
         spec = start.spec
         self.start = start
         self.failed = False
@@ -61,7 +65,9 @@ class Rank:
         self.world = World(start.rank, spec.size, device, spec.backend, start.shared_dir)
         self._comparisons: queue.SimpleQueue[Finding | None] = queue.SimpleQueue()
         self._compared = count(1)
-        self._store: dist.TCPStore | None = None
+        self._baseline = baseline
+        self._again: Again | None = None
+        self.store: dist.TCPStore | None = None  # On the rank that serves it.
 
     @property
     def is_forked_child(self) -> bool:
@@ -102,9 +108,12 @@ class Rank:
                         self._comparisons.put(finding)
                     case Look() as look:
                         self._monitor.look(look)
+                    case Again() as again:
+                        self._again = again
+                        return
 
     @contextmanager
-    def _joined(self, listener: int | None) -> Iterator[None]:
+    def _joined(self, listener: int | None, keeps_group: bool) -> Iterator[None]:
         if self._backend.simulated:
             from .._torch_private.simulation import simulated_world
 
@@ -112,10 +121,15 @@ class Rank:
                 yield
             return
         if listener is not None:
-            self._store = joining.serve_store(listener)
+            self.store = joining.serve_store(listener)
         self.recorder.groups.launcher_is_calling = True
-        joining.join(self.start.spec, self.world.device)
+        if keeps_group:
+            self.recorder.groups.adopt_default()
+        else:
+            joining.join(self.start.spec, self.world.device)
         self.recorder.groups.launcher_is_calling = False
+        if self._baseline:
+            self._baseline.note_joined()
         yield
         self.wait_for_device()
 
@@ -125,29 +139,41 @@ class Rank:
         if self._backend.host_runs_ahead and torch.cuda.is_initialized():
             torch.cuda.synchronize()  # An enqueued collective is not yet a finished one.
 
-    def run(self, listener: int | None) -> NoReturn:
+    def run(self, listener: int | None, keeps_group: bool = False) -> Again:
+        """It returns only if the rank is handed on to another world."""
         process.report_sudden_exits(self._events)
         hooks.attach(self.recorder)
-        threading.Thread(
-            target=self._answer_commands, name="distrepro monitor", daemon=True
-        ).start()
-        when = "start-up"
+        answering = threading.Thread(target=self._answer_commands, name=MONITOR_THREAD, daemon=True)
+        answering.start()
+        when, leftovers = "start-up", None
         try:
             body = pickle.loads(self.start.body)
-            with self._joined(listener):
+            with self._joined(listener, keeps_group):
                 process.reseed(self.start)
                 self._monitor.report_start()
                 when = "call"
                 threads = threading.enumerate()
                 body(self)
+                if self._baseline and not self.failed:
+                    leftovers = self._baseline.leftovers(self.recorder)
                 if not self.failed:  # A thread that outlives the test may yet communicate.
                     exiting.join_threads(spared=threads)
         except BaseException as error:
             self.fail(error, when)
         if self.is_forked_child:
             exiting.end_forked_child(None)
-        exiting.run_handlers()
-        self.finish()
+        if leftovers:
+            self.note(LEFTOVERS, leftovers)
+        if leftovers is None or leftovers.obstacle:
+            exiting.run_handlers()
+            self.finish()
+        self._monitor.report_end()
+        answering.join()
+        assert self._again is not None
+        return self._again
+
+    def close(self) -> None:
+        self._events.close()
 
     def finish(self) -> NoReturn:
         self._monitor.report_end()
@@ -168,4 +194,13 @@ def _recorder_for(start: RankStart, events: EventWriter) -> Recorder:
 def become_rank(start: RankStart, listener: int | None) -> NoReturn:
     """`listener` is the socket on which rank 0 serves the store."""
     process.take_over(start)
-    Rank(start).run(listener)
+    baseline = reuse.Baseline() if start.reusable else None
+    rank = Rank(start, baseline)
+    again = rank.run(listener)
+    store = rank.store
+    while True:
+        assert baseline is not None
+        baseline = reuse.hand_over(again, baseline, store)
+        rank.close()
+        rank = Rank(again.start, baseline)
+        again = rank.run(None, keeps_group=not again.rejoin)

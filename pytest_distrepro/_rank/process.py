@@ -46,6 +46,7 @@ def reseed(start: RankStart) -> None:
         random.setstate(_before_fork["random"])
     for name in _GENERATORS.keys() - _seeded_by_user:
         _GENERATORS[name].seed(seed)
+        _seeded_by_user.discard(name)  # That call was ours.
     if torch.initial_seed() == _torch_seed:
         # torch.manual_seed would spend 14 ms on a stack trace for each kind of device.
         torch.default_generator.manual_seed(seed)
@@ -53,15 +54,37 @@ def reseed(start: RankStart) -> None:
             torch.cuda.manual_seed_all(seed)
 
 
-def take_over(start: RankStart) -> None:
-    os.setsid()
-    exiting.start_afresh()
+class Generators:
+    """The random state as the imports have left it."""
+
+    def __init__(self) -> None:
+        self._seeded = set(_seeded_by_user)
+        self._random = _before_fork.get("random") or random.getstate()
+        self._numpy, self._torch = numpy.random.get_state(), torch.get_rng_state()
+
+    def restore(self) -> None:
+        _seeded_by_user.intersection_update(self._seeded)
+        _before_fork.clear()
+        random.setstate(self._random)
+        numpy.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        if torch.cuda.is_initialized():
+            torch.cuda.manual_seed_all(torch.initial_seed())
+
+
+def enter_surroundings(start: RankStart) -> None:
     os.chdir(start.cwd)
     for name, value in start.variables.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def take_over(start: RankStart) -> None:
+    os.setsid()
+    exiting.start_afresh()
+    enter_surroundings(start)
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
     outputs: dict[int, Stream] = {1: "stdout", 2: "stderr"}
     for target, stream in outputs.items():

@@ -91,7 +91,9 @@ class Groups:
         """For a recorder that is attached after `init_process_group`."""
         size = self._identify(dist.get_rank(), dist.get_world_size()).size
         self._generation += 1
-        self._default = Group(DEFAULT_GROUP, tuple(range(size)))
+        self._default = Group(
+            DEFAULT_GROUP, tuple(range(size)), has_device=self.launcher_is_calling
+        )
         self._register(getattr(dist.group.WORLD, "group_name", ""), self._default)
 
     def create(self, helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

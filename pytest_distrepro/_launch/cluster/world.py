@@ -31,11 +31,17 @@ class ClusterWorld:
         self.hosts = [cluster.hosts[node] for node in self._nodes]  # By rank.
         self._readers: dict[int, EventReader] = defaultdict(lambda: EventReader({}))
 
-    def start(self, job: Job) -> None:
-        spec, cluster, nodes = self._spec, self._cluster, len(self._shares)
+    def _shares_of(self, spec: WorldSpec, reusable: bool) -> list[Share]:
+        nodes = len(self._shares)
+        return [
+            Share(spec, ranks, node, nodes, reusable) for node, ranks in enumerate(self._shares)
+        ]
+
+    def start(self, job: Job, reusable: bool) -> None:
+        spec, cluster = self._spec, self._cluster
         body = cloudpickle.dumps(job.body)
         cluster.check_code()
-        own, *others = (Share(spec, ranks, node, nodes) for node, ranks in enumerate(self._shares))
+        own, *others = self._shares_of(spec, reusable)
         for peer, share in zip(self._peers, others, strict=True):
             peer.ask("prepare", share, job.preload)
         self._machine.prepare(own, job.preload)
@@ -52,6 +58,23 @@ class ClusterWorld:
             store = None if spec.semantics.simulated else listener
             interfaces = interfaces_for(address)
             self._machine.start(body, (address, port), interfaces, job.shared_dir, store)
+        for peer in self._peers:
+            peer.answer()
+
+    def can_resume(self, spec: WorldSpec, job: Job) -> bool:
+        self._cluster.check_code()
+        own, *others = self._shares_of(spec, reusable=True)
+        for peer, share in zip(self._peers, others, strict=True):
+            peer.ask("can_resume", share, job.preload)
+        here = self._machine.can_resume(own, job.preload)
+        return all([here, *(peer.answer() for peer in self._peers)])
+
+    def resume(self, job: Job, rejoin: bool) -> None:
+        """Run another world on the ranks, which are paused."""
+        self._readers.clear()
+        for peer in self._peers:
+            peer.ask("resume", peer.pack(job.body), rejoin)
+        self._machine.resume(cloudpickle.dumps(job.body), rejoin, job.shared_dir)
         for peer in self._peers:
             peer.answer()
 
@@ -94,6 +117,11 @@ class ClusterWorld:
             self._peers[node - 1].ask("dump_stacks", rank)
         else:
             self._machine.dump_stacks(rank)
+
+    def pause(self) -> list[Chunk]:
+        for peer in self._peers:
+            peer.ask("pause")
+        return self._machine.pause() + self._answered_chunks()
 
     def end(self) -> list[Chunk]:
         self._ask_the_reachable("end")

@@ -114,6 +114,7 @@ class TemplateSet:
         self.variables = variables
         self.loaded: list[Preload | None] = []
         self.unsafe: str | None = None
+        self.modules = 0
 
     def for_rank(self, rank: int) -> TemplateProcess:
         return self.processes[rank % len(self.processes)]
@@ -127,6 +128,7 @@ class TemplateSet:
             if isinstance(answer, LoadFailed):
                 raise InputError(answer.message)
             self.unsafe = self.unsafe or answer.unsafe
+            self.modules = answer.modules
         self.loaded.append(preload)
         _log.debug("the templates have loaded %s", preload or "torch")
 
@@ -174,8 +176,8 @@ class Templates:
         return templates
 
     def discard(self, templates: TemplateSet) -> None:
-        self._sets = {key: other for key, other in self._sets.items() if other is not templates}
-        templates.close()
+        for key in [key for key, other in self._sets.items() if other is templates]:
+            self._sets.pop(key).close()
 
     def close(self) -> None:
         while self._sets:

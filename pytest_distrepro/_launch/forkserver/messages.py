@@ -40,6 +40,7 @@ class Load(NamedTuple):
 
 class Loaded(NamedTuple):
     unsafe: str | None  # Why ranks cannot be forked from the template now, if so.
+    modules: int  # How many it has imported by now.
 
 
 class LoadFailed(NamedTuple):

@@ -62,7 +62,7 @@ class Template:
         self._unsafe = self._safety.objection()
         self._helpers = cleanup.descendants()
         gc.freeze()  # Or each rank's first collection would copy every page that it inherited.
-        return Loaded(self._unsafe)
+        return Loaded(self._unsafe, len(sys.modules))
 
     def _start(self, start: RankStart, listener: int | None) -> None:
         if self._unsafe:

@@ -97,7 +97,8 @@ class Controller:
         if hasattr(config, "workerinput"):  # xdist's workers have their folders side by side.
             core_locks = compat.temporary_paths(config).getbasetemp().parent
         folder = config.invocation_params.dir
-        launcher = Launcher(self._host(), folder, self._notices.append, core_locks, self._cluster)
+        say, reuse = self._notices.append, self.settings.reuse
+        launcher = Launcher(self._host(), folder, say, core_locks, self._cluster, reuse)
         config.add_cleanup(launcher.close)
         return launcher
 
@@ -146,6 +147,8 @@ class Controller:
             from .given import allow_for_worlds
 
             allow_for_worlds(item)
+        elif "launcher" in vars(self):
+            self.launcher.release_gpus()
 
     # Outermost, so as to see the outcome after xfail marks and subtests have had their say.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -157,6 +160,8 @@ class Controller:
             from .summary import amend_report
 
             amend_report(report, call, worlds)
+            if report.failed or call.excinfo:  # Perhaps for a reason that the ranks never saw.
+                self.launcher.retire()
             if call.when == "teardown":
                 del item.stash[_WORLDS]
         if self._notices and call.when == "teardown":

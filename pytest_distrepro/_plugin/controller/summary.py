@@ -13,6 +13,7 @@ from ..._model.records import Frame
 from ..._model.text import place_text
 from ..._report.artifacts import keep_artifacts
 from ..._report.json_report import verdict_data
+from ..._report.wording.caveats import REUSED
 from ..compat import plain_failure
 from ..marker import Misuse, is_marked
 from .worlds import Attempt, Worlds, attempts_behind
@@ -32,6 +33,8 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
     attempts = [attempt for _, attempt in failures]
     if not attempts and worlds.latest:
         attempts = [worlds.latest]
+        if report.failed and worlds.latest.outcome.run.reused:
+            report.sections.append(("Ranks", REUSED))
     if report.failed and worlds.settings.artifacts:
         for number, attempt in enumerate(attempts, 1):
             name, outcome = worlds.item.nodeid, attempt.outcome
@@ -98,6 +101,7 @@ def _entry(attempts: list[Attempt]) -> dict[str, Any]:
         "backend": run.backend,
         "simulated": run.simulated,
         "virtual": run.virtual,
+        "reused": run.reused,
         "seed": run.seed,
         "injected": sorted({fault for log in run.ranks for fault in log.injected}),
         "environments": [

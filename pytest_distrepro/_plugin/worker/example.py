@@ -7,7 +7,8 @@ find the context they expect. What they record goes back to the controller.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
     from ..._rank.main import Rank
 
 
-def pin_example(item: Any, example: Mapping[str, Any], rank: Rank) -> None:
+@contextmanager
+def pinned_example(item: Any, example: Mapping[str, Any], rank: Rank) -> Iterator[None]:
     """Make the item run its body once, on this example."""
     test, function = item.obj, compat.given_layers(item)[-1]
     body, raised = function.hypothesis.inner_test, list[BaseException]()
@@ -38,6 +40,10 @@ def pin_example(item: Any, example: Mapping[str, Any], rank: Rank) -> None:
     _keep_to_one_example(function, example)
     vars(run_once).update(vars(function))  # Hypothesis's plugin reads the settings from the item.
     item.obj = run_once
+    try:
+        yield
+    finally:  # A reused rank runs further examples.
+        function.hypothesis.inner_test, item.obj = body, test
 
 
 def _keep_to_one_example(function: Any, names: Mapping[str, Any]) -> None:

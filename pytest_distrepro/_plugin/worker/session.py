@@ -12,6 +12,7 @@ import pytest
 from ..._model.errors import InputError
 from .. import compat
 from ..options import TEMPLATE_PLUGIN
+from .relay import Relay
 
 # The controller selects, reports, retries and debugs. Options of absent plugins do no harm.
 _OVERRIDES = {
@@ -49,6 +50,7 @@ class TemplateSession:
     def __init__(self, serve: Callable[[], NoReturn]) -> None:
         self.items: dict[tuple[Path, str], pytest.Item] = {}
         self.session: pytest.Session
+        self.relay = Relay()
         self._serve = serve
         self._surveying = True
         self._files: dict[Path, list[pytest.Collector]] = {}
@@ -85,6 +87,8 @@ class TemplateSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
         self.session, self._surveying = session, False
+        session.config.pluginmanager.register(self.relay)
+        compat.redirect_terminal(session.config, Path(os.devnull).open("w"))  # noqa: SIM115
         self._serve()
 
     def collect(self, path: Path) -> None:

@@ -11,7 +11,7 @@ from ..._model.run import Ending, Run
 from ..._model.text import ranks_text, shortened
 from ..._model.verdicts import Verdict
 from . import assertions, conflicts, dead_jobs, failures, hangs, warnings  # noqa: F401  They register words.
-from .caveats import COLLECT, remark_text
+from .caveats import COLLECT, REUSED, remark_text
 from .tables import table_of, thread_stacks
 from .words import words
 
@@ -81,6 +81,8 @@ def _circumstances(run: Run) -> list[str]:
         notes.append(f"Simulated: rank 0 of {run.size} ran alone, without weights.")
     if run.virtual:
         notes.append("This ran on virtual GPUs.")
+    if run.reused:
+        notes.append(REUSED)
     return [*notes, *evidence_notes(run)]
 
 

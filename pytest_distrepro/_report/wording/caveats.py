@@ -11,6 +11,10 @@ COLLECT = {
     "log": f"To settle it, explain all nodes' logs together, or {COLLECT_DUMPS}.",
     "dump": "To settle it, explain every rank's dump of one moment, or raise TORCH_FR_BUFFER_SIZE.",
 }
+REUSED = (
+    "These ranks were reused. To rule out state that an earlier test left in them, run without"
+    " --dist-reuse."
+)
 _LOST = {"log": "lines may be lost or in another file", "dump": "records are lacking"}
 _OTHERS_UNKNOWN = "The other ranks may be absent, in another call, or in the same one."
 # Each is filled in with the remark's values by position, and with the names in `remark_text`.

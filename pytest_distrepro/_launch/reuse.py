@@ -1,0 +1,66 @@
+"""Decides whether a world's ranks can be handed on to the next, and on what terms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .._analysis.ledger import Ledger
+from .._model.channel import LEFTOVERS, Leftovers
+from .._model.records import TRANSFERS
+from .._model.run import Ending, Status
+from .._model.spec import WorldSpec
+from .cluster.world import ClusterWorld
+from .forkserver.messages import Preload
+from .outcome import Outcome
+
+# When one of these times out, gloo closes the group's connections, and a test may have caught that.
+_MAY_BREAK_A_GROUP = TRANSFERS | {"monitored_barrier"}
+
+
+@dataclass(frozen=True)
+class IdleRanks:
+    """The ranks of a world that has passed."""
+
+    world: ClusterWorld
+    spec: WorldSpec
+    preload: Preload | None
+    group_is_intact: bool  # Their default group is as good as new, and the only one.
+
+    def suit(self, spec: WorldSpec) -> bool:
+        return _process_part(spec) == _process_part(self.spec)
+
+    def keep_group_for(self, spec: WorldSpec, preload: Preload | None) -> bool:
+        """A module is imported with no group in place, as it is for fresh ranks."""
+        return self.group_is_intact and spec.init and preload == self.preload
+
+
+def _process_part(spec: WorldSpec) -> tuple[object, ...]:
+    """What cannot be changed once the ranks have started."""
+    return spec.size, spec.backend, spec.env, spec.share_gpus, spec.virtual
+
+
+def passed_cleanly(outcome: Outcome, ledger: Ledger) -> bool:
+    """Whether every rank ran to its end, and no call is still in flight."""
+    run = outcome.run
+    if run.ending is not Ending.FINISHED or outcome.errors or ledger.has_loose_ends():
+        return False
+    return all(
+        log.status is Status.FINISHED and not log.failure and not log.unwaited for log in run.ranks
+    )
+
+
+def leftovers_of(outcome: Outcome) -> list[Leftovers]:
+    return [leftovers for _, leftovers in outcome.noted(LEFTOVERS)]
+
+
+def group_is_intact(outcome: Outcome) -> bool:
+    spec = outcome.spec
+    if not spec.init or spec.unchecked or outcome.findings:
+        return False
+    # A backend that connects on first use blocks in places where a used group would not.
+    if spec.semantics.connects_on_first_use:
+        return False
+    if any(leftovers.changed_groups for leftovers in leftovers_of(outcome)):
+        return False
+    ops = {record.op for log in outcome.run.ranks for record in log.records}
+    return not ops & _MAY_BREAK_A_GROUP

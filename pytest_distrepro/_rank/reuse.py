@@ -1,0 +1,103 @@
+"""Makes a rank's process fit for another world, as far as that can be done from within."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._model.channel import MONITOR_THREAD, Again, Leftovers
+from .._model.frames import is_library
+from .._model.run import Role
+from .._record import hooks
+from .._record.recorder import Recorder
+from .._record.threads import ThreadInspector
+from .._torch_private import reuse as private
+from . import joining, process
+
+_register_exit_handler = atexit.register
+
+
+class Baseline:
+    """The state of a process before its first body, which each later one gets back."""
+
+    def __init__(self) -> None:
+        self._variables = dict(os.environ)
+        self._path, self._arguments = sys.path[:], sys.argv[:]
+        self._exits = os._exit, os.kill
+        self._generators = process.Generators()
+        self._threads = {thread.name for thread in threading.enumerate()} | {MONITOR_THREAD}
+        self._dtype, self._device = torch.get_default_dtype(), private.default_device()
+        self._gradients = torch.is_grad_enabled()
+        self._default_group: object = None
+        self._has_exit_handler = False
+        atexit.register = self._register_exit_handler
+
+    def _register_exit_handler(self, handler: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        """The user's may communicate, so it is part of the test. A library's can wait."""
+        self._has_exit_handler |= not is_library(sys._getframe(1).f_code.co_filename)
+        return _register_exit_handler(handler, *args, **kw)
+
+    def note_joined(self) -> None:
+        self._default_group = dist.group.WORLD
+
+    def leftovers(self, recorder: Recorder) -> Leftovers:
+        default, self._default_group = self._default_group, None
+        changed = dist.group.WORLD is not default or private.has_had_subgroups()
+        return Leftovers(self._obstacle(recorder), changed)
+
+    def _obstacle(self, recorder: Recorder) -> str | None:
+        if any(thread.name not in self._threads for thread in threading.enumerate()):
+            threads = ThreadInspector(recorder).look().threads
+            if any(t.role is not Role.SERVICE and t.name not in self._threads for t in threads):
+                return "left threads running"
+        if _has_children():
+            return "left child processes"
+        if self._has_exit_handler:
+            return "registered an atexit handler"
+        return None
+
+    def restore(self) -> None:
+        for name in os.environ.keys() - self._variables.keys():
+            del os.environ[name]
+        os.environ.update(self._variables.items() - os.environ.items())
+        sys.path[:], sys.argv[:] = self._path, self._arguments
+        os._exit, os.kill = self._exits
+        self._generators.restore()
+        torch.set_default_dtype(self._dtype)
+        if private.default_device() != self._device:
+            torch.set_default_device(self._device)
+        torch.set_grad_enabled(self._gradients)
+        private.forget_dtensor_seed()
+
+
+def _has_children() -> bool:
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def hand_over(again: Again, baseline: Baseline, store: dist.TCPStore | None) -> Baseline:
+    """Return the next world's baseline. `store` is the one that rank 0 serves."""
+    if again.rejoin:
+        gc.collect()  # A model that outlived its group could hang as it is freed.
+    hooks.attach(None)
+    baseline.restore()
+    process.enter_surroundings(again.start)
+    if again.rejoin:
+        joining.leave(store, again.number)
+        private.forget_meshes()
+    if again.preload and (preload := pickle.loads(again.preload)):
+        preload()
+        return Baseline()
+    return baseline
