@@ -7,7 +7,6 @@ is loaded. The one change to torch is a timeout of seconds, where it has ten min
 import os
 import runpy
 import sys
-import tempfile
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,17 +20,14 @@ if "def run(" not in case.read_text():
     runpy.run_path(str(case), run_name="__main__")
     sys.exit()
 
-with tempfile.TemporaryDirectory() as folder:
-    on_gpu = Path(folder, case.name)
-    on_gpu.write_text(case.read_text().replace('"cpu"', '"cuda"'))
-    run = runpy.run_path(str(on_gpu))["run"]
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    store, rank, world = next(dist.rendezvous("env://"))
-    store.set(f"imported {rank}", "")
-    store.wait([f"imported {each}" for each in range(world)])
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=world, device_id=device)
-    torch.set_default_device(device)
-    run(rank, world)
+run = runpy.run_path(str(case))["run"]
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+store, rank, world = next(dist.rendezvous("env://"))
+store.set(f"imported {rank}", "")
+store.wait([f"imported {each}" for each in range(world)])
+dist.init_process_group("nccl", store=store, rank=rank, world_size=world, device_id=device)
+torch.set_default_device(device)
+run(rank, world)
 torch.cuda.synchronize()
 dist.destroy_process_group()

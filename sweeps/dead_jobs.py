@@ -36,8 +36,10 @@ def run(case, folder):
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    script = folder / f".{case.name}"  # Hidden, so that it is not taken for a log.
+    script.write_text(case.read_text().replace('"cpu"', '"cuda"'))
     with (folder / "running.log").open("wb") as log:
-        command = [*torchrun, Path(__file__).with_name("dead_job.py"), case]
+        command = [*torchrun, Path(__file__).with_name("dead_job.py"), script]
         job = subprocess.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT)
         try:
             job.wait(PATIENCE)

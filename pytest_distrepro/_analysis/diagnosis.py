@@ -19,6 +19,7 @@ from .._model.findings import (
 )
 from .._model.run import Ending, Role, Run
 from .case import Case
+from .events import weighed
 from .ledger import Ledger
 from .rules import RULES, Stage
 from .sites import call_sites
@@ -37,8 +38,8 @@ def diagnose(run: Run) -> list[Finding]:
 def findings(ledger: Ledger) -> list[Finding]:
     """Of a run that has ended, or is about to be."""
     found = _errors(Case(ledger)) or _warnings(Case(ledger))
-    if found:
-        found[0] = replace(found[0], doubts=(*found[0].doubts, *ledger.run.evidence.doubts))
+    if found and ledger.run.is_partial:
+        found[0] = weighed(found[0], ledger.run)
     return found
 
 
@@ -83,7 +84,7 @@ def _warnings(case: Case) -> list[Finding]:
 
 
 def _unexplained(failures: list[Finding], explained: frozenset[int]) -> list[Finding]:
-    return [failure for failure in failures if failure.sites[0].rank not in explained]
+    return [each for each in failures if not each.sites or each.sites[0].rank not in explained]
 
 
 def _is_fallout(run: Run, conflict: Conflict) -> bool:

@@ -7,6 +7,7 @@ from enum import Enum, StrEnum, auto
 from typing import Literal, NamedTuple, Self
 
 from . import errors
+from .events import Event
 from .records import Collective, Meeting, Stack
 
 
@@ -73,7 +74,7 @@ class Site(NamedTuple):
     """Where one rank was, and what it did there."""
 
     rank: int
-    act: Collective | Meeting | State
+    act: Collective | Meeting | State | Event
     stack: Stack = ()
     record: int | None = None  # An index into the rank's records.
     number: int | None = None  # Of this collective in its group; for a state, of the last one.
@@ -90,6 +91,8 @@ class Topic(Enum):
     STILL_RUNNING = auto()
     LAST_CALL = auto()
     FIRST_DIFFERENCE = auto()
+    AFTERMATH = auto()
+    ALSO_LOGGED = auto()
 
 
 class Section(NamedTuple):
@@ -128,6 +131,19 @@ class Caveat(Enum):
     TIMES_FAR_APART = auto()
     CLOCKS_MAY_DIFFER = auto()
     NCCL_WARNED = auto()
+    LOG_LACKS_NUMBERS = auto()
+    NUMBERS_OF_UNNAMED_GROUPS = auto()
+    NUMBER_OF_A_TRANSFER = auto()
+    RANK_GUESSED = auto()
+    RANK_UNKNOWN = auto()
+    MAY_HAVE_BEEN_CAUGHT = auto()
+    PRINTED_AFTER_TIMEOUTS = auto()
+    MAY_BE_THE_WATCHDOGS_ABORT = auto()
+    PEER_MAY_HAVE_DIED = auto()
+    CAUSE_NOT_IN_LOG = auto()
+    STACKS_SHOW_ONE_MOMENT = auto()
+    TRACEBACKS_LACK_GROUPS = auto()
+    WATCHDOG_MAY_BE_A_VICTIM = auto()
     # Of dumps.
     DUMPS_WRAPPED = auto()
     DUMPS_LACK_TRANSFERS = auto()

@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Literal
 
 from . import backends
+from .events import Event
 from .findings import Kind, Remark
 from .records import TRANSFERS, Collective, Group, Meeting, Stack
 from .verdicts import Verdict
@@ -110,6 +111,8 @@ class Evidence:
     began: dict[tuple[str, int], float] = field(default_factory=dict)
     whole: set[int] = field(default_factory=set)  # Ranks whose records go back to the start.
     anonymous: bool = False  # Nothing says which rank spoke, so the numbers are placeholders.
+    numbered: bool = True  # Otherwise the numbers of its collectives are placeholders too.
+    events: list[Event] = field(default_factory=list)  # In the order in which they were printed.
     doubts: list[Remark] = field(default_factory=list)  # Any of these makes a finding a suspicion.
     remarks: list[Remark] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)

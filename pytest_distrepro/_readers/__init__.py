@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from .._model import artifact
 from .._model.errors import InputError
@@ -16,19 +17,10 @@ from .dumps.file import DumpLoader
 from .dumps.runs import Dumps
 from .logs.evidence import log_evidence
 from .logs.facts import Log
-from .logs.lines import scan
 from .logs.runs import split_runs
+from .logs.scan import scan
 
-__all__ = ["read_runs"]
-
-_SIGNS = {
-    "heartbeat": "shows that torch's watchdog thread itself got stuck, as when a CUDA call blocks"
-    " or the GIL is held, and names no collective. Take every rank's stack with `py-spy dump`"
-    f" while it hangs, check dmesg for Xid errors, or {COLLECT_DUMPS}",
-    "gloo": "shows that gloo timed out or lost a peer, and gloo names neither the collective nor"
-    " the absent rank. Look for an earlier error on another rank, or run the script under"
-    " `distrepro run`, which names both",
-}
+__all__ = ["read_runs", "read_stacks"]
 
 
 def read_runs(
@@ -54,7 +46,7 @@ def read_runs(
             else:
                 logs.append(scan(source))
     for log in logs:
-        if not log.reports:
+        if not log.reports and not log.said:
             dumps.add_blank(log.name)
     runs += dumps.runs(ranks)
     runs += [(story.name, log_evidence(story, ranks)) for story in split_runs(logs)]
@@ -63,16 +55,23 @@ def read_runs(
     return runs
 
 
+def read_stacks(stacks: Mapping[int, str], ranks: int | None = None) -> Run:
+    """A run from what py-spy or faulthandler printed for each rank."""
+    lines = (f"[rank{rank}]: {line}\n" for rank in stacks for line in stacks[rank].splitlines())
+    text = "".join(lines).encode(errors="replace")
+    stories = split_runs([scan(files.Source("stacks", b"", io.BytesIO(text)))])
+    if not stories:
+        raise InputError("there is no Python stack to read")
+    return log_evidence(stories[-1], ranks)
+
+
 def _nothing_found(names: list[str], logs: list[Log]) -> str:
     where = shortened([files.display(name) for name in names])
-    if not any(log.length for log in logs):
+    if all(log.blank for log in logs):
         return f"{where} is empty"
     if all(log.binary for log in logs):
         return f"{where} is binary, and not a flight-recorder dump"
-    for sign, meaning in _SIGNS.items():
-        if showing := [log.name for log in logs if sign in log.signs]:
-            return f"{showing[0]} {meaning}"
     return (
-        f"no NCCL watchdog timeout, flight-recorder dump or artifact in {where}. Wait for the"
-        f" timeout and give every rank's standard error, or {COLLECT_DUMPS}"
+        f"{where} shows no failure: no NCCL watchdog timeout, exception, death, stack or dump. If"
+        f" the job hangs, give every rank's `py-spy dump`, or {COLLECT_DUMPS}"
     )

@@ -24,6 +24,23 @@ _OPS = {
     "alltoall": "all_to_all",
     **{op: op for op in ("broadcast", "reduce", "gather", "scatter", "send", "recv")},
 }
+_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+
+
+def plain_dtype(name: str) -> str:
+    """'float32' for C++'s 'Float'."""
+    return _DTYPES.get(name, name.lower())
 
 
 @lru_cache(256)

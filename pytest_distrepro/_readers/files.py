@@ -19,7 +19,7 @@ from .._model.errors import InputError
 
 STANDARD_INPUT = "-"
 _HEAD = 4096
-_CHUNK = 1 << 22
+_CHUNK = 1 << 19
 _MOST_DOCUMENT_BYTES = 1 << 29  # A dump of 2,000 entries with deep stacks has about 2 MB.
 _MOST_LOG_BYTES = 1 << 36
 _MOST_FILES = 1 << 19

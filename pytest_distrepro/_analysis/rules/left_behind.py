@@ -28,7 +28,7 @@ def find(case: Case) -> Iterator[LeftBehind]:
             return
     # Only a log or a dump lacks the record of a collective that a rank has issued.
     gone_on = tuple(sorted(set(members).difference(ledger.slot(group, number))))
-    if stuck.is_known_collective(ledger) and any(ledger.issued(group, r) > number for r in gone_on):
+    if gone_on and stuck.is_known_collective(ledger):
         doubts, remarks = gaps(case, stuck)
         behind = set(inside)
         yield LeftBehind(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
+from ..._model.findings import Finding, Kind, Section, Site, State
 from ..._model.run import RankLog, Status
 from ..case import Case
 from ..sites import survivors
@@ -24,11 +24,9 @@ def find(case: Case) -> Iterator[Crash]:
             alike[log.exit_code or 0].append(log)
     for code, logs in alike.items():
         ranks = tuple(log.rank for log in logs)
-        unexplained = case.run.is_partial and code >= 0
         yield Crash(
             culprits=ranks,
             sections=(Section(tuple(map(_site, logs))), *survivors(case.ledger, case.waits, ranks)),
-            doubts=(Remark(Caveat.LOG_LACKS_ERROR),) if unexplained else (),
             exit_code=code,
             asked_for=any(log.exit_stack for log in logs),
         )

@@ -19,22 +19,10 @@ import psutil
 
 from ..._model.errors import InputError
 from ..._model.records import DEFAULT_GROUP, TRANSFERS, UNKNOWN_OP, Collective, Frame, Stack
-from ..calls import call, plain_op, users_stack
+from ..calls import call, plain_dtype, plain_op, users_stack
 from ..files import Source
 
 _PEER = re.compile(r"(?:->|<-)(\d{1,9})$")
-_DTYPES = {
-    "Float": "float32",
-    "Double": "float64",
-    "Half": "float16",
-    "Long": "int64",
-    "Int": "int32",
-    "Short": "int16",
-    "Char": "int8",
-    "Byte": "uint8",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-}
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Shapes = tuple[Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)], ...]
@@ -244,7 +232,7 @@ def _record(entry: _Entry, stack: Stack) -> Collective:
     elif entry.profiling_name.endswith(("_v", "_oop")):
         numel_in = numel_out = None  # Each rank has a size of its own.
     dtype = next(iter(entry.input_dtypes or entry.output_dtypes), None)
-    dtype = dtype and _DTYPES.get(dtype, dtype.lower())
+    dtype = dtype and plain_dtype(dtype)
     record = call(op, _group_of(entry)[0], (numel_in, numel_out), dtype, stack)
     if op in TRANSFERS and (peer := _PEER.search(entry.profiling_name)):
         return replace(record, peer=int(peer[1]))

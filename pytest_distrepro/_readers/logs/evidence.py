@@ -11,15 +11,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..._model import backends
+from ..._model.events import Sign
 from ..._model.findings import Caveat, Remark
 from ..._model.records import DEFAULT_GROUP, TRANSFERS, UNKNOWN_OP, Collective, Group
-from ..._model.run import Ending, Evidence, Failure, RankLog, Run, Status
+from ..._model.run import Ending, Evidence, RankLog, Run, Status
 from ..._model.text import shortened
 from ..calls import History, call, implied_size, world_size
+from .events import events_of, workers_seen
 from .facts import Report
 from .runs import Story
 
 _UNNAMED = "unnamed"
+_WIDEST_SPREAD = 100  # Members of one group do not time out this many collectives apart.
 
 
 @dataclass
@@ -29,6 +32,7 @@ class _Circle:
     name: str
     reports: list[Report]
     size: int | None = None
+    fragment: bool = False  # Only a guess holds these together, so it implies no other members.
 
     @property
     def places(self) -> dict[int, int]:
@@ -41,6 +45,8 @@ class _Circle:
 
     def members(self, size: int) -> dict[int, int]:
         places = self.places
+        if self.fragment:
+            return places or {r.local: r.local for r in self.reports if r.local is not None}
         if all(place == rank for place, rank in places.items()) and places.keys() != {0}:
             return {place: place for place in range(size)}
         if len(places) > 1:
@@ -61,13 +67,24 @@ def log_evidence(story: Story, given_size: int | None) -> Run:
     run = Run([], backend=backends.NCCL.name, ending=Ending.POSTMORTEM, evidence=Evidence("log"))
     run.timeout = story.timeout
     run.evidence.environment = _environment(story)
-    for host, text, *_ in story.warnings[:1]:
+    run.evidence.events = events = events_of(story)
+    if story.warnings and not any(event.sign is Sign.NETWORK_ERROR for event in events):
+        host, text, *_ = story.warnings[0]
         run.evidence.remarks.append(Remark(Caveat.NCCL_WARNED, values=(host or "a host", text)))
-    if not story.reports:  # The launcher stopped the others before any of them timed out.
-        run.size = world_size(story.deaths[0].rank + 1, given_size)
+    seen = [
+        rank for event in events for rank in (event.rank or 0, *event.named, *event.fingerprints)
+    ]
+    seen += [workers_seen(story) - 1, *(launch.highest_rank for launch in story.launches)]
+    stated = max((launch.largest_group for launch in story.launches), default=0)
+    sizes = {name: n for launch in story.launches for name, n in launch.group_sizes.items()}
+    stated = max(stated, sizes.get("0", 0))
+    if not any(report.stuck is not None for report in story.reports):
+        run.size = world_size(max(max(seen) + 1, stated, 1), given_size)
         run.ranks = [RankLog(rank, Status.UNHEARD) for rank in range(run.size)]
-        _add_deaths(run, story)
         return run
+    if not all(report.numbered for report in story.reports):
+        run.evidence.numbered = False
+        run.evidence.doubts.append(Remark(Caveat.LOG_LACKS_NUMBERS))
     reports = _distinct(story.reports)
     if named := [report for report in reports if report.local is not None]:
         reports = named
@@ -77,19 +94,13 @@ def log_evidence(story: Story, given_size: int | None) -> Run:
             report.rank = report.local = 0
     world_size(max(max(r.rank or 0, r.local or 0) for r in reports) + 1, None)
     circles = list(_circles(reports, run))
-    raised = {each.rank: each for each in story.raised}
-    stated = max((launch.largest_group for launch in story.launches), default=0)
-    sizes = {name: n for launch in story.launches for name, n in launch.group_sizes.items()}
     for circle in circles:
         told = [report.witness.group_size for report in circle.reports if report.witness]
         implied = implied_size(_record(report, "") for report in circle.reports)
         claims = (sizes.get("0" if circle.name == DEFAULT_GROUP else circle.name), implied, *told)
         circle.size = next((size for size in claims if size and size >= circle.needed), None)
         world_size(circle.size or 0, None)
-    seen = [rank for c in circles for rank in c.members(c.size or c.needed).values()]
-    seen += [*raised, *(launch.highest_rank for launch in story.launches)]
-    seen += [death.rank for death in story.deaths]
-    stated = max(stated, sizes.get("0", 0))
+    seen += [rank for c in circles for rank in c.members(c.size or c.needed).values()]
     largest = max(circle.size or 0 for circle in circles)
     run.size = world_size(max(max(seen, default=0) + 1, stated, largest), given_size)
     certain = given_size is not None or stated == run.size
@@ -109,21 +120,8 @@ def log_evidence(story: Story, given_size: int | None) -> Run:
         histories[rank].log if rank in histories else RankLog(rank, Status.UNHEARD)
         for rank in range(run.size)
     ]
-    for rank, each in raised.items():
-        if not (log := run.ranks[rank]).threads:
-            log.status = Status.FINISHED
-            log.failure = Failure(each.type_name, f"{each.type_name}: {each.message}")
-    _add_deaths(run, story)
     _doubt_distant_times(run)
     return run
-
-
-def _add_deaths(run: Run, story: Story) -> None:
-    # A rank that reported on the hang outlived its start, so its death is no cause.
-    alive = {r.local if r.rank is None else r.rank for r in story.reports if not r.witness}
-    for rank, exit_code, host, _ in story.deaths:
-        if rank not in alive and not (log := run.ranks[rank]).failure:
-            log.status, log.exit_code, log.host, log.threads = Status.DEAD, exit_code, host, ()
 
 
 def _doubt_distant_times(run: Run) -> None:
@@ -211,10 +209,23 @@ def _apart(name: str, reports: list[Report], run: Run) -> list[_Circle]:
             parts.setdefault((report.stuck, report.op, report.sizes), []).append(report)
         if not run.evidence.anonymous:
             run.evidence.doubts.append(Remark(Caveat.GROUPS_MIXED))
+    elif name == _UNNAMED and len({report.stuck for report in reports}) > 1:
+        run.evidence.doubts.append(Remark(Caveat.NUMBERS_OF_UNNAMED_GROUPS))
+        if len(clusters := _by_number(reports)) > 1:
+            return [_Circle(f"?{n}", some, fragment=True) for n, some in enumerate(clusters, 1)]
     if len(parts) < 2:
         return [_Circle(name, reports)]
     stem = "" if name in (DEFAULT_GROUP, _UNNAMED) else name
     return [_Circle(f"{stem}?{n}", some) for n, some in enumerate(parts.values(), 1)]
+
+
+def _by_number(reports: Sequence[Report]) -> list[list[Report]]:
+    clusters: list[list[Report]] = []
+    for report in sorted(reports, key=lambda report: report.stuck or 0):
+        if not clusters or (report.stuck or 0) - (clusters[-1][-1].stuck or 0) > _WIDEST_SPREAD:
+            clusters.append([])
+        clusters[-1].append(report)
+    return clusters
 
 
 def _speak_twice(reports: Sequence[Report]) -> bool:
@@ -233,7 +244,7 @@ def _spacing(pairs: set[tuple[int, int]]) -> int:
 
 
 def _is_world(circle: _Circle, circles: Sequence[_Circle], size: int) -> bool:
-    if any(place != rank for place, rank in circle.places.items()):
+    if circle.fragment or any(place != rank for place, rank in circle.places.items()):
         return False
     if circle.name == DEFAULT_GROUP or circle.size is not None:
         return circle.name == DEFAULT_GROUP or circle.size == size
@@ -258,7 +269,7 @@ def _add_group(
     label = next((report.label for report in circle.reports if report.label), "")
     if "?" in name:
         label = label or f"unnamed {name.rpartition('?')[2]}"
-    run.evidence.least_sizes[name] = circle.needed
+    run.evidence.least_sizes[name] = len(members) + 1 if circle.fragment else circle.needed
     run.groups[name] = Group(name, tuple(dict.fromkeys(members.values())), label)
     if circle.size:
         run.evidence.sizes[name] = circle.size
@@ -270,11 +281,20 @@ def _add_group(
     numbers = Counter(number for number, record in timeouts if record.op not in TRANSFERS)
     # A status gives the number of the last op, and transfers have a count of their own.
     transfers = any(record.op in TRANSFERS for _, record in timeouts)
+    earliest, latest = min(numbers, default=0), max(numbers, default=0)
+    overtaken = any(r.timed_out and (r.completed or 0) >= (r.stuck or 0) for r in circle.reports)
+    doubted = []
     for rank, some in by_rank.items():
         report = min(some, key=_trust)
-        if report.witness and report.stuck and numbers and report.stuck > min(numbers):
+        if report.witness and report.stuck and numbers and report.stuck > earliest:
             # A desync report names the last op that was enqueued, not the one that is stuck.
-            report = replace(report, stuck=min(numbers), op=UNKNOWN_OP)
+            report = replace(report, stuck=earliest, op=UNKNOWN_OP)
+        elif numbers and not report.timed_out and not report.witness:
+            # No rank is through a collective after the one that its peers are all stuck in.
+            reached = report.completed or 0
+            if reached > latest or (overtaken and reached == latest):
+                doubted.append(rank)
+                report = replace(report, stuck=None, issued=earliest - 1)
         history = histories.setdefault(rank, History(rank))
         record = _record(report, name)
         if transfers and not report.timed_out:
@@ -290,7 +310,9 @@ def _add_group(
             continue
         history.wait_in([*waits, history.add(record, max(report.stuck, 1))])
         issued = max(each.issued or 0 for each in some)
-        history.reach(name, min(issued, max(numbers, default=0)))
+        history.reach(name, min(issued, latest))
+    if doubted:
+        run.evidence.doubts.append(Remark(Caveat.NUMBER_OF_A_TRANSFER, tuple(sorted(doubted))))
 
 
 def _trust(report: Report) -> tuple[object, ...]:

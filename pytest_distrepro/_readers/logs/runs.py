@@ -1,4 +1,4 @@
-"""Sorts the reports of any number of log files into runs.
+"""Sorts the reports and events of any number of log files into runs.
 
 One file may hold several runs, as when a job is restarted, and one run may span a file per node.
 So each file is cut wherever a run might have ended, and the pieces are joined again unless they
@@ -11,13 +11,15 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from ..._model.run import longest_lag
 from ..._model.text import shortened
-from .facts import Death, Launch, Log, Raised, Report, Warned
+from .facts import Launch, Log, Report, Said, Warned
 
 _OPEN_RUNS = 64  # A piece is offered to this many of the latest runs.
 _DEFAULT_TIMEOUT = 600
+_LONGEST_USUAL_TIMEOUT = 1800  # gloo's, and NCCL's before torch 2.2.
 _DAY, _ZONE_STEP, _ZONE_SLACK = 86400, 1800, 120
 
 
@@ -27,13 +29,14 @@ class Story:
 
     files: dict[str, None] = field(default_factory=dict)
     reports: list[Report] = field(default_factory=list)
-    raised: list[Raised] = field(default_factory=list)
+    said: list[Said] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     warnings: list[Warned] = field(default_factory=list)
-    deaths: list[Death] = field(default_factory=list)
     hangs: dict[int | None, set[tuple[object, ...]]] = field(default_factory=dict)  # By rank.
     numbers: set[int | None] = field(default_factory=set)
     works: set[tuple[object, ...]] = field(default_factory=set)
+    attempts: dict[str, set[int]] = field(default_factory=dict)  # By file.
+    deaths: set[int | None] = field(default_factory=set)
     time: int | None = None
     timeout: float = 0
     name: str = ""
@@ -44,6 +47,7 @@ class Story:
 
     def add(self, report: Report) -> None:
         self.reports.append(report)
+        self.attempts.setdefault(report.file, set()).add(report.attempt)
         self.time = self.time or report.time
         self.timeout = max(self.timeout, report.timeout)
         if report.timed_out:
@@ -55,11 +59,18 @@ class Story:
 
     def absorb(self, piece: Story) -> None:
         self.files |= piece.files
-        self.raised += piece.raised
+        self.said += piece.said
+        self.deaths |= piece.root_causes()
+        for said in piece.said[:1]:
+            self.attempts.setdefault(said.file, set()).add(said.attempt)
         self.warnings += piece.warnings
         self.launches += piece.launches
         for report in piece.reports:
             self.add(report)
+
+    def root_causes(self) -> set[int | None]:
+        """A rank is torchrun's root cause once in a run."""
+        return {said.speaker.rank for said in self.said if said.event.noticed_first} - {None}
 
     def contradicts(self, piece: Story) -> bool:
         apart, _ = _distance(self, piece)
@@ -91,13 +102,12 @@ def split_runs(logs: Sequence[Log]) -> list[Story]:
             runs.append(Story())
         min(fitting or runs[-1:], key=lambda run: _distance(run, piece)).absorb(piece)
     runs = [run for run in runs if any(report.stuck is not None for report in run.reports)]
-    if len(runs) == 1:  # Only then is it plain which run a file without reports belongs to.
+    _place_episodes(logs, runs)
+    if len(runs) == 1:  # Only then is it plain which run a file without failures belongs to.
         for log in logs:
-            if not log.reports:
-                runs[0].raised += log.raised.values()
+            if log.name not in runs[0].files:
                 runs[0].warnings += log.warnings.values()
                 runs[0].launches += log.launches.values()
-    _place_deaths(logs, runs)
     names = [shortened(list(run.files)) for run in runs]
     total, seen = Counter(names), Counter[str]()
     for run, name in zip(runs, names, strict=True):
@@ -106,23 +116,63 @@ def split_runs(logs: Sequence[Log]) -> list[Story]:
     return runs
 
 
-def _place_deaths(logs: Sequence[Log], runs: list[Story]) -> None:
-    """A launcher's summary may come long before or after the timeouts, or in another file."""
-    hung = sorted((run for run in runs if run.time), key=lambda run: run.time or 0)
-    times = [run.time or 0 for run in hung]
-    untimed = runs[0] if len(runs) == 1 and not hung else None
-    nothing_hung = not runs
-    for log in logs:
-        for death in dict.fromkeys(log.deaths):
-            after = bisect_right(times, death.time)
-            near = range(max(0, after - 1), min(after + 1, len(hung)))
-            at = min(near, key=lambda at: abs(times[at] - death.time), default=None)
-            if at is not None and abs(times[at] - death.time) <= hung[at].longest_lag:
-                hung[at].deaths.append(death)
-            elif untimed:
-                untimed.deaths.append(death)
-            elif nothing_hung and death.exit_code < 0:
-                runs.append(Story({log.name: None}, deaths=[death]))
+def _place_episodes(logs: Sequence[Log], runs: list[Story]) -> None:
+    """Add each file's events to the run that they are nearest to, or make a run of them."""
+    hung = {(report.file, report.attempt): run for run in runs for report in run.reports}
+    episodes = [episode for log in logs for episode in _episodes(log)]
+    # One that has a time, or more than a stray traceback, is the better start for a run.
+    for episode in sorted(episodes, key=lambda each: (not each.time, not _is_failure(each))):
+        first = episode.said[0]
+        fitting = [run for run in runs[-_OPEN_RUNS:] if _fits(episode, run)]
+        beside = hung.get((first.file, first.attempt))
+        if beside and not (episode.time and beside.time):
+            fitting = [beside]
+        if not fitting and _is_failure(episode):
+            runs.append(Story())
+            fitting = runs[-1:]
+        if fitting:
+            run = min(fitting, key=lambda run: (_distance(run, episode)[0], run is not beside))
+            if run is beside:
+                episode.launches, episode.warnings = [], []  # It has them already.
+            run.absorb(episode)
+            run.time = run.time or episode.time
+    if all(run.time for run in runs):
+        runs.sort(key=lambda run: run.time or 0)
+
+
+def _episodes(log: Log) -> Iterator[Story]:
+    """The events of each attempt, cut wherever their times are far apart."""
+    launches: dict[int, list[Launch]] = {}
+    for launch in log.launches.values():
+        launches.setdefault(launch.attempt, []).append(launch)
+    for attempt, some in groupby(log.said, key=lambda said: said.attempt):
+        cuts = [Story({log.name: None})]
+        untimed: list[Said] = []  # A traceback has no time, and belongs with the death after it.
+        for said in some:
+            untimed.append(said)
+            if time := said.event.time:
+                if abs(time - (cuts[-1].time or time)) > longest_lag(_LONGEST_USUAL_TIMEOUT):
+                    cuts.append(Story({log.name: None}))
+                cuts[-1].time = cuts[-1].time or time
+                cuts[-1].said += untimed
+                untimed = []
+        cuts[-1].said += untimed
+        cuts[-1].launches = list(launches.get(attempt, ()))
+        cuts[-1].warnings = [] if log.attempt else list(log.warnings.values())
+        yield from cuts
+
+
+def _is_failure(episode: Story) -> bool:
+    return not all(said.went_on for said in episode.said)
+
+
+def _fits(episode: Story, run: Story) -> bool:
+    lag = longest_lag(run.timeout or _LONGEST_USUAL_TIMEOUT)
+    if _distance(run, episode)[0] > lag:
+        return False
+    first = episode.said[0]
+    attempts = run.attempts.get(first.file, {first.attempt})
+    return first.attempt in attempts and run.deaths.isdisjoint(episode.root_causes())
 
 
 def _distance(run: Story, piece: Story) -> tuple[int, bool]:
@@ -141,17 +191,15 @@ def _pieces(log: Log) -> list[Story]:
 
     for position, report in enumerate(log.reports):
         piece_at(position).add(report)
-    for position, launch in log.launches.items():
-        if position < len(log.reports):
-            piece_at(position).launches.append(launch)
-    events: list[Raised | Warned] = [*log.raised.values(), *log.warnings.values()]
-    for event in events:
-        for position in (event.position, event.position - 1):
-            if 0 <= position < len(log.reports) and log.reports[position].launch == event.launch:
-                if isinstance(event, Raised):
-                    piece_at(position).raised.append(event)
-                else:
-                    piece_at(position).warnings.append(event)
+    for (after, attempt), launch in log.launches.items():
+        for position in (after, after - 1):
+            if 0 <= position < len(log.reports) and log.reports[position].attempt == attempt:
+                piece_at(position).launches.append(launch)
+                break
+    for warning in log.warnings.values():
+        for position in (warning.position, warning.position - 1):
+            if 0 <= position < len(log.reports) and log.reports[position].launch == warning.launch:
+                piece_at(position).warnings.append(warning)
                 break
     return pieces
 

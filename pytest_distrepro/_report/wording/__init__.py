@@ -10,8 +10,8 @@ from ..._model.findings import Finding, Kind
 from ..._model.run import Ending, Run
 from ..._model.text import ranks_text, shortened
 from ..._model.verdicts import Verdict
-from . import assertions, conflicts, dead_jobs, failures, hangs, warnings  # noqa: F401  They register words.
-from .caveats import COLLECT, REUSED, remark_text
+from . import assertions, conflicts, dead_jobs, deaths, failures, hangs, warnings  # noqa: F401  They register words.
+from .caveats import REUSED, next_step, remark_text
 from .tables import table_of, thread_stacks
 from .words import words
 
@@ -47,7 +47,7 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool
         if finding.culprits or finding.kind is not Kind.STALL:
             headline = f"suspected: {headline}"
         if collect:
-            advice = f"{advice} {COLLECT[run.evidence.source]}".strip()
+            advice = f"{advice} {next_step(finding.doubts, run)}".strip()
     caveats = (remark_text(remark, run) for remark in (*finding.remarks, *finding.doubts))
     return Verdict(
         finding.kind,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..._model.findings import Caveat, Remark
 from ..._model.run import Run
 from ..._model.text import COLLECT_DUMPS, ranks_text
 from ..phrases import ranks_do, sentence
 
-COLLECT = {
+_COLLECT = {
     "log": f"To settle it, explain all nodes' logs together, or {COLLECT_DUMPS}.",
     "dump": "To settle it, explain every rank's dump of one moment, or raise TORCH_FR_BUFFER_SIZE.",
 }
@@ -15,6 +17,23 @@ REUSED = (
     "These ranks were reused. To rule out state that an earlier test left in them, run without"
     " --dist-reuse."
 )
+_ALL_LOGS = "To settle it, explain the whole logs of all nodes together."
+_RUN_IT = "To settle it, run the job under `distrepro watch`, which records every rank's calls."
+# Where another thing than that settles the first doubt.
+_COLLECT_FOR = {
+    Caveat.LOG_LACKS_ERROR: _ALL_LOGS,
+    Caveat.RANK_GUESSED: _ALL_LOGS,
+    Caveat.RANK_UNKNOWN: _ALL_LOGS,
+    Caveat.MAY_HAVE_BEEN_CAUGHT: "To settle it, explain the log to its end, with the launcher's.",
+    Caveat.PRINTED_AFTER_TIMEOUTS: _ALL_LOGS,
+    Caveat.MAY_BE_THE_WATCHDOGS_ABORT: _ALL_LOGS,
+    Caveat.PEER_MAY_HAVE_DIED: "To settle it, explain the peer's log along with this one.",
+    Caveat.CAUSE_NOT_IN_LOG: _ALL_LOGS,
+    Caveat.STACKS_SHOW_ONE_MOMENT: "To settle it, take every rank's stack again a minute later.",
+    Caveat.TRACEBACKS_LACK_GROUPS: _RUN_IT,
+    Caveat.WATCHDOG_MAY_BE_A_VICTIM: "To settle it, take every rank's stack with `py-spy dump`"
+    " while the job hangs, and explain those.",
+}
 _LOST = {"log": "lines may be lost or in another file", "dump": "records are lacking"}
 _OTHERS_UNKNOWN = "The other ranks may be absent, in another call, or in the same one."
 # Each is filled in with the remark's values by position, and with the names in `remark_text`.
@@ -51,6 +70,26 @@ _TEXTS = {
     " different runs or time zones.",
     Caveat.CLOCKS_MAY_DIFFER: "That goes by the log's timestamps, so a wrong clock looks the same.",
     Caveat.NCCL_WARNED: "NCCL's first warning, on {}: {}",
+    Caveat.LOG_LACKS_NUMBERS: "This torch does not number its calls, so those shown are taken to be"
+    " one.",
+    Caveat.NUMBERS_OF_UNNAMED_GROUPS: "The log names no group, and each group counts its own calls:"
+    " different numbers prove nothing.",
+    Caveat.NUMBER_OF_A_TRANSFER: "The status of {ranks} has a number that no collective here can"
+    " have reached. It is taken for a transfer's, since those are counted apart.",
+    Caveat.RANK_GUESSED: "The number is the launcher's or a group's, and is taken for the rank.",
+    Caveat.RANK_UNKNOWN: "Nothing says which rank that was.",
+    Caveat.MAY_HAVE_BEEN_CAUGHT: "Nothing shows that the exception ended its process.",
+    Caveat.PRINTED_AFTER_TIMEOUTS: "It stands after the other ranks' timeouts, so it may have come"
+    " of the hang.",
+    Caveat.MAY_BE_THE_WATCHDOGS_ABORT: "A watchdog that has timed out aborts its rank too, and its"
+    " lines may be lost.",
+    Caveat.PEER_MAY_HAVE_DIED: "A peer that has died looks the same from here.",
+    Caveat.CAUSE_NOT_IN_LOG: "This is how a failure elsewhere looks, and the log does not show it.",
+    Caveat.STACKS_SHOW_ONE_MOMENT: "A stack shows one moment, and a rank that waits for its GPU may"
+    " look busy.",
+    Caveat.TRACEBACKS_LACK_GROUPS: "A traceback shows neither the call's group nor its number.",
+    Caveat.WATCHDOG_MAY_BE_A_VICTIM: "A watchdog can also get stuck on a rank that only waits for"
+    " another.",
     Caveat.DUMPS_WRAPPED: "The dumps' early entries are gone, so only unfinished transfers are"
     " paired.",
     Caveat.DUMPS_LACK_TRANSFERS: "gloo's dumps leave out send and recv: an absent rank may be in"
@@ -67,6 +106,11 @@ _TEXTS = {
     Caveat.DUMP_MISSING: "There is no dump for {ranks}.",
     Caveat.DUMP_DAMAGED: "Left out: {}.",
 }
+
+
+def next_step(doubts: Sequence[Remark], run: Run) -> str:
+    """The one thing to collect that would settle a suspicion about a dead job."""
+    return _COLLECT_FOR.get(doubts[0].caveat) or _COLLECT[run.evidence.source]
 
 
 def remark_text(remark: Remark, run: Run) -> str:

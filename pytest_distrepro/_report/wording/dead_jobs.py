@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from ..._analysis.rules.late_arrival import LateArrival
 from ..._analysis.rules.left_behind import LeftBehind
+from ..._analysis.rules.queued_behind import QueuedBehind
 from ..._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
 from ..._analysis.rules.unlisted_members import UnlistedMembers
 from ..._model.run import Run
 from ..._model.text import ranks_text
-from ..phrases import call_text, ranks_do
+from ..phrases import call_text, group_text, ranks_do
 from .words import Words, words
 
 
@@ -28,6 +29,16 @@ def _late_arrival(arrival: LateArrival, run: Run) -> Words:
         f"{late} joined the collective {arrival.lag / 60:.0f} minutes after"
         f" {ranks_text(arrival.early)}, and the timeout is {run.timeout:g} s",
         f"Look for what held up {late}: a checkpoint, data or compilation.",
+    )
+
+
+@words.register
+def _queued_behind(queued: QueuedBehind, run: Run) -> Words:
+    call = f"{queued.record.op} in {group_text(run, queued.record.group)}"
+    return Words(
+        f"{ranks_do(queued.waiting, 'waits')} in {call}, with no sign that the others joined it",
+        "Make the call on every member of that group, and use the groups in one order everywhere.",
+        [f"The call in {group_text(run, queued.queued)} lacks no rank, and is queued behind it."],
     )
 
 

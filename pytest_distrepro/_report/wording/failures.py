@@ -13,26 +13,18 @@ from ..._analysis.rules.unused_parameter import UnusedParameter
 from ..._model.run import RankLog, Run
 from ..._model.text import ranks_text, shortened
 from ..phrases import ranks_do, sentence
+from .events import end_text
 from .words import Words, words
 
 _MOST_MESSAGES = 5
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
-_SIGNALS = {known.value: known.name for known in signal.Signals}
 
 
 @words.register
 def _crash(crash: Crash, run: Run) -> Words:
     code, who = crash.exit_code, ranks_text(crash.culprits)
-    how = f"exited with status {code}"
-    if code < 0:
-        how = f"died of {_SIGNALS.get(-code, f'signal {-code}')}"
-    if run.is_partial:
-        headline = f"{who} {how}, says the launcher"
-        host = run.ranks[crash.culprits[0]].host or "its host"
-        advice = f"Look for the out-of-memory killer on {host}."
-    else:
-        headline = f"{who} {how} before the test was over"
-        advice = "Nothing in the rank asked for that. Look for the out-of-memory killer."
+    headline = f"{who} {end_text(code)} before the test was over"
+    advice = "Nothing in the rank asked for that. Look for the out-of-memory killer."
     killed = code == -signal.SIGKILL and not crash.asked_for
     return Words(headline, advice if killed else "")
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from ..._model.events import Event
 from ..._model.findings import Finding, Section, Site, State, Topic
 from ..._model.records import TRANSFERS, Collective, Meeting, Stack
 from ..._model.run import Role, Run
 from ..._model.text import place_text, ranks_text, shortened, table
 from ..._model.verdicts import Row, Table
 from ..phrases import call_text, group_text
+from .events import event_text
 
 _MOST_PEERS = 4  # Beyond this many transfers, naming each peer would keep rows from folding.
 _MOST_STACKS = 6
@@ -22,6 +24,8 @@ _TITLES = {
     Topic.STILL_RUNNING: "still running, and stopped",
     Topic.LAST_CALL: "the last call before that",
     Topic.FIRST_DIFFERENCE: "the first difference, after {before} alike",
+    Topic.AFTERMATH: "what followed from it",
+    Topic.ALSO_LOGGED: "the log also shows",
 }
 _STATES = {
     State.UNHEARD: "nothing was heard",
@@ -46,6 +50,8 @@ def table_of(section: Section, finding: Finding, run: Run) -> Table:
                 action = f"new_group {meeting.name[:8]!r} of {ranks_text(meeting.ranks)}"
             case Meeting() as meeting:
                 action = meeting.call
+            case Event() as event:
+                action = event_text(event)
             case state:
                 action = _state_text(site, state, run)
         rows.append(Row(site.rank, action, site.stack, site.record))
@@ -62,7 +68,7 @@ def _title(section: Section, finding: Finding, run: Run) -> str:
         )
     if section.group is None:
         return ""
-    if section.number is None:
+    if section.number is None or not run.evidence.numbered:
         return group_text(run, section.group)
     return f"{group_text(run, section.group)}, collective #{section.number}"
 
@@ -96,7 +102,7 @@ class _Calls:
             return f", as #{site.number}" if another else ""
         if group not in self._groups:
             self._groups[group] = group_text(run, group)
-        if run.is_partial and site.number:
+        if run.is_partial and site.number and run.evidence.numbered:
             return f" #{site.number} in {self._groups[group]}"
         if section.group is None and run.groups[group].is_default:
             return ""

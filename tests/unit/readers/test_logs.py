@@ -349,7 +349,7 @@ def test_a_run_may_span_the_end_of_a_short_month(read):
 def summary(rank, code, clock="10:05:00"):
     return (
         "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \nFailures:\n[1]:\n"
-        f"  time : 2026-03-04_{clock}\n  host : n0\n  rank : 9 (local_rank: 1)\n"
+        f"  time : 2026-03-04_{clock}\n  host : n0\n  rank : 1 (local_rank: 1)\n"
         f"  exitcode : -9 (pid: 6)\nRoot Cause (first observed failure):\n[0]:\n"
         f"  time      : 2026-03-04_{clock}\n  host : n1\n  rank : {rank} (local_rank: 0)\n"
         f"  exitcode  : {code} (pid: 7)\n  error_file: <N/A>\n"
@@ -364,15 +364,20 @@ def summary(rank, code, clock="10:05:00"):
         ("", quoted(summary(3, -9), 30), ("rank_crash", (3,), True)),
         ("", summary(3, 1), ("rank_crash", (3,), False)),
         (OUT_OF_MEMORY, summary(3, 1), ("rank_error", (3,), True)),
-        ("", summary(3, -6), ("missing_rank", (3,), False)),
+        ("", summary(3, -6), ("rank_crash", (3,), False)),
+        ("", summary(3, -6, "10:16:10"), ("missing_rank", (3,), False)),  # Its watchdog's.
         ("", summary(3, -15), ("missing_rank", (3,), False)),
         ("", summary(1, -9), ("missing_rank", (3,), False)),  # It lived to time out.
-        (summary(3, -9, "04:00:00"), "", ("missing_rank", (3,), False)),
     ],
     ids=range(9),
 )
 def test_the_launchers_root_cause(read, before, after, expected):
     assert verdict(*read(before + timeouts(range(3), **GATHER) + after)) == expected
+
+
+def test_a_death_hours_before_a_hang_is_another_run(read):
+    runs = read(summary(3, -9, "04:00:00") + timeouts(range(3), **GATHER))
+    assert list(map(verdict, runs)) == [("rank_crash", (3,), True), ("missing_rank", (3,), False)]
 
 
 def test_a_kill_needs_no_timeout(read):
@@ -407,18 +412,6 @@ def test_nccls_first_warning_is_quoted(read):
     warning = "gpu-7:77:99 [2] transport/net_ib.cc:1698 NCCL WARN NET/IB : status={}\n"
     (run,) = read(warning.format(12) + warning.format(5) + timeouts(range(4), **GATHER))
     assert explain(run)[0].notes[-1] == "NCCL's first warning, on gpu-7: NET/IB : status=12"
-
-
-@pytest.mark.parametrize(
-    ("line", "advice"),
-    [
-        (f"{prefix(0)} ProcessGroupNCCL's watchdog got stuck for 480 seconds", "py-spy"),
-        ("[gloo/transport/tcp/unbound_buffer.cc:81] Timed out waiting 9ms", "distrepro run"),
-    ],
-)
-def test_hangs_that_name_no_call_get_their_own_advice(read, line, advice):
-    with pytest.raises(InputError, match=advice):
-        read(line)
 
 
 @pytest.mark.parametrize("width", range(40, 100, 7))

@@ -1,0 +1,64 @@
+"""A dead job's ranks said themselves that their calls differ: in torch's debug mode, or in gloo."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from ..._model.events import Event, Fingerprint, Sign
+from ..._model.findings import Finding, Kind, Section, Site
+from ..blame import minority
+from ..case import Case
+from ..events import doubts_about_ranks, in_time, sites_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallsDiffer(Finding):
+    kind: Kind = Kind.COLLECTIVE_MISMATCH
+    calls: Mapping[int, Fingerprint]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizesDiffer(Finding):
+    """gloo aborts the rank with the smaller buffer, which is often the innocent one."""
+
+    kind: Kind = Kind.COLLECTIVE_MISMATCH
+    event: Event
+
+
+def find(case: Case) -> Iterator[CallsDiffer | SizesDiffer]:
+    if events := in_time(case.run, Sign.CALLS_DIFFER):
+        calls = _calls(events)
+        stacks = {event.rank: event.stack for event in events}
+        sites = (
+            Site(rank, Event(Sign.CALLS_DIFFER, fingerprints={rank: call}), stacks.get(rank, ()))
+            for rank, call in sorted(calls.items())
+        )
+        yield CallsDiffer(
+            culprits=minority(_comparable(calls)),
+            sections=(Section(tuple(sites)),),
+            doubts=doubts_about_ranks(events),
+            calls=calls,
+        )
+    elif events := in_time(case.run, Sign.SIZES_DIFFER):
+        yield SizesDiffer(sections=(Section(sites_of(events)),), event=events[0])
+
+
+def _calls(events: list[Event]) -> dict[int, Fingerprint]:
+    """A rank's own word counts. It names the lowest rank that differs, so those below agree."""
+    own: dict[int, Fingerprint] = {}
+    told: dict[int, Fingerprint] = {}
+    agreeing: dict[Fingerprint, int] = {}
+    for event in events:
+        for place, (rank, call) in enumerate(event.fingerprints.items()):
+            (told if place else own).setdefault(rank, call)
+        if len(event.fingerprints) == 2:
+            (_, call), (other, _) = event.fingerprints.items()
+            agreeing[call] = max(other, agreeing.get(call, 0))
+    implied = {rank: call for call, count in agreeing.items() for rank in range(count)}
+    return implied | told | own
+
+
+def _comparable(calls: Mapping[int, Fingerprint]) -> dict[int, object]:
+    """A peer's call may be told without its shape."""
+    if len({(call.number, call.op) for call in calls.values()}) > 1:
+        return {rank: (call.number, call.op) for rank, call in calls.items()}
+    return dict(calls)

@@ -1,0 +1,40 @@
+"""A rank's watchdog stopped, as it does when a CUDA call blocks or a thread holds the GIL."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..._model.events import Event, Sign
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section
+from ..._model.run import Status
+from ..case import Case
+from ..events import aftermath, ranks_of, sites_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class StuckWatchdog(Finding):
+    kind: Kind = Kind.STALL
+    events: Sequence[Event]
+
+
+def find(case: Case) -> Iterator[StuckWatchdog]:
+    run = case.run
+    stuck = [event for event in run.evidence.events if event.sign is Sign.WATCHDOG_STUCK]
+    awaited = frozenset[int]().union(*{wait.absent for wait in case.waits.values()})
+
+    def may_be_cause(event: Event) -> bool:
+        if event.rank is None:
+            return not case.waits
+        # Some versions say the same of a rank that was told to dump, and has reported on that.
+        heard = run.ranks[event.rank].status is not Status.UNHEARD
+        if event.rank in case.waits or (event.late and heard):
+            return False
+        return not awaited or event.rank in awaited
+
+    if events := list(filter(may_be_cause, stuck)):
+        ranks = ranks_of(events)
+        yield StuckWatchdog(
+            culprits=ranks if len(ranks) <= len(case.waits) else (),
+            sections=(Section(sites_of(events)), aftermath(case, ranks)),
+            doubts=(Remark(Caveat.WATCHDOG_MAY_BE_A_VICTIM),),
+            events=events,
+        )

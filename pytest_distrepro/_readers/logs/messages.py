@@ -1,0 +1,254 @@
+"""Every kind of message that tells of a failure, beside the source that prints it.
+
+The first pattern that fits counts. A space in a pattern stands for any white space. These groups
+have a meaning, and any other becomes one of the event's values:
+
+    rank     who failed or spoke, if the message is sure to count over the whole job
+    local    the same, counted on one node         tasks  the same, as a list of Slurm's tasks
+    place    the same, counted within a group      named  ranks of that group that it points at
+    code     an exit status, negative for a signal        signal  a signal's name or description
+    pid, host
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from ..._model.events import Sign
+
+
+class Message(NamedTuple):
+    sign: Sign | None  # None: a launcher only passes on what a rank has said.
+    word: str  # Part of every such message, and rare in other output.
+    pattern: re.Pattern[str]
+
+
+def _message(sign: Sign | None, word: str, pattern: str = "") -> Message:
+    spaced = (pattern or re.escape(word).replace("\\ ", " ")).replace(" ", r"\s+")
+    return Message(sign, word, re.compile(spaced))
+
+
+_CODE = r"(?P<code>-?\d{1,3})"
+_ADDRESS = r"(?P<address>[\w.:%-]{1,80})"
+_LOST = r"Connection (?:closed|reset)|Broken pipe|[Ff]ailed to recv"
+
+# Lines that stand by themselves.
+LINES = (
+    # torch/distributed/elastic: multiprocessing/api.py and agent/server/api.py
+    _message(
+        Sign.EXITED,
+        "exitcode",
+        rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d{{1,6}}) \(pid: (?P<pid>\d{{1,9}})",
+    ),
+    _message(Sign.STOPPED, "death signal", r"Received (?P<signal>[\w.]{1,20}) death signal"),
+    # torch/multiprocessing/spawn.py
+    _message(
+        Sign.EXITED,
+        " terminated with ",
+        rf"process (?P<local>\d{{1,6}}) terminated with"
+        rf" (?:signal (?P<signal>SIG\w+)|exit code {_CODE})",
+    ),
+    # deepspeed/launcher/launch.py. It prints the last command that it started, whichever failed.
+    _message(Sign.EXITED, "return code", rf"exits with return code = {_CODE}"),
+    _message(Sign.STOPPED, "Main process received", r"Main process received (?P<signal>SIG\w+)"),
+    # lightning/fabric/strategies/launchers/subprocess_script.py
+    _message(
+        Sign.EXITED,
+        " terminated with ",
+        rf"Child process with PID (?P<pid>\d{{1,9}}) terminated with code {_CODE}",
+    ),
+    # Slurm: srun/launch.c, slurmstepd/req.c and the cgroup plugin
+    _message(Sign.HOST_OUT_OF_MEMORY, "kill event", r"Detected \d+ oom[-_]kill event"),
+    _message(
+        Sign.HOST_OUT_OF_MEMORY,
+        "srun: ",
+        r"srun: error: (?P<host>\S{1,80}): tasks? [\d,-]+: Out Of Memory",
+    ),
+    _message(
+        Sign.EXITED,
+        "srun: ",
+        r"srun: error: (?P<host>\S{1,80}): tasks? (?P<tasks>[\d,-]{1,200}):"
+        rf" (?:Exited with exit code {_CODE}|(?P<signal>[A-Z][a-z]+(?: [a-z]+){{0,2}}))",
+    ),
+    _message(
+        Sign.STOPPED,
+        "srun: ",
+        r"srun: (?:error: Node failure on (?P<host>\S{1,80})"
+        r"|(?P<cleanup>Terminating (?:job|Step)))",
+    ),
+    _message(
+        Sign.STOPPED,
+        " CANCELLED AT ",
+        r"(?:JOB|STEP) \S+ ON \S+ CANCELLED AT \S+"
+        r"(?: DUE (?:TO|to) (?P<reason>\w+(?: [A-Z]+\b)*))?",
+    ),
+    # Open MPI: help-orterun.txt
+    _message(
+        Sign.EXITED,
+        "exited on signal",
+        r"process rank (?P<tasks>\d{1,9}) with PID \d+ on node (?P<host>\S{1,80}) exited on signal"
+        r" (?P<signal>\d{1,2})",
+    ),
+    # Ray: raylet/node_manager.cc, and its memory monitor
+    _message(
+        Sign.HOST_OUT_OF_MEMORY,
+        " killed due to ",
+        r"killed due to (?:the node running low on memory|memory pressure)",
+    ),
+    _message(
+        Sign.EXITED,
+        "Worker exit",
+        r"Worker IP address: (?P<host>\S{1,80}) Worker port: \d+ Worker PID: (?P<pid>\d{1,9})"
+        r" Worker exit type: (?P<reason>\w+)",
+    ),
+    # Linux, in dmesg; and bash
+    _message(Sign.HOST_OUT_OF_MEMORY, "Killed", r"ut of memory: Killed process (?P<pid>\d{1,9})"),
+    *(
+        _message(Sign.EXITED, word, rf"(?:^|line \d+: (?P<pid>\d{{1,9}}) )(?P<signal>{word}){end}")
+        for word in ("Killed", "Segmentation fault", "Bus error", "Aborted")
+        for end in [r"(?:\s*$|\s+\(core dumped\)|\s\s)"]
+    ),
+    # CPython's faulthandler, and glibc's malloc
+    _message(Sign.FATAL, "Fatal Python error", r"Fatal Python error: (?P<signal>[\w -]{1,40})"),
+    _message(
+        Sign.FATAL, "corrupt", r"double free or corruption|corrupted (?:size|double|top size)"
+    ),
+    _message(Sign.FATAL, "(): ", r"\b(?:free|malloc|realloc|munmap_chunk)\(\): (?:inv|dou|unal)"),
+    # ProcessGroupNCCL.cpp: the heartbeat monitor, since torch 2.3 and before
+    _message(Sign.WATCHDOG_STUCK, "got stuck", r"watchdog got stuck for (?P<seconds>\d{1,9})"),
+    _message(Sign.WATCHDOG_STUCK, "Heartbeat monitor timed out"),
+    _message(
+        Sign.DUMP_SIGNAL,
+        "dump signal",
+        r"dump signal due to a collective timeout from (?:rank (?P<named>\d{1,9})|(?P<own>this))",
+    ),
+    _message(Sign.DUMP_SIGNAL, "Received a global ", r"Received a global (?:dump|timeout)"),
+    # ProcessGroupGloo.cpp
+    _message(
+        Sign.BARRIER_MISSED,
+        "monitoredBarrier",
+        r"Ranks? (?P<named>\d[\d,\s]*?) failed to pass monitoredBarrier",
+    ),
+    # c10d/socket.cpp and TCPStore.cpp
+    _message(
+        Sign.STORE_UNREACHABLE,
+        "client socket has",
+        rf"client socket has timed out after \S+ while trying to connect to \({_ADDRESS},"
+        r" (?P<port>\d{1,5})",
+    ),
+    # gloo/transport/tcp
+    _message(Sign.SIZES_DIFFER, "op.preamble", r"op\.nbytes\. (?P<sent>\d+) vs (?P<expected>\d+)"),
+    _message(Sign.TIMED_OUT, "gloo/transport", r"gloo/transport\S* Timed out waiting"),
+    # NCCL: transport/net_ib, and the plugin for libfabric
+    _message(
+        Sign.NETWORK_ERROR,
+        "Got completion",
+        rf"NET/IB\s*: Got completion (?:from peer {_ADDRESS}(?:<\d+>)? with|with error)",
+    ),
+    _message(Sign.NETWORK_ERROR, "completed with error", r"NET/OFI Request \S+ completed with"),
+)
+
+# What an exception may say, in Python or C++. Any other is the rank's own.
+EXCEPTIONS = (
+    # Launchers
+    _message(None, "ChildFailedError"),
+    _message(None, "ProcessRaisedException"),
+    _message(None, "WorkerGroupError"),
+    _message(None, "TrainingFailedError"),
+    _message(None, "Watchdog caught", r"Watchdog caught collective|Work WorkNCCL\(.*timed out"),
+    _message(Sign.STOPPED, "SignalException", r"got signal: (?P<signal>\d{1,2})"),
+    _message(Sign.STOPPED, "KeyboardInterrupt", r"^KeyboardInterrupt"),
+    _message(Sign.STOPPED, "DataLoader worker", r"is killed by signal: (?P<cleanup>Terminated)"),
+    _message(Sign.EXITED, "Actor", r"(?:ActorDied|RayActor)Error(?:.*?\bpid: (?P<pid>\d{1,9}))?"),
+    _message(Sign.EXITED, "WorkerCrashedError"),
+    _message(  # accelerate/commands/launch.py, and torch.distributed.launch before torchrun
+        Sign.EXITED,
+        "CalledProcessError",
+        r"Command '\[[^,]*(?:python|torchrun|deepspeed|accelerate).*?\]' (?:died with"
+        rf" <Signals\.(?P<signal>SIG\w+)|returned non-zero exit status {_CODE})",
+    ),
+    # c10d/ProcessGroupWrapper.cpp and reducer.cpp
+    _message(Sign.CALLS_DIFFER, "Detected mismatch", r"Detected mismatch between collectives"),
+    _message(
+        Sign.UNUSED_PARAMETERS,
+        "finished reduction",
+        r"Expected to have finished reduction"
+        r"(?:.*?Parameters which did not receive grad for rank \d+:"
+        r" (?P<names>[\w.]+(?:, [\w.]+)*))?"
+        r"(?:.*?indices which did not receive grad for rank (?P<place>\d{1,9}):"
+        r"(?P<indices>(?: \d+)*))?",
+    ),
+    # ProcessGroupGloo.cpp
+    _message(
+        Sign.LOST_PEER,
+        "monitoredBarrier",
+        r"Rank (?P<place>\d{1,9}) successfully reached monitoredBarrier",
+    ),
+    # ProcessGroupNCCL.cpp. A pair's key is "low:high", and the lower of the two makes the id.
+    _message(
+        Sign.NO_NCCL_ID,
+        "ncclUniqueId",
+        r"\[(?P<place>\d{1,9})\] is setting up NCCL communicator and retrieving ncclUniqueId from"
+        r" \[0\](?:.{0,60}? by key '(?:(?P<named>\d{1,9}):(?P<receiver>\d{1,9}))?)?"
+        rf"(?:.{{0,120}}?(?P<lost>{_LOST}))?(?:.*?keys: \S*?(?P<group>default_pg/0/))?",
+    ),
+    # TCPStore.cpp, distributed_c10d.py and elastic/rendezvous
+    _message(
+        Sign.TOO_FEW_JOINED, "clients joined", r"(?P<joined>\d{1,9})/(?P<size>\d{1,9}) clients"
+    ),
+    _message(
+        Sign.TOO_FEW_JOINED,
+        "store based barrier",
+        r"store based barrier on rank:? (?P<rank>\d{1,9}),.*?world_size=(?P<size>\d{1,9}),"
+        r" (?:worker_count|num_workers_joined)=(?P<joined>\d{1,9})",
+    ),
+    _message(Sign.TOO_FEW_JOINED, "RendezvousTimeoutError"),
+    _message(
+        Sign.STORE_UNREACHABLE,
+        "client socket has",
+        rf"client socket has failed to connect to any network address of \({_ADDRESS},"
+        r" (?P<port>\d{1,5})",
+    ),
+    _message(Sign.STORE_UNREACHABLE, "RendezvousConnectionError"),
+    _message(Sign.STORE_UNREACHABLE, "connect() timed out"),
+    _message(Sign.STORE_TIMEOUT, "wait timeout", r"wait timeout after \d+ms, keys: (?P<key>\S+)"),
+    _message(Sign.STORE_TIMEOUT, "Socket Timeout"),
+    # NCCL: init.cc and misc/socket.cc. gloo: transport/tcp
+    _message(
+        Sign.SHARED_GPU,
+        "Duplicate GPU",
+        r"Duplicate GPU detected\s*: rank (?P<place>\d{1,9}) and rank (?P<named>\d{1,9})",
+    ),
+    _message(
+        Sign.NETWORK_ERROR,
+        "onnect",
+        rf"(?:[Cc]onnect to|connect returned.*? to) {_ADDRESS}<\d+> failed|connectFullMesh failed"
+        r"|socket\w*Connect.{0,80}(?:No route to host|unreachable|timed out)",
+    ),
+    *LINES,
+    _message(Sign.OUT_OF_MEMORY, "memory", r"[Oo]ut of memory|can't allocate memory|^MemoryError"),
+    _message(Sign.OUT_OF_MEMORY, "ALLOC_FAILED"),
+    _message(
+        Sign.DEVICE_ERROR,
+        "rror",
+        r"(?:CUDA|HIP|cuDNN|Triton)(?: driver)? [Ee]rror|Cuda failure|ncclUnhandledCudaError",
+    ),
+    _message(Sign.TIMED_OUT, "timeout caused pair closure"),
+    _message(Sign.TIMED_OUT, "timed out in monitoredBarrier"),
+    _message(
+        Sign.LOST_PEER,
+        "",
+        rf"(?:gloo|NCCL|Dist\w+Error).*?(?:{_LOST}|Read error)(?: by (?:remote )?peer \[?"
+        rf"{_ADDRESS}[\]<])?|ncclRemoteError|remote process exited|communicator was aborted"
+        r"|^RuntimeError: (?:Connection reset|Broken pipe)|RendezvousClosedError",
+    ),
+    _message(Sign.BACKEND_ERROR, "rror", r"^Dist\w*Error|NCCL error|gloo/transport"),
+)
+
+
+def recognise(text: str, table: tuple[Message, ...]) -> tuple[Message, re.Match[str]] | None:
+    for message in table:
+        if message.word in text and (match := message.pattern.search(text)):
+            return message, match
+    return None
