@@ -5,20 +5,19 @@ from __future__ import annotations
 import argparse
 import json
 import random
-import sys
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
 from .._launch.devices import choice as devices
 from .._launch.forkserver.messages import Job
-from .._launch.launcher import Launcher, print_labelled
+from .._launch.launcher import Launcher, print_labelled, print_notice
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
 from .._model.spec import AUTO, checked_spec
 from .._rank.bodies import Module, Script
-from .._report.artifacts import keep_artifacts
+from .._report.artifacts import NotKeptError, keep_artifacts
 from .._report.json_report import VERSION, verdict_data
 from .options import add_strict, add_timeout, add_virtual_gpus
 
@@ -92,11 +91,17 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(_verdict(outcome))
     if outcome.errors and arguments.artifacts:
-        kept = keep_artifacts(
-            arguments.artifacts, Path(arguments.script).name, outcome.run, outcome.verdicts
-        )
-        print(f"distrepro: kept the evidence in {kept}", file=sys.stderr)
+        _keep(arguments.artifacts, Path(arguments.script).name, outcome)
     return 1 if outcome.errors else 0
+
+
+def _keep(root: Path, name: str, outcome: Outcome) -> None:
+    try:
+        kept = keep_artifacts(root, name, outcome.run, outcome.verdicts)
+    except NotKeptError as problem:
+        print_notice(str(problem))
+    else:
+        print_notice(f"kept the evidence in {kept}")
 
 
 def _verdict(outcome: Outcome) -> str:

@@ -6,13 +6,24 @@ import logging
 import os
 import pickle
 import socket
+import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.reduction import send_handle
 from pathlib import Path
 from typing import NamedTuple
 
-from .._model.channel import STREAMS, Again, Chunk, Command, RankStart, Stream, stream_path
+from .._model.channel import (
+    CANNOT_WRITE,
+    STREAMS,
+    Again,
+    Chunk,
+    Command,
+    RankStart,
+    Stream,
+    stream_path,
+)
+from .._model.errors import InputError
 from .._model.spec import WorldSpec
 from .forkserver.client import TemplateSet
 from .forkserver.messages import DumpStacks, End, Exited, Start
@@ -82,6 +93,11 @@ class LocalRanks:
         for template in self._templates.processes:
             while template.connection.poll():
                 exits.append(template.receive())
+        if any(code == CANNOT_WRITE for _, code in exits):
+            raise InputError(
+                f"the disk is full, or a limit is reached: the ranks cannot write their records in"
+                f" {tempfile.gettempdir()}. Make room there, or set TMPDIR to another folder"
+            )
         chunks = self.read(everything=bool(exits))
         return chunks + [Chunk(rank, "exit", b"%d" % code) for rank, code in exits]
 

@@ -67,20 +67,20 @@ class Outcome:
         if self.rank_failure:
             rank, failure = self.rank_failure
             pickles = dict(self.noted("exception"))[rank]
-            if error := _unpacked(pickles, failure.message.partition(": ")[2]):
+            if error := unpacked(pickles, failure):
                 error.add_note(f"\n{self.report}")
                 return error
         return error_for(*self.errors)
 
 
-def _unpacked(pickles: list[bytes], message: str) -> Exception | None:
+def unpacked(pickles: list[bytes], failure: Failure) -> Exception | None:
     """Only an `Exception`: a rank's `KeyboardInterrupt` or `SystemExit` is not ours."""
     for data in pickles:
         with suppress(Exception):
             error = pickle.loads(data)
             if isinstance(error, type):
                 error = error.__new__(error)  # type: ignore[call-overload]
-                error.args = (message,)
+                error.args = (failure.message.partition(": ")[2],)
             if isinstance(error, Exception):
                 return error
     return None

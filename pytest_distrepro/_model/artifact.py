@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -38,7 +39,8 @@ def encode(name: str, run: Run) -> bytes:
     artifact = _Artifact(FORMAT, VERSION, name, bare, list(distinct.values()), sequences)
     data = msgspec.to_builtins(artifact)
     del data["run"]["evidence"]  # Only watched runs are kept, and those lack nothing.
-    return msgspec.json.encode(data)
+    # A file name that is not UTF-8 holds surrogates, which msgspec neither writes nor reads.
+    return json.dumps(data, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
 
 
 def decode(data: bytes) -> tuple[str, Run]:

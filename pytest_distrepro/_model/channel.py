@@ -27,6 +27,7 @@ STREAMS: tuple[Stream, ...] = ("events", "stdout", "stderr", "faults")
 DUMP_SIGNAL = signal.SIGURG  # Asks for stacks. Ignored by default, and no script has a use for it.
 MONITOR_FUNCTION = "_answer_commands"  # How a dump shows which thread is ours.
 MONITOR_THREAD = "distrepro monitor"
+CANNOT_WRITE = 114  # The exit status of a rank whose events do not fit on the disk.
 _NUMBER = struct.Struct("<i")
 
 

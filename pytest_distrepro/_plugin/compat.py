@@ -19,6 +19,7 @@ from _pytest.mark.structures import get_unpacked_marks as get_unpacked_marks
 from _pytest.pathlib import import_path
 from _pytest.python import pytest_pyfunc_call
 from _pytest.runner import call_and_report
+from _pytest.skipping import xfailed_key
 
 TEST_CALLER = pytest_pyfunc_call.__code__  # The frames above it are the same for every test.
 UNCHECKED_MARKS = pytest.MarkGenerator(_ispytest=True)  # They need no registering.
@@ -38,6 +39,16 @@ def run_phases(item: pytest.Item) -> None:
 def skip_at_item(reason: str) -> None:
     """The report names the test's line, rather than ours."""
     raise pytest.skip.Exception(reason, _use_item_location=True)
+
+
+def xfail_covers(item: pytest.Item, error: BaseException) -> bool:
+    """Whether the xfail mark that is in force, if any, expects such an exception."""
+    mark = item.stash.get(xfailed_key, None)
+    if mark is None or mark.raises is None:
+        return True
+    if isinstance(mark.raises, type | tuple):
+        return isinstance(error, mark.raises)
+    return bool(mark.raises.matches(error))
 
 
 def plain_failure(text: str, file: str, line: int) -> ReprExceptionInfo:

@@ -53,7 +53,7 @@ class Rank:
         self.can_skip = True  # A script cannot: any exception fails it.
         self._pid = os.getpid()
         self._backend = spec.semantics
-        self._events = EventWriter(stream_path(start.folder, start.rank, "events"))
+        self._events = process.RankEvents(stream_path(start.folder, start.rank, "events"))
         self.recorder = _recorder_for(start, self._events)
         stdout = stream_path(start.folder, start.rank, "stdout")
         hints = Hints(self._backend, start.gpu, spec.env, start.folder, stdout)
@@ -83,7 +83,7 @@ class Rank:
         issued = len(self.recorder.records)
         failure = exceptions.failure_of(error, issued, when, text, can_skip=self.can_skip)
         if self.failed:
-            self.note("later failure", failure)
+            self.note("later failure", (failure, exceptions.packed(error)))
             return
         self.failed = failure.verb == "fail"  # A skip still has its teardown to get through.
         self.recorder.units.report_unused()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import faulthandler
 import os
+import posix
 import random
 import signal
 import sys
@@ -13,10 +15,19 @@ from typing import Any
 import numpy
 import torch
 
-from .._model.channel import DUMP_SIGNAL, Changed, EventWriter, RankStart, Stream, stream_path
+from .._model.channel import (
+    CANNOT_WRITE,
+    DUMP_SIGNAL,
+    Changed,
+    EventWriter,
+    RankStart,
+    Stream,
+    stream_path,
+)
 from .._record.stacks import user_stack
 from . import exiting
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _GENERATORS: dict[str, Any] = {"random": random, "numpy": numpy.random}
 _seeded_by_user: set[str] = set()
 _before_fork: dict[str, Any] = {}
@@ -103,6 +114,19 @@ def _stop_dumping() -> None:
     """The stacks of a rank's children, such as a terminated worker's, are not the rank's."""
     faulthandler.unregister(signal.SIGTERM)
     faulthandler.enable(2)
+
+
+class RankEvents(EventWriter):
+    """With an event lost no verdict would hold, and the rank has only its exit status to say so."""
+
+    def _write(self, data: bytes) -> None:
+        try:
+            if os.write(self._fd, data) == len(data):
+                return
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+        posix._exit(CANNOT_WRITE)  # `os._exit` is ours by now, and would write an event.
 
 
 def report_sudden_exits(events: EventWriter) -> None:

@@ -45,10 +45,15 @@ def _stack(error: BaseException) -> Stack:
     return split((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)[0]
 
 
+def _printable(text: str) -> str:
+    """`os.listdir` gives surrogates for a name that is not UTF-8, and no report can hold them."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _summary(error: BaseException) -> str:
     text = "<str() failed>"
     with suppress(Exception):
-        text = str(error).strip()
+        text = _printable(str(error).strip())
     return ": ".join(filter(None, [type(error).__name__, text]))
 
 
@@ -80,10 +85,10 @@ def failure_of(
         text = _users_traceback(error)
     return Failure(
         type_name=type(error).__name__,
-        message=_summary(error) if verb == "fail" else str(error),
+        message=_summary(error) if verb == "fail" else _printable(str(error)),
         verb=verb,
         when=when,
-        traceback=text,
+        traceback=_printable(text),
         stack=_stack(error),
         issued=issued,
         gave_up=gave_up(error),

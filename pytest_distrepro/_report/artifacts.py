@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shutil
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -12,9 +13,26 @@ from .._model.run import RankLog, Run
 from .._model.verdicts import Verdict
 
 
+class NotKeptError(Exception):
+    """The verdict matters more than its evidence, so this is for a warning."""
+
+
 def keep_artifacts(root: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> Path:
+    """Return the new folder, which is whole."""
+    folder = None
+    try:
+        plain_name = re.sub(r"[^\w.=-]+", "_", name, flags=re.ASCII).strip("._")[-120:]
+        folder = _new_folder(root, plain_name)
+        _fill(folder, name, run, verdicts)
+    except OSError as error:
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise NotKeptError(f"could not keep the evidence in {root}: {error.strerror}") from None
+    return folder
+
+
+def _fill(folder: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> None:
     """`run.json` has everything. The text files beside it are for reading."""
-    folder = _new_folder(root, re.sub(r"[^\w.=-]+", "_", name, flags=re.ASCII).strip("._")[-120:])
     (folder / artifact.FILE_NAME).write_bytes(artifact.encode(name, run))
     texts = {"report.txt": "\n\n".join(verdict.message for verdict in verdicts)}
     for log in run.ranks:
@@ -24,7 +42,6 @@ def keep_artifacts(root: Path, name: str, run: Run, verdicts: Sequence[Verdict])
     for file, text in texts.items():
         if text:
             (folder / file).write_text(f"{text.rstrip()}\n", encoding="utf-8", errors="replace")
-    return folder
 
 
 def _new_folder(root: Path, name: str) -> Path:

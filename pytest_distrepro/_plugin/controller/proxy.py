@@ -15,7 +15,7 @@ from ..._rank.bodies import pickled
 from ..marker import marker_arguments, parameters, plain_errors, sizes_of, world_spec
 from ..parameters import fingerprints
 from ..worker.jobs import ItemBody
-from . import given
+from . import given, xfails
 from .subtests import report_subtests
 from .worlds import Attempt, Worlds
 
@@ -68,18 +68,11 @@ class Proxy:
         for when, warning in self._fresh(outcome, "warning"):
             message, category, file, line = warning
             recorded = warnings.WarningMessage(message, _loaded(category, Warning), file, line)
-            item.ihook.pytest_warning_recorded.call_historic(
-                kwargs={
-                    "warning_message": recorded,
-                    "when": when,
-                    "nodeid": item.nodeid,
-                    "location": None,
-                }
-            )
+            record_warning(item, recorded, when)
         for pair in self._fresh(outcome, "property"):
             item.user_properties.append(_loaded(pair, ("unreadable", "")))
         for mark in self._fresh(outcome, "xfail mark"):
-            if loaded := _loaded(mark, None):
+            if (loaded := _loaded(mark, None)) and xfails.added_marks_apply(outcome):
                 item.add_marker(pytest.mark.xfail(*loaded.args, **loaded.kwargs))
         logs = [
             f"[rank {rank}] {line}"
@@ -95,6 +88,12 @@ class Proxy:
         fresh = [content for content in contents if content not in self._seen]
         self._seen.update(fresh)
         return fresh
+
+
+def record_warning(item: pytest.Item, warning: warnings.WarningMessage, when: str) -> None:
+    """Put it in pytest's summary, whatever the filters say."""
+    arguments = {"warning_message": warning, "when": when, "nodeid": item.nodeid, "location": None}
+    item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
 
 def _loaded(data: bytes, default: Any) -> Any:

@@ -23,6 +23,7 @@ class ReportWriter:
         self._tests: dict[str, dict[str, Any]] = {}
         self._runs: dict[str, list[str]] = {}  # Encoded, and only there if a page is wanted.
         self._failures: dict[str, str] = {}
+        self._said: list[str] = []
 
     # Last, as pytest's handling of failed subtests changes the outcome while it is being logged.
     @pytest.hookimpl(trylast=True)
@@ -44,7 +45,7 @@ class ReportWriter:
         if report.failed and report.nodeid in self._tests:
             self._failures.setdefault(report.nodeid, report.longreprtext)
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         environment = {
             **torch_build(),
             "python": platform.python_version(),
@@ -58,8 +59,14 @@ class ReportWriter:
                 text = report_page(list(map(self._page_entry, tests)), environment, "test")
             else:
                 text = report_text(environment, tests)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8", errors="replace")
+            except OSError as error:
+                self._said.append(f"could not write {path}: {error.strerror}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+            else:
+                self._said.append(f"wrote {path}")
 
     def _page_entry(self, test: dict[str, Any]) -> Entry:
         name, outcome = test["nodeid"], test["outcome"]
@@ -72,8 +79,8 @@ class ReportWriter:
         )
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        for path in self._paths:
-            terminalreporter.line(f"distrepro: wrote {path}")
+        for line in self._said:
+            terminalreporter.line(f"distrepro: {line}")
 
 
 def _diagnosed(encoded: list[str]) -> Iterator[Diagnosed]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import traceback
+import warnings
 from typing import Any
 
 import pytest
@@ -11,17 +12,23 @@ from ..._model import artifact
 from ..._model.frames import is_machinery
 from ..._model.records import Frame
 from ..._model.text import place_text
-from ..._report.artifacts import keep_artifacts
+from ..._report.artifacts import NotKeptError, keep_artifacts
 from ..._report.json_report import verdict_data
 from ..._report.wording.caveats import REUSED
 from ..compat import plain_failure
 from ..marker import Misuse, is_marked
+from . import xfails
+from .proxy import record_warning
 from .worlds import Attempt, Worlds, attempts_behind
+
+_WARNED = pytest.StashKey[set[str]]()
 
 
 def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds: Worlds) -> None:
     error = call.excinfo.value if call.excinfo else None
     failures = attempts_behind(error) if error else []
+    if hasattr(report, "wasxfail"):
+        _refuse_what_xfail_hides(report, failures, worlds.item)
     if isinstance(error, Misuse):
         report.outcome = "failed"
         report.longrepr = plain_failure(error.msg or "", *_test_line(report))
@@ -35,13 +42,17 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
         attempts = [worlds.latest]
         if report.failed and worlds.latest.outcome.run.reused:
             report.sections.append(("Ranks", REUSED))
-    if report.failed and worlds.settings.artifacts:
+    if report.failed and (root := worlds.settings.artifacts):
         for number, attempt in enumerate(attempts, 1):
             name, outcome = worlds.item.nodeid, attempt.outcome
             if number > 1:
                 name += f" ({number})"
-            kept = keep_artifacts(worlds.settings.artifacts, name, outcome.run, outcome.verdicts)
-            report.sections.append(("Artifacts", str(kept)))
+            try:
+                kept = keep_artifacts(root, name, outcome.run, outcome.verdicts)
+            except NotKeptError as problem:
+                _warn_once(worlds.item, str(problem))
+            else:
+                report.sections.append(("Artifacts", str(kept)))
     if report.failed and failures and worlds.settings.emit:
         from .emit import emit_reproducers
 
@@ -52,6 +63,28 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
     if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
         runs = (artifact.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
         vars(report)["dist_runs"] = [run.decode() for run in runs]
+
+
+def _refuse_what_xfail_hides(
+    report: pytest.TestReport, failures: list[tuple[BaseException, Attempt]], item: pytest.Item
+) -> None:
+    for _, attempt in failures:
+        if error := xfails.unexpected(item, attempt.outcome):
+            report.outcome = "failed"
+            del report.wasxfail
+            why = f"The mark expects the first failure, and not the {type(error).__name__}."
+            report.sections.insert(0, ("xfail", why))
+            return
+
+
+def _warn_once(item: pytest.Item, message: str) -> None:
+    """Past the user's filters: raised in this hook, a warning would end the session."""
+    warned = item.config.stash.setdefault(_WARNED, set())
+    if message not in warned:
+        warned.add(message)
+        category = pytest.PytestWarning
+        warning = warnings.WarningMessage(category(message), category, str(item.path), 0)
+        record_warning(item, warning, "runtest")
 
 
 def _test_line(report: pytest.TestReport) -> tuple[str, int]:
@@ -79,7 +112,7 @@ def _failure_text(error: BaseException, attempt: Attempt) -> str:
     ours = notes.index(f"\n{report}") + 1 if f"\n{report}" in notes else 0
     later = [
         f"Then, in {failure.when} on rank {rank}:\n{failure.traceback}"
-        for rank, failure in attempt.outcome.noted("later failure")[:1]
+        for rank, (failure, _) in attempt.outcome.noted("later failure")[:1]
     ]
     if attempt.call:
         frames = traceback.extract_tb(error.__traceback__)[:-1]

@@ -18,9 +18,10 @@ from ..._launch.forkserver.messages import Job
 from ..._launch.launcher import Launcher
 from ..._launch.outcome import Outcome
 from ..._launch.results import CallResults, results_of
-from ..._model.errors import InputError
+from ..._model.errors import DistReproError, InputError
 from ..._model.run import Ending
 from ..._model.spec import WorldSpec
+from ..._model.verdicts import error_for
 from ..._rank.bodies import Call
 from ..._report.environment import environment_warnings
 from .. import compat
@@ -144,13 +145,23 @@ def _by_name(function: Callable[..., Any], args: tuple[Any, ...]) -> Mapping[str
         return {}
 
 
+def _exception_for(outcome: Outcome) -> BaseException:
+    error = outcome.exception()
+    if isinstance(error, pytest.exit.Exception):
+        # It would end the session, perhaps with status 0. Only all ranks together may ask for that.
+        asking = outcome.findings[0].sections[0].sites
+        return error if len(asking) == len(outcome.run.ranks) else error_for(*outcome.errors)
+    own = outcome.rank_failure
+    if own and own[1].type_name == "Failed" and isinstance(error, DistReproError):
+        return pytest.fail.Exception(outcome.report, pytrace=False)
+    return error
+
+
 def _raise(attempt: Attempt) -> NoReturn:
     """Raise from the user's line, which is how Hypothesis tells one bug from another."""
     __tracebackhide__ = True
     outcome = attempt.outcome
-    error = outcome.exception()
-    if outcome.rank_failure and outcome.rank_failure[1].type_name == "Failed":
-        error = pytest.fail.Exception(outcome.report, pytrace=False)
+    error = _exception_for(outcome)
     vars(error)["_dist_attempt"] = attempt
     if (line := outcome.errors[0].line) is None:
         raise error

@@ -24,13 +24,13 @@ class Relay:
         self._item: pytest.Item
         self._running = False
         self._in_body = False  # While it is, any report is a subtest's.
-        self._failed_subtests = self._marks = self._properties = 0
+        self._failed_subtests = self._properties = 0
 
     @contextmanager
     def passing_on(self, item: pytest.Item, rank: Rank) -> Iterator[None]:
         self._rank, self._item, self._running = rank, item, True
-        self._failed_subtests = 0
-        self._marks, self._properties = len(item.own_markers), len(item.user_properties)
+        self._failed_subtests, self._properties = 0, len(item.user_properties)
+        vars(item)["add_marker"] = self._add_marker
         try:
             yield
         finally:
@@ -74,10 +74,14 @@ class Relay:
                 self._rank.note("log", text)
         for pair in item.user_properties[self._properties :]:
             self._note_pickled("property", pair)
-        for mark in item.own_markers[self._marks :]:
-            if mark.name == "xfail":
-                self._note_pickled("xfail mark", mark)
-        self._marks, self._properties = len(item.own_markers), len(item.user_properties)
+        self._properties = len(item.user_properties)
+
+    def _add_marker(self, marker: Any, append: bool = True) -> None:
+        """An xfail is passed on at once, as the rank may hang before its next report."""
+        pytest.Item.add_marker(self._item, marker, append)
+        mark = self._item.own_markers[-1 if append else 0]
+        if mark.name == "xfail":
+            self._note_pickled("xfail mark", mark)
 
     def _note_pickled(self, topic: str, content: Any) -> None:
         with suppress(Exception):

@@ -10,7 +10,7 @@ from ..._model.run import Run
 from ..._model.text import ranks_text, shortened
 from ..phrases import ranks_do, sentence
 from .failures import unused_notes
-from .words import SAME_CALLS, SAME_GROUPS, SAME_STEPS, Words, blaming, words
+from .words import SAME_CALLS, SAME_GROUPS, Words, blaming, same_steps, words
 
 _MOST_NOTES = 3
 # What the ranks disagree on, and what to do about it.
@@ -75,7 +75,7 @@ def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
     parted = any(section.topic is Topic.PARTING for section in mismatch.sections)
     if 0 < len(in_backward) < len(records):
         notes.append(sentence(f"only {ranks_do(in_backward, 'is', 'are')} in a backward pass"))
-        topic, advice = _ASPECTS[Aspect.OP][0], SAME_STEPS
+        topic, advice = _ASPECTS[Aspect.OP][0], same_steps(records.values())
     elif parted or len({record.issuer for record in records.values()}) > 1:
         advice = SAME_CALLS
     elif advice != SAME_CALLS and len({record.stack for record in records.values()}) > 1:

@@ -15,7 +15,7 @@ from ..._model.findings import Kind
 from ..._model.run import Run
 from ..._model.text import ranks_text
 from ..phrases import group_text, ranks_do, sentence
-from .words import SAME_GROUPS, SAME_STEPS, Words, blaming, words
+from .words import SAME_GROUPS, Words, blaming, same_steps, words
 
 _LOOK_OR_WAIT = "See what it is doing on that line. If it is only slow, raise the timeout."
 _SUSPECT_THE_NETWORK = (
@@ -38,9 +38,9 @@ def _missing_rank(missing: MissingRank, run: Run) -> Words:
     if record.handling:
         notes.append(sentence(f"{ranks_do(present, 'was', 'were')} handling {record.handling}"))
     elif record.issuer == "ddp" and record.phase == "forward":
-        advice = f"{SAME_STEPS} To run DDP on one rank alone, call `model.module`."
+        advice = f"{same_steps([record])} To run DDP on one rank alone, call `model.module`."
     elif record.issuer == "ddp" or record.unit is not None:
-        advice = SAME_STEPS
+        advice = same_steps([record])
     over = all(run.ranks[rank].over for rank in present)
     acts = f"{ranks_text(present)} issued" if over else f"{waits} in"
     headline = f"{acts} a collective that {ranks_do(missing.absent, 'never joins')}"

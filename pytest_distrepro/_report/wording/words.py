@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import singledispatch
 from typing import NamedTuple
 
 from ..._model.findings import Finding
+from ..._model.records import Collective
 from ..._model.run import Run
 from ..._model.verdicts import Table
 from ..phrases import ranks_do, sentence
 
 SAME_CALLS = "Make the same calls on every rank, in the same order."
-SAME_STEPS = (
-    "Every rank must run forward and backward equally often, and sync gradients in the same steps."
-    " Even out the batches, or use DDP's `model.join()`; agree before skipping a step."
-)
 SAME_GROUPS = (
     "Every rank must call new_group for every group, in the same order, also for groups that it is"
     " not in. With use_local_synchronization, members must have made equally many groups before."
@@ -33,6 +30,20 @@ class Words(NamedTuple):
 @singledispatch
 def words(finding: Finding, run: Run) -> Words:
     raise NotImplementedError(f"{type(finding).__name__} has no wording")
+
+
+def same_steps(records: Collection[Collective]) -> str:
+    """For ranks that are out of step. It names only what these calls show to be in use."""
+    if all(record.issuer == "user" for record in records):
+        return (
+            "Every rank must run backward equally often, and through the same collectives. Autograd"
+            " skips one whose inputs need no gradient, so give a placeholder requires_grad=True."
+        )
+    join = ", or use DDP's `model.join()`" if any(r.issuer == "ddp" for r in records) else ""
+    return (
+        "Every rank must run forward and backward equally often, and sync gradients in the same"
+        f" steps. Even out the batches{join}; agree before skipping a step."
+    )
 
 
 def blaming(finding: Finding, advice: str) -> str:

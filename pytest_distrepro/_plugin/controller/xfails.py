@@ -1,0 +1,53 @@
+"""Keeps an xfail mark from hiding a failure that it was not meant for.
+
+pytest judges a mark by one exception, and a world can fail in several ways at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pytest
+
+from ..._launch.outcome import Outcome, unpacked
+from ..._model.findings import Finding, State
+from .. import compat
+
+_OWN_FAULTS = (State.FAILED, State.DIED, State.DIED_AFTER_CALL)
+
+
+def added_marks_apply(outcome: Outcome) -> bool:
+    """A mark that a rank adds as it runs excuses that rank. A hang or a mismatch needs them all."""
+    marked = {rank for rank, _ in outcome.noted("xfail mark")}
+    if not outcome.errors or len(marked) == len(outcome.run.ranks):
+        return True
+    sites = (site for finding in outcome.findings for site in finding.sections[0].sites)
+    return all(site.act in _OWN_FAULTS and site.rank in marked for site in sites)
+
+
+def unexpected(item: pytest.Item, outcome: Outcome) -> BaseException | None:
+    """A failure besides the root cause, which the mark's `raises` does not cover."""
+    others = (error for error in _other_errors(outcome) if not compat.xfail_covers(item, error))
+    return next(others, None)
+
+
+def _other_errors(outcome: Outcome) -> Iterator[BaseException]:
+    root_cause, *others = outcome.findings
+    for finding in others:
+        # A rank that took part in a mismatch may well fail on what it received.
+        if not _ranks(finding) <= _ranks(root_cause) and not _only_skipped(finding, outcome):
+            yield replace(outcome, findings=[finding]).exception()
+    if outcome.rank_failure:
+        for _, (failure, pickles) in outcome.noted("later failure"):
+            if failure.verb == "fail" and not failure.gave_up:
+                yield unpacked(pickles, failure) or Exception(failure.message)
+
+
+def _ranks(finding: Finding) -> set[int]:
+    return {site.rank for site in finding.sections[0].sites}
+
+
+def _only_skipped(finding: Finding, outcome: Outcome) -> bool:
+    failures = (outcome.run.ranks[rank].failure for rank in _ranks(finding))
+    return all(failure and failure.verb != "fail" for failure in failures)
