@@ -35,7 +35,7 @@ def test_an_experiments_sentences_are_shown(tmp_path):
     writer.pytest_runtest_logreport(
         pytest.TestReport("test_it", ("", 0, ""), {}, "passed", None, "call", dist_entry=entry)
     )
-    writer.pytest_sessionfinish()
+    writer.pytest_sessionfinish(SimpleNamespace())
     assert "socket: 0 of 3 hung." in path.read_text(encoding="utf-8")
 
 
