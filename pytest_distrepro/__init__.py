@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 from ._model.errors import (
     DeadlockError,
     DistReproError,
+    DivergenceError,
+    DivergenceWarning,
     HangError,
     HazardWarning,
     ImbalanceError,
@@ -29,6 +31,8 @@ __all__ = [
     "Collective",
     "DeadlockError",
     "DistReproError",
+    "DivergenceError",
+    "DivergenceWarning",
     "HangError",
     "HazardWarning",
     "ImbalanceError",

@@ -1,15 +1,17 @@
-"""What a test can assert of a trace: the same on all ranks, and balanced for each FSDP2 unit."""
+"""What a test can assert: the same trace or values on all ranks, and balanced FSDP units."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Literal
 
+from .._model.channel import Asserted
 from .._model.findings import Finding, Kind, Section, Site, State, Topic
 from .._model.records import Collective
+from .._model.replicas import Value
 from .blame import minority
 from .rules.collective_mismatch import shared_size
 
@@ -50,6 +52,42 @@ def sequence_difference(sequences: Sequence[Sequence[Collective]]) -> TracesDiff
             number=number,
         )
     return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotReplicated(Finding):
+    kind: Kind = Kind.REPLICA_DIVERGENCE
+    fatal: bool = True
+    # By name and rank, each value's form, or None where the rank has no such value. Empty if no
+    # two ranks held the same thing, so that nothing was checked.
+    differing: dict[str, dict[int, str | None]]
+
+
+def value_difference(asserted: Mapping[int, Asserted]) -> NotReplicated | None:
+    """Of DTensors, only the ranks that hold the same shard are compared."""
+    by_name: dict[str, dict[int, Value]] = defaultdict(dict)
+    for rank in sorted(asserted):
+        for value in asserted[rank].values:
+            by_name[value.name][rank] = value
+    differing: dict[str, dict[int, str | None]] = {}
+    culprits: set[int] = set()
+    checked = len(asserted) == 1  # A world of one has to pass, for `--dist-ranks=1`.
+    for name, held in by_name.items():
+        forms = {rank: held[rank].form if rank in held else None for rank in sorted(asserted)}
+        shards: dict[tuple[int, ...], dict[int, Hashable]] = defaultdict(dict)
+        for rank, value in held.items():
+            shards[value.part][rank] = value.digest
+        checked |= len(shards) < len(held)
+        comparisons: list[Mapping[int, Hashable]] = [forms]
+        if len(set(forms.values())) == 1:
+            comparisons = [*shards.values()]
+        for acts in comparisons:
+            if len(set(acts.values())) > 1:
+                differing[name] = forms
+                culprits.update(minority(acts))
+    if checked and not differing:
+        return None
+    return NotReplicated(culprits=tuple(sorted(culprits)), differing=differing)
 
 
 @dataclass

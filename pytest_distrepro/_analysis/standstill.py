@@ -89,9 +89,9 @@ def _cycle(blocked: Waits) -> Cycle | Absence:
         rank = min(blocked[rank].absent)
     ranks = tuple(path)[list(path).index(rank) :]
     waits = [blocked[rank] for rank in ranks]
-    if {wait.meeting.call for wait in waits if wait.meeting} == {"assert_same_on_all_ranks"}:
-        # A rank that compares traces has made all its calls, so it is simply absent.
-        return Absence(next(wait for wait in waits if not wait.meeting))
+    if {wait.meeting.is_assertion for wait in waits if wait.meeting} == {True}:
+        # A rank that is at an assertion has made all its calls, so it is simply absent.
+        return Absence(next((wait for wait in waits if not wait.meeting), waits[0]))
     return Cycle(ranks, blocked)
 
 

@@ -19,6 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 from .findings import Finding
 from .records import Collective, Group, Meeting, Stack
+from .replicas import Roster, Snapshot, Value
 from .run import ThreadState
 from .spec import WorldSpec
 
@@ -99,6 +100,13 @@ class Compared(NamedTuple):
     records: list[Collective]
 
 
+class Asserted(NamedTuple):
+    """The rank's side of `assert_replicated`."""
+
+    meeting: Meeting
+    values: list[Value]
+
+
 class Seen(NamedTuple):
     """The answer to a `Look`."""
 
@@ -135,6 +143,9 @@ Event = (
     | Destroyed
     | Injected
     | Compared
+    | Asserted
+    | Roster
+    | Snapshot
     | Seen
     | Note
 )

@@ -43,6 +43,14 @@ class ImbalanceError(DistReproError):
     """An FSDP2 unit was all-gathered in a backward pass that skipped its reduce-scatter."""
 
 
+class DivergenceError(DistReproError):
+    """What should be the same on several ranks is not."""
+
+
+class DivergenceWarning(UserWarning):
+    """The test passed, and parameters that it declared as replicas differ."""
+
+
 class HazardWarning(UserWarning):
     """The test passed here, and can hang or corrupt data on NCCL."""
 

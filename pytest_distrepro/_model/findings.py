@@ -32,6 +32,7 @@ class Kind(StrEnum):
     UNIT_IMBALANCE = "unit_imbalance", errors.ImbalanceError
     NCCL_HAZARD = "nccl_hazard", errors.HazardWarning
     UNWAITED_WORK = "unwaited_work", errors.HazardWarning
+    REPLICA_DIVERGENCE = "replica_divergence", errors.DivergenceWarning
 
     raises: type[Exception]
 
@@ -43,6 +44,13 @@ class Kind(StrEnum):
     @property
     def severity(self) -> Literal["error", "warning"]:
         return "warning" if issubclass(self.raises, Warning) else "error"
+
+    @property
+    def error(self) -> type[errors.DistReproError]:
+        """What is raised when it fails a test, as even a warning may."""
+        if issubclass(self.raises, errors.DistReproError):
+            return self.raises
+        return errors.DivergenceError if self is Kind.REPLICA_DIVERGENCE else errors.DistReproError
 
 
 MISMATCHES = frozenset(kind for kind in Kind if kind.raises is errors.MismatchError)
@@ -68,6 +76,8 @@ class State(Enum):
     DIED_AFTER_CALL = auto()  # Only its last call shows where.
     DESTROYED_GROUP = auto()
     TRACE_ENDED = auto()
+    WRAPPED = auto()  # A model, in DDP or FSDP.
+    STEPPED = auto()  # An optimizer. The site's number is the step's.
 
 
 class Site(NamedTuple):
@@ -110,6 +120,7 @@ class Caveat(Enum):
     THREAD_COULD_ACT = auto()
     WAIT_UNPROVEN = auto()
     MAY_BE_PROGRESSING = auto()
+    MAY_BE_PER_RANK = auto()
     # Of any dead job.
     SILENT_RANKS = auto()
     CALL_NOT_FOUND = auto()

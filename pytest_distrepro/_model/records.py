@@ -97,7 +97,13 @@ class Group:
 class Meeting:
     """A call that is no collective, yet returns only once all of `ranks` make it under `name`."""
 
-    call: Literal["init_process_group", "new_group", "assert_same_on_all_ranks"]
+    call: Literal[
+        "init_process_group", "new_group", "assert_same_on_all_ranks", "assert_replicated"
+    ]
     name: str
     ranks: tuple[int, ...]
     stack: Stack = ()
+
+    @property
+    def is_assertion(self) -> bool:
+        return self.call in ("assert_same_on_all_ranks", "assert_replicated")

@@ -10,6 +10,7 @@ from . import backends
 from .events import Event
 from .findings import Kind, Remark
 from .records import TRANSFERS, Collective, Group, Meeting, Stack
+from .replicas import History
 from .verdicts import Verdict
 
 
@@ -131,6 +132,7 @@ class Run:
     reused: bool = False  # Its ranks had run an earlier world.
     strict: bool = False  # Its warnings are errors.
     virtual: bool = False  # Its GPUs were. Reports say so, and no rule asks.
+    replicas: dict[str, History] = field(default_factory=dict)  # By roster.
     evidence: Evidence = field(default_factory=Evidence)
 
     def __post_init__(self) -> None:

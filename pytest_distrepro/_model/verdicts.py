@@ -98,9 +98,6 @@ class Verdict:
 
 def error_for(root_cause: Verdict, *others: Verdict) -> DistReproError:
     verdicts = (root_cause, *others)
-    error_class = root_cause.kind.raises
-    if not issubclass(error_class, DistReproError):
-        error_class = DistReproError
-    error = error_class("\n\nAlso: ".join(verdict.message for verdict in verdicts))
+    error = root_cause.kind.error("\n\nAlso: ".join(verdict.message for verdict in verdicts))
     error.findings = verdicts
     return error

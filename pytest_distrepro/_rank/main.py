@@ -7,6 +7,7 @@ import pickle
 import queue
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -19,6 +20,7 @@ from .._model.channel import (
     LEFTOVERS,
     MONITOR_THREAD,
     Again,
+    Asserted,
     Changed,
     Compared,
     Comparison,
@@ -31,14 +33,17 @@ from .._model.channel import (
 )
 from .._model.findings import Finding, Kind
 from .._model.records import Meeting
+from .._model.verdicts import error_for
 from .._record import exceptions, hooks
 from .._record.environment import Hints
 from .._record.monitor import Monitor
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from .._report.trace import Trace, View
+from .._report.wording import verdict_on_trace
 from . import exiting, joining, process, reuse
 from .injection import Injector
+from .replicated import members_of, values_in
 from .world import World
 
 
@@ -62,12 +67,15 @@ class Rank:
         device = torch.device(self._backend.device)
         if self._backend.on_gpu:
             device = torch.device(device.type, start.gpu)
-        self.world = World(start.rank, spec.size, device, spec.backend, start.shared_dir)
+        self.world = World(
+            start.rank, spec.size, device, spec.backend, start.shared_dir, self._assert_replicated
+        )
         self._comparisons: queue.SimpleQueue[Finding | None] = queue.SimpleQueue()
         self._compared = count(1)
         self._baseline = baseline
         self._again: Again | None = None
         self.store: dist.TCPStore | None = None  # On the rank that serves it.
+        self._asserted: Counter[tuple[int, ...]] = Counter()  # By members.
 
     @property
     def is_forked_child(self) -> bool:
@@ -98,6 +106,21 @@ class Rank:
         with self.recorder.groups.meeting(meeting):
             self._events.send(Compared(list(view(self.recorder.records))))
             return self._comparisons.get()
+
+    def _assert_replicated(self, value: object, group: object) -> None:
+        __tracebackhide__ = True
+        members = members_of(group, self.world.size)
+        if self._backend.simulated or self.world.rank not in members:
+            return
+        values = list(values_in(value))
+        self._asserted[members] += 1
+        name = f"replicas {self._asserted[members]} of {members}"
+        meeting = Meeting("assert_replicated", name, members, user_stack(sys._getframe()))
+        with self.recorder.groups.meeting(meeting):
+            self._events.send(Asserted(meeting, values))
+            finding = self._comparisons.get()
+        if finding:
+            raise error_for(verdict_on_trace(finding))
 
     def _answer_commands(self) -> None:
         """On a thread of its own, which can answer while the others are blocked."""
@@ -186,6 +209,9 @@ def _recorder_for(start: RankStart, events: EventWriter) -> Recorder:
     recorder = Recorder(events, Identity(start.rank, spec.size))
     recorder.expects_absence = Kind.MISSING_RANK in spec.unchecked
     recorder.simulated = spec.semantics.simulated
+    recorder.steps.enabled = (
+        not recorder.simulated and Kind.REPLICA_DIVERGENCE not in spec.unchecked
+    )
     if (injector := Injector(events, spec, start.rank)).is_active:
         recorder.interference = injector
     return recorder

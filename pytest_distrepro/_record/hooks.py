@@ -8,10 +8,17 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .._torch_private import recording as private
+from .._torch_private.replicas import SHARDED_STATE
 from .operators import Operator
 from .recorder import Recorder
 
@@ -60,9 +67,27 @@ def _watch_wait_tensor() -> None:
     private.intercept(operator, kernel)
 
 
+def _watch_steps() -> None:
+    # torch.compile inlines these hooks, and must find nothing in them to break its graph at.
+    def before(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and _recorder is not None:
+            _recorder.steps.before_step(optimizer)
+
+    def after(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and _recorder is not None:
+            _recorder.steps.after_step(optimizer)
+
+    private.hide_from_dynamo(before)
+    private.hide_from_dynamo(after)
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
 def _ddp_dies(model: Any) -> None:
     if _recorder is not None:
         _recorder.units.report_unused(model)
+        _recorder.steps.last_look(model)
+        _recorder.wrappers.forget_ddp(model)
         _recorder.groups.outlive(vars(model).get("process_group"))
 
 
@@ -97,7 +122,10 @@ def install() -> None:
     _hook(private.UNIT, "post_backward", "units.finish_unit")
     _hook(*private.UNIT_REDUCE, "units.reduce")
     _hook(*private.UNITS_END_BACKWARD, "units.end_backward")
-    _hook(DistributedDataParallel, "__init__", "units.make_ddp")
+    _hook(DistributedDataParallel, "__init__", "wrappers.make_ddp")
+    _hook(FullyShardedDataParallel, "__init__", "wrappers.make_fsdp1")
+    _hook(SHARDED_STATE, "init", "wrappers.make_fsdp2")
+    _watch_steps()
     _hook(*private.DDP_SYNC_STATES, "units.copy_states")
     private.hide_from_dynamo(_ddp_dies)
     DistributedDataParallel.__del__ = _ddp_dies  # type: ignore[attr-defined]

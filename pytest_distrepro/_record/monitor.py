@@ -52,6 +52,7 @@ class Monitor:
         self._recorder.events.send(seen)
 
     def report_end(self) -> None:
+        self._recorder.steps.finish()
         self._recorder.units.report_unused()
         self._report_evidence()
         self._report(status=Status.FINISHED, unwaited=self._recorder.waiting.never_waited())

@@ -20,6 +20,8 @@ from .._torch_private import recording as private
 from .exceptions import gave_up, in_flight
 from .groups import Groups
 from .operators import REDUCE_OPS, Arguments, Operator, flat
+from .replicas.steps import StepWatcher
+from .replicas.wrappers import Wrappers
 from .sites import CallSite, CallSites
 from .units import Purpose, UnitTracker
 from .waiting import Issued, Waiting
@@ -73,7 +75,9 @@ class Recorder:
         self.sites = CallSites()
         self.waiting = Waiting(events, self.records)
         self.groups = Groups(events, self.waiting, identity)
-        self.units = UnitTracker(events)
+        self.wrappers = Wrappers()
+        self.units = UnitTracker(events, self.wrappers)
+        self.steps = StepWatcher(self)
         self.interference: Interference | None = None
         self.expects_absence = False  # A monitored barrier is left to find a rank missing.
         self.simulated = False  # So calls on meta tensors are meant.

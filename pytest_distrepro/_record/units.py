@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from .._model.channel import Changed, EventWriter
 from .._torch_private import recording as private
+from .replicas.wrappers import Wrappers
 
 
 class Purpose(NamedTuple):
@@ -26,16 +27,15 @@ class _Current(threading.local):
 
 
 class UnitTracker:
-    def __init__(self, events: EventWriter) -> None:
+    def __init__(self, events: EventWriter, wrappers: Wrappers) -> None:
         self._current = _Current()
-        self._events = events
+        self._events, self._wrappers = events, wrappers
         self._backward_passes = 0
         self._last_pass: dict[tuple[int, str], int] = {}
         # Units are numbered as they are made on each group, which all its ranks do alike.
         self._made: Counter[str | None] = Counter()
         self._serials: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._ddp_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def purpose_of_next(self, in_backward: bool) -> Purpose:
         """To be asked once for each collective."""
@@ -108,11 +108,6 @@ class UnitTracker:
     def _count_pass(self) -> None:
         self._backward_passes += 1
 
-    def make_ddp(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
-        init(model, *args, **kwargs)
-        self._ddp_models.add(model)
-
     def copy_states(self, sync: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """DDP copies parameters and buffers from one rank by position, so their order matters."""
         __tracebackhide__ = True
@@ -123,6 +118,6 @@ class UnitTracker:
     def report_unused(self, *models: Any) -> None:
         """Not from within a backward pass, where the reducer's lock may be held."""
         if private.in_backward_task() == -1:
-            for model in models or list(self._ddp_models):
+            for model in models or self._wrappers.ddp_models():
                 if unused := private.ddp_unused_parameters(model):
                     self._events.send(Changed({"unused_parameters": unused}))

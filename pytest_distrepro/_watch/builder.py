@@ -9,9 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._analysis.ledger import Ledger
+from .._analysis.replicas import ReplicaLedger
 from .._model.channel import (
     MONITOR_FUNCTION,
     Answered,
+    Asserted,
     Changed,
     Chunk,
     Compared,
@@ -25,6 +27,7 @@ from .._model.channel import (
     Withdrawn,
 )
 from .._model.records import Collective, Group, Meeting
+from .._model.replicas import Roster, Snapshot
 from .._model.run import RankLog, Role, Run, Status, ThreadState
 from .._record.stacks import split
 
@@ -43,6 +46,8 @@ class RunBuilder:
         self.ledger = Ledger(run)
         self.notes: list[list[Note]] = [[] for _ in run.ranks]
         self.compared: list[deque[list[Collective]]] = [deque() for _ in run.ranks]
+        self.asserted: dict[str, dict[int, Asserted]] = defaultdict(dict)  # By meeting and rank.
+        self._replicas = ReplicaLedger(run)
         self.unanswered: set[int] = set()  # The ranks that owe an answer to a `Look`.
         self._echo = echo
         shared: dict[Any, Any] = {}
@@ -64,7 +69,7 @@ class RunBuilder:
                     else:
                         self._apply(log, event)
                         withdrawn |= type(event) is Withdrawn
-                    progressed |= type(event) is not Seen
+                    progressed |= type(event) not in (Seen, Roster, Snapshot)
             elif stream == "faults":
                 self._dumps[rank] += data.decode(errors="replace")
             elif stream == "exit":
@@ -100,6 +105,12 @@ class RunBuilder:
                 log.injected.append(fault)
             case Compared(records):
                 self.compared[log.rank].append(records)
+            case Asserted(meeting):
+                self.asserted[meeting.name][log.rank] = event
+            case Roster():
+                self._replicas.declare(event)
+            case Snapshot():
+                self._replicas.add(log.rank, event)
             case Seen(threads, still):
                 log.threads, log.still = threads, still
                 self.unanswered.discard(log.rank)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._analysis import diagnosis
-from .._analysis.assertions import sequence_difference
+from .._analysis.assertions import sequence_difference, value_difference
 from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
 from .._model.channel import Comparison, Look
 from .._model.findings import DEADLOCKS, Finding
@@ -78,6 +78,12 @@ class Supervisor:
             for log in self._run.ranks:
                 self._ranks.tell(log.rank, answer)
             self._progressed = time.monotonic()
+        for name, asserted in list(self._builder.asserted.items()):
+            if len(asserted) == len(next(iter(asserted.values())).meeting.ranks):
+                answer = Comparison(value_difference(self._builder.asserted.pop(name)))
+                for rank in asserted:
+                    self._ranks.tell(rank, answer)
+                self._progressed = time.monotonic()
 
     def _living(self) -> list[RankLog]:
         return [log for log in self._run.ranks if log.status is not Status.DEAD]

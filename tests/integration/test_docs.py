@@ -8,6 +8,8 @@ import re
 
 from folders import ROOT
 
+from pytest_distrepro._model.findings import Kind
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 FILE_NAMES = {"README": "example"}
@@ -32,7 +34,9 @@ def printed(session, name):
     if session[name].outcome == "failed":
         return session[name].text
     findings = session.entries.get(name, {}).get("findings")
-    return f"HazardWarning: {findings[0]['message']}" if findings else None
+    if not findings:
+        return None
+    return f"{Kind(findings[0]['kind']).raises.__name__}: {findings[0]['message']}"
 
 
 def stable(report):

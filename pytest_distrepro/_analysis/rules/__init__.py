@@ -32,6 +32,7 @@ from . import (
     queued_behind,
     rank_crash,
     rank_error,
+    replica_divergence,
     reported_mismatch,
     stuck_outside,
     stuck_watchdog,
@@ -86,6 +87,7 @@ RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
     (Stage.HANG, stuck_outside.find),
     (Stage.SYMPTOM, rank_error.find_symptoms),
     (Stage.SYMPTOM, last_words.find),
+    (Stage.WARNING, replica_divergence.find),
     (Stage.WARNING, unwaited_work.find),
     (Stage.WARNING, nccl_hazard.find),
 )

@@ -21,10 +21,9 @@ class MissedMeeting(Finding):
 def find(case: Case) -> Iterator[MissedMeeting]:
     match case.standstill:
         case Absence(Wait(meeting=Meeting() as meeting, absent=absent)):
-            compares = meeting.call == "assert_same_on_all_ranks"
             shown = {*meeting.ranks, *case.waits}
             yield MissedMeeting(
-                kind=Kind.MISSING_RANK if compares else Kind.GROUP_CREATION,
+                kind=Kind.MISSING_RANK if meeting.is_assertion else Kind.GROUP_CREATION,
                 culprits=minority({rank: rank in absent for rank in meeting.ranks}),
                 sections=(Section(positions(case.ledger, case.waits, shown)),),
                 meeting=meeting,

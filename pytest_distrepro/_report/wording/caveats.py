@@ -43,6 +43,8 @@ _TEXTS = {
     " make the missing call.",
     Caveat.WAIT_UNPROVEN: "This looks like {}, but not every rank's wait could be proven.",
     Caveat.MAY_BE_PROGRESSING: "",  # The headline claims no hang.
+    Caveat.MAY_BE_PER_RANK: "They are taken for replicas since they began equal, and the forward"
+    " pass exchanges nothing. If each rank is meant to have its own, switch off this check.",
     Caveat.SILENT_RANKS: "Nothing shows how far {ranks} got. A rank that died or is stuck elsewhere"
     " looks like this, but so does one whose {lost}.",
     Caveat.CALL_NOT_FOUND: "No record of #{} was found for {ranks}.",

@@ -36,6 +36,8 @@ _STATES = {
     State.DIED: "died{after}",
     State.DESTROYED_GROUP: "destroyed the group",
     State.TRACE_ENDED: "nothing: its trace ends after #{number}",
+    State.WRAPPED: "wrapped the model",
+    State.STEPPED: "optimizer step {number}",
 }
 
 

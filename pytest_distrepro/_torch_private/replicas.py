@@ -1,0 +1,117 @@
+"""The private torch names by which replicas are found and read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import post_localSGD_hook
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp._fully_shard import _fsdp_state
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.batchnorm import _NormBase
+
+SHARDED_STATE = _fsdp_state.FSDPState  # What `fully_shard` attaches to a module.
+RUNNING_NORM = _NormBase  # Batch and instance norms, whose buffers are running statistics.
+OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # Around every `step`.
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep our ops from autograd, and from the program's modes, such as a FLOP counter."""
+    with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Unlike one that is sparse, wraps others, lives on another kind of device or was freed."""
+    if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        return False
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or tensor.is_quantized:
+        return False
+    return not nn.parameter.is_lazy(tensor) and tensor.untyped_storage().nbytes() > 0
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def ddp_ignores(model: Any) -> set[str]:
+    """DDP lists among the ignored those that it only reduces later, and spells the root's '.x'."""
+    delayed = set(map(id, model._delay_all_reduce_params))
+    names = {name for name, each in model.module.named_parameters() if id(each) in delayed}
+    return {name.removeprefix(".") for name in model.parameters_to_ignore} - names
+
+
+def ddp_runs_local_sgd(model: Any) -> bool:
+    return any(hook is post_localSGD_hook for hook, _ in getattr(model, "_comm_hooks", ()))
+
+
+def ignored_by_fully_shard(frame: FrameType | None) -> list[nn.Parameter]:
+    """Of the call under way. Which helper is handed them changes from release to release."""
+    while frame and "ignored_params" not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    return list((frame and frame.f_locals["ignored_params"]) or ())
+
+
+def is_root(state: Any) -> bool:
+    """Of either FSDP. It is known from the first forward pass."""
+    return bool(state._is_root)
+
+
+def sharded_modules(state: Any) -> tuple[nn.Module, ...]:
+    return tuple(state._modules)
+
+
+def data_parallel_groups(root: Any) -> list[Any]:
+    """Of the outermost unit under a root state of FSDP2. Inner ones may be experts."""
+    for state in root._state_ctx.all_states:
+        for unit in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+            if unit is not None:
+                names = ("shard_process_group", "replicate_process_group")
+                return list(filter(None, (getattr(unit.mesh_info, name, None) for name in names)))
+    return []
+
+
+def fsdp1_groups(wrapper: Any) -> list[Any]:
+    return list(filter(None, [wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)]))
+
+
+def fsdp1_replica_group(wrapper: Any) -> Any:
+    """The ranks that hold the same shard as this one, if any do."""
+    if not wrapper._handle.uses_sharded_strategy:
+        return wrapper.process_group
+    return getattr(wrapper, "_inter_node_pg", None)
+
+
+def fsdp1_units(root: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each wrapper that has parameters, under its name in the unwrapped model."""
+    for name, module in root.named_modules():
+        if isinstance(module, FullyShardedDataParallel) and module._handle:
+            yield unwrapped_name(name), module
+
+
+def unwrapped_name(name: str) -> str:
+    wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+    return ".".join(part for part in name.split(".") if part not in wrappers)
+
+
+def flat_parameter(wrapper: Any) -> nn.Parameter:
+    parameter: nn.Parameter = wrapper._handle.flat_param
+    return parameter
+
+
+def is_flattened(parameter: nn.Parameter) -> bool:
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
+def fsdp1_ignores(wrapper: Any) -> list[nn.Parameter]:
+    return list(wrapper._ignored_params)
