@@ -1,4 +1,4 @@
-"""How fast `distrepro explain` reads: python benchmarks/reading.py [log] [ranks] [torch]
+"""How fast `distrepro explain` reads: python benchmarks/reading.py [NAME...]
 
 All input is synthetic and is written to a temporary folder, which needs 1 GB. Each figure is one
 whole command, start-up included, beside a peer that is run on the same files.
@@ -33,6 +33,11 @@ TIMEOUT = (
     " collective operation timeout: WorkNCCL(SeqNum=50, OpType={op}, NumelIn=64, NumelOut=64,"
     " Timeout(ms)=600000) ran for 600031 milliseconds before timing out.\n"
 )
+STATUS = (
+    "[rank{rank}]:[E304 10:15:09.120034455 ProcessGroupNCCL.cpp:2271] [PG ID 0 PG GUID"
+    " 0(default_pg) Rank {rank}]  failure detected by watchdog at work sequence id: {number} PG"
+    " status: last enqueued work: {number}, last completed work: {before}\n"
+)
 
 
 class Cost(NamedTuple):
@@ -56,11 +61,11 @@ def measure(*arguments):
     return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, megabytes, output)
 
 
-def explain(path):
+def explain(path, kind="collective_mismatch"):
     cost = measure("-c", EXPLAIN, "explain", "--json", path)
     assert cost.output.startswith("{"), cost.output
     (finding,) = json.loads(cost.output)["findings"]
-    assert (finding["kind"], finding["culprits"]) == ("collective_mismatch", [CULPRIT]), finding
+    assert (finding["kind"], finding["culprits"]) == (kind, [CULPRIT]), finding["message"]
     return cost
 
 
@@ -128,6 +133,21 @@ def log(folder):
     )
 
 
+def scattered(folder):
+    """Only the rank furthest behind is in a call that every other has left."""
+    with (folder / "job.log").open("w") as file:
+        for rank in range(16_384):
+            number = 50 + (rank - CULPRIT) % 16_384
+            file.write(TIMEOUT.format(rank=rank, op="ALLREDUCE").replace("=50,", f"={number},"))
+            file.write(STATUS.format(rank=rank, number=number, before=number - 1))
+    return (
+        "a log of 16,384 ranks, each at another number",
+        explain(file.name, "missing_rank"),
+        "a loop over lines",
+        measure("-c", READ_LINES, file.name),
+    )
+
+
 def ranks(folder):
     write_dumps(folder, 1024)
     return "1,024 dumps", explain(folder), "unpickling alone", measure("-c", LOAD_PICKLES, folder)
@@ -141,7 +161,7 @@ def torch(folder):
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (log, ranks, torch)}
+    benchmarks = {each.__name__: each for each in (log, scattered, ranks, torch)}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
             title, ours, peer_name, peer = benchmarks[name](Path(scratch))

@@ -45,6 +45,27 @@ class Lane:
         return self.first + len(self.indices) - 1
 
 
+class _Spread:
+    """Where a dead job's lanes lie. Thousands of ranks may each be known at another number."""
+
+    _MOST_STEPS = 64
+
+    def __init__(self, lanes: dict[int, Lane]) -> None:
+        self._lanes = sorted(lanes.items(), key=lambda item: item[1].first)
+        self._firsts = [lane.first for _, lane in self._lanes]
+        self._longest = max((len(lane.indices) for lane in lanes.values()), default=0)
+        self._lasts = sorted({lane.last for lane in lanes.values()})
+
+    def near(self, number: int) -> list[tuple[int, Lane]]:
+        start = bisect_left(self._firsts, number - self._longest)
+        return self._lanes[start : bisect_left(self._firsts, number + 1)]
+
+    def capped(self, number: int) -> int:
+        """Those far ahead share one set of absentees: the ranks furthest behind hold up all."""
+        beyond = len(self._lasts) > self._MOST_STEPS
+        return min(number, self._lasts[self._MOST_STEPS]) if beyond else number
+
+
 class Route(NamedTuple):
     group: str
     sender: int | None  # None: any source.
@@ -76,6 +97,7 @@ class Ledger:
         self.agreed: dict[str | Route, int] = defaultdict(int)
         self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
         self._absent: dict[tuple[str, int], frozenset[int]] = {}  # Until the next update.
+        self._spreads: dict[str, _Spread] = {}  # Likewise.
         self._records_read = [0] * len(run.ranks)
         self._meetings_read = [0] * len(run.ranks)
         for log in run.ranks:
@@ -87,6 +109,7 @@ class Ledger:
         """Take in what the run has gained since the last call."""
         groups = self.run.groups
         self._absent.clear()
+        self._spreads.clear()
         for log in self.run.ranks:
             rank = log.rank
             for index in range(self._records_read[rank], len(log.records)):
@@ -141,11 +164,17 @@ class Ledger:
 
     def slot(self, group: str, number: int) -> dict[int, int]:
         """By rank, the index of each known record of a group's nth collective."""
+        lanes = self._spread(group).near(number) if self.run.is_partial else None
         return {
             rank: lane.indices[number - lane.first]
-            for rank, lane in sorted(self.lanes[group].items())
+            for rank, lane in sorted(self.lanes[group].items() if lanes is None else lanes)
             if 0 <= number - lane.first < len(lane.indices)
         }
+
+    def _spread(self, group: str) -> _Spread:
+        if group not in self._spreads:
+            self._spreads[group] = _Spread(self.lanes[group])
+        return self._spreads[group]
 
     def unanswered(self, route: Route) -> list[int]:
         """The receives from any source that could still take a send on this route."""
@@ -172,8 +201,10 @@ class Ledger:
         record = self.record(rank, index)
         members = self.members(record.group)
         if record.op not in TRANSFERS:
-            key = group, number = record.group, self.number(rank, index)
-            if key not in self._absent:
+            group, number = record.group, self.number(rank, index)
+            if self.run.is_partial:
+                number = self._spread(group).capped(number)
+            if (key := (group, number)) not in self._absent:
                 self._absent[key] = frozenset(r for r in members if self.issued(group, r) < number)
             return self._absent[key]
         route = route_of(rank, record)
