@@ -17,6 +17,7 @@ from ._model.errors import (
     HazardWarning,
     ImbalanceError,
     MismatchError,
+    RaceError,
     RankCrashError,
     StallError,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "ImbalanceError",
     "MismatchError",
     "Original",
+    "RaceError",
     "RankCrashError",
     "StallError",
     "Trace",

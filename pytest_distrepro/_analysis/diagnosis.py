@@ -37,7 +37,7 @@ def diagnose(run: Run) -> list[Finding]:
 
 def findings(ledger: Ledger) -> list[Finding]:
     """Of a run that has ended, or is about to be."""
-    found = _errors(Case(ledger)) or _warnings(Case(ledger))
+    found = _with_corruption(Case(ledger), _errors(Case(ledger))) or _warnings(Case(ledger))
     if found and ledger.run.is_partial:
         found[0] = weighed(found[0], ledger.run)
     return found
@@ -73,6 +73,15 @@ def _errors(case: Case) -> list[Finding]:
     if hang := _hang(case):
         return [hang]
     return list(_ask(Stage.SYMPTOM, case))
+
+
+def _with_corruption(case: Case, errors: list[Finding]) -> list[Finding]:
+    run = case.run
+    found = [each for each in _ask(Stage.CORRUPTION, case) if each.kind not in run.unchecked]
+    raised = {log.failure.type_name for log in run.ranks if log.failure}
+    if raised == {"AssertionError"} and all(error.kind is Kind.RANK_ERROR for error in errors):
+        return found + errors
+    return errors + found
 
 
 def _warnings(case: Case) -> list[Finding]:

@@ -51,6 +51,10 @@ class DivergenceWarning(UserWarning):
     """The test passed, and parameters that it declared as replicas differ."""
 
 
+class RaceError(DistReproError):
+    """Two accesses to one buffer, one a write, that no stream or event orders."""
+
+
 class HazardWarning(UserWarning):
     """The test passed here, and can hang or corrupt data on NCCL."""
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from . import errors
 from .events import Event
-from .records import Collective, Meeting, Stack
+from .records import Access, Collective, Meeting, Stack
 
 
 class Kind(StrEnum):
@@ -30,6 +30,7 @@ class Kind(StrEnum):
     RANK_CRASH = "rank_crash", errors.RankCrashError
     RANK_ERROR = "rank_error", errors.DistReproError
     UNIT_IMBALANCE = "unit_imbalance", errors.ImbalanceError
+    STREAM_RACE = "stream_race", errors.RaceError
     NCCL_HAZARD = "nccl_hazard", errors.HazardWarning
     UNWAITED_WORK = "unwaited_work", errors.HazardWarning
     REPLICA_DIVERGENCE = "replica_divergence", errors.DivergenceWarning
@@ -59,7 +60,7 @@ STALLS = frozenset(kind for kind in Kind if kind.raises is errors.StallError)
 WARNINGS = frozenset(kind for kind in Kind if kind.severity == "warning")
 # The other kinds say that a rank did not run to its end, which can never be a pass. Switching off
 # `rank_crash` excuses an injected kill, and no other.
-OPTIONAL = MISMATCHES | DEADLOCKS | WARNINGS | {Kind.RANK_CRASH}
+OPTIONAL = MISMATCHES | DEADLOCKS | WARNINGS | {Kind.RANK_CRASH, Kind.STREAM_RACE}
 
 
 class State(Enum):
@@ -84,7 +85,7 @@ class Site(NamedTuple):
     """Where one rank was, and what it did there."""
 
     rank: int
-    act: Collective | Meeting | State | Event
+    act: Collective | Meeting | Access | State | Event
     stack: Stack = ()
     record: int | None = None  # An index into the rank's records.
     number: int | None = None  # Of this collective in its group; for a state, of the last one.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum, auto
 from typing import Literal, NamedTuple
 
 DEFAULT_GROUP = "default"
@@ -107,3 +108,33 @@ class Meeting:
     @property
     def is_assertion(self) -> bool:
         return self.call in ("assert_same_on_all_ranks", "assert_replicated")
+
+
+class Runner(StrEnum):
+    HOST = auto()
+    DEFAULT_STREAM = auto()
+    SIDE_STREAM = auto()
+    NCCL_STREAM = auto()  # A process group's own, for asynchronous calls.
+
+
+class Memory(StrEnum):
+    SAME_TENSOR = auto()
+    REUSED = auto()  # The first tensor was freed, after a use on the stream that allocated it.
+    FREED_EARLY = auto()  # After a use on another stream, which the allocator was not told of.
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    op: str  # Empty outside any operator.
+    writes: bool
+    runner: Runner
+    stack: Stack = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Race:
+    """Two accesses to the same bytes, in the order of issue, that nothing orders on the device."""
+
+    first: Access
+    second: Access
+    memory: Memory = Memory.SAME_TENSOR

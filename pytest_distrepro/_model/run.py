@@ -9,7 +9,7 @@ from typing import Literal
 from . import backends
 from .events import Event
 from .findings import Kind, Remark
-from .records import TRANSFERS, Collective, Group, Meeting, Stack
+from .records import TRANSFERS, Collective, Group, Meeting, Race, Stack
 from .replicas import History
 from .verdicts import Verdict
 
@@ -77,6 +77,7 @@ class RankLog:
     dropped: set[int] = field(default_factory=set)  # Transfers whose handle died before a wait.
     destroyed: dict[str, Stack] = field(default_factory=dict)  # By group.
     unused_parameters: tuple[str, ...] = ()  # Those that DDP still expects a gradient for.
+    race: Race | None = None  # Its first. Only a virtual GPU can tell.
     injected: list[str] = field(default_factory=list)
     threads: tuple[ThreadState, ...] = ()  # As last seen, the main thread first.
     still: bool = False  # No thread that matters has run between the last two looks.

@@ -41,6 +41,7 @@ from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from .._report.trace import Trace, View
 from .._report.wording import verdict_on_trace
+from .._virtual import races
 from . import exiting, joining, process, reuse
 from .injection import Injector
 from .replicated import members_of, values_in
@@ -166,6 +167,8 @@ class Rank:
         """It returns only if the rank is handed on to another world."""
         process.report_sudden_exits(self._events)
         hooks.attach(self.recorder)
+        if self.start.spec.virtual and Kind.STREAM_RACE not in self.start.spec.unchecked:
+            races.watch(self._events)
         answering = threading.Thread(target=self._answer_commands, name=MONITOR_THREAD, daemon=True)
         answering.start()
         when, leftovers = "start-up", None
@@ -196,6 +199,7 @@ class Rank:
         return self._again
 
     def close(self) -> None:
+        races.stop()
         self._events.close()
 
     def finish(self) -> NoReturn:

@@ -59,14 +59,18 @@ def flat(tensors: Any) -> list[torch.Tensor]:
     return tensors
 
 
+def plain_name(operator: str) -> str:
+    bare = operator.replace("_", "")
+    known = (plain for start, plain in _PLAIN_NAMES.items() if bare.startswith(start))
+    return next(known, operator.strip("_"))
+
+
 class Operator:
     """Knows from the schema where one operator keeps each argument."""
 
     def __init__(self, name: str, operator: Any) -> None:
         names = private.argument_names(operator)
-        bare = name.replace("_", "")
-        known = (plain for start, plain in _PLAIN_NAMES.items() if bare.startswith(start))
-        self.op = next(known, name.strip("_"))
+        self.op = plain_name(name)
         self.carry_on: Callable[..., Any] = private.redispatcher(operator)
         self._defaults = private.argument_defaults(operator)
         self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")

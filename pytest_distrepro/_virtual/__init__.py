@@ -1,7 +1,7 @@
 """Virtual GPUs: a CUDA runtime and an NCCL that run on the CPU, under torch's real CUDA build.
 
-`device/`, `cuda/` and `nccl/` make a library that is preloaded into a process. `kernels/` makes a
-second, which gives torch's operators their values; `startup/` loads that when torch is imported.
+`device/`, `cuda/`, `nccl/` and `races/` make a library that is preloaded into a process. `kernels/`
+makes a second, which gives torch's operators their values; `startup/` loads that with torch.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from . import build
 from .installation import find_torch
 
 CARDS_VARIABLE = "DISTREPRO_VIRTUAL_GPUS"
+KERNELS_VARIABLE = "DISTREPRO_VIRTUAL_KERNELS"
 MOST_CARDS = 127  # torch keeps a device's index in a signed byte.
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -42,7 +43,7 @@ def variables(cards: int, given: Mapping[str, str], say: Callable[[str], None]) 
     preloaded = build.DEVICE_LIBRARY if " " in str(folder) else str(folder / build.DEVICE_LIBRARY)
     added = {
         CARDS_VARIABLE: str(cards),
-        "DISTREPRO_VIRTUAL_KERNELS": str(folder / build.KERNELS_LIBRARY),
+        KERNELS_VARIABLE: str(folder / build.KERNELS_LIBRARY),
         "DISTREPRO_VIRTUAL_TORCH": torch.version,
         # Last, because a sanitizer or an allocator has to be first.
         "LD_PRELOAD": _joined(*re.split("[ :]", given.get("LD_PRELOAD", "")), preloaded),

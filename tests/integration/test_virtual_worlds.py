@@ -1,9 +1,10 @@
 """Worlds on virtual GPUs, as pytest and the commands start them, and how they are labelled."""
 
 import json
+import shutil
 
 import pytest
-from folders import CASES
+from folders import CASES, ROOT
 from sessions import run_pytest, with_cases
 
 from pytest_distrepro import _virtual
@@ -17,7 +18,10 @@ def session(tmp_path_factory):
     folder = with_cases(tmp_path_factory.mktemp("virtual"), "on_virtual_gpus.py")
     options = "-odist_virtual_gpus=true", "--dist-ranks=2", "--dist-artifacts=kept"
     logged = "--log-file=debug.log", "--log-file-level=DEBUG"
-    return run_pytest(folder, "on_virtual_gpus.py", *options, *logged, PYTHONHASHSEED="0")
+    (folder / "repros").mkdir()
+    shutil.copy(ROOT / "repros" / "test_stream_race.py", folder / "repros")
+    tests = "on_virtual_gpus.py", "repros/test_stream_race.py::test_bug[side_stream]", "--runxfail"
+    return run_pytest(folder, *tests, *options, *logged, PYTHONHASHSEED="0")
 
 
 def test_strategies_draw_worlds_of_any_size(session):
@@ -28,17 +32,25 @@ def test_the_log_shows_one_template_serving_every_size_with_no_lease(session):
     log = (session.folder / "debug.log").read_text()
     assert all(f"starting {size} ranks on nccl" in log for size in (1, 2, 3))
     assert log.count("started a template") == 1
-    assert "ending the world (stopped)" in log
     assert "leased" not in log
 
 
 def test_every_report_says_virtual(session):
     assert "backend nccl (on virtual GPUs)" in session.output
     assert "virtual GPUs" in session["test_hang"].text
-    assert [entry["virtual"] for entry in session.entries.values()] == [True, True, False]
-    (kept,) = (session.folder / "kept").iterdir()
+    assert [entry["virtual"] for entry in session.entries.values()] == [True, True, False, True]
+    (kept,) = (session.folder / "kept").glob("*test_hang*")
     assert json.loads((kept / "run.json").read_text())["run"]["virtual"] is True
     assert "virtual GPUs" in (kept / "report.txt").read_text()
+
+
+def test_a_race_reads_as_the_manual_shows_and_is_kept(session, capsys):
+    report = session["test_bug[side_stream]"].text
+    assert report.startswith("RaceError")
+    assert report in (ROOT / "docs" / "findings.md").read_text()
+    (kept,) = (session.folder / "kept").glob("*side_stream*")
+    assert main(["explain", str(kept)]) == 1
+    assert report.splitlines()[0].replace("RaceError", "stream_race") in capsys.readouterr().out
 
 
 def test_an_unchanged_trainer_script_trains_and_gives_up_its_hang(tmp_path, capsys, monkeypatch):

@@ -34,6 +34,7 @@ from . import (
     rank_error,
     replica_divergence,
     reported_mismatch,
+    stream_race,
     stuck_outside,
     stuck_watchdog,
     transport_stall,
@@ -54,6 +55,7 @@ class Stage(Enum):
     FAILURE = auto()  # A rank did not get to its end. All count, also after a conflict.
     HANG = auto()  # The first finding counts.
     SYMPTOM = auto()  # A failure that is reported only if nothing explains it.
+    CORRUPTION = auto()  # Counts beside any other error, and explains a failed assertion.
     WARNING = auto()  # Asked of a run that ended well. All count.
 
 
@@ -87,6 +89,7 @@ RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
     (Stage.HANG, stuck_outside.find),
     (Stage.SYMPTOM, rank_error.find_symptoms),
     (Stage.SYMPTOM, last_words.find),
+    (Stage.CORRUPTION, stream_race.find),
     (Stage.WARNING, replica_divergence.find),
     (Stage.WARNING, unwaited_work.find),
     (Stage.WARNING, nccl_hazard.find),

@@ -6,12 +6,13 @@ from collections import defaultdict
 
 from ..._model.events import Event
 from ..._model.findings import Finding, Section, Site, State, Topic
-from ..._model.records import TRANSFERS, Collective, Meeting, Stack
+from ..._model.records import TRANSFERS, Access, Collective, Meeting, Stack
 from ..._model.run import Role, Run
 from ..._model.text import place_text, ranks_text, shortened, table
 from ..._model.verdicts import Row, Table
 from ..phrases import call_text, group_text
 from .events import event_text
+from .races import access_text
 
 _MOST_PEERS = 4  # Beyond this many transfers, naming each peer would keep rows from folding.
 _MOST_STACKS = 6
@@ -54,6 +55,8 @@ def table_of(section: Section, finding: Finding, run: Run) -> Table:
                 action = meeting.call
             case Event() as event:
                 action = event_text(event)
+            case Access() as access:
+                action = access_text(access)
             case state:
                 action = _state_text(site, state, run)
         rows.append(Row(site.rank, action, site.stack, site.record))

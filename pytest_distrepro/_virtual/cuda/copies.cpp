@@ -6,6 +6,7 @@
 #include "device/dry_run.h"
 #include "device/memory.h"
 #include "device/streams.h"
+#include "races/detector.h"
 
 namespace vgpu {
 namespace {
@@ -33,7 +34,11 @@ cudaError_t enqueueCopy(Rows to, Rows from, size_t width, size_t height, cudaStr
   if (DryRun::absorbs()) return cudaSuccess;
 
   std::string staged;  // Pageable memory is read now, since its owner may reuse it at once.
-  if (!blockAt(from.start)) {
+  std::vector<Access> accesses;
+  if (target) accesses.push_back({{to.start, width, {{to.pitch, height}}}, true});
+  if (blockAt(from.start)) {
+    accesses.push_back({{from.start, width, {{from.pitch, height}}}, false});
+  } else {
     staged.resize(width * height);
     copyRows({staged.data(), width}, from, width, height);
   }
@@ -41,7 +46,8 @@ cudaError_t enqueueCopy(Rows to, Rows from, size_t width, size_t height, cudaStr
     copyRows(to, staged.empty() ? from : rowsAt(staged.data(), width), width, height);
     return true;
   };
-  enqueue(streamOf(handle), {"a copy", std::move(copy)});
+  const Mark end = enqueue(streamOf(handle), {"a copy", std::move(copy)});
+  noteUse(end, useOf(std::move(accesses)));
   return target ? cudaSuccess : cudaStreamSynchronize(handle);
 }
 
@@ -72,10 +78,11 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind k
 cudaError_t cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t stream) {
   REQUIRE_DRIVER();
   if (size == 0 || DryRun::absorbs()) return cudaSuccess;
-  enqueue(streamOf(stream), {"a memset", [=] {
-                               std::memset(address, value, size);
-                               return true;
-                             }});
+  auto fill = [=] {
+    std::memset(address, value, size);
+    return true;
+  };
+  noteUse(enqueue(streamOf(stream), {"a memset", fill}), useOf({writing(address, size)}));
   return cudaSuccess;
 }
 

@@ -8,6 +8,7 @@
 #include "cuda/status.h"
 #include "device/cards.h"
 #include "device/dry_run.h"
+#include "races/detector.h"
 
 struct CUevent_st {
   using Clock = std::chrono::steady_clock;
@@ -37,7 +38,11 @@ cudaError_t waitFor(Mark mark) {
   return deviceStatus();
 }
 
-cudaError_t query(Mark mark) { return mark.reached() ? deviceStatus() : cudaErrorNotReady; }
+cudaError_t query(Mark mark) {
+  if (!mark.reached()) return cudaErrorNotReady;
+  notePoll(mark);
+  return deviceStatus();
+}
 
 }  // namespace
 

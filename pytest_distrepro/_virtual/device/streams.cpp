@@ -1,5 +1,6 @@
 #include "device/streams.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <deque>
@@ -13,6 +14,7 @@
 #include "device/cards.h"
 #include "device/faults.h"
 #include "device/progress.h"
+#include "races/detector.h"
 
 namespace vgpu {
 
@@ -24,6 +26,8 @@ struct Stream {
 
   int device = -1;
   int priority = 0;
+  bool isDefault = false;
+  Clock after;
   std::deque<Entry> queue;  // A step stays at the head while it runs.
   bool running = false;
   std::atomic<uint64_t> finished{0};
@@ -108,9 +112,14 @@ void handToDeviceThread(Stream& stream) {
   announce();
 }
 
-void append(Stream& stream, Step step) {
+Mark endOf(Stream& stream) {
+  return {&stream, stream.finished + stream.queue.size(), stream.after};
+}
+
+Mark append(Stream& stream, Step step) {
   Held held(scheduler().lock);
   stream.queue.push_back({std::move(step)});
+  const Mark end = endOf(stream);
   if (stream.queue.size() == 1) {
     runHead(stream, held);
     if (!stream.queue.empty()) handToDeviceThread(stream);
@@ -120,6 +129,7 @@ void append(Stream& stream, Step step) {
     held.unlock();
     waitUntil([&] { return room.reached(); });
   }
+  return end;
 }
 
 // CUDA's legacy rule: the default stream and the blocking streams wait for each other.
@@ -145,6 +155,26 @@ Stream* addStream(int device, int priority) {
 
 }  // namespace
 
+uint64_t Clock::of(const Stream* stream) const {
+  if (!positions_) return 0;
+  const auto found = positions_->find(stream);
+  return found == positions_->end() ? 0 : found->second;
+}
+
+void Clock::advanceTo(const Mark& mark) {
+  std::shared_ptr<Positions> advanced;
+  const auto raise = [&](const Stream* stream, uint64_t position) {
+    if (position <= of(stream)) return;
+    if (!advanced) advanced = std::make_shared<Positions>(positions_ ? *positions_ : Positions());
+    (*advanced)[stream] = std::max((*advanced)[stream], position);
+  };
+  raise(mark.stream, mark.position);
+  if (mark.after.positions_) {
+    for (const auto& [stream, position] : *mark.after.positions_) raise(stream, position);
+  }
+  if (advanced) positions_ = std::move(advanced);
+}
+
 bool Mark::reached() const { return !stream || stream->finished >= position; }
 
 Stream& createStream(int device, int priority, bool blocking) {
@@ -154,22 +184,27 @@ Stream& createStream(int device, int priority, bool blocking) {
   return *stream;
 }
 
-Stream& streamOf(void* handle) {
+Stream& streamOf(void* handle, int device) {
   constexpr uintptr_t kLastSpecialHandle = 2;  // Null, cudaStreamLegacy and cudaStreamPerThread.
   if (reinterpret_cast<uintptr_t>(handle) > kLastSpecialHandle) {
     return *static_cast<Stream*>(handle);
   }
   Held held(scheduler().lock);
-  Stream*& standard = scheduler().defaults[currentDevice()];
-  if (!standard) standard = addStream(currentDevice(), 0);
+  Stream*& standard = scheduler().defaults[device];
+  if (!standard) {
+    standard = addStream(device, 0);
+    standard->isDefault = true;
+  }
   return *standard;
 }
 
+bool isDefault(const Stream& stream) { return stream.isDefault; }
+
 int priorityOf(const Stream& stream) { return stream.priority; }
 
-void enqueue(Stream& stream, Step step) {
+Mark enqueue(Stream& stream, Step step) {
   for (Stream* other : takesTurnsWith(stream)) orderAfter(stream, markOf(*other));
-  append(stream, std::move(step));
+  return append(stream, std::move(step));
 }
 
 void runInBackground(Step step) { append(*new Stream, std::move(step)); }
@@ -177,16 +212,21 @@ void runInBackground(Step step) { append(*new Stream, std::move(step)); }
 Mark markOf(Stream& stream) {
   Held held(scheduler().lock);
   if (!stream.queue.empty()) stream.queue.back().marked = true;
-  return {&stream, stream.finished + stream.queue.size()};
+  return endOf(stream);
 }
 
 void orderAfter(Stream& stream, Mark mark) {
-  if (mark.stream == &stream || mark.reached()) return;
-  append(stream, {"a wait for another stream", [mark] { return mark.reached(); }});
+  if (mark.stream == &stream) return;
+  if (!mark.reached()) {
+    append(stream, {"a wait for another stream", [mark] { return mark.reached(); }});
+  }
+  Held held(scheduler().lock);
+  stream.after.advanceTo(mark);
 }
 
 void synchronize(Mark mark) {
   waitUntil([&] { return mark.reached(); });
+  noteWait(mark);
 }
 
 void synchronizeDevice(int device) {

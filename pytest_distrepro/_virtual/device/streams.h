@@ -7,6 +7,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <memory>
+
+#include "device/cards.h"
 
 namespace vgpu {
 
@@ -18,11 +22,24 @@ struct Step {
 };
 
 struct Stream;
+struct Mark;
+
+// For each stream, how many of its steps are certain to have ended. It is cheap to copy.
+class Clock {
+ public:
+  uint64_t of(const Stream* stream) const;
+  void advanceTo(const Mark& mark);
+
+ private:
+  using Positions = std::map<const Stream*, uint64_t>;
+  std::shared_ptr<const Positions> positions_;
+};
 
 // A point in a stream: all that had been queued there when it was taken.
 struct Mark {
   Stream* stream = nullptr;
   uint64_t position = 0;
+  Clock after = {};  // What its stream had been told to wait for by then.
 
   bool reached() const;
 };
@@ -30,12 +47,13 @@ struct Mark {
 // A `blocking` stream takes turns with its device's default stream. Streams are never freed.
 Stream& createStream(int device, int priority, bool blocking);
 
-// Takes a cudaStream_t, whose special values mean the current device's default stream.
-Stream& streamOf(void* handle);
+// Takes a cudaStream_t, whose special values mean the device's default stream.
+Stream& streamOf(void* handle, int device = currentDevice());
+bool isDefault(const Stream& stream);
 int priorityOf(const Stream& stream);
 
-// The only way onto a stream. Blocks while the stream's queue is full.
-void enqueue(Stream& stream, Step step);
+// The only way onto a stream. Blocks while the stream's queue is full. Returns the step's end.
+Mark enqueue(Stream& stream, Step step);
 
 // Runs beside all streams, and no sync waits for it.
 void runInBackground(Step step);

@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "device/dry_run.h"
-#include "device/streams.h"
+#include "kernels/accesses.h"
 
 namespace vgpu {
 namespace {
@@ -107,6 +107,16 @@ bool Call::canQueue(const Stack& results) const {
   return can;
 }
 
+Stream& Call::stream() const {
+  return streamOf(c10::cuda::getCurrentCUDAStream(devices_[0]).stream(), devices_[0]);
+}
+
+void Call::noteAccesses(const Mark& end, const Stack& results) const {
+  if (!isWatched()) return;
+  const c10::ArrayRef<const IValue> arguments(arguments_.data(), arguments_.size());
+  noteUse(end, useOf(accessesOf(op_, arguments, results, isOnDevice)));
+}
+
 Stack Call::hostArguments() const {
   Stack onHost;
   onHost.reserve(arguments_.size());
@@ -133,14 +143,14 @@ void Call::queueTwin(const Stack& results) const {
     }
     return true;
   };
-  Stream& stream = streamOf(c10::cuda::getCurrentCUDAStream(devices_[0]).stream());
-  enqueue(stream, {op_.schema().name().c_str(), std::move(kernel)});
+  noteAccesses(enqueue(stream(), {op_.schema().name().c_str(), std::move(kernel)}), results);
 }
 
 Stack Call::runTwinNow() const {
   for (const c10::DeviceIndex device : devices_) {
     c10::cuda::getCurrentCUDAStream(device).synchronize();
   }
+  noteAccesses(markOf(stream()), {});
   const Stack onHost = hostArguments();
   Stack results = runTwin(op_, onHost);
 

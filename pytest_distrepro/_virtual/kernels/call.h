@@ -11,6 +11,7 @@
 
 #include <ATen/core/Generator.h>
 
+#include "device/streams.h"
 #include "kernels/twin.h"
 
 namespace vgpu {
@@ -24,6 +25,8 @@ class Call {
  private:
   void forkGenerator();
   bool canQueue(const Stack& results) const;
+  Stream& stream() const;
+  void noteAccesses(const Mark& end, const Stack& results) const;
   Stack hostArguments() const;
   void queueTwin(const Stack& results) const;
   Stack runTwinNow() const;

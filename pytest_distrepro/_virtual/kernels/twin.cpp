@@ -83,6 +83,12 @@ bool isWritten(const c10::Argument& argument) {
   return argument.alias_info() && argument.alias_info()->isWrite();
 }
 
+bool isView(const c10::OperatorHandle& op) {
+  return std::ranges::any_of(op.schema().returns(), [](const c10::Argument& result) {
+    return result.alias_info() && !result.alias_info()->isWrite();
+  });
+}
+
 Stack runTwin(const c10::OperatorHandle& op, const Stack& arguments) {
   const PlainDispatch plain;
   if (!anyIsNarrow(arguments)) return callCpuKernel(op, arguments);

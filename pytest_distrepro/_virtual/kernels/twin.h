@@ -17,6 +17,7 @@ class PlainDispatch {
 };
 
 bool isWritten(const c10::Argument& argument);
+bool isView(const c10::OperatorHandle& op);
 
 // Takes and returns CPU tensors.
 Stack runTwin(const c10::OperatorHandle& op, const Stack& arguments);

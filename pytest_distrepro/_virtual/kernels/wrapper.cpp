@@ -1,5 +1,4 @@
 // Puts a wrapper in front of each of aten's CUDA kernels, which turns its calls into `Call`s.
-#include <algorithm>
 #include <set>
 #include <string>
 
@@ -19,7 +18,8 @@ const std::set<std::string> kLeftAlone = {"aten::empty",
                                           "aten::_local_scalar_dense"};
 
 // These have one kernel for all devices, which takes a path of its own for CUDA.
-const std::set<std::string> kSharedKernels = {"aten::copy_", "aten::convolution"};
+const std::set<std::string> kSharedKernels = {
+    "aten::copy_", "aten::convolution", "aten::ldexp.Tensor", "aten::ldexp.out", "aten::ldexp_"};
 
 class Wrapper : public c10::OperatorKernel {
  public:
@@ -49,12 +49,8 @@ class Wrapper : public c10::OperatorKernel {
 bool needsWrapper(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (!schema.name().starts_with("aten::") || kLeftAlone.contains(schema.name())) return false;
-  if (kSharedKernels.contains(schema.name())) return schema.overload_name().empty();
-  const auto isView = [](const c10::Argument& result) {
-    return result.alias_info() && !result.alias_info()->isWrite();
-  };
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) &&
-         std::ranges::none_of(schema.returns(), isView);
+  if (kSharedKernels.contains(c10::toString(schema.operator_name()))) return true;
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) && !isView(op);
 }
 
 // torch warns when a kernel is replaced, though only of the first.

@@ -30,6 +30,16 @@ struct Collective {
     return is.count * (is.kind == Kind::kReduceScatter ? comm.size() : 1);
   }
 
+  std::vector<Access> accesses() const {
+    const bool isRoot = comm.rank == is.root;
+    const Access in = reading(input, inputCount() * widthOf(is.type));
+    const Access out = writing(output, bytes() * (is.kind == Kind::kAllGather ? comm.size() : 1));
+    if (is.kind == Kind::kReduce && !isRoot) return {in};
+    if (is.kind == Kind::kBroadcast && !isRoot) return {out};
+    if (is.kind == Kind::kBroadcast && input == output) return {in};
+    return {out, in};
+  }
+
   std::string sign(std::string_view data) const {
     std::string message;
     message.reserve(data.size() + sizeof is);
@@ -147,7 +157,7 @@ ncclResult_t issue(const void* input, void* output, Signature is, ncclComm_t han
       addHandshake(comm, (comm.rank + step) % comm.size(), Lane::kRingReady, Lane::kRingReady);
     }
   }
-  addPart(comm, stream, {Track::kCollectives}, protocolOf(call));
+  addPart(comm, stream, {Track::kCollectives}, protocolOf(call), call.accesses());
   return submit();
 }
 

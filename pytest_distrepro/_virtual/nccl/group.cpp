@@ -16,6 +16,7 @@ struct Launch {
   std::list<Task> setup;
   std::vector<Stream*> streams;
   std::map<Track, std::list<Task>> tracks;
+  std::vector<Use> uses;
 };
 
 thread_local int groupDepth = 0;
@@ -25,7 +26,7 @@ Launch& launchOf(Communicator& comm) {
   for (Launch& launch : openGroup) {
     if (launch.comm == &comm) return launch;
   }
-  return openGroup.emplace_back(Launch{&comm, {}, {}, {}});
+  return openGroup.emplace_back(Launch{&comm, {}, {}, {}, {}});
 }
 
 Task handshake(Communicator& comm, int peer, Lane mine, Lane theirs) {
@@ -64,6 +65,7 @@ void enqueueKernel(Launch& launch) {
                     return comm.aborted || advanceTracks(tracks);
                   }});
   comm.lastLaunch = markOf(first);
+  for (const Use& use : launch.uses) noteUse(comm.lastLaunch, use);
   for (Stream* stream : launch.streams) orderAfter(*stream, comm.lastLaunch);
 }
 
@@ -103,11 +105,14 @@ void addHandshake(Communicator& comm, int peer, Lane mine, Lane theirs) {
   addSetup(comm, handshake(comm, peer, mine, theirs));
 }
 
-void addPart(Communicator& comm, cudaStream_t handle, Track track, Task task) {
+void addPart(Communicator& comm, cudaStream_t handle, Track track, Task task,
+             std::vector<Access> accesses) {
   Launch& launch = launchOf(comm);
-  Stream* stream = &streamOf(handle);
+  Stream* stream = &streamOf(handle, comm.device);
   if (!std::ranges::count(launch.streams, stream)) launch.streams.push_back(stream);
   launch.tracks[track].push_back(std::move(task));
+  launch.uses.push_back(useOf(std::move(accesses)));
+  noteNcclCall(handle, comm.device);
 }
 
 ncclResult_t submit() {

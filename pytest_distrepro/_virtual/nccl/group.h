@@ -3,6 +3,7 @@
 #pragma once
 
 #include "nccl/communicator.h"
+#include "races/detector.h"
 
 namespace vgpu {
 
@@ -19,7 +20,8 @@ void addSetup(Communicator& comm, Task task);
 // The first time only: tells the peer on the lane `mine`, and waits to hear on `theirs`.
 void addHandshake(Communicator& comm, int peer, Lane mine, Lane theirs);
 
-void addPart(Communicator& comm, cudaStream_t stream, Track track, Task task);
+void addPart(Communicator& comm, cudaStream_t stream, Track track, Task task,
+             std::vector<Access> accesses);
 
 // Ends a call. Inside a group it does nothing yet.
 ncclResult_t submit();

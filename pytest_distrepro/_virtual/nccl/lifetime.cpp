@@ -232,6 +232,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   if (!handle) return ncclSuccess;
   Communicator& comm = Communicator::of(handle);
   waitUntil([&] { return comm.aborted || (!comm.callsInProgress && comm.lastLaunch.reached()); });
+  noteWait(comm.lastLaunch);
   return ncclSuccess;
 }
 

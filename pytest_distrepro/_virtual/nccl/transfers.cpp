@@ -33,13 +33,15 @@ struct Transfers {
   void send(int peer, const void* buffer, int index = 0) {
     const char* data = static_cast<const char*>(buffer) + index * size;
     addHandshake(comm, peer, Lane::kReadyToSend, Lane::kReadyToReceive);
-    addPart(comm, stream, {Track::kSends, peer}, sendBytes(comm, data, size, peer));
+    addPart(comm, stream, {Track::kSends, peer}, sendBytes(comm, data, size, peer),
+            {reading(data, size)});
   }
 
   void receive(int peer, void* buffer, int index = 0) {
     char* data = static_cast<char*>(buffer) + index * size;
     addHandshake(comm, peer, Lane::kReadyToReceive, Lane::kReadyToSend);
-    addPart(comm, stream, {Track::kReceives, peer}, receiveBytes(comm, data, size, peer));
+    addPart(comm, stream, {Track::kReceives, peer}, receiveBytes(comm, data, size, peer),
+            {writing(data, size)});
   }
 
   Communicator& comm;

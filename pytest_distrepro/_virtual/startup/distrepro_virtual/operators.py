@@ -114,3 +114,43 @@ def _gru_cell_backward(grad: Tensor, saved: Tensor, has_bias: bool) -> tuple[Ten
     to_hidden = torch.cat([grad_reset, grad_keep, grad_candidate * reset], 1)
     biases = (to_input.sum(0), to_hidden.sum(0)) if has_bias else (None, None)
     return to_input, to_hidden, grad * keep, *biases
+
+
+_MEAN, _MAX = 1, 2
+
+
+@kernel("_embedding_bag")
+@kernel("_embedding_bag_forward_only")
+def _embedding_bag(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    _scale_by_frequency: bool = False,
+    mode: int = 0,
+    _sparse: bool = False,
+    factors: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+) -> tuple[Tensor, ...]:
+    """The CPU kernel often leaves out the bag of each index, which backward needs here."""
+    bags, features = len(offsets) - has_last_offset, table.size(1)
+    positions = torch.arange(len(indices), device=indices.device)
+    bag_of = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1
+    counts = (indices != padding) & (bag_of < bags)
+    slots = bag_of.where(counts, bags)  # What does not count goes to a spare bag at the end.
+    sizes = slots.new_zeros(bags + 1).index_add_(0, slots, torch.ones_like(slots))[:bags]
+    rows = widened(table.index_select(0, indices))
+    if factors is not None:
+        rows = rows * factors.unsqueeze(1)
+    spread = slots.unsqueeze(1).expand_as(rows)
+    totals = rows.new_zeros(bags + 1, features)
+    totals.scatter_reduce_(0, spread, rows, "amax" if mode == _MAX else "sum", include_self=False)
+    largest = indices.new_empty(0)
+    if mode == _MEAN:
+        totals[:bags] /= sizes.clamp(min=1).unsqueeze(1)
+    if mode == _MAX:
+        ties = positions.unsqueeze(1).where(rows == totals[slots], len(indices))
+        first = slots.new_full(totals.shape, len(indices)).scatter_reduce_(0, spread, ties, "amin")
+        largest = torch.cat([indices, indices.new_zeros(1)])[first[:bags]]
+    bag_of = bag_of.clamp(max=max(bags - 1, 0))
+    return totals[:bags].to(table.dtype, copy=True), bag_of.to(indices), sizes.to(indices), largest

@@ -1,0 +1,30 @@
+"""Two accesses to one buffer, one a write, that no stream or event orders."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Finding, Kind, Section, Site
+from ..._model.records import Race
+from ..blame import unless_all
+from ..case import Case
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamRace(Finding):
+    kind: Kind = Kind.STREAM_RACE
+    race: Race
+
+
+def find(case: Case) -> Iterator[StreamRace]:
+    logs = case.run.ranks
+    ranks_of: dict[Race, list[int]] = defaultdict(list)
+    for log in logs:
+        if log.race:
+            ranks_of[log.race].append(log.rank)
+    for race, ranks in ranks_of.items():
+        accesses = race.first, race.second
+        sites = (Site(rank, access, access.stack) for rank in ranks for access in accesses)
+        yield StreamRace(
+            culprits=unless_all(ranks, logs), sections=(Section(tuple(sites)),), race=race
+        )

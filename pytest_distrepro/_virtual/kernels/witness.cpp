@@ -1,0 +1,140 @@
+// Tells the race detector what torch and Python know, and passes its races on to races.py.
+//
+// No Python code runs for an ordinary kernel: torch's own tracebacks only note each frame's place.
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+#include <torch/csrc/profiler/combined_traceback.h>
+
+#include <mutex>
+
+#include "device/progress.h"
+#include "kernels/operators.h"
+#include "races/detector.h"
+
+extern "C" void* PyGILState_GetThisThreadState();
+
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();
+}
+
+namespace vgpu {
+
+// races.py declares these three too.
+struct ReportedFrame {
+  const char* file;
+  const char* function;
+  int line;
+};
+
+struct ReportedAccess {
+  const char* op;
+  const ReportedFrame* frames;  // Innermost first.
+  int frameCount;
+  int backwardPass;
+  Runner runner;
+  bool writes;
+};
+
+struct Callbacks {
+  int (*numberBackwardPass)();
+  bool (*isProgramsThread)();
+  void (*report)(const ReportedAccess* first, const ReportedAccess* second, Memory memory);
+};
+
+namespace {
+
+struct CallOrigin : Origin {
+  bool pinnedTensorLives() const override { return pinned && !pinned->expired(); }
+
+  std::string op = calledOperator();
+  std::shared_ptr<torch::CapturedTraceback> traceback;
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> pinned = pinnedSideOfCopy();
+  int backwardPass = -1;
+};
+
+// A side of a race, in plain C for as long as this lives.
+class Testimony {
+ public:
+  explicit Testimony(const Race::Side& side) {
+    const auto& origin = static_cast<const CallOrigin&>(*side.origin);
+    names_ = torch::symbolize({origin.traceback.get()});
+    for (const uint64_t index : names_.tracebacks[0]) {
+      const torch::unwind::Frame& frame = names_.all_frames[index];
+      frames_.push_back({frame.filename.c_str(), frame.funcname.c_str(), int(frame.lineno)});
+    }
+    access = {origin.op.c_str(),   frames_.data(), int(frames_.size()),
+              origin.backwardPass, side.runner,    side.writes};
+  }
+
+  ReportedAccess access;
+
+ private:
+  torch::SymbolizedTracebacks names_;
+  std::vector<ReportedFrame> frames_;
+};
+
+void followFrees() {
+  namespace allocator = c10::cuda::CUDACachingAllocator;
+  if (allocator::name() != "native" || !allocator::get()->initialized()) return;
+  static std::once_flag attached;
+  std::call_once(attached, allocator::attachAllocatorTraceTracker, [](const auto& event) {
+    if (event.action_ != event.FREE_COMPLETED) return;
+    const Extent bytes(reinterpret_cast<void*>(event.addr_), event.size_);
+    noteFree(bytes, streamOf(event.stream_, event.device_));
+  });
+}
+
+class TorchWitness : public Witness {
+ public:
+  std::shared_ptr<const Origin> origin() override {
+    followFrees();
+    auto origin = std::make_shared<CallOrigin>();
+    origin->traceback = torch::CapturedTraceback::gather(runsPython(), false, false);
+    origin->backwardPass = backwardPass();
+    return origin;
+  }
+
+  Poller poller() override {
+    if (isInAtenOperator()) return Poller::kAllocator;
+    if (!runsPython()) return Poller::kBystander;
+    thread_local const bool isPrograms = python.isProgramsThread();
+    return isPrograms ? Poller::kProgram : Poller::kBystander;
+  }
+
+  const void* currentStream(int device) override {
+    return c10::cuda::getCurrentCUDAStream(device).stream();
+  }
+
+  void report(const Race& race) override {
+    const Testimony first(race.first), second(race.second);
+    python.report(&first.access, &second.access, race.memory);
+  }
+
+  Callbacks python{};
+
+ private:
+  static bool runsPython() { return PyGILState_GetThisThreadState() != nullptr; }
+
+  // Autograd's thread has no line of the user's, so Python notes once where the pass was started.
+  int backwardPass() const {
+    thread_local int lastTask = -1, number = -1;
+    const int task = torch::autograd::get_current_graph_task_id();
+    if (task == -1) return -1;
+    if (std::exchange(lastTask, task) != task) number = python.numberBackwardPass();
+    return number;
+  }
+};
+
+}  // namespace
+
+// Null ends the watch.
+extern "C" __attribute__((visibility("default"))) void reportRacesTo(const Callbacks* callbacks) {
+  if (!callbacks) return watchForRaces(nullptr);
+  static std::once_flag following;
+  std::call_once(following, followOperators);
+  auto& witness = immortal<TorchWitness>();
+  witness.python = *callbacks;
+  watchForRaces(&witness);
+}
+
+}  // namespace vgpu

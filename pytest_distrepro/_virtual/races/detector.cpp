@@ -1,0 +1,151 @@
+#include "races/detector.h"
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <tuple>
+
+#include "device/cards.h"
+#include "device/memory.h"
+#include "device/progress.h"
+#include "races/history.h"
+
+namespace vgpu {
+namespace {
+
+struct Detector {
+  std::mutex lock;
+  std::map<const Stream*, History> histories;
+  Clock awaited;   // What the program knows to have ended.
+  Clock reusable;  // What torch knows, when it frees memory.
+  std::set<const Stream*> ncclStreams;
+  uint64_t uses = 0;
+};
+
+std::atomic<Witness*> appointedWitness{nullptr};
+
+Detector& detector() { return immortal<Detector>(); }
+
+// A forked child may have inherited the lock.
+Witness* currentWitness() { return isForkedChild() ? nullptr : appointedWitness.load(); }
+
+Runner runnerOf(const Stream* stream) {
+  if (!stream) return Runner::kHost;
+  if (detector().ncclStreams.contains(stream)) return Runner::kNcclStream;
+  return isDefault(*stream) ? Runner::kDefaultStream : Runner::kSideStream;
+}
+
+bool isAbandonedPinned(const Access& access, const Origin& origin) {
+  const auto block = blockAt(reinterpret_cast<void*>(access.bytes.start));
+  return block && block->pinned && !origin.pinnedTensorLives();
+}
+
+// Of the races that one use has, the easiest to understand: with the last write of the same tensor.
+struct Clearest {
+  std::optional<Race> race;
+  std::tuple<bool, uint64_t, bool> clarity;
+};
+
+void search(const Stream* stream, History& history, const Mark& end, const Use& use,
+            Clearest& found) {
+  const uint64_t ordered = std::max(end.after.of(stream), detector().awaited.of(stream));
+  if (history.lastPosition() <= ordered) return;
+  for (const Access& access : use.accesses) {
+    history.sift(access.bytes, [&](const Access& earlier, History::Entry& entry) {
+      if (entry.position <= ordered || !(access.writes || earlier.writes)) return true;
+      if (isAbandonedPinned(earlier, *entry.origin)) return false;
+      const std::tuple clarity(entry.memory == Memory::kSameTensor, entry.serial, earlier.writes);
+      if (clarity > found.clarity && earlier.bytes.overlaps(access.bytes)) {
+        found.clarity = clarity;
+        found.race = {{entry.origin, runnerOf(stream), earlier.writes},
+                      {use.origin, runnerOf(end.stream), access.writes},
+                      entry.memory};
+      }
+      return true;
+    });
+  }
+}
+
+std::optional<Race> checkAndAdd(const Mark& end, const Use& use) {
+  std::lock_guard held(detector().lock);
+  Clearest found;
+  for (auto& [stream, history] : detector().histories) {
+    if (stream != end.stream) search(stream, history, end, use, found);
+  }
+  if (!end.stream) return found.race;  // All that is queued later comes after the host's access.
+  const History::Entry entry{end.position, ++detector().uses, use.origin};
+  for (const Access& access : use.accesses) detector().histories[end.stream].add(access, entry);
+  return found.race;
+}
+
+}  // namespace
+
+void watchForRaces(Witness* witness) {
+  appointedWitness = witness;
+  if (isForkedChild()) return;
+  std::lock_guard held(detector().lock);
+  detector().histories.clear();
+}
+
+bool isWatched() { return currentWitness() != nullptr; }
+
+Use useOf(std::vector<Access> accesses) {
+  std::erase_if(accesses, [](const Access& access) { return access.bytes.run == 0; });
+  Witness* witness = currentWitness();
+  if (!witness || accesses.empty()) return {};
+  return {witness->origin(), std::move(accesses)};
+}
+
+void noteUse(const Mark& end, const Use& use) {
+  Witness* witness = currentWitness();
+  if (!witness || !use.origin) return;
+  if (const auto race = checkAndAdd(end, use)) witness->report(*race);
+}
+
+void noteHostUse(const Use& use) { noteUse({}, use); }
+
+void noteWait(const Mark& mark) {
+  if (!isWatched()) return;
+  std::lock_guard held(detector().lock);
+  Clock& awaited = detector().awaited;
+  awaited.advanceTo(mark);
+  std::erase_if(detector().histories, [&](const auto& each) {
+    return each.second.lastPosition() <= awaited.of(each.first);
+  });
+}
+
+void notePoll(const Mark& mark) {
+  Witness* witness = currentWitness();
+  if (!witness) return;
+  const Poller poller = witness->poller();
+  if (poller == Poller::kProgram) return noteWait(mark);
+  std::lock_guard held(detector().lock);
+  // The watchdog holds the tensors of an asynchronous collective until it sees the end.
+  if (poller == Poller::kAllocator || detector().ncclStreams.contains(mark.stream)) {
+    detector().reusable.advanceTo(mark);
+  }
+}
+
+void noteFree(const Extent& bytes, const Stream& home) {
+  if (!isWatched()) return;
+  std::lock_guard held(detector().lock);
+  for (auto& [stream, history] : detector().histories) {
+    const uint64_t ended = std::max(detector().awaited.of(stream), detector().reusable.of(stream));
+    const Memory freed = stream == &home ? Memory::kReused : Memory::kFreedEarly;
+    history.sift(bytes, [&](const Access&, History::Entry& entry) {
+      if (entry.memory == Memory::kSameTensor) entry.memory = freed;
+      return entry.position > ended;
+    });
+  }
+}
+
+void noteNcclCall(void* handle, int device) {
+  Witness* witness = currentWitness();
+  if (!witness || witness->currentStream(device) == handle) return;
+  const Stream& stream = streamOf(handle, device);
+  std::lock_guard held(detector().lock);
+  detector().ncclStreams.insert(&stream);
+}
+
+}  // namespace vgpu

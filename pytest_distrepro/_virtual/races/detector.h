@@ -1,0 +1,99 @@
+// Finds two accesses to the same bytes, one a write, that nothing orders.
+//
+//   default stream:  1 copy_(bucket)
+//   side stream:     1 all_reduce(bucket)
+//
+// The all-reduce is checked as it is queued. The default stream's history has a write of its bytes
+// at position 1. The side stream's clock would say "after 1 of the default stream" if it had waited
+// for that, and the host's would if the host had. Neither does, so it is a race, whichever of the
+// two happens to run first.
+//
+// The host also learns by polling, which succeeds or not by luck. A poll of the program's own
+// orders what follows it. One by torch's allocators or its watchdog only lets memory be reused.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "device/streams.h"
+#include "races/extent.h"
+
+namespace vgpu {
+
+struct Access {
+  Extent bytes;
+  bool writes;
+
+  auto operator<=>(const Access&) const = default;
+};
+
+inline Access reading(const void* start, size_t size) { return {{start, size}, false}; }
+inline Access writing(const void* start, size_t size) { return {{start, size}, true}; }
+
+// The operator and the line that a use comes from.
+struct Origin {
+  virtual ~Origin() = default;
+
+  // Once a pinned tensor is gone, its allocator sees to it that the copy ends before any reuse.
+  virtual bool pinnedTensorLives() const = 0;
+};
+
+// What one kernel, copy or collective touches. It has no origin while nobody watches.
+struct Use {
+  std::shared_ptr<const Origin> origin;
+  std::vector<Access> accesses;
+};
+
+// These two are numbered as in races.py.
+enum class Runner { kHost, kDefaultStream, kSideStream, kNcclStream };
+enum class Memory {
+  kSameTensor,
+  kReused,      // The first tensor was freed, and used on the stream that it came from.
+  kFreedEarly,  // It was used on another, and the allocator was not told.
+};
+
+struct Race {
+  struct Side {
+    std::shared_ptr<const Origin> origin;
+    Runner runner;
+    bool writes;
+  };
+
+  Side first, second;
+  Memory memory;
+};
+
+enum class Poller { kProgram, kAllocator, kBystander };
+
+// What only torch and Python know. It is called with no lock held.
+class Witness {
+ public:
+  virtual ~Witness() = default;
+  virtual std::shared_ptr<const Origin> origin() = 0;
+  virtual Poller poller() = 0;
+  virtual const void* currentStream(int device) = 0;
+  virtual void report(const Race& race) = 0;
+};
+
+// Null ends the watch.
+void watchForRaces(Witness* witness);
+bool isWatched();
+
+// Of the call under way on this thread.
+Use useOf(std::vector<Access> accesses);
+
+// `end` is the point just after the step that makes the use.
+void noteUse(const Mark& end, const Use& use);
+void noteHostUse(const Use& use);
+
+// The host has waited for this point, or found it reached.
+void noteWait(const Mark& mark);
+void notePoll(const Mark& mark);
+
+// torch's allocator may now hand out these bytes again, for use on `home`.
+void noteFree(const Extent& bytes, const Stream& home);
+
+// NCCL was given this stream. If it is not the caller's current one, it is a process group's own.
+void noteNcclCall(void* handle, int device);
+
+}  // namespace vgpu
