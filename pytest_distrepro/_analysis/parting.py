@@ -37,6 +37,8 @@ def parting(ledger: Ledger, group: str, number: int, odd: int, usual: int) -> li
         earlier_left, earlier_right = pair_at(position)
         if earlier_left is None or earlier_right is None:
             break
+        if ledger.run.is_partial and bool(earlier_left.stack) != bool(earlier_right.stack):
+            break  # A large job's older calls are read without their stacks.
         if _same_site(earlier_left, earlier_right):
             continue
         late = _same_site(left, earlier_right) or _same_site(right, earlier_left)

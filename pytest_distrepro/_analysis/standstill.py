@@ -106,6 +106,9 @@ def _unfinished(ledger: Ledger, waits: Waits) -> Unfinished:
     places = {rank: place(wait) for rank, wait in waits.items() if not wait.absent}
     # Within a group the earliest is the cause; between groups, the one that holds the most ranks.
     sharing = Counter(group for group, _ in places.values())
-    group, number = min(places.values(), key=lambda place: (-sharing[place[0]], place))
+    # A call that some members have only queued, behind another, is no cause.
+    inside_each = Counter(places.values())
+    whole = [at for at, n in inside_each.items() if at[1] and n == len(ledger.members(at[0]))]
+    group, number = min(whole or places.values(), key=lambda place: (-sharing[place[0]], place))
     inside = tuple(rank for rank, place in places.items() if place == (group, number))
     return Unfinished(waits[inside[0]], inside, group or None, number or None)

@@ -71,6 +71,8 @@ class State(Enum):
     OUTSIDE = auto()  # Seen running, and not communicating.
     IDLE = auto()  # Not seen, and its records show nothing unfinished.
     UNKNOWN = auto()  # Nothing says how far it got in this group.
+    BEHIND = auto()  # Its peers have finished a collective that it shows as unfinished.
+    UNSTARTED = auto()  # Its GPU has not begun the collective.
     FINISHED = auto()
     FAILED = auto()  # Its log has the exception.
     DIED = auto()
@@ -164,6 +166,8 @@ class Caveat(Enum):
     DUMPS_LACK_COMPLETION = auto()
     DUMPS_OF_DIFFERENT_MOMENTS = auto()
     DUMPS_MAY_BE_OF_A_RUNNING_JOB = auto()
+    DUMPS_OLDER = auto()
+    DUMP_MAY_BE_EARLY = auto()
     DUMP_MISSING = auto()
     DUMP_DAMAGED = auto()
 

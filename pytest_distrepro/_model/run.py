@@ -112,6 +112,8 @@ class Evidence:
     # By group and rank, when the stuck call began: in seconds, on that rank's own clock.
     began: dict[tuple[str, int], float] = field(default_factory=dict)
     whole: set[int] = field(default_factory=set)  # Ranks whose records go back to the start.
+    unfinished: dict[int, list[int]] = field(default_factory=dict)  # By rank, as its dump has them.
+    unstarted: set[int] = field(default_factory=set)  # Ranks whose GPU has begun none of those.
     anonymous: bool = False  # Nothing says which rank spoke, so the numbers are placeholders.
     numbered: bool = True  # Otherwise the numbers of its collectives are placeholders too.
     events: list[Event] = field(default_factory=list)  # In the order in which they were printed.

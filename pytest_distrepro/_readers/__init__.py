@@ -5,8 +5,8 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 
-from .._model import artifact
 from .._model.errors import InputError
 from .._model.run import Run
 from .._model.text import COLLECT_DUMPS, shortened
@@ -19,6 +19,7 @@ from .logs.evidence import log_evidence
 from .logs.facts import Log
 from .logs.runs import split_runs
 from .logs.scan import scan
+from .together import together
 
 __all__ = ["read_runs", "read_stacks"]
 
@@ -28,7 +29,8 @@ def read_runs(
 ) -> list[tuple[str, Run]]:
     """Every run in these files and folders, with a name for it. `-` is standard input.
 
-    Artifacts come first, then dumps, then logs. `ranks` is the job's size, if the user knows it.
+    Artifacts come first, then dumps with their logs, then other logs.
+    `ranks` is the job's size, if the user knows it.
     The list is never empty: input without a run raises `InputError`.
     """
     if ranks is not None and not 1 <= ranks <= MOST_RANKS:
@@ -36,22 +38,32 @@ def read_runs(
     names = [os.fspath(path) for path in paths]
     runs: list[tuple[str, Run]] = []
     logs: list[Log] = []
+    unread: list[str] = []
     dumps, loader = Dumps(), DumpLoader()
-    for name in files.walk(names):
-        with files.opened(name) as source:
-            if source.is_artifact or name.endswith(os.sep + artifact.FILE_NAME):
-                runs.append(read_artifact(source))
-            elif source.is_dump:
-                dumps.add(source, loader)
-            else:
-                logs.append(scan(source))
+    artifact_folders = set()
+    for source in files.sources(names):
+        if source.is_artifact:
+            runs.append(read_artifact(source))
+            artifact_folders.add(PurePath(source.name).parent)
+        elif source.is_dump:
+            dumps.add(source, loader)
+        elif packing := files.unreadable_packing(source):
+            unread.append(f"{source.name} is packed with {packing}: unpack it first")
+        else:
+            logs.append(scan(source))
+    # In an archive, the ranks' output may come before the artifact that stands for it.
+    logs = [
+        log
+        for log in logs
+        if log.name in names or PurePath(log.name).parent not in artifact_folders
+    ]
     for log in logs:
         if not log.reports and not log.said:
             dumps.add_blank(log.name)
-    runs += dumps.runs(ranks)
-    runs += [(story.name, log_evidence(story, ranks)) for story in split_runs(logs)]
+    logged = [(story.name, log_evidence(story, ranks)) for story in split_runs(logs)]
+    runs += together(list(dumps.runs(ranks)), logged)
     if not runs:
-        raise InputError(dumps.damage() or _nothing_found(names, logs))
+        raise InputError(dumps.damage() or shortened(unread[:1]) or _nothing_found(names, logs))
     return runs
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from .._model.errors import InputError
@@ -109,6 +109,19 @@ class History:
         self.last[group] = number
         records.append(record)
         return len(records) - 1
+
+    def add_in_step(self, records: Sequence[Collective], numbers: Sequence[int]) -> int:
+        """Takes collectives in bulk while their numbers follow on, and says how many."""
+        last, taken = self.last, 0
+        for record, number in zip(records, numbers, strict=False):
+            if last.get(record.group) != number - 1:
+                if record.group in last or number < 1:
+                    break
+                self.log.forgotten[record.group] = number - 1
+            last[record.group] = number
+            taken += 1
+        self.log.records += records[:taken]
+        return taken
 
     def add_transfer(self, record: Collective) -> int:
         self.log.records.append(record)

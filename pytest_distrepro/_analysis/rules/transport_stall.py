@@ -79,4 +79,6 @@ def gaps(case: Case, stuck: Unfinished) -> tuple[Remarks, Remarks]:
         doubts.append(Remark(Caveat.SPLITS_UNKNOWN))
     if case.run.evidence.source == "log":
         return tuple(doubts), (Remark(Caveat.LOG_LACKS_DTYPE),)
+    if case.run.timeout:  # The job's log shows that it had hung.
+        return tuple(doubts), ()
     return tuple(doubts), (Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB),)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from operator import itemgetter
 from typing import Annotated, Any, NoReturn
 
 import msgspec
@@ -24,27 +25,43 @@ from ..files import Source
 
 _PEER = re.compile(r"(?:->|<-)(\d{1,9})$")
 
+# Reading stacks takes longer than all the rest, so a large job's are read only where it ended.
+_LARGE_JOB, _RECENT_ENTRIES = 64, 64
+_CALL_FIELDS = itemgetter(
+    "profiling_name", "process_group", "input_sizes", "output_sizes", "input_dtypes"
+)
+
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Shapes = tuple[Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)], ...]
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _Call(msgspec.Struct, gc=False, frozen=True):
     profiling_name: str = ""
-    record_id: int = 0
     pg_id: int = 0
     process_group: tuple[str, str] | str | None = None
-    collective_seq_id: _Count | None = None
-    seq_id: _Count = 0  # Before torch 2.4.
     input_sizes: _Shapes = ()
     output_sizes: _Shapes = ()
     input_dtypes: tuple[str, ...] = ()
     output_dtypes: tuple[str, ...] = ()
+
+
+class _Entry(_Call, gc=False, frozen=True):
+    record_id: int = 0
+    collective_seq_id: _Count | None = None
+    seq_id: _Count = 0  # Before torch 2.4.
+    p2p_seq_id: int = 0
     state: str = ""
     retired: bool = False
     time_created_ns: int = 0
     time_discovered_completed_ns: int | None = None
     timeout_ms: int = 0
     frames: Any = ()  # Checked once for each distinct stack.
+
+    @property
+    def timed_out(self) -> bool:
+        """Aborting a communicator ends its kernels, which then look as if they completed."""
+        end, timeout = self.time_discovered_completed_ns, self.timeout_ms * 1_000_000
+        return bool(end and timeout and end - self.time_created_ns >= timeout)
 
 
 class _Frame(msgspec.Struct):
@@ -63,7 +80,7 @@ class _GroupStatus(msgspec.Struct):
 
 class _File(msgspec.Struct):
     version: str
-    entries: list[_Entry] = []
+    entries: list[Any] = []
     pg_config: dict[str, _GroupConfig] = {}
     pg_status: dict[str, _GroupStatus] = {}
     comm_lib_version: str = ""
@@ -82,7 +99,12 @@ class Dump:
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     whole: bool = True
-    issued: int | None = None  # In the default group, by the dump's summary.
+    distinct: dict[int, Collective] = field(default_factory=dict)  # Its records, by identity.
+    # The rank numbers its groups, and sums each up as the number of its last call, of any kind.
+    ids: dict[str, int] = field(default_factory=dict)
+    summary: dict[int, int] = field(default_factory=dict)
+    mixed: set[str] = field(default_factory=set)  # The groups that have carried transfers.
+    started: bool = False  # Its GPU is known to be in a call, which takes TORCH_NCCL_ENABLE_TIMING.
     backend: str = ""
     library: str = ""
     has_stacks: bool = False
@@ -121,6 +143,7 @@ class DumpLoader:
     def __init__(self) -> None:
         self._records: dict[tuple[object, ...], Collective] = {}
         self._stacks: dict[Stack, Stack] = {}
+        self._last_old: tuple[list[object], list[Collective], dict[_Call, Collective]] = [], [], {}
 
     def load(self, source: Source) -> Dump:
         data = source.document()
@@ -138,31 +161,66 @@ class DumpLoader:
             ranks = _members(config.ranks) if isinstance(config.ranks, str) else tuple(config.ranks)
             if group and ranks:  # gloo files every group under the empty name.
                 dump.members[group_name(group)] = ranks
-        if status := file.pg_status.get("0"):
-            dump.issued = max(0, status.last_enqueued_collective)
-        entries = file.entries
-        dump.whole = entries[-1].record_id < len(entries) if entries else not file.pg_status
+        for key, status in file.pg_status.items():
+            if key.isdecimal():
+                dump.summary[int(key)] = max(0, status.last_enqueued_collective)
+        large = max(map(len, dump.members.values()), default=0) > _LARGE_JOB
+        old = self._take_old(dump, file.entries) if large else 0
+        entries = msgspec.convert(file.entries[old:], list[_Entry], strict=False)
+        dump.whole = entries[-1].record_id < len(file.entries) if entries else not file.pg_status
         dump.backend = entries[0].profiling_name.rpartition(":")[0] if entries else ""
         dump.has_stacks = any(entry.frames for entry in entries[:1])
+        self._take(dump, entries)
+        return dump
+
+    def _take_old(self, dump: Dump, entries: list[Any]) -> int:
+        """Takes in bulk the entries that ended long before the dump, and says how many they are."""
+        try:
+            retired = [*map(itemgetter("retired"), entries), False]
+            old = entries[: max(0, retired.index(False) - _RECENT_ENTRIES)]
+            numbers = msgspec.convert([*map(itemgetter("collective_seq_id"), old)], list[_Count])
+            calls: list[object] = [*map(_CALL_FIELDS, old)]
+        except KeyError:  # An older format.
+            return 0
+        if not old or msgspec.convert(old[-1], _Entry, strict=False).timed_out:
+            return 0
+        if calls != self._last_old[0]:  # Most ranks have made the very same calls as the last.
+            checked = msgspec.convert(old, list[_Call], strict=False)
+            distinct = {each: self._record(each, ()) for each in set(checked)}
+            self._last_old = calls, [*map(distinct.__getitem__, checked)], distinct
+        _, records, distinct = self._last_old
+        if any(map(_closes_batch, distinct)):
+            return 0
+        dump.records += records
+        dump.numbers += numbers
+        for each, record in distinct.items():
+            dump.labels[record.group] = _group_of(each)[1]
+            dump.distinct[id(record)] = record
+        return len(old)
+
+    def _take(self, dump: Dump, entries: list[_Entry]) -> None:
         stacks: dict[tuple[int, ...], Stack] = {}
         open_calls: dict[str, list[int]] = {}  # By group: what a "coalesced" entry would close.
         latest: dict[str, int] = {}
-        watched = any(entry.retired for entry in entries)
         records, numbers = dump.records, dump.numbers
+        first = len(records)
+        watched = bool(first) or any(entry.retired for entry in entries)
         for entry in entries:
             frames = tuple(map(id, entry.frames))  # A pickle holds each distinct frame once.
             if (stack := stacks.get(frames)) is None:
                 stack = stacks[frames] = self._stack(entry.frames)
             record = self._record(entry, stack)
             group = record.group
-            if group not in dump.labels:
-                dump.labels[group] = _group_of(entry)[1]
+            if group not in dump.ids:
+                dump.labels[group], dump.ids[group] = _group_of(entry)[1], entry.pg_id
+            if entry.p2p_seq_id:
+                dump.mixed.add(group)
             number = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
             finished = entry.retired or entry.state == "completed"
-            if (end := entry.time_discovered_completed_ns) and watched and entry.timeout_ms:
-                # Aborting a communicator ends its kernels, which then look as if they completed.
-                finished = end - entry.time_created_ns < entry.timeout_ms * 1_000_000
-            if not entry.input_sizes and entry.profiling_name.endswith("coalesced"):
+            if entry.time_discovered_completed_ns and watched and entry.timeout_ms:
+                finished = not entry.timed_out
+            dump.started |= entry.state == "started" and not finished
+            if _closes_batch(entry):
                 _close_batch(dump, open_calls.pop(group, []), entry, finished)
                 continue
             if record.op not in TRANSFERS:
@@ -177,14 +235,15 @@ class DumpLoader:
                 open_calls.setdefault(group, []).append(len(records))
             records.append(record)
             numbers.append(number)
-        return dump
+        dump.distinct.update((id(record), record) for record in records[first:])
+        dump.mixed.update(each.group for each in dump.distinct.values() if each.op in TRANSFERS)
 
     def _stack(self, frames: Any) -> Stack:
         checked = msgspec.convert(frames, list[_Frame])
         stack = users_stack(Frame(frame.filename, frame.line, frame.name) for frame in checked)
         return self._stacks.setdefault(stack, stack)
 
-    def _record(self, entry: _Entry, stack: Stack) -> Collective:
+    def _record(self, entry: _Call, stack: Stack) -> Collective:
         key = (
             entry.profiling_name,
             entry.process_group or entry.pg_id,
@@ -200,8 +259,8 @@ class DumpLoader:
 
 def _decoded(data: bytes, pickled: bool) -> _File:
     if pickled:
-        # With a stream that it can peek into, the unpickler is three times as fast.
-        stream = io.BufferedReader(io.BytesIO(data), buffer_size=1 << 20)
+        # As one frame it is read at once, which is three times as fast as opcode by opcode.
+        stream = io.BytesIO(pickle.FRAME + len(data).to_bytes(8, "little") + data)
         return msgspec.convert(_DataUnpickler(stream).load(), _File, strict=False)
     return msgspec.json.decode(data, type=_File, strict=False)
 
@@ -210,7 +269,7 @@ def group_name(torchs: str) -> str:
     return DEFAULT_GROUP if torchs == "0" else torchs
 
 
-def _group_of(entry: _Entry) -> tuple[str, str]:
+def _group_of(entry: _Call) -> tuple[str, str]:
     """A group's name and label. `pg_id` is counted by each rank, so it is the last resort."""
     group = entry.process_group or str(entry.pg_id)
     name, label = (group, "") if isinstance(group, str) else group
@@ -219,7 +278,7 @@ def _group_of(entry: _Entry) -> tuple[str, str]:
     return name, "" if label == "undefined" else label
 
 
-def _record(entry: _Entry, stack: Stack) -> Collective:
+def _record(entry: _Call, stack: Stack) -> Collective:
     op = plain_op(entry.profiling_name)
     numel_in, numel_out = (
         sum(map(math.prod, shapes)) if shapes else None
@@ -237,6 +296,10 @@ def _record(entry: _Entry, stack: Stack) -> Collective:
     if op in TRANSFERS and (peer := _PEER.search(entry.profiling_name)):
         return replace(record, peer=int(peer[1]))
     return record
+
+
+def _closes_batch(entry: _Call) -> bool:
+    return not entry.input_sizes and entry.profiling_name.endswith("coalesced")
 
 
 def _close_batch(dump: Dump, calls: list[int], closing: _Entry, finished: bool) -> None:

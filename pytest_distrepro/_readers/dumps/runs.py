@@ -16,6 +16,8 @@ from ..._model.text import ranks_text, shortened
 from ..calls import History, implied_size, world_size
 from ..files import Source
 from .file import Dump, DumpLoader
+from .moments import compare_moments
+from .summaries import add_summaries
 
 _RANK_IN_NAME = (re.compile(r"(.*rank[_-]?)(\d{1,9})(?!\d)"), re.compile(r"(.*\D|)(\d{1,9})\D*$"))
 _SUFFIXES = ("", ".json", ".pkl", ".pickle")
@@ -69,7 +71,7 @@ class Dumps:
 
 
 def _series_and_rank(name: str) -> tuple[str, int | None]:
-    path = Path(name)
+    path = Path(name.removesuffix(".bz2"))
     for pattern in _RANK_IN_NAME:
         if found := pattern.match(path.name):
             return str(path.parent / f"{found[1]}*")[:-1], int(found[2])
@@ -103,11 +105,17 @@ def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) 
     _find_groups(run, dumps, max(rank or 0 for rank in files) + 1, given_size)
     aligned = len(run.evidence.whole) == len(dumps)
     histories = {rank: _history(run, rank, dump, aligned) for rank, dump in dumps.items()}
+    if run.semantics.dumps_completion:  # gloo's summary counts otherwise.
+        add_summaries(run, dumps, histories)
+    if any(dump.started for dump in dumps.values()):
+        run.evidence.unstarted = {
+            rank for rank in run.evidence.unfinished if not dumps[rank].started
+        }
     run.ranks = [
         histories[rank].log if rank in histories else RankLog(rank, Status.UNHEARD)
         for rank in range(run.size)
     ]
-    _compare_moments(run, histories)
+    compare_moments(run, histories)
     run.evidence.remarks += [Remark(Caveat.DUMP_DAMAGED, values=(error,)) for error in damage[:3]]
     if damage and not any(log.threads for log in run.ranks):
         raise damage[0]  # It might have been the one with the fault.
@@ -133,9 +141,14 @@ def _tell_namesakes_apart(dumps: Mapping[int, Dump]) -> None:
                 dump.members[own] = ranks
                 if name in dump.labels:
                     dump.labels[own] = dump.labels.pop(name)
+                if name in dump.ids:
+                    dump.ids[own] = dump.ids.pop(name)
+                if name in dump.mixed:
+                    dump.mixed.add(own)
                 dump.records = [
                     replace(r, group=own) if r.group == name else r for r in dump.records
                 ]
+                dump.distinct = {id(record): record for record in dump.records}
 
 
 def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | None) -> None:
@@ -146,7 +159,7 @@ def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | N
         for name in dump.labels:
             users.setdefault(name, []).append(rank)
     calls: dict[str, list[Collective]] = {name: [] for name in users}
-    for record in {id(r): r for dump in dumps.values() for r in dump.records}.values():
+    for record in {key: r for dump in dumps.values() for key, r in dump.distinct.items()}.values():
         calls[record.group].append(record)
     sizes = {name: len(listed.get(name, ())) or implied_size(calls[name]) for name in users}
     highest = max((max(ranks) for ranks in listed.values()), default=0)
@@ -169,11 +182,14 @@ def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | N
 def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> History:
     history = History(rank)
     # Up to torch 2.5, transfers use up numbers too, so there the collectives must be counted.
-    mixed = {record.group for record in dump.records if record.op in TRANSFERS}
+    mixed = {record.group for record in dump.distinct.values() if record.op in TRANSFERS}
     placed: dict[tuple[int, bool], Collective] = {}
     first = min(dump.unfinished, default=None)
     waits: list[int | None] = []
-    for position, (record, number) in enumerate(zip(dump.records, dump.numbers, strict=True)):
+    unfinished: list[int] = []
+    taken = 0 if mixed else history.add_in_step(dump.records[:first], dump.numbers)
+    for position in range(taken, len(dump.records)):
+        record, number = dump.records[position], dump.numbers[position]
         index: int | None
         if record.op in TRANSFERS:
             # Transfers pair by their order from the start, which a wrapped dump has lost.
@@ -189,12 +205,13 @@ def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> History:
             if (index := history.add(record, max(number, 1))) is None:
                 index = _start_over(history, record, number)
                 waits.clear()
+                unfinished.clear()
+        if position in dump.unfinished and index is not None:
+            unfinished.append(index)
         if position == first or (first is not None and dump.batches.get(position) == first):
             waits.append(index)
-    # A dump of only the unfinished calls is empty on an idle rank. gloo's summary counts otherwise.
-    idle = not dump.records and run.semantics.dumps_completion
-    if idle and dump.issued and DEFAULT_GROUP in run.groups:
-        history.reach(DEFAULT_GROUP, dump.issued)
+    if unfinished:
+        run.evidence.unfinished[rank] = unfinished
     history.wait_in(waits)
     return history
 
@@ -213,49 +230,3 @@ def _peer(run: Run, record: Collective) -> int | None:
     if record.peer is None or not certain or record.peer >= len(members):
         return None
     return members[record.peer]
-
-
-def _compare_moments(run: Run, histories: Mapping[int, History]) -> None:
-    """Weigh a rank that is done with a collective of which another's dump knows nothing.
-
-    Either the other dump is older and the job was running; or, on gloo, the call timed out or
-    returned without its peer, for gloo retires those like any other. That would be its last.
-    """
-    for name, group in run.groups.items():
-        reached = {r: histories[r].last.get(name, 0) for r in group.ranks if run.knows(r, name)}
-        least = min(reached.values(), default=0)
-        ahead = {rank: count for rank, count in reached.items() if count > least}
-        if not ahead:
-            continue
-        past = {
-            rank: _finished_after(run.ranks[rank], name, n - least) for rank, n in ahead.items()
-        }
-        idle = not any(run.ranks[rank].threads for rank in reached)
-        if not run.semantics.dumps_completion and idle and max(ahead.values()) == least + 1:
-            for rank, indices in past.items():
-                histories[rank].wait_in(indices)
-            run.evidence.doubts.append(Remark(Caveat.DUMPS_LACK_COMPLETION))
-            return
-        needed = 1 if run.semantics.dumps_completion else 2
-        if any(_needing_everyone(run, rank, indices) >= needed for rank, indices in past.items()):
-            for log in run.ranks:
-                log.threads = ()
-            run.evidence.remarks.append(Remark(Caveat.DUMPS_OF_DIFFERENT_MOMENTS))
-            return
-
-
-def _needing_everyone(run: Run, rank: int, indices: list[int]) -> int:
-    records = run.ranks[rank].records
-    return sum(not run.semantics.can_finish_alone(records[index]) for index in indices)
-
-
-def _finished_after(log: RankLog, group: str, count: int) -> list[int]:
-    """Of a rank's last `count` collectives in a group, those from before its wait."""
-    waiting = min(log.waits_in, default=len(log.records))
-    indices: list[int] = []
-    for index in reversed(range(len(log.records))):
-        if len(indices) == count:
-            break
-        if log.records[index].group == group and log.records[index].op not in TRANSFERS:
-            indices.append(index)
-    return [index for index in indices if index < waiting]

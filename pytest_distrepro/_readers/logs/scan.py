@@ -11,6 +11,7 @@ from ..files import Source
 from . import failures, launchers, watchdog
 from .facts import Log, Said
 from .passages import passages
+from .speakers import NOBODY, owner_of
 
 _MOST_MESSAGES = 1 << 19
 _WORDS = (*watchdog.WORDS, *launchers.WORDS, *failures.WORDS)
@@ -30,6 +31,10 @@ def scan(source: Source) -> Log:
         log.said[settled:] = _kept(log.said[settled:])
         if len(log.reports) + len(log.said) + len(log.warnings) > _MOST_MESSAGES:
             raise InputError(f"{source.name} has over {_MOST_MESSAGES} messages about failures")
+    owner = owner_of(source.name)
+    for said in log.said if owner != NOBODY else ():
+        if said.speaker._replace(pid=None) == NOBODY:
+            said.speaker = owner._replace(pid=said.speaker.pid)
     return log
 
 

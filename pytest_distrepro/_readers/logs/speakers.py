@@ -22,6 +22,9 @@ _LABELS = re.compile(
 _STAMP = re.compile(
     r"(?:\b[EWIF]|\d{4}-)(?P<month>\d\d?)-?(?P<day>\d\d)[ T_](?P<h>\d\d):(?P<m>\d\d):(?P<s>\d\d)"
 )
+_IN_NAME = re.compile(
+    r"(?<!node)(?<!node[_-])rank[_-]?(?P<task>\d{1,9})[^/]*$|attempt_\d+/(?P<local>\d{1,4})/std"
+)
 _DAYS_BEFORE = tuple(accumulate((0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
 
 
@@ -55,6 +58,14 @@ def split_prefixes(line: str) -> tuple[Speaker, str]:
     while again := _RANK.match(body):  # Each `init_process_group` wraps the hook once more.
         body = body[again.end() :]
     return speaker, body
+
+
+def owner_of(file: str) -> Speaker:
+    """Whose a file is by its name: rank_3.txt, or a path that `torchrun --redirects` makes."""
+    found = _IN_NAME.search(file)
+    if not found:
+        return NOBODY
+    return Speaker(task=optional_int(found["task"]), local=optional_int(found["local"]))
 
 
 def optional_int(text: str | None) -> int | None:

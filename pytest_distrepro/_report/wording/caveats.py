@@ -31,6 +31,7 @@ _COLLECT_FOR = {
     Caveat.CAUSE_NOT_IN_LOG: _ALL_LOGS,
     Caveat.STACKS_SHOW_ONE_MOMENT: "To settle it, take every rank's stack again a minute later.",
     Caveat.TRACEBACKS_LACK_GROUPS: _RUN_IT,
+    Caveat.DUMP_MAY_BE_EARLY: "To settle it, explain the job's log along with the dumps.",
     Caveat.WATCHDOG_MAY_BE_A_VICTIM: "To settle it, take every rank's stack with `py-spy dump`"
     " while the job hangs, and explain those.",
 }
@@ -105,6 +106,8 @@ _TEXTS = {
     " flight show no hang.",
     Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB: "This holds if the job had hung: a running one also has"
     " calls in flight.",
+    Caveat.DUMPS_OLDER: "The job made progress after the dump of {ranks}, so that is left out.",
+    Caveat.DUMP_MAY_BE_EARLY: "A dump that was written a moment before the others looks the same.",
     Caveat.DUMP_MISSING: "There is no dump for {ranks}.",
     Caveat.DUMP_DAMAGED: "Left out: {}.",
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..._analysis.rules.late_arrival import LateArrival
 from ..._analysis.rules.left_behind import LeftBehind
 from ..._analysis.rules.queued_behind import QueuedBehind
+from ..._analysis.rules.root_of_waits import RootOfWaits
 from ..._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
 from ..._analysis.rules.unlisted_members import UnlistedMembers
 from ..._model.run import Run
@@ -30,6 +31,19 @@ def _late_arrival(arrival: LateArrival, run: Run) -> Words:
         f" {ranks_text(arrival.early)}, and the timeout is {run.timeout:g} s",
         f"Look for what held up {late}: a checkpoint, data or compilation.",
     )
+
+
+@words.register
+def _root_of_waits(root: RootOfWaits, run: Run) -> Words:
+    advice = f"Look at the last output and the stack of {ranks_text(root.culprits)}."
+    if root.on_gpu:
+        advice = (
+            f"The GPU or the watchdog of {ranks_text(root.on_gpu)} has stopped: look for a CUDA"
+            " error in the log, and for Xid errors in dmesg."
+        )
+    stopped = ranks_do(root.culprits, "has stopped, and waits", "have stopped, and wait")
+    victims = ranks_do(root.victims, "is", "are")
+    return Words(f"{stopped} for no one; {victims} held up", advice)
 
 
 @words.register

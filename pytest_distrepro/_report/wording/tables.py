@@ -33,6 +33,8 @@ _STATES = {
     State.STARTING: "still starting",
     State.OUTSIDE: "outside communication{after}",
     State.UNKNOWN: "its state in this group is unknown",
+    State.BEHIND: "never seen to finish #{number}, which its peers have finished",
+    State.UNSTARTED: "enqueued it, and its GPU never began it",
     State.FINISHED: "finished{after}",
     State.DIED: "died{after}",
     State.DESTROYED_GROUP: "destroyed the group",
