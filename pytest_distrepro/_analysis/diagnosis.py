@@ -22,7 +22,7 @@ from .case import Case
 from .events import weighed
 from .ledger import Ledger
 from .rules import RULES, Stage
-from .sites import call_sites
+from .sites import blocked_hosts, call_sites
 from .waits import deadlocked, stuck_ranks
 
 
@@ -64,7 +64,8 @@ def _errors(case: Case) -> list[Finding]:
         if not (cut_short and _is_fallout(run, conflict)):
             # That is how gloo answers a message of the wrong size.
             aborted = frozenset(log.rank for log in run.ranks if log.exit_code == -signal.SIGABRT)
-            return [replace(conflict, explains=aborted), *_unexplained(failures, aborted)]
+            conflict = replace(conflict, explains=conflict.explains | aborted)
+            return [conflict, *_unexplained(failures, conflict.explains)]
     for cause in _ask(Stage.CAUSE, case):
         if cause.kind not in run.unchecked and not _unexplained(failures, cause.explains):
             return [cause]
@@ -118,6 +119,7 @@ def _hang(case: Case) -> Finding | None:
     hang = next(_ask(Stage.HANG, case), None)
     if hang is None:
         return None
+    hang = replace(hang, sections=(*hang.sections, *blocked_hosts(ledger, hang.sites)))
     if run.ending in (Ending.TIMEOUT, Ending.DEADLINE):
         return _timed_out(case, hang)
     if hang.kind in run.unchecked:

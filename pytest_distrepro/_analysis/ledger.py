@@ -20,13 +20,15 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._model import backends
 from .._model.records import TRANSFERS, Collective, Meeting
 from .._model.run import Run, Status
+
+FORGOTTEN = -1  # In place of the index of a record that was issued, and is no longer known.
 
 
 def _indices() -> array[int]:
@@ -71,6 +73,7 @@ class Route(NamedTuple):
     sender: int | None  # None: any source.
     receiver: int
     tag: int
+    pairwise: bool = False  # A pair's own communicator never meets the group's.
 
 
 @dataclass(slots=True)
@@ -80,10 +83,11 @@ class Channel:
 
 
 def route_of(rank: int, record: Collective) -> Route:
-    tag = record.tag if record.tag and backends.carrying(record.device).matches_tags else 0
+    tag = record.tag if record.tag and backends.carrying(record).matches_tags else 0
     if record.op == "send":
-        return Route(record.group, rank, -1 if record.peer is None else record.peer, tag)
-    return Route(record.group, record.peer, rank, tag)
+        receiver = -1 if record.peer is None else record.peer
+        return Route(record.group, rank, receiver, tag, record.pairwise)
+    return Route(record.group, record.peer, rank, tag, record.pairwise)
 
 
 class Ledger:
@@ -95,6 +99,9 @@ class Ledger:
         self.creations: dict[str, dict[int, Meeting]] = {}  # The meetings that are `new_group`.
         # How many of a group's slots or a route's pairs agree, so that rules read each only once.
         self.agreed: dict[str | Route, int] = defaultdict(int)
+        # By rank, the index of the record with which it first used each of NCCL's links.
+        self.first_uses: dict[int, dict[backends.Link, int]] = {}
+        self._shapes_read: set[Hashable] = set()
         self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
         self._absent: dict[tuple[str, int], frozenset[int]] = {}  # Until the next update.
         self._spreads: dict[str, _Spread] = {}  # Likewise.
@@ -116,6 +123,8 @@ class Ledger:
                 record = log.records[index]
                 if not groups[record.group].paired:
                     continue
+                if backends.carrying(record).connects_on_first_use:
+                    self._add_links(rank, index, record)
                 if record.op in TRANSFERS:
                     self._add_transfer(rank, index, record)
                     continue
@@ -125,7 +134,7 @@ class Ledger:
                 lanes[rank].indices.append(index)
             for meeting in log.meetings[self._meetings_read[rank] :]:
                 self.meetings[meeting.name][rank] = meeting
-                if meeting.call == "new_group":
+                if meeting.call == "new_group" and not meeting.splits:
                     self.creations[meeting.name] = self.meetings[meeting.name]
             self._records_read[rank] = len(log.records)
             self._meetings_read[rank] = len(log.meetings)
@@ -134,6 +143,18 @@ class Ledger:
             for index in filter(sources.__contains__, waiting):
                 insort(self.channels[route._replace(sender=sources[index])].receives, index)
             waiting[:] = [index for index in waiting if index not in sources]
+
+    def _add_links(self, rank: int, index: int, record: Collective) -> None:
+        empty = backends.is_empty(record)
+        shape = rank, record.group, record.op, record.peer, record.root, record.pairwise, empty
+        if shape not in self._shapes_read:
+            self._shapes_read.add(shape)
+            first_uses = self.first_uses.setdefault(rank, {})
+            for link in self.links(rank, record):
+                first_uses.setdefault(link, index)
+
+    def links(self, rank: int, record: Collective) -> list[backends.Link]:
+        return backends.carrying(record).links(record, rank, self.run.groups[record.group])
 
     def _add_transfer(self, rank: int, index: int, record: Collective) -> None:
         route = route_of(rank, record)
@@ -195,6 +216,17 @@ class Ledger:
             peer, own, theirs = route.sender, channel.receives, channel.sends
         position = bisect_left(own, index)
         return (peer, theirs[position]) if position < len(theirs) else None
+
+    def part(self, rank: int, index: int, peer: int) -> int | None:
+        """The index of a peer's record of the same call, once it has one."""
+        record = self.record(rank, index)
+        if record.op in TRANSFERS:
+            half = self.counterpart(rank, index)
+            return half[1] if half else None
+        lane, number = self.lanes[record.group].get(peer), self.number(rank, index)
+        if lane is None or number > lane.last:
+            return None
+        return lane.indices[number - lane.first] if number >= lane.first else FORGOTTEN
 
     def absent(self, rank: int, index: int) -> frozenset[int]:
         """The ranks that have yet to issue their part of a record. Empty once it is matched."""

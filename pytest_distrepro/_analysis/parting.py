@@ -14,15 +14,29 @@ on two lines, have no such twin and are passed over.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from .._model.findings import Section, Topic
 from .._model.records import Collective
 from .ledger import Ledger
 from .sites import call_sites
 
+_MOST_COMPARED = 4  # Some ranks have lines of their own, as rank 0 often does.
 
-def parting(ledger: Ledger, group: str, number: int, odd: int, usual: int) -> list[Section]:
-    """A section on where ranks `odd` and `usual` parted, if that was before collective `number`."""
 
+def parting(
+    ledger: Ledger, group: str, number: int, odd: int, usual: Sequence[int]
+) -> list[Section]:
+    """A section on where rank `odd` parted from the others, if that was before call `number`."""
+    starts = (_start(ledger, group, number, odd, rank) for rank in usual[:_MOST_COMPARED])
+    start = min(starts, default=number)
+    if start == number:
+        return []
+    sites = call_sites(ledger, ledger.slot(group, start).items())
+    return [Section(sites, group, start, Topic.PARTING)]
+
+
+def _start(ledger: Ledger, group: str, number: int, odd: int, usual: int) -> int:
     def pair_at(position: int) -> tuple[Collective | None, Collective | None]:
         return record_at(odd, position), record_at(usual, position)
 
@@ -47,10 +61,7 @@ def parting(ledger: Ledger, group: str, number: int, odd: int, usual: int) -> li
         )
         if late or continued:
             start, left, right = position, earlier_left, earlier_right
-    if start == number:
-        return []
-    sites = call_sites(ledger, ledger.slot(group, start).items())
-    return [Section(sites, group, start, Topic.PARTING)]
+    return start
 
 
 def _same_site(one: Collective | None, other: Collective | None) -> bool:

@@ -38,6 +38,8 @@ def positions(
         wait = waits.get(rank)
         if wait and wait.meeting:
             sites.append(Site(rank, wait.meeting, wait.meeting.stack))
+        elif wait and wait.resource:
+            sites.append(Site(rank, wait.resource, wait.stack))
         elif wait and wait.index is not None:
             sites.append(call_site(ledger, rank, wait.index))
         else:
@@ -58,6 +60,8 @@ def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
         state, stack = State.DIED, log.exit_stack or stack
     elif log.status is Status.FINISHED:
         state = State.FINISHED
+    elif group and group in log.destroyed:
+        state, stack = State.DESTROYED_GROUP, log.destroyed[group]
     elif not ledger.run.is_partial:
         state, stack = State.OUTSIDE, log.threads[0].stack if log.threads else stack
     elif log.waits_in:
@@ -81,6 +85,17 @@ def bystanders(ledger: Ledger, waits: Waits, shown: Collection[int]) -> list[Sec
     if others := waits.keys() - set(shown):
         return [Section(positions(ledger, waits, others), topic=Topic.HELD_UP)]
     return []
+
+
+def blocked_hosts(ledger: Ledger, shown: Iterable[Site]) -> list[Section]:
+    """Where hosts wait for their GPUs, if that is not the line that issued the stuck call."""
+    issued_at = {site.rank: site.stack for site in shown if site.record is not None}
+    sites = []
+    for rank, stack in sorted(issued_at.items()):
+        syncing = (t for t in ledger.run.ranks[rank].threads if t.gpu == "syncing" and t.stack)
+        if (thread := next(syncing, None)) and thread.stack != stack:
+            sites.append(Site(rank, State.SYNCING, thread.stack))
+    return [Section(tuple(sites), topic=Topic.HOSTS)] if sites else []
 
 
 def survivors(ledger: Ledger, waits: Waits, causes: Collection[int]) -> list[Section]:

@@ -53,6 +53,16 @@ class Unfinished(NamedTuple):
 Standstill = Absence | Cycle | Unfinished
 
 
+def vain_waits(standstill: Standstill | None) -> list[Wait]:
+    """The waits that are the fault itself: not those held up in turn, or by a slow rank."""
+    match standstill:
+        case Cycle(ranks, blocked):
+            return [blocked[rank] for rank in ranks]
+        case Absence(wait, late) if not late:
+            return [wait]
+    return []
+
+
 def follow(ledger: Ledger, waits: Waits) -> Standstill | None:
     """None if no rank waits."""
     blocked = {rank: wait for rank, wait in waits.items() if wait.absent}
@@ -78,7 +88,9 @@ def follow(ledger: Ledger, waits: Waits) -> Standstill | None:
         return _unfinished(ledger, waits)
     if ledger.run.is_partial:
         return Absence(wait)
-    return Absence(wait, frozenset(rank for rank in causes if not logs[rank].over))
+    group = wait.record.group if wait.record else None
+    gone = {rank for rank in causes if logs[rank].over or group in logs[rank].destroyed}
+    return Absence(wait, causes - gone)
 
 
 def _cycle(blocked: Waits) -> Cycle | Absence:

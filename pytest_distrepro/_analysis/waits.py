@@ -1,42 +1,55 @@
 """The wait graph, and the proof of a deadlock.
 
-A rank is *stuck* if its test is over or it waits for ranks that are all stuck, and it has no
-thread that could act meanwhile. The proof starts by suspecting every rank that waits or is over,
-and clears whoever waits for a rank that is not suspected, until none is left to clear:
+A rank is *stuck* if it can never act again. The proof starts from the ranks that can act by
+themselves, and frees whoever waits for a free rank, until none is left to free:
 
-    rank 0  waits for 1     suspected, and stays so: 1 is never cleared
-    rank 1  waits for 0     suspected, and stays so: 0 is never cleared
-    rank 2  waits for 3     cleared, since 3 may yet make its call
-    rank 3  computes        never suspected
+    rank 0  waits for 1     stuck: 1 is never freed
+    rank 1  waits for 0     stuck: 0 is never freed
+    rank 2  waits for 3     freed, since 3 may yet make its call
+    rank 3  computes        free from the start
 
 Ranks 0 and 1 are deadlocked, however long rank 3 takes. Being slow never makes a rank stuck: one
 that computes, sleeps or waits for the CPU is not in a wait, or is not `still`.
+
+On NCCL a host waits for its GPU, and the GPU for the peers: `order.queues` adds those steps.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from .._model import backends
-from .._model.records import TRANSFERS, Collective, Meeting
-from .._model.run import RankLog, Role, Status, ThreadState
+from .._model.records import TRANSFERS, Collective, Meeting, Resource, Stack
+from .._model.run import Ending, RankLog, Role, Status, ThreadState
 from .ledger import Ledger
+from .order.playout import DONE, Playout, Step
+from .order.queues import Hold, Queues, acts, ends
 
 
 @dataclass(frozen=True)
 class Wait:
-    """A rank in a collective, transfer or meeting. With nobody absent, it ought to finish."""
+    """A rank waits for others. With nobody absent, the wait ought to end."""
 
     rank: int
     absent: frozenset[int]
     index: int | None = None
     record: Collective | None = None
     meeting: Meeting | None = None
+    link: backends.Link | None = None  # What NCCL is setting up for the record.
+    resource: Resource | None = None
+    stack: Stack = ()  # Of a wait for a resource.
 
     @property
     def is_transfer(self) -> bool:
         return self.record is not None and self.record.op in TRANSFERS
+
+    @property
+    def lacks_bystanders(self) -> bool:
+        """Whether a transfer waits for ranks other than its peer, to set up their communicator."""
+        if self.link is None or self.record is None or not self.is_transfer:
+            return False
+        return self.link.kind == "communicator" and self.absent != {self.record.peer}
 
 
 Waits = Mapping[int, Wait]  # By rank.
@@ -48,6 +61,10 @@ def wait_for_record(ledger: Ledger, rank: int, index: int) -> Wait:
     if not absent and (other_half := dropped_half(ledger, rank, index)):
         absent = frozenset({other_half[0]})
     return Wait(rank, absent, index, record)
+
+
+def wait_in_queue(ledger: Ledger, rank: int, hold: Hold) -> Wait:
+    return Wait(rank, hold.absent, hold.index, ledger.record(rank, hold.index), link=hold.link)
 
 
 def dropped_half(ledger: Ledger, rank: int, index: int) -> tuple[int, int] | None:
@@ -62,6 +79,9 @@ def thread_wait(ledger: Ledger, rank: int, thread: ThreadState) -> Wait | None:
     if thread.meeting is not None:
         meeting = ledger.run.ranks[rank].meetings[thread.meeting]
         return Wait(rank, ledger.absent_from(meeting), meeting=meeting)
+    if resource := thread.resource:
+        providers = _providers(ledger, rank, resource)
+        return Wait(rank, providers, resource=resource, stack=thread.stack) if providers else None
     wait = None
     for index in thread.records:
         if ledger.run.lacks_peer(ledger.record(rank, index)):
@@ -72,35 +92,70 @@ def thread_wait(ledger: Ledger, rank: int, thread: ThreadState) -> Wait | None:
     return wait
 
 
+def _providers(ledger: Ledger, rank: int, resource: Resource) -> frozenset[int]:
+    """The ranks that hold a lock, or could yet set a key. Empty if no rank is in the way."""
+    others = [log for log in ledger.run.ranks if log.rank != rank]
+    having = frozenset(log.rank for log in others if resource in log.provides)
+    if resource.kind == "lock":
+        return having
+    return frozenset() if having else frozenset(log.rank for log in others)
+
+
 def stuck_ranks(ledger: Ledger) -> set[int]:
-    """The ranks that will never issue anything again, going by their last seen threads."""
-    needs = {log.rank: _needs(ledger, log) for log in ledger.run.ranks}
-    stuck = {rank: absent for rank, absent in needs.items() if absent is not None}
-    while free := [rank for rank, absent in stuck.items() if not absent <= stuck.keys()]:
-        for rank in free:
-            del stuck[rank]
-    return set(stuck)
+    """The ranks that can never act again, or whose GPU has a call that can never end."""
+    playout, logs = Playout(), ledger.run.ranks
+    queues = Queues(ledger, playout)
+    for log in logs:
+        _enqueue(queues, log, issuing=log.still)
+        playout.any_of(acts(log.rank), _ways_to_act(ledger, playout, queues, log))
+    queues.close()
+    stuck = {log.rank for log in logs if not playout.happens(acts(log.rank))}
+    for log in logs:
+        if hold := queues.hold(log.rank):
+            group = ledger.record(log.rank, hold.index).group
+            stuck |= {log.rank, *(rank for rank in hold.absent if group in logs[rank].destroyed)}
+    return stuck
 
 
-def _needs(ledger: Ledger, log: RankLog) -> frozenset[int] | None:
-    """The ranks of which one must act before this one can; None if it may act by itself."""
+def _enqueue(queues: Queues, log: RankLog, *, issuing: bool, hung: Collection[int] = ()) -> None:
+    for index, behind in log.queue.behind.items():
+        buffered = index not in log.queue.overflowing
+        queues.add(log.rank, index, behind, buffered=buffered, hangs=index in hung)
+    for thread in log.threads if issuing else ():
+        if thread.gpu == "issuing" and thread.records[0] not in log.queue.behind:
+            connected = queues.connects(log.rank, thread.records)
+            for index in thread.records:
+                queues.add(log.rank, index, after=[connected])
+
+
+def _ways_to_act(ledger: Ledger, playout: Playout, queues: Queues, log: RankLog) -> list[Step]:
+    def wakes(thread: ThreadState) -> Step:
+        if thread.gpu == "issuing":
+            return queues.connects(log.rank, thread.records)
+        if thread.gpu == "syncing":
+            ended = (ends(log.rank, index) for index in thread.records)
+            return playout.all_of(("syncs", log.rank, thread.records), ended)
+        if thread.gives_up_after is not None and thread.gives_up_after < ledger.run.timeout:
+            return DONE
+        if (wait := thread_wait(ledger, log.rank, thread)) and wait.absent:
+            return playout.any_of(("one acts", wait.absent), map(acts, wait.absent))
+        return DONE
+
     if log.status is Status.DEAD:
-        return None if ledger.run.excuses(log) else frozenset()
+        return [DONE] if ledger.run.excuses(log) else []
     if not log.still or any(thread.role is Role.ACTIVE for thread in log.threads):
-        return None
-    waits = [thread_wait(ledger, log.rank, t) for t in log.threads if t.role is Role.WAITING]
-    if not all(wait and wait.absent for wait in waits):
-        return None
-    if not waits and log.status is not Status.FINISHED:
-        return None  # Parked outside communication, where a signal handler might wake it.
-    return frozenset[int]().union(*(wait.absent for wait in waits if wait))
+        return [DONE]
+    waiting = [thread for thread in log.threads if thread.role is Role.WAITING]
+    if not waiting and log.status is not Status.FINISHED:
+        return [DONE]  # Parked outside communication, where a signal handler might wake it.
+    return list(map(wakes, waiting))
 
 
 def deadlocked(ledger: Ledger, stuck: set[int]) -> bool:
     """Whether some rank waits in vain."""
-    logs = ledger.run.ranks
-    if any(t.role is Role.WAITING for rank in stuck for t in logs[rank].threads):
-        return True
+    for log in (ledger.run.ranks[rank] for rank in stuck):
+        if not log.over or any(thread.role is Role.WAITING for thread in log.threads):
+            return True
     return any(
         _waits_unseen(ledger.record(*call)) and ledger.absent(*call) <= stuck
         for call in ledger.unmatched()
@@ -108,8 +163,8 @@ def deadlocked(ledger: Ledger, stuck: set[int]) -> bool:
 
 
 def _waits_unseen(record: Collective) -> bool:
-    """Where the host runs ahead, nothing shows the wait but the op itself."""
-    return backends.carrying(record.device).host_runs_ahead
+    """Where the host runs ahead, nothing need show the wait but the op itself."""
+    return backends.carrying(record).host_runs_ahead
 
 
 def held_by_injection(ledger: Ledger) -> bool:
@@ -136,24 +191,61 @@ def held_by_injection(ledger: Ledger) -> bool:
 
 def current_waits(ledger: Ledger) -> dict[int, Wait]:
     """What holds up each rank that is held up, at the end of a run."""
-    first_unmatched: dict[int, int] = {}
-    for rank, index in ledger.unmatched():
-        first_unmatched[rank] = min(index, first_unmatched.get(rank, index))
-    waits = {}
+    holds, first_unmatched = _holds(ledger), _first_unmatched(ledger)
+    waits, in_the_air = {}, {}
     for log in ledger.run.ranks:
-        seen = [wait for t in log.threads if (wait := thread_wait(ledger, log.rank, t))]
-        seen += [wait_for_record(ledger, log.rank, index) for index in log.unfinished]
-        if not seen and log.rank in first_unmatched:
-            index = first_unmatched[log.rank]
-            # A running rank is not held up by an async op that is still in the air.
-            if log.over or log.failure or _waits_unseen(log.records[index]):
-                seen = [wait_for_record(ledger, log.rank, index)]
-        if not seen and log.failure and log.failure.gave_up and log.meetings:
-            meeting = log.meetings[-1]
-            if log.rank in meeting.ranks and (absent := ledger.absent_from(meeting)):
-                seen = [Wait(log.rank, absent, meeting=meeting)]
-        if seen:
-            # A GPU works in order, so the oldest op that it has not finished holds up the rest.
-            oldest = [wait for wait in seen if wait.index in log.unfinished[:1]]
-            waits[log.rank] = max(oldest or seen, key=lambda wait: bool(wait.absent))
-    return waits
+        rank, hold, index = log.rank, holds.get(log.rank), first_unmatched.get(log.rank)
+        if hold and (hold.holds_host or hold.holds_calls):
+            waits[rank] = wait_in_queue(ledger, rank, hold)
+        elif wait := _seen_wait(ledger, log):
+            waits[rank] = wait
+        elif index is not None and (log.over or log.failure):
+            waits[rank] = wait_for_record(ledger, rank, index)
+        elif hold:
+            in_the_air[rank] = wait_in_queue(ledger, rank, hold)
+        elif index is not None and _waits_unseen(log.records[index]):
+            in_the_air[rank] = wait_for_record(ledger, rank, index)
+        elif wait := _meeting_given_up(ledger, log):
+            waits[rank] = wait
+    # A call that holds nothing up is no reason for another rank's wait.
+    alone = {rank: wait for rank, wait in in_the_air.items() if wait.absent.isdisjoint(waits)}
+    return dict(sorted((waits | alone).items()))
+
+
+def _first_unmatched(ledger: Ledger) -> dict[int, int]:
+    """Less the calls whose timeout a rank has caught, and got over."""
+    first: dict[int, int] = {}
+    for rank, index in ledger.unmatched():
+        log = ledger.run.ranks[rank]
+        if log.failure or index not in log.abandoned:
+            first[rank] = min(index, first.get(rank, index))
+    return first
+
+
+def _holds(ledger: Ledger) -> dict[int, Hold | None]:
+    """If no rank acted again. Once the time is up, what a GPU has not finished never will be."""
+    playout, logs = Playout(), ledger.run.ranks
+    timed_out = ledger.run.ending in (Ending.TIMEOUT, Ending.DEADLINE)
+    queues = Queues(ledger, playout)
+    for log in logs:
+        _enqueue(queues, log, issuing=True, hung=set(log.unfinished if timed_out else ()))
+        playout.any_of(acts(log.rank), ())
+    queues.close()
+    return {log.rank: queues.hold(log.rank, log.waits_in) for log in logs}
+
+
+def _seen_wait(ledger: Ledger, log: RankLog) -> Wait | None:
+    # A sync is for all that came before it, so it does not say which call is at fault.
+    threads = (thread for thread in log.threads if thread.gpu != "syncing")
+    seen = [wait for thread in threads if (wait := thread_wait(ledger, log.rank, thread))]
+    if log.unfinished and not log.queue.behind:
+        return wait_for_record(ledger, log.rank, log.unfinished[0])
+    return max(seen, key=lambda wait: bool(wait.absent), default=None)
+
+
+def _meeting_given_up(ledger: Ledger, log: RankLog) -> Wait | None:
+    if not (log.failure and log.failure.gave_up and log.meetings):
+        return None
+    meeting = log.meetings[-1]
+    absent = ledger.absent_from(meeting) if log.rank in meeting.ranks else None
+    return Wait(log.rank, absent, meeting=meeting) if absent else None

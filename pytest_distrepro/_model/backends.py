@@ -5,12 +5,27 @@ Other code asks these objects, and never compares a backend's or a device's name
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
-from .records import Collective
+from .records import TRANSFERS, Collective, Group
 
 # No member can finish one of these before every member has joined it.
 _NEED_EVERYONE = frozenset({"all_reduce", "all_gather", "reduce_scatter"})
+_FROM_ROOT = frozenset({"broadcast", "scatter"})
+_TO_ROOT = frozenset({"reduce", "gather"})
+
+Communicator = tuple[str, int | None]  # A group, and the peer if it is a pair's own.
+
+
+class Link(NamedTuple):
+    """What NCCL sets up on first use. The host waits until the others have come to use it too."""
+
+    kind: Literal["communicator", "ring", "route"]
+    group: str
+    ends: tuple[int, ...] = ()  # A route's sender and receiver. The other kinds join all members.
+    pairwise: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,7 +41,6 @@ class Backend:
 
     # What is ordered.
     matches_tags: bool = True  # Otherwise transfers pair by their order alone.
-    one_work_per_batch: bool = False  # A batch of transfers is one unit, with one handle.
 
     # What can finish alone.
     buffers_sends: bool = False  # A small send may finish before its receive is posted.
@@ -46,6 +60,57 @@ class Backend:
             return self.buffers_sends
         return record.op != "recv" and record.op not in _NEED_EVERYONE
 
+    def needs(self, record: Collective, rank: int, members: Sequence[int]) -> Sequence[int]:
+        """The ranks whose part must start before this rank's can end, however small the message.
+
+        It is `members` itself where all are needed.
+        """
+        if is_empty(record):
+            return ()
+        if record.op in TRANSFERS:
+            buffered = record.op == "send" and self.buffers_sends
+            return () if buffered or record.peer is None else (record.peer,)
+        if record.splits:
+            parts = zip(members, record.splits.received, strict=False)
+            return [member for member, elements in parts if elements]
+        if record.op in _FROM_ROOT:
+            return () if record.root is None or record.root == rank else (record.root,)
+        if record.op in _TO_ROOT and record.root != rank:
+            return ()
+        return members
+
+    def links(self, record: Collective, rank: int, group: Group) -> list[Link]:
+        """All that the call uses, in the order in which it is set up."""
+        if not self.connects_on_first_use:
+            return []
+        links = [] if group.eager or record.pairwise else [Link("communicator", group.name)]
+        if (routes := _routes(record, rank, group.ranks)) is None:
+            return links if is_empty(record) else [*links, Link("ring", group.name)]
+        between = (ends for ends in routes if ends[0] != ends[1])
+        return [*links, *(Link("route", group.name, ends, record.pairwise) for ends in between)]
+
+
+def is_empty(record: Collective) -> bool:
+    return record.dtype is not None and not record.numel_in and not record.numel_out
+
+
+def communicator(record: Collective) -> Communicator:
+    """Its calls run one after another, whatever their streams."""
+    return record.group, record.peer if record.pairwise else None
+
+
+def _routes(record: Collective, rank: int, members: Sequence[int]) -> list[tuple[int, int]] | None:
+    """The transfers that NCCL makes of a call. None if it runs over the ring."""
+    if record.op in TRANSFERS:
+        peer = rank if record.peer is None else record.peer
+        return [(rank, peer) if record.op == "send" else (peer, rank)]
+    if record.op == "all_to_all":
+        return [ends for peer in members for ends in ((rank, peer), (peer, rank))]
+    if record.op in ("gather", "scatter") and (root := record.root) is not None:
+        leaves = members if rank == root else [rank]
+        return [(leaf, root) if record.op == "gather" else (root, leaf) for leaf in leaves]
+    return None
+
 
 GLOO = Backend("gloo", "cpu")
 NCCL = Backend(
@@ -55,7 +120,6 @@ NCCL = Backend(
     host_runs_ahead=True,
     connects_on_first_use=True,
     matches_tags=False,
-    one_work_per_batch=True,
     buffers_sends=True,
     dropping_cancels=False,
     dumps_transfers=True,
@@ -71,6 +135,6 @@ def named(name: str) -> Backend:
     return _BY_NAME.get(name) or replace(NCCL, name=name)
 
 
-def carrying(device: str | None) -> Backend:
-    """The backend for tensors on a type of device. One group may have both."""
-    return NCCL if device == NCCL.device else GLOO
+def carrying(record: Collective) -> Backend:
+    """One group may have both: NCCL for CUDA tensors, and gloo for the others."""
+    return NCCL if record.device == NCCL.device and not record.through_host else GLOO

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .findings import Finding
-from .records import Collective, Group, Meeting, Stack
+from .records import CardUse, Collective, Group, Meeting, Resource, Stack
 from .replicas import Roster, Snapshot, Value
-from .run import ThreadState
+from .run import GpuQueue, ThreadState
 from .spec import WorldSpec
 
 Stream = Literal["events", "stdout", "stderr", "faults"]
@@ -85,6 +85,10 @@ class Dropped(NamedTuple):
     record: int
 
 
+class Abandoned(NamedTuple):
+    records: tuple[int, ...]
+
+
 class Destroyed(NamedTuple):
     group: str
     stack: Stack
@@ -112,6 +116,8 @@ class Seen(NamedTuple):
 
     threads: tuple[ThreadState, ...]
     still: bool
+    queue: GpuQueue = GpuQueue()
+    provides: tuple[Resource, ...] = ()
 
 
 class Note(NamedTuple):
@@ -140,6 +146,8 @@ Event = (
     | Changed
     | Answered
     | Dropped
+    | Abandoned
+    | CardUse
     | Destroyed
     | Injected
     | Compared

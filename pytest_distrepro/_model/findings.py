@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from . import errors
 from .events import Event
-from .records import Access, Collective, Meeting, Stack
+from .records import Access, Collective, Meeting, Resource, Stack
 
 
 class Kind(StrEnum):
@@ -17,6 +17,7 @@ class Kind(StrEnum):
     COLLECTIVE_MISMATCH = "collective_mismatch", errors.MismatchError
     P2P_MISMATCH = "p2p_mismatch", errors.MismatchError
     FORWARD_ORDER_VIOLATION = "forward_order_violation", errors.MismatchError
+    WRONG_DEVICE = "wrong_device", errors.MismatchError
     MISSING_RANK = "missing_rank", errors.DeadlockError
     P2P_DEADLOCK = "p2p_deadlock", errors.DeadlockError
     P2P_HANG_AFTER_ABORT = "p2p_hang_after_abort", errors.DeadlockError
@@ -69,6 +70,7 @@ class State(Enum):
     UNHEARD = auto()
     STARTING = auto()
     OUTSIDE = auto()  # Seen running, and not communicating.
+    SYNCING = auto()  # Its host waits for its GPU.
     IDLE = auto()  # Not seen, and its records show nothing unfinished.
     UNKNOWN = auto()  # Nothing says how far it got in this group.
     BEHIND = auto()  # Its peers have finished a collective that it shows as unfinished.
@@ -87,7 +89,7 @@ class Site(NamedTuple):
     """Where one rank was, and what it did there."""
 
     rank: int
-    act: Collective | Meeting | Access | State | Event
+    act: Collective | Meeting | Resource | Access | State | Event
     stack: Stack = ()
     record: int | None = None  # An index into the rank's records.
     number: int | None = None  # Of this collective in its group; for a state, of the last one.
@@ -100,6 +102,7 @@ class Topic(Enum):
     PARTING = auto()
     CYCLE = auto()
     HELD_UP = auto()
+    HOSTS = auto()
     WAITING_ON_CAUSE = auto()
     STILL_RUNNING = auto()
     LAST_CALL = auto()
@@ -124,6 +127,8 @@ class Caveat(Enum):
     WAIT_UNPROVEN = auto()
     MAY_BE_PROGRESSING = auto()
     MAY_BE_PER_RANK = auto()
+    MAY_NOT_JAM = auto()
+    CALL_NOT_STARTED = auto()
     # Of any dead job.
     SILENT_RANKS = auto()
     CALL_NOT_FOUND = auto()

@@ -8,7 +8,10 @@ from typing import Literal, NamedTuple
 
 DEFAULT_GROUP = "default"
 TRANSFERS = frozenset({"send", "recv"})
+# A group with both NCCL and gloo has a sequence of calls for each. This ends the name of gloo's.
+CPU_LANE = "@cpu"
 UNKNOWN_OP = "unknown"  # Known to have been issued, and nothing more. It conflicts with nothing.
+CONTIGUOUS, SPARSE, WITH_GAPS = "contiguous", "sparse", "with gaps"
 LETTERS = {
     "all_gather": "A",
     "reduce_scatter": "R",
@@ -25,6 +28,11 @@ LETTERS = {
 }
 
 Phase = Literal["forward", "backward", "other"]
+
+
+def same_group(one: str, other: str) -> bool:
+    """Whether two names are of one group, on whichever of its backends."""
+    return one.removesuffix(CPU_LANE) == other.removesuffix(CPU_LANE)
 
 
 class Frame(NamedTuple):
@@ -78,6 +86,11 @@ class Collective:
     gradients: Literal["synced", "unsynced", "frozen"] | None = None
     # Its unit's first in a backward pass. Numbering the passes would keep records from repeating.
     opens_pass: bool = False
+    opens_batch: bool = False  # Tells two batches in a row from one.
+    pairwise: bool = False  # A transfer on a communicator that only its two ranks have.
+    through_host: bool = False  # On CUDA tensors, in a group that has no NCCL.
+    parts: tuple[int, ...] = ()  # The elements of each tensor, if it coalesces several.
+    layout: str | None = None  # Only where the backend takes the tensor's memory as it lies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,8 +99,9 @@ class Group:
     ranks: tuple[int, ...]
     label: str = ""  # What the user or a device mesh called it.
     cpu_only: bool = False  # Asked for gloo by name, so it would not be NCCL on a cluster either.
-    has_device: bool = True  # Made with `device_id`, or would be on GPUs.
+    has_device: bool = True  # Made with `device_id`, or by a launcher that sets the device.
     paired: bool = True  # False where its members are not this world's ranks, as when simulated.
+    eager: bool = False  # Made with `device_id`, so NCCL set up its communicator there and then.
 
     @property
     def is_default(self) -> bool:
@@ -99,11 +113,16 @@ class Meeting:
     """A call that is no collective, yet returns only once all of `ranks` make it under `name`."""
 
     call: Literal[
-        "init_process_group", "new_group", "assert_same_on_all_ranks", "assert_replicated"
+        "init_process_group",
+        "new_group",
+        "split_group",
+        "assert_same_on_all_ranks",
+        "assert_replicated",
     ]
     name: str
     ranks: tuple[int, ...]
     stack: Stack = ()
+    splits: bool = False  # It splits a communicator, so `ranks` are those of the parent group.
 
     @property
     def is_assertion(self) -> bool:
@@ -138,3 +157,31 @@ class Race:
     first: Access
     second: Access
     memory: Memory = Memory.SAME_TENSOR
+
+
+class Resource(NamedTuple):
+    """Something outside torch's groups that a rank can wait for, and another rank provide."""
+
+    kind: Literal["lock", "key"]
+    name: str  # A file's path, or a key of a store.
+
+
+@dataclass(frozen=True, slots=True)
+class CardUse:
+    """A rank's first use of a GPU for a communicator."""
+
+    group: str
+    peer: int | None  # Of a pair's own communicator.
+    index: int  # As in "cuda:1".
+    card: str  # The same on all ranks that NCCL takes to be on one GPU.
+    local_rank: int | None
+    # Either a call, with its index, or the making of a group. A stored field can have one type.
+    call: Collective | None = None
+    record: int | None = None
+    meeting: Meeting | None = None
+
+    @property
+    def act(self) -> Collective | Meeting:
+        act = self.call or self.meeting
+        assert act is not None
+        return act

@@ -9,7 +9,7 @@ from typing import Literal
 from . import backends
 from .events import Event
 from .findings import Kind, Remark
-from .records import TRANSFERS, Collective, Group, Meeting, Race, Stack
+from .records import TRANSFERS, CardUse, Collective, Group, Meeting, Race, Resource, Stack
 from .replicas import History
 from .verdicts import Verdict
 
@@ -31,7 +31,7 @@ class Ending(StrEnum):
 
 
 class Role(StrEnum):
-    WAITING = "waiting"  # In a collective, transfer or meeting.
+    WAITING = "waiting"  # For a collective, a transfer, a meeting or a resource.
     PARKED = "parked"  # On a lock, with no timeout: only another thread here can wake it.
     SERVICE = "service"  # A library's helper that never communicates.
     ACTIVE = "active"
@@ -45,6 +45,18 @@ class ThreadState:
     inside: Stack = ()  # The library frames below them.
     records: tuple[int, ...] = ()  # It waits for all of these, by index.
     meeting: int | None = None
+    # It is handing its records to NCCL, which may have to connect first; or it waits for its GPU.
+    gpu: Literal["issuing", "syncing"] | None = None
+    resource: Resource | None = None
+    gives_up_after: float | None = None  # Seconds, if the program catches this wait's timeout.
+
+
+@dataclass(frozen=True, slots=True)
+class GpuQueue:
+    """What a rank has handed to NCCL, and has not seen end. All are indices into its records."""
+
+    behind: dict[int, tuple[int, ...]] = field(default_factory=dict)  # What each must wait for.
+    overflowing: tuple[int, ...] = ()  # Started, and too large for NCCL's buffers.
 
 
 @dataclass(frozen=True)
@@ -74,6 +86,8 @@ class RankLog:
     meetings: list[Meeting] = field(default_factory=list)
     sources: dict[int, int] = field(default_factory=dict)  # Who answered each any-source receive.
     unwaited: set[int] = field(default_factory=set)  # Async records that nobody waited for.
+    waited_at: dict[int, int] = field(default_factory=dict)  # How many records it had by then.
+    abandoned: set[int] = field(default_factory=set)  # Records whose wait timed out.
     dropped: set[int] = field(default_factory=set)  # Transfers whose handle died before a wait.
     destroyed: dict[str, Stack] = field(default_factory=dict)  # By group.
     unused_parameters: tuple[str, ...] = ()  # Those that DDP still expects a gradient for.
@@ -81,7 +95,11 @@ class RankLog:
     injected: list[str] = field(default_factory=list)
     threads: tuple[ThreadState, ...] = ()  # As last seen, the main thread first.
     still: bool = False  # No thread that matters has run between the last two looks.
-    unfinished: tuple[int, ...] = ()  # The oldest records that its GPU has yet to finish.
+    provides: tuple[Resource, ...] = ()  # The locks that it holds, and the keys it has lately set.
+    queue: GpuQueue = field(default_factory=GpuQueue)
+    unfinished: tuple[int, ...] = ()  # What its GPU had yet to finish at the end, oldest first.
+    unstarted: tuple[int, ...] = ()  # Those of them that it had not begun, where that is known.
+    cards: list[CardUse] = field(default_factory=list)
     held: int | None = None  # The record at which an injected stall is to end the run.
     failure: Failure | None = None
     exit_code: int | None = None  # Negative for a signal.

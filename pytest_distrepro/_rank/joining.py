@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 
 from .._model.spec import WorldSpec
+from .._torch_private import lenient_nccl
 
 _NCCL_VARIABLES = {
     # The supervisor ends a hung world, once it has the evidence. torch would abort the ranks first.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_FR_BUFFER_SIZE": "2000",
+    "TORCH_NCCL_ENABLE_TIMING": "1",  # So the flight recorder knows which calls have started.
 }
 
 
@@ -34,7 +36,8 @@ def join(spec: WorldSpec, device: torch.device) -> None:
         _wait_for_peers(spec.size)
     elif spec.semantics.on_gpu:
         torch.cuda.set_device(device)
-        dist.init_process_group("cpu:gloo,cuda:nccl", device_id=device)
+        lenient_nccl.install()
+        dist.init_process_group(spec.backend)
     else:
         dist.init_process_group(spec.backend)
 

@@ -161,7 +161,8 @@ class Rank:
         if self.failed or self.is_forked_child:
             return
         if self._backend.host_runs_ahead and torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # An enqueued collective is not yet a finished one.
+            for card in sorted(self.recorder.streams.cards() | {torch.cuda.current_device()}):
+                torch.cuda.synchronize(card)  # An enqueued collective is not yet a finished one.
 
     def run(self, listener: int | None, keeps_group: bool = False) -> Again:
         """It returns only if the rank is handed on to another world."""

@@ -6,8 +6,9 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -16,7 +17,10 @@ import torch.distributed as dist
 
 from .._model import backends
 from .._model.channel import Destroyed, EventWriter, Identity
-from .._model.records import DEFAULT_GROUP, Group, Meeting
+from .._model.records import CPU_LANE, DEFAULT_GROUP, Group, Meeting
+from .._torch_private import recording as private
+from .gpu.cards import Cards
+from .gpu.streams import Streams
 from .stacks import user_stack
 from .waiting import Awaited, Waiting
 
@@ -24,15 +28,27 @@ _UNSEEN = Group(DEFAULT_GROUP, (), has_device=False, paired=False)  # Made on im
 
 
 class Groups:
-    def __init__(self, events: EventWriter, waiting: Waiting, identity: Identity | None) -> None:
-        self.launcher_is_calling = False  # On GPUs, the launcher passes device_id.
-        self._events, self._waiting = events, waiting
+    def __init__(
+        self,
+        events: EventWriter,
+        waiting: Waiting,
+        streams: Streams,
+        cards: Cards,
+        identity: Identity | None,
+    ) -> None:
+        self.launcher_is_calling = False  # On GPUs, the launcher sets the device.
+        self.timeouts: dict[str, float] = {}  # Seconds, by group.
+        self._events, self._waiting, self._streams, self._cards = events, waiting, streams, cards
         self._identity = identity
         self._known: dict[str, Group] = {}  # By torch's name.
         self._default: Group | None = None
         self._destroyed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._kept: list[Any] = []
-        self._generation = 0  # torch reuses its names once the default group is destroyed.
+        self._is_leaving = False
+        # torch reuses its names once the default group is destroyed. Only the worlds that have
+        # all ranks are counted, so that all ranks count alike.
+        self._generation = 0
+        self._splits: Counter[str] = Counter()  # By parent group.
         self._meetings, self._stores = count(), count()
 
     @contextmanager
@@ -49,6 +65,13 @@ class Groups:
         except RuntimeError:  # It has no name.
             return self._register("", self._foreign("unnamed", process_group.size()))
 
+    def cpu_lane(self, group: Group, process_group: Any) -> str:
+        """The name under which a group's calls on gloo are paired."""
+        if not group.paired or not has_nccl(process_group):
+            return group.name
+        self._events.send(lane := replace(group, name=group.name + CPU_LANE, cpu_only=True))
+        return lane.name
+
     def names(self) -> dict[str, str]:
         """Ours, by torch's."""
         return {name: group.name for name, group in list(self._known.items()) if group.paired}
@@ -58,11 +81,18 @@ class Groups:
         group = self._foreign(name, process_group.size())
         if self._default and self._default.paired:
             with suppress(KeyError, ValueError):
-                ranks = tuple(dist.get_process_group_ranks(process_group))
+                ranks = self._processes(dist.get_process_group_ranks(process_group))
                 # The parts of one split may share torch's name.
                 part = f"{self._lasting(name)}/{min(ranks)}"
-                group = Group(part, ranks, _label(process_group.group_desc))
+                eager = process_group.bound_device_id is not None
+                group = Group(part, ranks, _label(process_group.group_desc), eager=eager)
         return self._register(name, group)
+
+    def _processes(self, ranks: Iterable[int]) -> tuple[int, ...]:
+        """Our numbers for ranks of the present world, which may have numbered them anew."""
+        if self._default is None or not self._default.paired:
+            return tuple(ranks)
+        return tuple(self._default.ranks[rank] for rank in ranks)
 
     def _foreign(self, name: str, size: int) -> Group:
         return Group(self._unshared(name), tuple(range(size)), paired=False)
@@ -91,57 +121,100 @@ class Groups:
         """For a recorder that is attached after `init_process_group`."""
         size = self._identify(dist.get_rank(), dist.get_world_size()).size
         self._generation += 1
-        self._default = Group(
-            DEFAULT_GROUP, tuple(range(size)), has_device=self.launcher_is_calling
-        )
+        eager = getattr(dist.group.WORLD, "bound_device_id", None) is not None
+        has_device = eager or self.launcher_is_calling
+        self._default = Group(DEFAULT_GROUP, tuple(range(size)), has_device=has_device, eager=eager)
         self._register(getattr(dist.group.WORLD, "group_name", ""), self._default)
 
     def create(self, helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         given = inspect.signature(helper).bind(*args, **kwargs).arguments
-        meeting = self._new_group(given) if dist.is_initialized() else self._new_world(given)
-        if meeting is None:
-            return helper(*args, **kwargs)
-        with self.meeting(meeting):
+        with self._new_group(given) if dist.is_initialized() else self._new_world(given):
             return helper(*args, **kwargs)
 
-    def _new_world(self, given: dict[str, Any]) -> Meeting | None:
-        """Register the default group. Return the meeting, if this world's ranks are to come."""
+    @contextmanager
+    def _new_world(self, given: dict[str, Any]) -> Iterator[None]:
         rank, size = given["group_rank"], given["group_size"]
         identity = self._identify(rank, size)
         self._known.clear()
-        self._generation += 1
-        everyone = tuple(range(size))
-        self._default = self._group(DEFAULT_GROUP, everyone, given, ours=identity == (rank, size))
-        self._register(given["group_name"], self._default)
-        if _is_simulated(given) or size != identity.size:
-            return None
-        return _meeting("init_process_group", self._lasting(DEFAULT_GROUP), everyone)
+        self._is_leaving = False
+        everyone, whole = tuple(range(size)), size == identity.size and not _is_simulated(given)
+        self._generation += whole
+        group = self._group(DEFAULT_GROUP, everyone, given, ours=whole)
+        if not whole:
+            self._default = self._register(given["group_name"], group)
+            yield
+            return
+        meeting = _meeting("init_process_group", group.name, everyone)
+        self._note_card(group, meeting, given)
+        numbering = None
+        if self._generation > 1 or rank != identity.rank:
+            numbering = _Numbering(given["store"], self._generation, rank, identity)
+        with self.meeting(meeting):
+            yield
+        if numbering and (processes := numbering.processes()) != everyone:
+            group = (
+                replace(group, ranks=processes) if processes else self._foreign(group.name, size)
+            )
+        self._default = self._register(given["group_name"], group)
 
-    def _new_group(self, given: dict[str, Any]) -> Meeting | None:
+    @contextmanager
+    def _new_group(self, given: dict[str, Any]) -> Iterator[None]:
         default = self._default or _UNSEEN
-        name, ranks = given["group_name"], tuple(given["global_ranks_in_group"])
+        name, ranks = given["group_name"], self._processes(given["global_ranks_in_group"])
         # A group of one connects to nobody, so ranks get away with making only their own.
         if len(ranks) == 1:
             name += f"/{ranks[0]}"
         group = self._group(name, ranks, given, ours=default.paired)
         has_device = group.has_device or default.has_device
         group = replace(group, cpu_only=_asked_for_gloo(), has_device=has_device)
-        if not group.paired:
+        is_member = dist.get_rank() in given["global_ranks_in_group"]
+        if is_member or not group.paired:
             self._register(given["group_name"], group)
-            return None
-        if dist.get_rank() in ranks:
-            self._register(given["group_name"], group)
-        return _meeting("new_group", group.name, ranks)
+        with ExitStack() as meetings:
+            if group.paired:
+                meetings.enter_context(self.meeting(_meeting("new_group", group.name, ranks)))
+            # torch then splits the default communicator, which takes the other ranks too.
+            splits = default.eager and default.paired and has_nccl(dist.group.WORLD)
+            if splits and (not is_member or backends.NCCL.name in str(given["backend"])):
+                meetings.enter_context(self._splitting("new_group", default))
+            yield
+
+    def split(self, split: Callable[..., Any], parent: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        group = self.of(parent)
+        if not group.paired or not has_nccl(parent):
+            return split(parent, *args, **kwargs)
+        with self._splitting("split_group", group):
+            return split(parent, *args, **kwargs)
+
+    def _splitting(self, call: Any, parent: Group) -> AbstractContextManager[None]:
+        """NCCL pairs a communicator's splits by their order."""
+        self._splits[parent.name] += 1
+        name = f"split {self._splits[parent.name]} of {parent.name}"
+        return self.meeting(replace(_meeting(call, name, parent.ranks), splits=True))
+
+    def _note_card(self, group: Group, meeting: Meeting, given: dict[str, Any]) -> None:
+        device = given.get("device_id")
+        if (
+            device
+            and device.type == backends.NCCL.device
+            and given["backend"] != backends.GLOO.name
+        ):
+            self._cards.note_group(group.name, meeting, device.index or 0)
 
     def _group(self, name: str, ranks: tuple[int, ...], given: dict[str, Any], ours: bool) -> Group:
-        simulated = _is_simulated(given)
+        simulated, eager = _is_simulated(given), given.get("device_id") is not None
+        name = self._lasting(name) if ours or simulated else self._unshared(name)
+        if timeout := given.get("timeout"):
+            self.timeouts[name] = timeout.total_seconds()
         return Group(
-            self._lasting(name) if ours or simulated else self._unshared(name),
+            name,
             ranks,
             _label(given.get("group_desc")),
-            has_device=given.get("device_id") is not None or self.launcher_is_calling,
+            has_device=eager or self.launcher_is_calling,
             paired=ours and not simulated,
+            eager=eager,
         )
 
     def connect(self, make_store: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -156,9 +229,30 @@ class Groups:
             return make_store(*args, **kwargs)
 
     def destroy(self, shutdown: Callable[..., Any], process_group: Any) -> Any:
-        self._events.send(Destroyed(self.of(process_group).name, user_stack(sys._getframe())))
+        """NCCL first waits for the group's calls to end."""
+        __tracebackhide__ = True
+        name = self._note_destroyed(process_group)
+        with ExitStack() as waiting:
+            if unended := self._streams.last_in(name):
+                waiting.enter_context(self._waiting.on(Awaited(unended, gpu="syncing")))
+            result = shutdown(process_group)
+        self._streams.forget(name)
+        return result
+
+    def abort(self, abort: Callable[..., Any], process_group: Any) -> Any:
+        __tracebackhide__ = True
+        self._streams.forget(self._note_destroyed(process_group))
+        return abort(process_group)
+
+    def _note_destroyed(self, process_group: Any) -> str:
+        name, stack = self.of(process_group).name, user_stack(sys._getframe())
+        # It may never get past the first group, and will use none of them again.
+        everything = private.destroys_world(sys._getframe()) and not self._is_leaving
+        self._is_leaving |= everything
+        for each in self.names().values() if everything else [name]:
+            self._events.send(Destroyed(each, stack))
         self._destroyed.add(process_group)
-        return shutdown(process_group)
+        return name
 
     def outlive(self, process_group: Any) -> None:
         """Keep a destroyed group from being freed by the DDP model that last used it.
@@ -168,6 +262,25 @@ class Groups:
         """
         if process_group in self._destroyed:
             self._kept.append(process_group)
+
+
+class _Numbering:
+    """Learns from a later world's store which process has taken which rank. It never waits."""
+
+    def __init__(self, store: Any, generation: int, rank: int, identity: Identity) -> None:
+        self._store, self._keeps_rank = store, rank == identity.rank
+        self._keys = [f"distrepro/world {generation}/{each}" for each in range(identity.size)]
+        store.set(self._keys[rank], str(identity.rank))
+
+    def processes(self) -> tuple[int, ...]:
+        """Empty if it cannot be told. NCCL may let a rank go on before the others have come."""
+        if self._store.check(self._keys):
+            return tuple(map(int, self._store.multi_get(self._keys)))
+        return tuple(range(len(self._keys))) if self._keeps_rank else ()
+
+
+def has_nccl(process_group: Any) -> bool:
+    return backends.NCCL.name in private.backend_names(process_group).get(backends.NCCL.device, "")
 
 
 def _meeting(call: Any, name: str, ranks: tuple[int, ...]) -> Meeting:

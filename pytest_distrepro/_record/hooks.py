@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -102,6 +103,8 @@ def install() -> None:
 
     for name in private.work_methods():
         _hook(dist.ProcessGroup, name, "call_method")
+    _hook(*private.OPEN_BATCH, "open_batch")
+    _hook(*private.START_COALESCING, "start_batch")
     _hook(*private.END_COALESCING, "end_batch")
     _hook(dist.Work, "wait", "waiting.wait_on_work")
     _hook(dist.Work, "is_completed", "waiting.poll")
@@ -109,13 +112,22 @@ def install() -> None:
         _hook(dist.Work, name, "waiting.hand_over")
     _hook(private.FUTURE, "wait", "waiting.wait_on_future")
     _hook(private.FUTURE, "then", "waiting.chain")
+    _hook(private.FUTURE, "add_done_callback", "waiting.chain")
     _hook(*private.COLLECT_FUTURES, "waiting.collect")
 
     _hook(threading.Thread, "start", "start_thread")
     _hook(*private.NEW_STORE, "groups.connect")
     _hook(*private.NEW_GROUP, "groups.create")
     _hook(dist.ProcessGroup, "shutdown", "groups.destroy")
-    _hook(dist.ProcessGroup, "abort", "groups.destroy")
+    _hook(dist.ProcessGroup, "abort", "groups.abort")
+    _hook(dist.ProcessGroup, "split_group", "groups.split")
+
+    _hook(fcntl, "flock", "resources.lock")
+    _hook(fcntl, "lockf", "resources.lock")
+    for name in ("get", "multi_get", "wait"):
+        _hook(dist.Store, name, "resources.await_keys")
+    for name in ("set", "add", "append", "compare_set", "multi_set"):
+        _hook(dist.Store, name, "resources.set_keys")
 
     _hook(private.UNIT, "__init__", "units.make_unit")
     _hook(private.UNIT, "unshard", "units.gather")

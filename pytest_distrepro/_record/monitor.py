@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,8 @@ import torch.distributed as dist
 
 from .._model.channel import Changed, EventWriter, Look
 from .._model.run import Role, Status, ThreadState
-from .._readers.dumps.unfinished import first_unfinished
-from .._torch_private import recording as private
 from . import environment, hooks
+from .gpu.progress import Progress
 from .recorder import Recorder
 from .threads import ThreadInspector
 
@@ -39,23 +39,29 @@ class Monitor:
     def __init__(self, recorder: Recorder, hints: environment.Hints) -> None:
         self._recorder, self._hints = recorder, hints
         self._threads = ThreadInspector(recorder)
+        self._progress = Progress(recorder.records, recorder.groups.names)
 
     def report_start(self) -> None:
         self._report(status=Status.RUNNING, environment=environment.describe(self._hints))
 
     def look(self, look: Look) -> None:
         seen = self._threads.look()
+        seen = seen._replace(queue=replace(seen.queue, overflowing=self._progress.overflowing))
         if look.last:
+            self._report(threads=seen.threads)  # At once, as what follows may block.
             if self._waits_outside_the_model(seen.threads[0]):
                 self._recorder.units.report_unused()
             self._report_evidence()
         self._recorder.events.send(seen)
+        self._progress.update(seen)
 
     def report_end(self) -> None:
         self._recorder.steps.finish()
         self._recorder.units.report_unused()
         self._report_evidence()
-        self._report(status=Status.FINISHED, unwaited=self._recorder.waiting.never_waited())
+        waiting = self._recorder.waiting
+        self._report(unwaited=waiting.never_waited(), waited_at=dict(waiting.waited_at))
+        self._report(status=Status.FINISHED)
 
     def _report(self, **fields: Any) -> None:
         self._recorder.events.send(Changed(fields))
@@ -64,13 +70,12 @@ class Monitor:
         self._report(environment=environment.describe(self._hints))
         if not self._hints.on_gpu:
             return
-        records, files = list(self._recorder.records), {}
+        files = {}
         if log := environment.nccl_log():
             files["nccl.log"] = log
-        if dump := private.nccl_flight_recorder():
-            files["flight_recorder.json"] = dump
-            groups = self._recorder.groups.names()
-            self._report(unfinished=first_unfinished(dump.encode(), records, groups))
+        if standing := self._progress.read():
+            files["flight_recorder.json"] = standing.dump
+            self._report(unfinished=standing.unfinished, unstarted=standing.unstarted)
         self._report(files=files)
 
     def _waits_outside_the_model(self, thread: ThreadState) -> bool:

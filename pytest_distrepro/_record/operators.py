@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .._model.records import TRANSFERS, Splits
+from .._model.records import CONTIGUOUS, SPARSE, TRANSFERS, WITH_GAPS, Splits
 from .._torch_private import recording as private
 
 # By the start of the operator's name, less underscores. The first match counts.
@@ -28,6 +28,7 @@ _PLAIN_NAMES = {
     "send": "send",
     "recv": "recv",
 }
+_IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
 _NOTHING = torch.empty(0)
 REDUCE_OPS: dict[int | None, str] = {
     op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()
@@ -42,6 +43,7 @@ class Arguments(NamedTuple):
     numel_out: int | None
     dtype: torch.dtype | None
     device: str
+    card: int | None
     reduce_op: int | None
     root: int | None
     peer: int | None
@@ -49,6 +51,8 @@ class Arguments(NamedTuple):
     splits: Splits | None
     asynchronous: bool
     names_device: bool
+    parts: tuple[int, ...]
+    layout: str | None
 
 
 def flat(tensors: Any) -> list[torch.Tensor]:
@@ -74,6 +78,7 @@ class Operator:
         self.carry_on: Callable[..., Any] = private.redispatcher(operator)
         self._defaults = private.argument_defaults(operator)
         self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")
+        self._coalesces = "coalesced" in name
 
         def find(*starts: str) -> int | None:
             return next((i for i, each in enumerate(names) if each.startswith(starts)), None)
@@ -108,12 +113,14 @@ class Operator:
             )
         if self._reduce_op is not None:
             reduce_op = args[self._reduce_op].op()
+        device, card = _place(sample.device)
         return Arguments(
             op=self.op,
             numel_in=numel_in,
             numel_out=numel_out,
             dtype=dtype,
-            device=_device_type(sample.device),
+            device=device,
+            card=card,
             reduce_op=reduce_op,
             root=_at(args, self._root),
             peer=_at(args, self._peer),
@@ -121,6 +128,8 @@ class Operator:
             splits=splits,
             asynchronous=self.op in TRANSFERS or bool(_at(args, self._async_op)),
             names_device=bool(_at(args, self._device_ids)),
+            parts=tuple(sent) if self._coalesces else (),
+            layout=_layout(sample) if self.op in _IN_PLACE and not self._coalesces else None,
         )
 
 
@@ -129,9 +138,25 @@ def _at(args: Sequence[Any], position: int | None) -> Any:
 
 
 @cache
-def _device_type(device: torch.device) -> str:
+def _place(device: torch.device) -> tuple[str, int | None]:
     """torch builds the string anew on each read, which is slow."""
-    return device.type
+    return device.type, device.index
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    if tensor.layout is not torch.strided:
+        return SPARSE
+    if tensor.is_contiguous():
+        return CONTIGUOUS
+    strides = [
+        stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
+    ]
+    sizes = [size for size in tensor.shape if size > 1]
+    order = sorted(range(len(sizes)), key=strides.__getitem__, reverse=True)
+    for place, dimension in enumerate(order):
+        if strides[dimension] != math.prod(sizes[inner] for inner in order[place + 1 :]):
+            return WITH_GAPS
+    return f"with dimensions in the order {', '.join(map(str, order))}"
 
 
 def _uneven(sent: list[int], received: list[int], members: int) -> Splits | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -18,11 +19,14 @@ from .._model.channel import EventWriter, Identity, Withdrawn
 from .._model.records import TRANSFERS, Collective, Group, Phase
 from .._torch_private import recording as private
 from .exceptions import gave_up, in_flight
-from .groups import Groups
+from .gpu.cards import Cards
+from .gpu.streams import Streams
+from .groups import Groups, has_nccl
 from .operators import REDUCE_OPS, Arguments, Operator, flat
 from .replicas.steps import StepWatcher
 from .replicas.wrappers import Wrappers
-from .sites import CallSite, CallSites
+from .resources import Resources
+from .sites import CallSite, CallSites, runs_backward
 from .units import Purpose, UnitTracker
 from .waiting import Issued, Waiting
 
@@ -52,18 +56,26 @@ class _Circumstances(NamedTuple):
     purpose: Purpose
     thread: str | None
     handling: str | None
+    opens_batch: bool
+    coalescing: bool
+
+
+def is_native(thread: threading.Thread) -> bool:
+    """Whether something other than Python started it."""
+    return type(thread).__name__ == "_DummyThread"
 
 
 class _ThisThread(threading.local):
     in_python_method = False
     last: Issued | None = None
+    opens_batch = False
+    batch: list[Issued] | None = None  # While NCCL collects calls, to launch them as one.
     name: str | None = None  # Only of a thread that the program started.
 
     def __init__(self) -> None:
-        self.batch: list[Issued] = []  # NCCL gives one `Work` for a whole batch of transfers.
         thread = threading.current_thread()
         self.started_at: CallSite | None = vars(thread).get("_distrepro_started_at")
-        self.is_native = type(thread).__name__ == "_DummyThread"
+        self.is_native = is_native(thread)
         if not self.is_native and thread is not threading.main_thread():
             self.name = thread.name
 
@@ -74,7 +86,10 @@ class Recorder:
         self.records: list[Collective] = []
         self.sites = CallSites()
         self.waiting = Waiting(events, self.records)
-        self.groups = Groups(events, self.waiting, identity)
+        self.resources = Resources(self.waiting)
+        self.streams = Streams()
+        self.cards = Cards(events)
+        self.groups = Groups(events, self.waiting, self.streams, self.cards, identity)
         self.wrappers = Wrappers()
         self.units = UnitTracker(events, self.wrappers)
         self.steps = StepWatcher(self)
@@ -90,11 +105,12 @@ class Recorder:
         """The body of each operator's kernel."""
         __tracebackhide__ = True
         assert operator.group is not None
-        group = self.groups.of(dist.ProcessGroup.unbox(args[operator.group]))
+        process_group = dist.ProcessGroup.unbox(args[operator.group])
+        group = self.groups.of(process_group)
         arguments = operator.read(args, len(group.ranks))
         if arguments.device == "meta" and not self.simulated:
             return operator.carry_on(keyset, *args)  # Being traced, not run.
-        issued, stalls = self._issue(arguments, group, sys._getframe(1).f_back)
+        issued, stalls = self._issue(arguments, group, process_group, sys._getframe(1).f_back)
         tracked = (issued,) if group.paired else ()
         if stalls and self.interference:
             self.waiting.wait_for(tracked, self.interference.stall, issued.index)
@@ -103,8 +119,8 @@ class Recorder:
                 tracked = ()
             return self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)
         try:
-            if backends.carrying(arguments.device).connects_on_first_use:
-                result = self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)
+            if tracked and backends.carrying(issued.record).host_runs_ahead:
+                result = self._enqueue(issued, operator.carry_on, keyset, *args)
             else:
                 result = operator.carry_on(keyset, *args)
         except (RuntimeError, ValueError, TypeError) as error:
@@ -115,30 +131,62 @@ class Recorder:
             return result
         if self._thread.in_python_method:
             self._thread.last = issued
-        else:
+        elif not backends.carrying(issued.record).host_runs_ahead:
             outputs = [tensor.data_ptr() for tensor in flat(args[0]) if not tensor.is_sparse]
             self.waiting.track_handleless(issued, outputs)
         if self.interference:
             self.interference.after_issuing()
         return result
 
+    def _enqueue(self, issued: Issued, issue: Callable[..., Any], *args: Any) -> Any:
+        __tracebackhide__ = True
+        batch = self._thread.batch
+        if batch is None:
+            return self._launch((issued,), issue, *args)
+        result = self.waiting.issue((issued,), issue, *args)
+        batch.append(issued)
+        return result
+
+    def _launch(self, calls: tuple[Issued, ...], issue: Callable[..., Any], *args: Any) -> Any:
+        __tracebackhide__ = True
+        first = calls[0]
+        # NCCL drops an empty collective, and has nothing to order in a group of one.
+        if len(first.members) == 1 or all(backends.is_empty(call.record) for call in calls):
+            return self.waiting.issue(calls, issue, *args)
+        indices = tuple([call.index for call in calls if call.record.group == first.record.group])
+        return self.waiting.issue(
+            calls, self.streams.launching, first.record, indices, issue, *args
+        )
+
     def _issue(
-        self, arguments: Arguments, group: Group, frame: FrameType | None
+        self, arguments: Arguments, group: Group, process_group: Any, frame: FrameType | None
     ) -> tuple[Issued, bool]:
         call = self._circumstances(arguments, group, frame)
-        number, record = self._cache.get(call) or (None, _record(call, group))
+        number, record = self._cache.get(call) or (None, _record(call, group, process_group))
         stalls = self.interference is not None and self.interference.before_joining(record)
         with self._lock:
             if number is None:
-                if len(self._cache) >= _MOST_CACHED:
-                    self._cache.clear()
-                self._cache[call] = self._defined, record
-                self._defined += 1
-                self.events.send(record)
+                self._define(call, record, group, process_group)
             else:
                 self.events.repeat(number)
             self.records.append(record)
             return Issued(len(self.records) - 1, record, call.site, group.ranks), stalls
+
+    def _define(
+        self, call: _Circumstances, record: Collective, group: Group, process_group: Any
+    ) -> None:
+        if len(self._cache) >= _MOST_CACHED:
+            self._cache.clear()
+        self._cache[call] = self._defined, record
+        self._defined += 1
+        card = call.arguments.card
+        if not backends.carrying(record).on_gpu:
+            self.events.send(replace(record, group=self.groups.cpu_lane(group, process_group)))
+            return
+        self.events.send(record)
+        if group.paired and card is not None:
+            self.streams.follow()
+            self.cards.note_call(record, len(self.records), card)
 
     def _circumstances(
         self, arguments: Arguments, group: Group, frame: FrameType | None
@@ -146,15 +194,24 @@ class Recorder:
         thread = self._thread
         in_backward = private.in_backward_task() != -1
         site = caller = self.sites.at(frame)
-        if not site.stack and thread.is_native and in_backward:
-            # On GPUs, backward runs on torch's own thread, and the user's line is on the main one.
-            caller = self.sites.at(sys._current_frames().get(threading.main_thread().ident or 0))
+        if thread.is_native and in_backward:
+            caller = self.sites.at(_frame_that_ran_backward())
         elif not site.stack and thread.started_at:
             caller = thread.started_at
         purpose = self.units.purpose_of_next(in_backward)
         handling = in_flight(sys.exception())
+        opens_batch, thread.opens_batch = thread.opens_batch, False
         return _Circumstances(
-            arguments, group.name, site, caller, in_backward, purpose, thread.name, handling
+            arguments,
+            group.name,
+            site,
+            caller,
+            in_backward,
+            purpose,
+            thread.name,
+            handling,
+            opens_batch,
+            thread.batch is not None,
         )
 
     def _withdraw(self, issued: Issued) -> None:
@@ -172,11 +229,8 @@ class Recorder:
             work = method(*args, **kwargs)
         finally:
             thread.in_python_method = False
-        if issued := thread.last:
-            if issued.record.batched and backends.carrying(issued.record.device).one_work_per_batch:
-                thread.batch.append(issued)
-            elif work is not None:
-                self.waiting.track_new_work(work, issued)
+        if work is not None and thread.last and thread.batch is None:
+            self.waiting.track_new_work(work, thread.last)
         return work
 
     def start_thread(self, start: Callable[..., None], thread: threading.Thread) -> None:
@@ -184,13 +238,34 @@ class Recorder:
         vars(thread)["_distrepro_started_at"] = self.sites.at(sys._getframe())
         start(thread)
 
+    def open_batch(self, check: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        check(*args, **kwargs)
+        self._thread.opens_batch = True
+
+    def start_batch(self, start_coalescing: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        __tracebackhide__ = True
+        start_coalescing(*args, **kwargs)
+        self._thread.batch, self._thread.opens_batch = [], True
+
     def end_batch(self, end_coalescing: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        batch, self._thread.batch = tuple(self._thread.batch), []
-        work = self.waiting.wait_for(batch, lambda: end_coalescing(*args, **kwargs))
+        batch, self._thread.batch = tuple(self._thread.batch or ()), None
+        if not batch:
+            return end_coalescing(*args, **kwargs)
+        work = self._launch(batch, lambda: end_coalescing(*args, **kwargs))
         if work is not None:
             self.waiting.track(work, batch)
         return work
+
+
+def _frame_that_ran_backward() -> FrameType | None:
+    """On GPUs, backward runs on torch's own thread, and the user's line is on another."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    main = frames.get(threading.main_thread().ident or 0)
+    in_backward = (frame for frame in (main, *frames.values()) if runs_backward(frame))
+    return next(in_backward, main)
 
 
 def _phase(call: _Circumstances) -> Phase:
@@ -201,11 +276,14 @@ def _phase(call: _Circumstances) -> Phase:
     return "other"
 
 
-def _record(call: _Circumstances, group: Group) -> Collective:
+def _record(call: _Circumstances, group: Group, process_group: Any) -> Collective:
     arguments, site, purpose = call.arguments, call.site, call.purpose
     global_ranks: dict[int | None, int] = dict(enumerate(group.ranks))
     # Only DDP's reducer calls from a thread that runs no Python.
     from_backward_alone = call.caller is not site and not site.codes
+    is_transfer, on_card = arguments.op in TRANSFERS, arguments.device == backends.NCCL.device
+    on_nccl = on_card and has_nccl(process_group)
+    batched = is_transfer and (call.coalescing or "batch_isend_irecv" in site.api)
     return Collective(
         op=arguments.op,
         group=group.name,
@@ -214,7 +292,7 @@ def _record(call: _Circumstances, group: Group) -> Collective:
         dtype=str(arguments.dtype).removeprefix("torch.") if arguments.dtype else None,
         unit=purpose.unit,
         phase=_phase(call),
-        stack=call.caller.stack,
+        stack=site.stack if call.caller is site else call.caller.stack + site.stack,
         reduce_op=REDUCE_OPS.get(arguments.reduce_op),
         root=global_ranks.get(arguments.root),
         peer=global_ranks.get(arguments.peer),
@@ -222,7 +300,7 @@ def _record(call: _Circumstances, group: Group) -> Collective:
         splits=arguments.splits,
         device=arguments.device,
         asynchronous=arguments.asynchronous and not site.api & TRANSFERS,
-        batched="batch_isend_irecv" in site.api,
+        batched=batched,
         issuer="ddp" if from_backward_alone else site.issuer,
         thread=call.thread,
         handling=call.handling,
@@ -231,4 +309,9 @@ def _record(call: _Circumstances, group: Group) -> Collective:
         params=purpose.params,
         gradients=purpose.gradients,
         opens_pass=purpose.opens_pass,
+        opens_batch=batched and call.opens_batch,
+        pairwise=is_transfer and on_nccl and not batched and not group.eager,
+        through_host=on_card and not on_nccl,
+        parts=arguments.parts,
+        layout=arguments.layout,
     )

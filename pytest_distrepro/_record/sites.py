@@ -8,7 +8,13 @@ from typing import Literal
 
 from .._model.frames import is_machinery
 from .._model.records import Stack
-from .._torch_private.recording import C10D_FILES, DDP_FILE, MODULE_CALL, RUN_BACKWARD
+from .._torch_private.recording import (
+    C10D_FILES,
+    DDP_FILE,
+    FUNCTION_MODE_FILES,
+    MODULE_CALL,
+    RUN_BACKWARD,
+)
 from .stacks import OWN_FOLDER, frames_of, user_stack
 
 Key = tuple[int, ...]  # A code object's id and an instruction, for each frame from the innermost.
@@ -47,9 +53,15 @@ class CallSites:
         return site
 
 
+def runs_backward(frame: FrameType | None) -> bool:
+    """Whether a thread with this innermost frame is in the autograd engine."""
+    return frame is not None and frame.f_code.co_name == RUN_BACKWARD
+
+
 def _describe(key: Key, frame: FrameType | None) -> CallSite:
     codes = tuple(each.f_code for each in frames_of(frame))
-    callers = [code for code in codes if not code.co_filename.startswith(f"{OWN_FOLDER}/_")]
+    passed_through = (f"{OWN_FOLDER}/_", *FUNCTION_MODE_FILES)
+    callers = [code for code in codes if not code.co_filename.startswith(passed_through)]
     api = set()
     while callers and callers[-1].co_filename in C10D_FILES:
         api.add(callers.pop().co_name)

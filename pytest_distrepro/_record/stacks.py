@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import ast
 import linecache
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from types import FrameType
 
-from .._model.frames import is_machinery
+from .._model.frames import is_library, is_machinery
 from .._model.records import Frame, Stack
 
 Place = tuple[str, int, str]  # A file, a line and a function.
 
 OWN_FOLDER = str(Path(__file__).parents[1])
 _LONGEST_CODE = 64
+_CATCHERS = ("raises", "suppress", "assertRaises")  # Context managers, by their names' starts.
 
 
 def frame_at(file: str, line: int, function: str) -> Frame:
@@ -58,3 +61,28 @@ def places_of(frame: FrameType | None) -> list[Place]:
 
 def user_stack(frame: FrameType | None) -> Stack:
     return split(places_of(frame))[0]
+
+
+def catches_errors(stack: Stack) -> bool:
+    """Whether the user's code is ready for an exception from the innermost call."""
+    own = (frame for frame in stack if not is_library(frame.file))
+    return any(frame.line in lines for frame in own for lines in _guarded_lines(frame.file))
+
+
+@cache
+def _guarded_lines(file: str) -> list[range]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # It has been edited since.
+        return []
+    blocks = [node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and node.handlers]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.With) and any(map(_is_catcher, node.items)):
+            blocks.append(node.body)
+    return [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in blocks]
+
+
+def _is_catcher(item: ast.withitem) -> bool:
+    call = item.context_expr
+    name = ast.unparse(call.func).rpartition(".")[2] if isinstance(call, ast.Call) else ""
+    return name.startswith(_CATCHERS)

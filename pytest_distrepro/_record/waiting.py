@@ -6,27 +6,33 @@ come from dropping one.
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._model import backends
-from .._model.channel import Answered, Dropped, EventWriter
-from .._model.records import TRANSFERS, Collective
+from .._model.channel import Abandoned, Answered, Dropped, EventWriter
+from .._model.records import TRANSFERS, Collective, Resource
 from .._torch_private import recording as private
+from .exceptions import gave_up
 from .sites import CallSite, Key
 
 _REMEMBERED = 2048  # Handle-less ops. A thread waits for recent ones, and forgetting costs a proof.
+_MOST_WAITS = 100_000  # Whose places are kept, for the prediction of what NCCL would do.
 
 
 class Awaited(NamedTuple):
     records: tuple[int, ...] = ()
     meeting: int | None = None
+    gpu: Literal["issuing", "syncing"] | None = None
+    resource: Resource | None = None
+    timeout: float | None = None  # Seconds, where it is not that of the records' group.
 
 
 class Issued(NamedTuple):
@@ -42,6 +48,8 @@ class Waiting:
     def __init__(self, events: EventWriter, records: list[Collective]) -> None:
         self.threads: dict[int, Awaited] = {}
         self.unwaited: set[int] = set()
+        self.waited_at: dict[int, int] = {}
+        self.callbacks: dict[object, tuple[int, ...]] = {}  # Not run yet, and what each waits for.
         self._events, self._records = events, records
         self._outlived: set[int] = set()
         self._handles: dict[int, tuple[tuple[Issued, ...], weakref.ref[Any]]] = {}
@@ -51,11 +59,16 @@ class Waiting:
     @contextmanager
     def on(self, awaited: Awaited) -> Iterator[None]:
         thread = get_ident()
-        self.threads[thread] = awaited
+        outer, self.threads[thread] = self.threads.get(thread), awaited
         try:
             yield
         finally:
             self.threads.pop(thread, None)
+            if outer:
+                self.threads[thread] = outer
+
+    def is_waiting(self) -> bool:
+        return get_ident() in self.threads
 
     def track(self, handle: object, issued: tuple[Issued, ...]) -> None:
         """Waiting on this `Work` or future is waiting for those calls."""
@@ -73,7 +86,7 @@ class Waiting:
                 continue
             if index < len(self._records) - 1:
                 self._outlived.add(index)
-            if backends.carrying(record.device).dropping_cancels:
+            if backends.carrying(record).dropping_cancels:
                 self._events.send(Dropped(index))
 
     def never_waited(self) -> set[int]:
@@ -106,18 +119,40 @@ class Waiting:
             if issuer == thread and issued.site.key[-len(key) :] == key
         )
 
+    def issue(self, calls: tuple[Issued, ...], issue: Callable[..., Any], *args: Any) -> Any:
+        """Handing calls to NCCL blocks while it connects."""
+        __tracebackhide__ = True
+        return self._block(Awaited(_indices(calls), gpu="issuing"), issue, *args)
+
     def wait_for(self, calls: tuple[Issued, ...], wait: Callable[..., Any], *args: Any) -> Any:
         __tracebackhide__ = True
-        if not calls:
-            return wait(*args)
+        self._note_waited(calls)
+        if blocking := [call for call in calls if _blocks_host(call.record)]:
+            on_gpu = backends.carrying(blocking[0].record).on_gpu
+            awaited = Awaited(_indices(blocking), gpu="syncing" if on_gpu else None)
+            return self._block(awaited, wait, *args)
+        return wait(*args)
+
+    def _block(self, awaited: Awaited, wait: Callable[..., Any], *args: Any) -> Any:
         # Spelled out rather than `with self.on(...)`, as every collective comes through here.
-        thread, indices = get_ident(), tuple([call.index for call in calls])
-        self.unwaited.difference_update(indices)
-        self.threads[thread] = Awaited(indices)
+        __tracebackhide__ = True
+        thread = get_ident()
+        self.threads[thread] = awaited
         try:
             return wait(*args)
+        except RuntimeError as error:
+            if "imed out" in str(error) and gave_up(error):
+                self._events.send(Abandoned(awaited.records))
+            raise
         finally:
             self.threads.pop(thread, None)
+
+    def _note_waited(self, calls: tuple[Issued, ...]) -> None:
+        for call in calls:
+            if call.index in self.unwaited:
+                self.unwaited.discard(call.index)
+                if len(self.waited_at) < _MOST_WAITS:
+                    self.waited_at[call.index] = len(self._records)
 
     def wait_on_work(self, wait: Callable[..., Any], work: Any, timeout: Any = None) -> Any:
         __tracebackhide__ = True
@@ -125,7 +160,7 @@ class Waiting:
         if timeout in (None, timedelta(0)):
             result = self.wait_for(calls, wait, work)
         else:  # The user has a plan for when it does not finish, so it proves nothing.
-            self.unwaited.difference_update(call.index for call in calls)
+            self._note_waited(calls)
             result = wait(work, timeout)
         for index, record, _, members in calls:
             if record.op == "recv" and record.peer is None:
@@ -152,20 +187,46 @@ class Waiting:
         result, calls = method(work), self.calls_behind(work)
         for call in calls:
             self.unwaited.discard(call.index)
-            self._handleless.append((get_ident(), call))
+            if not backends.carrying(call.record).host_runs_ahead:
+                self._handleless.append((get_ident(), call))
         if result is not None:
             self.track(result, calls)
         return result
 
-    def chain(self, then: Callable[..., Any], future: Any, *args: Any) -> Any:
-        chained = then(future, *args)
-        self.track(chained, self.calls_behind(future))
+    def chain(self, then: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
+        """`then` or `add_done_callback`. A callback is as good as a thread that waits to run it."""
+        calls, token = self.calls_behind(future), object()
+
+        def run(done: Any) -> Any:
+            try:
+                return callback(done)
+            finally:
+                self.callbacks.pop(token, None)
+
+        private.hide_from_dynamo(run)
+        if calls:
+            self.callbacks[token] = _indices(calls)
+        chained = then(future, run)
+        if chained is not None:
+            self.track(chained, calls)
         return chained
 
     def collect(self, collect_all: Callable[..., Any], futures: list[Any]) -> Any:
         joint = collect_all(futures)
         self.track(joint, tuple(call for each in futures for call in self.calls_behind(each)))
         return joint
+
+
+def _indices(calls: Sequence[Issued]) -> tuple[int, ...]:
+    return tuple([call.index for call in calls])
+
+
+def _blocks_host(record: Collective) -> bool:
+    """Whether `wait()` does. On NCCL it mostly holds up the current stream alone."""
+    if not backends.carrying(record).host_runs_ahead or record.op == "barrier":
+        return True
+    has_work = record.asynchronous or record.op in TRANSFERS
+    return has_work and os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
 
 
 private.hide_from_dynamo(Waiting.forget)  # It runs wherever the user's code drops a handle.

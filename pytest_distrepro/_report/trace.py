@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import overload
 
 from .._analysis.assertions import imbalance, sequence_difference
 from .._model.findings import Finding
 from .._model.frames import own_frames
-from .._model.records import LETTERS, Collective, Phase
+from .._model.records import CPU_LANE, LETTERS, Collective, Phase
 from .._model.text import place_text, shortened, table
 from .._model.verdicts import error_for
 from .phrases import record_text
@@ -141,8 +142,20 @@ class Trace(Sequence[Collective]):
         return "\n".join([counts or "no collectives", *table(rows), *more])
 
 
+def _as_issued(records: Records) -> Records:
+    """With each call under its group's own name, whichever backend carried it."""
+    distinct = dict(zip(map(id, records), records, strict=True))
+    renamed = {
+        identity: replace(record, group=record.group.removesuffix(CPU_LANE))
+        for identity, record in distinct.items()
+        if record.group.endswith(CPU_LANE)
+    }
+    return [renamed.get(id(record), record) for record in records] if renamed else records
+
+
 def finished_traces(sequences: Sequence[Records]) -> list[Trace]:
     """A trace for each rank of a world that has ended."""
+    sequences = list(map(_as_issued, sequences))
 
     def compare(view: View) -> Finding | None:
         return sequence_difference([view(records) for records in sequences])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -16,15 +16,19 @@ import torch.distributed as dist
 import torch.distributed.tensor
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.cuda import _gpu_trace
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 from torch.nn.parallel import distributed as ddp
+from torch.utils import _device
 
 Hook = Callable[..., Any]  # Called with the original, then the original's arguments.
 
 in_backward_task: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward.
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
 C10D_FILES = (c10d.__file__, c10d.__file__.replace("distributed_c10d", "c10d_logger"))
+# A call passes through these under `torch.set_default_device` and other function modes.
+FUNCTION_MODE_FILES = (torch.overrides.__file__, _device.__file__)
 DDP_FILE: str = ddp.__file__
 RUN_BACKWARD = "_engine_run_backward"  # The last Python function before the autograd engine.
 
@@ -36,6 +40,8 @@ NEW_GROUP = c10d, "_new_process_group_helper"
 NEW_STORE = import_module("torch.distributed.rendezvous"), "_create_c10d_store"
 COLLECT_FUTURES = torch._C, "_collect_all"
 FUTURE = torch._C.Future
+OPEN_BATCH = c10d, "_check_p2p_op_list"  # Each `batch_isend_irecv` calls it first.
+START_COALESCING = dist.ProcessGroup, "_start_coalescing"
 END_COALESCING = dist.ProcessGroup, "_end_coalescing"
 DDP_SYNC_STATES = ddp, "_sync_module_states"
 UNIT = _fsdp_param_group.FSDPParamGroup
@@ -123,6 +129,38 @@ def after_backward(callback: Callable[[], None]) -> None:
         callback()
     else:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backend_names(process_group: Any) -> dict[str, str]:
+    """By the type of device."""
+    return {
+        device.type: process_group._get_backend(device).name()
+        for device in process_group._device_types
+    }
+
+
+def destroys_world(frame: FrameType | None) -> bool:
+    """Whether this is below a `destroy_process_group` that ends every group."""
+    while frame and frame.f_code is not c10d.destroy_process_group.__code__:
+        frame = frame.f_back
+    return frame is not None and frame.f_locals.get("pg") is dist.group.WORLD
+
+
+def default_store() -> Any:
+    return c10d._get_default_store()
+
+
+def trace_gpu(callbacks: Mapping[str, Callable[..., None]]) -> None:
+    """Have torch call these as it records events, waits for them and syncs. It cannot be undone."""
+    for name, callback in callbacks.items():
+        hide_from_dynamo(callback)
+        getattr(_gpu_trace, f"register_callback_for_{name}")(callback)
+    torch._C._activate_gpu_trace()
+
+
+def current_card() -> int:
+    """As `torch.cuda.current_device`, less its Python."""
+    return torch._C._cuda_getDevice()
 
 
 def nccl_flight_recorder() -> str:

@@ -12,6 +12,7 @@ from .._analysis.ledger import Ledger
 from .._analysis.replicas import ReplicaLedger
 from .._model.channel import (
     MONITOR_FUNCTION,
+    Abandoned,
     Answered,
     Asserted,
     Changed,
@@ -26,9 +27,9 @@ from .._model.channel import (
     Seen,
     Withdrawn,
 )
-from .._model.records import Collective, Group, Meeting
+from .._model.records import CardUse, Collective, Group, Meeting
 from .._model.replicas import Roster, Snapshot
-from .._model.run import RankLog, Role, Run, Status, ThreadState
+from .._model.run import GpuQueue, RankLog, Role, Run, Status, ThreadState
 from .._record.stacks import split
 
 # Takes a rank, "stdout" or "stderr", and one line without its end.
@@ -94,11 +95,15 @@ class RunBuilder:
             case Changed(fields):
                 vars(log).update(fields)
                 if "status" in fields:
-                    log.threads, log.still = (), False
+                    log.threads, log.still, log.queue = (), False, GpuQueue()
             case Answered(record, source):
                 log.sources[record] = source
             case Dropped(record):
                 log.dropped.add(record)
+            case Abandoned(records):
+                log.abandoned.update(records)
+            case CardUse():
+                log.cards.append(event)
             case Destroyed(group, stack):
                 log.destroyed.setdefault(group, stack)
             case Injected(fault):
@@ -111,14 +116,15 @@ class RunBuilder:
                 self._replicas.declare(event)
             case Snapshot():
                 self._replicas.add(log.rank, event)
-            case Seen(threads, still):
-                log.threads, log.still = threads, still
+            case Seen():
+                vars(log).update(event._asdict())
                 self.unanswered.discard(log.rank)
             case Note():
                 self.notes[log.rank].append(event)
 
     def _note_exit(self, log: RankLog, code: int) -> None:
         log.status, log.exit_code, log.threads = Status.DEAD, code, ()
+        log.queue, log.provides = GpuQueue(), ()
         self.unanswered.discard(log.rank)
         # If the signal struck a thread of the backend's, the main one has the user's line.
         stacks = [thread.stack for thread in self.dumped_threads(log.rank) if thread.stack]

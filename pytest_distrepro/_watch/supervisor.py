@@ -108,9 +108,15 @@ class Supervisor:
         quiet = now - self._progressed
         gap = min(max(self._pace.shortest_gap, quiet / 8), self._pace.longest_gap)
         due = quiet >= self._pace.shortest_gap and now - self._looked >= gap
-        if due and (self._troubles or ledger.has_loose_ends()) and not self._starting():
+        if due and not self._starting() and self._may_be_stuck(quiet):
             self._looking = True
             self._ask(Look())
+
+    def _may_be_stuck(self, quiet: float) -> bool:
+        ledger = self._builder.ledger
+        # Calls that all pair up can jam by their order on NCCL, and a lock leaves no record.
+        unrecorded = quiet >= self._pace.longest_gap
+        return bool(self._troubles) or unrecorded or ledger.has_loose_ends()
 
     def _starting(self) -> bool:
         return any(log.status is Status.STARTING for log in self._run.ranks)
@@ -191,6 +197,7 @@ class Supervisor:
         builder, logs = self._builder, self._run.ranks
         self._wait_until(lambda: not builder.unanswered)  # A round may be under way.
         silent = set(builder.unanswered)
+        before = [log.threads for log in logs]
         self._ask(Look(last=True))
         self._wait_until(lambda: builder.unanswered <= silent)
         for rank in (silent := set(builder.unanswered)):
@@ -200,7 +207,8 @@ class Supervisor:
         if silent:
             builder.take(self._ranks.poll())  # The rest of a dump that was being written.
         for rank in builder.unanswered:
-            logs[rank].threads = builder.dumped_threads(rank)
+            if logs[rank].threads is before[rank]:  # Else only its flight recorder is blocked.
+                logs[rank].threads = builder.dumped_threads(rank)
         for log in logs:
             log.still = log.rank in self._stuck  # The proof stands as it was made.
 

@@ -15,9 +15,11 @@ from . import (
     broken_link,
     broken_transfer,
     collective_mismatch,
+    crossed_devices,
     failed_start,
     first_cause,
     group_clash,
+    held_resource,
     last_words,
     late_arrival,
     late_rank,
@@ -39,12 +41,14 @@ from . import (
     stuck_outside,
     stuck_watchdog,
     transport_stall,
+    unconnected,
     undecided,
     unlisted_members,
     unused_parameter,
     unwaited_work,
     wait_cycle,
     whereabouts,
+    wrong_device,
 )
 
 
@@ -61,6 +65,7 @@ class Stage(Enum):
 
 
 RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
+    (Stage.CONFLICT, wrong_device.find),
     (Stage.CONFLICT, group_clash.find),
     (Stage.CONFLICT, collective_mismatch.find),
     (Stage.CONFLICT, p2p_mismatch.find),
@@ -73,7 +78,10 @@ RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
     (Stage.HANG, named_absent.find),
     (Stage.HANG, stuck_watchdog.find),
     (Stage.HANG, root_of_waits.find),
+    (Stage.HANG, held_resource.find),
     (Stage.HANG, broken_transfer.find),
+    (Stage.HANG, crossed_devices.find),
+    (Stage.HANG, unconnected.find),
     (Stage.HANG, wait_cycle.find),
     (Stage.HANG, late_rank.find),
     (Stage.HANG, missed_meeting.find),

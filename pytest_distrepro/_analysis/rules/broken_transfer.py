@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section, Site, State
-from ..._model.records import TRANSFERS
+from ..._model.records import TRANSFERS, same_group
 from ..case import Case
-from ..ledger import route_of
+from ..ledger import Route, route_of
 from ..sites import bystanders, call_site
 from ..waits import dropped_half
 from .p2p_mismatch import mismatch
@@ -63,4 +63,10 @@ def _on_another_route(case: Case, own: tuple[int, int]) -> Iterator[Finding]:
         their_route = route_of(other[0], theirs)
         if (their_route.sender, their_route.receiver) == (route.sender, route.receiver):
             send, receive = (own, other) if record.op == "send" else (other, own)
-            yield mismatch(case, send, receive, "tag" if theirs.group == record.group else "group")
+            yield mismatch(case, send, receive, _difference(route, their_route))
+
+
+def _difference(one: Route, other: Route) -> str:
+    if one.group != other.group:
+        return "device" if same_group(one.group, other.group) else "group"
+    return "tag" if one.tag != other.tag else "batching"

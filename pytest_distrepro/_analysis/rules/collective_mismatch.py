@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..._model.findings import Caveat, Conflict, Kind, Remark, Section
-from ..._model.records import UNKNOWN_OP, Collective, Splits
+from ..._model.records import UNKNOWN_OP, WITH_GAPS, Collective, Splits
 from ..._model.run import Ending
 from ..blame import minority
 from ..case import Case
@@ -24,7 +24,10 @@ class Aspect(Enum):
     GRADIENTS = auto()  # Which parameters the message packs.
     ORDER = auto()  # In which order it packs them.
     SIZE = auto()
+    PARTS = auto()
     DTYPE = auto()
+    LAYOUT = auto()
+    GAPS = auto()  # The ranks agree, on a tensor that the backend would misread.
     DEVICE = auto()
     REDUCE_OP = auto()
     ROOT = auto()
@@ -66,7 +69,9 @@ _READERS: dict[Aspect, Callable[[Collective], Hashable]] = {
     Aspect.OP: lambda record: record.op,
     Aspect.UNIT: lambda record: (record.model, record.unit),
     Aspect.SIZE: shared_size,
+    Aspect.PARTS: lambda record: record.parts or None,
     Aspect.DTYPE: lambda record: record.dtype,
+    Aspect.LAYOUT: lambda record: record.layout,
     Aspect.DEVICE: lambda record: record.device,
     Aspect.REDUCE_OP: lambda record: record.reduce_op,
     Aspect.ROOT: lambda record: record.root,
@@ -111,6 +116,8 @@ def _difference(records: Records, members: tuple[int, ...]) -> Difference | None
             if len(set(map(read, distinct)) - {None}) > 1:
                 acts = {rank: read(each) for rank, each in known.items() if read(each) is not None}
                 return Difference(aspect, acts, minority(acts))
+    if any(record.layout == WITH_GAPS for record in distinct) and len(members) > 1:
+        return Difference(Aspect.GAPS, dict.fromkeys(records, WITH_GAPS), ())
     exchanges = len(distinct) > 1 and distinct[0].op == "all_to_all"
     if exchanges or any(record.splits for record in distinct):
         return _flow_difference(records, members)
@@ -176,7 +183,7 @@ def _mismatch(
 ) -> CollectiveMismatch:
     acts, culprits = difference.acts, difference.culprits
     odd = next(iter(culprits or acts))
-    usual = next((rank for rank in acts if acts[rank] != acts[odd] and rank not in culprits), odd)
+    usual = [rank for rank in acts if acts[rank] != acts[odd] and rank not in culprits]
     unwinding = tuple(rank for rank, record in records.items() if record.handling)
     if len(unwinding) == len(records):
         unwinding = ()

@@ -54,7 +54,7 @@ def find(case: Case) -> Iterator[MissingRank]:
     slot = ledger.slot(group, number)
     inside = {rank: Wait(rank, wait.absent, index) for rank, index in slot.items()}
     here = Section(positions(ledger, {**case.waits, **inside}, members, group), group, number)
-    earlier = parting(ledger, group, number, wait.rank, min(chose or wait.absent))
+    earlier = parting(ledger, group, number, wait.rank, sorted(chose or wait.absent))
     yield MissingRank(
         culprits=culprits,
         sections=(here, *earlier, *bystanders(ledger, case.waits, members)),

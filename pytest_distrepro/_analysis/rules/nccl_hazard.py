@@ -1,150 +1,126 @@
-"""What gloo lets pass and NCCL may not.
-
-torch's own callers (pipeline schedules, for one) order their transfers with NCCL in mind and set
-up its communicators beforehand, so of the transfers only the user's are looked at.
-"""
+"""What passed here, and would jam or mix up messages on NCCL."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..._model.findings import Finding, Kind, Section
-from ..._model.records import TRANSFERS, Collective
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site
+from ..._model.records import DEFAULT_GROUP
 from ..case import Case
 from ..ledger import Ledger
+from ..prediction.replay import Odds, predict
 from ..sites import call_sites
-
-Step = tuple[Hashable, int, int]  # What is joined, by how many ranks, and the record's index.
-
-# Transfers have checks of their own, and only gloo has a monitored barrier.
-_UNORDERED = {*TRANSFERS, "monitored_barrier"}
+from ..standstill import follow, vain_waits
+from ..waits import Wait
 
 
 class Risk(Enum):
     CROSSED_GROUPS = auto()
-    FIRST_BARRIER = auto()
     CROSSED_TRANSFERS = auto()
-    MATCHED_BY_TAG = auto()
+    TRANSFER_CROSSES_COLLECTIVE = auto()
+    HALF_BATCHED = auto()
     PARTIAL_FIRST_BATCH = auto()
+    PARTIAL_SPLIT = auto()
+    FIRST_BARRIER = auto()
+    MATCHED_BY_TAG = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hazard(Finding):
     kind: Kind = Kind.NCCL_HAZARD
     risk: Risk
+    odds: Odds
+    absent: frozenset[int] = frozenset()
 
 
 def find(case: Case) -> Iterator[Hazard]:
-    ledger = case.ledger
-    yield from _crossed_groups(ledger)
-    for name, group in ledger.run.groups.items():
-        if not group.cpu_only and len(group.ranks) > 1:
-            yield from _first_barrier(ledger, name)
-    for name, by_rank in _users_transfers(ledger).items():
-        yield from _crossed_transfers(ledger, name, by_rank)
-        yield from _matched_by_tag(ledger, name, by_rank)
-        yield from _partial_first_batch(ledger, name, by_rank)
+    yield from jams(case)
+    yield from _first_barriers(case.ledger)
+    if not case.run.semantics.on_gpu:
+        yield from _partial_split(case.ledger)
+        yield from _matched_by_tag(case.ledger)
 
 
 def _hazard(
-    ledger: Ledger, risk: Risk, group: str | None, calls: Iterable[tuple[int, int]]
+    risk: Risk, odds: Odds, section: Section, absent: frozenset[int] = frozenset()
 ) -> Hazard:
-    return Hazard(sections=(Section(call_sites(ledger, calls), group),), risk=risk)
+    certain = odds in (Odds.CERTAIN, Odds.CERTAIN_IF_LAZY)
+    doubts = () if certain else (Remark(Caveat.MAY_NOT_JAM),)
+    return Hazard(sections=(section,), doubts=doubts, risk=risk, odds=odds, absent=absent)
 
 
-def _in_lockstep(schedules: Mapping[int, Iterator[Step]]) -> list[tuple[int, int]]:
-    """Run the schedules with every step blocking. Return the rank and index of those that jam."""
-    arrived: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
-    ready = list(schedules)
-    while ready:
-        rank = ready.pop()
-        if step := next(schedules[rank], None):
-            key, needed, index = step
-            arrived[key].append((rank, index))
-            if len(arrived[key]) == needed:
-                ready.extend(rank for rank, _ in arrived.pop(key))
-    return sorted(each for waiting in arrived.values() for each in waiting)
-
-
-def _crossed_groups(ledger: Ledger) -> Iterator[Hazard]:
-    groups = ledger.run.groups
-    sizes = {name: len(groups[name].ranks) for name in ledger.lanes if not groups[name].cpu_only}
-    if len(sizes) < 2:
+def jams(case: Case) -> Iterator[Hazard]:
+    if (jam := predict(case.ledger)) is None:
         return
-
-    def schedule(records: Sequence[Collective]) -> Iterator[Step]:
-        for index, record in enumerate(records):
-            if record.op not in _UNORDERED and record.group in sizes:
-                yield record.group, sizes[record.group], index
-
-    if jam := _in_lockstep({log.rank: schedule(log.records) for log in ledger.run.ranks}):
-        yield _hazard(ledger, Risk.CROSSED_GROUPS, None, jam)
-
-
-def _first_barrier(ledger: Ledger, name: str) -> Iterator[Hazard]:
-    group = ledger.run.groups[name]
-    slot = ledger.slot(name, 1) if name in ledger.lanes and not group.has_device else {}
-    first = [ledger.record(*each) for each in slot.items()]
-    if any(record.op == "barrier" and not record.names_device for record in first):
-        yield _hazard(ledger, Risk.FIRST_BARRIER, name, slot.items())
+    standstill = follow(jam.ledger, jam.waits)
+    if not (waits := vain_waits(standstill)):
+        return
+    first = max(waits, key=lambda wait: wait.lacks_bystanders)
+    # Ranks that are in one call lack the same ranks.
+    lacking = {wait.absent for wait in waits}
+    calls = [
+        (r, w.index) for r, w in jam.waits.items() if w.absent in lacking and w.index is not None
+    ]
+    groups = {case.ledger.record(*call).group for call in calls}
+    section = Section(call_sites(case.ledger, calls), groups.pop() if len(groups) == 1 else None)
+    yield _hazard(_risk(case.ledger, waits), jam.odds, section, first.absent)
 
 
-def _users_transfers(ledger: Ledger) -> dict[str, dict[int, list[int]]]:
-    transfers: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for route, channel in ledger.channels.items():
-        if route.sender is None or ledger.run.groups[route.group].cpu_only:
+def _risk(ledger: Ledger, waits: list[Wait]) -> Risk:
+    if any(wait.lacks_bystanders for wait in waits):
+        return Risk.PARTIAL_FIRST_BATCH
+    transfers = [(w.rank, w.index) for w in waits if w.is_transfer and w.index is not None]
+    for own in transfers:
+        half = ledger.counterpart(*own)
+        if half and ledger.record(*half).batched != ledger.record(*own).batched:
+            return Risk.HALF_BATCHED
+    if len(transfers) == len(waits):
+        return Risk.CROSSED_TRANSFERS
+    return Risk.TRANSFER_CROSSES_COLLECTIVE if transfers else Risk.CROSSED_GROUPS
+
+
+def _first_barriers(ledger: Ledger) -> Iterator[Hazard]:
+    """torch has to guess each rank's GPU, and two guesses may be the same."""
+    for name in ledger.lanes:
+        group = ledger.run.groups[name]
+        if group.cpu_only or group.has_device or len(group.ranks) == 1:
             continue
-        for rank, indices in ((route.sender, channel.sends), (route.receiver, channel.receives)):
-            own = (index for index in indices if ledger.record(rank, index).issuer == "user")
-            transfers[route.group][rank].extend(own)
-    return {
-        name: {rank: sorted(indices) for rank, indices in by_rank.items() if indices}
-        for name, by_rank in transfers.items()
-    }
+        slot = ledger.slot(name, 1).items()
+        first = [ledger.record(*each) for each in slot]
+        if any(record.op == "barrier" and not record.names_device for record in first):
+            section = Section(call_sites(ledger, slot), name)
+            yield _hazard(Risk.FIRST_BARRIER, Odds.POSSIBLE, section)
 
 
-def _crossed_transfers(
-    ledger: Ledger, name: str, by_rank: dict[int, list[int]]
-) -> Iterator[Hazard]:
-    def alone(rank: int, index: int) -> bool:
-        record = ledger.record(rank, index)
-        return record.issuer == "user" and not record.batched and record.peer is not None
-
-    def schedule(rank: int) -> Iterator[Step]:
-        for index in by_rank[rank]:
-            half = ledger.counterpart(rank, index)
-            if half and half[0] != rank and alone(rank, index) and alone(*half):
-                # Keyed by direction alone, as NCCL pairs them: tags have their own rule.
-                sends = ledger.record(rank, index).op == "send"
-                yield (rank, half[0]) if sends else (half[0], rank), 2, index
-
-    if jam := _in_lockstep({rank: schedule(rank) for rank in by_rank}):
-        yield _hazard(ledger, Risk.CROSSED_TRANSFERS, name, jam)
+def _partial_split(ledger: Ledger) -> Iterator[Hazard]:
+    """With `device_id`, every rank must split NCCL's communicator for each new group."""
+    run = ledger.run
+    if DEFAULT_GROUP not in run.groups or run.groups[DEFAULT_GROUP].has_device:
+        return  # The world is a launcher's, whose groups are lazy on NCCL too.
+    everyone = frozenset(range(len(run.ranks)))
+    for name, calls in ledger.creations.items():
+        splitting = set(calls)
+        if name in run.groups and run.groups[name].cpu_only:
+            splitting -= set(run.groups[name].ranks)  # Only those who are left out split.
+        if splitting and splitting != everyone:
+            sites = tuple(Site(rank, meeting, meeting.stack) for rank, meeting in calls.items())
+            absent = everyone - splitting
+            yield _hazard(Risk.PARTIAL_SPLIT, Odds.POSSIBLE_IF_EAGER, Section(sites), absent)
+            return
 
 
-def _matched_by_tag(ledger: Ledger, name: str, by_rank: dict[int, list[int]]) -> Iterator[Hazard]:
-    for rank, indices in by_rank.items():
-        latest: dict[int, int] = {}  # By receiver, the index of the last receive paired so far.
-        for index in indices:
-            if ledger.record(rank, index).op == "send" and (
-                half := ledger.counterpart(rank, index)
-            ):
-                receiver, receive = half
-                if receive < latest.get(receiver, -1):
-                    yield _hazard(ledger, Risk.MATCHED_BY_TAG, name, [(rank, index), half])
-                    return
-                latest[receiver] = receive
-
-
-def _partial_first_batch(
-    ledger: Ledger, name: str, by_rank: dict[int, list[int]]
-) -> Iterator[Hazard]:
-    opening = {}
-    for rank, indices in by_rank.items():
-        batch = next((index for index in indices if ledger.record(rank, index).batched), None)
-        lane = ledger.lanes.get(name, {}).get(rank)
-        if batch is not None and not (lane and lane.indices[0] < batch):
-            opening[rank] = batch
-    if opening and set(ledger.members(name)) - opening.keys():
-        yield _hazard(ledger, Risk.PARTIAL_FIRST_BATCH, name, opening.items())
+def _matched_by_tag(ledger: Ledger) -> Iterator[Hazard]:
+    pairs: dict[tuple[str, int, int], list[tuple[int, int]]] = defaultdict(list)
+    for route, channel in ledger.channels.items():
+        if route.sender is not None and not ledger.run.groups[route.group].cpu_only:
+            key = route.group, route.sender, route.receiver
+            pairs[key] += zip(channel.sends, channel.receives, strict=False)
+    for (group, sender, receiver), halves in pairs.items():
+        latest = -1
+        for send, receive in sorted(halves):
+            if receive < latest and ledger.record(sender, send).issuer == "user":
+                section = Section(call_sites(ledger, [(sender, send), (receiver, receive)]), group)
+                yield _hazard(Risk.MATCHED_BY_TAG, Odds.CERTAIN, section)
+                return
+            latest = receive

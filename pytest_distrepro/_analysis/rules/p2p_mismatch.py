@@ -17,7 +17,7 @@ class TransferMismatch(Conflict):
     """Its sites are the send, then the receive."""
 
     kind: Kind = Kind.P2P_MISMATCH
-    field: str  # Of the records: "size", "dtype", "device", "tag" or "group".
+    field: str  # Of the records: "size", "dtype", "device", "tag", "group" or "batching".
 
 
 def find(case: Case) -> Iterator[TransferMismatch]:
@@ -50,6 +50,7 @@ def _new_pairs(ledger: Ledger, route: Route, channel: Channel) -> Iterator[tuple
 
 def _difference(send: Collective, receive: Collective) -> str | None:
     fields = {
+        "tag": (send.tag, receive.tag),  # They can only differ where the backend ignores them.
         "size": (send.numel_in, receive.numel_out),
         "dtype": (send.dtype, receive.dtype),
         "device": (send.device, receive.device),

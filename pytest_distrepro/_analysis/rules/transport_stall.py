@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Ending
+from ..blame import unless_all
 from ..case import Case
 from ..sites import positions
 from ..standstill import Unfinished
@@ -22,7 +23,15 @@ class NeverFinished(Finding):
     likely_cause: Finding | None = None
 
 
-def find(case: Case) -> Iterator[NeverFinished]:
+@dataclass(frozen=True, kw_only=True)
+class NeverStarted(Finding):
+    """Every rank has issued the call, and some GPUs are busy with something before it."""
+
+    kind: Kind = Kind.STALL
+    behind: tuple[int, ...]
+
+
+def find(case: Case) -> Iterator[Finding]:
     stuck, ledger, run = case.standstill, case.ledger, case.run
     if not isinstance(stuck, Unfinished):
         return
@@ -38,7 +47,7 @@ def find(case: Case) -> Iterator[NeverFinished]:
     if record.op == "barrier" and connecting and not knows_device:
         yield replace(found, kind=Kind.BARRIER_DEADLOCK)
     elif not run.is_partial:
-        yield _with_likely_cause(case, found)
+        yield _earned(case, found)
     elif stuck.wait.is_transfer:
         yield replace(found, doubts=case.doubts_about(sections))
     elif stuck.is_known_collective(ledger):
@@ -56,13 +65,24 @@ def find(case: Case) -> Iterator[NeverFinished]:
         )
 
 
-def _with_likely_cause(case: Case, found: NeverFinished) -> NeverFinished:
-    """Where the host runs ahead, calls that all pair up can still jam by their order."""
-    timed_out = case.run.semantics.host_runs_ahead and case.run.ending is Ending.TIMEOUT
-    if not timed_out or case.ledger.has_loose_ends():
+def _earned(case: Case, found: NeverFinished) -> Finding:
+    """The transport is at fault only if every GPU began the call, and its order is sound."""
+    ledger, waits = case.ledger, case.waits
+    if not case.run.semantics.host_runs_ahead or case.run.ending is not Ending.TIMEOUT:
         return found
-    if hazard := next(nccl_hazard.find(case), None):
-        return replace(found, sections=(*found.sections, *hazard.sections), likely_cause=hazard)
+    inside = found.stuck.inside
+    if behind := tuple(r for r in inside if waits[r].index in case.run.ranks[r].unstarted):
+        doubts = (Remark(Caveat.CALL_NOT_STARTED, behind),)
+        culprits = unless_all(behind, inside)
+        return NeverStarted(
+            culprits=culprits, sections=found.sections, doubts=doubts, behind=behind
+        )
+    if not ledger.has_loose_ends() and (hazard := next(nccl_hazard.jams(case), None)):
+        sections = (*found.sections, *hazard.sections)
+        doubts = (Remark(Caveat.MAY_NOT_JAM),)
+        return replace(
+            found, kind=Kind.STALL, sections=sections, doubts=doubts, likely_cause=hazard
+        )
     return found
 
 

@@ -64,6 +64,9 @@ def _cycle(case: Case, cycle: Cycle) -> WaitCycle:
 
 def _out_of_step(ledger: Ledger, cycle: Sequence[Wait]) -> tuple[int, ...]:
     """The ranks that are outvoted wherever the cycle has a majority, present or absent."""
+    skipped = frozenset[int]().union(*(wait.absent for wait in cycle if _is_usual(ledger, wait)))
+    if skipped and skipped < {wait.rank for wait in cycle}:
+        return tuple(sorted(skipped))
     votes = []
     for wait in cycle:
         if wait.meeting:
@@ -82,3 +85,27 @@ def _out_of_step(ledger: Ledger, cycle: Sequence[Wait]) -> tuple[int, ...]:
         return record and (record.op, ledger.run.groups[record.group].label)
 
     return minority({wait.rank: kind_of_call(wait.record) for wait in cycle})
+
+
+def _is_usual(ledger: Ledger, wait: Wait) -> bool:
+    """Whether a group beside this one has got through the same line as often, as on a mesh."""
+    record = wait.record
+    if record is None or wait.index is None or wait.is_transfer or not record.stack:
+        return False
+    if ledger.run.is_partial:  # Its ranks' records may begin at different places.
+        return False
+    line = record.op, record.unit, record.stack
+
+    def calls(rank: int) -> list[int]:
+        records = enumerate(ledger.run.ranks[rank].records)
+        return [index for index, each in records if (each.op, each.unit, each.stack) == line]
+
+    members = set(ledger.members(record.group))
+    outsider = next((log.rank for log in ledger.run.ranks if log.rank not in members), None)
+    if outsider is None:
+        return False
+    position, theirs = calls(wait.rank).index(wait.index), calls(outsider)
+    if position >= len(theirs):
+        return False
+    paired = ledger.run.groups[ledger.record(outsider, theirs[position]).group].paired
+    return paired and not ledger.absent(outsider, theirs[position])

@@ -70,10 +70,8 @@ def visible_gpus(env: Mapping[str, str] | None = None) -> list[Gpu]:
             for gpu in installed
             if name == gpu.name or (name.startswith("GPU-") and gpu.uuid.startswith(name))
         ]
-        if name.startswith("MIG-"):  # A slice of a card, which nvidia-smi does not list here.
-            uuids = [name.replace("/", "-")]
         if len(uuids) != 1:
-            break  # CUDA stops at the first name that it does not know.
+            break  # CUDA stops at a name that it does not know, and NCCL cannot use a MIG slice.
         visible.setdefault(uuids[0], Gpu(name, uuids[0]))
     return list(visible.values())
 

@@ -95,6 +95,7 @@ class Dump:
     records: list[Collective] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
     unfinished: set[int] = field(default_factory=set)
+    started: set[int] = field(default_factory=set)  # Only with TORCH_NCCL_ENABLE_TIMING.
     batches: dict[int, int] = field(default_factory=dict)  # From a transfer to its batch's first.
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
@@ -104,7 +105,6 @@ class Dump:
     ids: dict[str, int] = field(default_factory=dict)
     summary: dict[int, int] = field(default_factory=dict)
     mixed: set[str] = field(default_factory=set)  # The groups that have carried transfers.
-    started: bool = False  # Its GPU is known to be in a call, which takes TORCH_NCCL_ENABLE_TIMING.
     backend: str = ""
     library: str = ""
     has_stacks: bool = False
@@ -219,7 +219,6 @@ class DumpLoader:
             finished = entry.retired or entry.state == "completed"
             if entry.time_discovered_completed_ns and watched and entry.timeout_ms:
                 finished = not entry.timed_out
-            dump.started |= entry.state == "started" and not finished
             if _closes_batch(entry):
                 _close_batch(dump, open_calls.pop(group, []), entry, finished)
                 continue
@@ -232,6 +231,8 @@ class DumpLoader:
                 open_calls.pop(group, None)
             if not finished:
                 dump.unfinished.add(len(records))
+                if entry.state == "started":
+                    dump.started.add(len(records))
                 open_calls.setdefault(group, []).append(len(records))
             records.append(record)
             numbers.append(number)
@@ -312,3 +313,5 @@ def _close_batch(dump: Dump, calls: list[int], closing: _Entry, finished: bool) 
         dump.records[calls[0]] = Collective(op, parts.group, stack=parts.stack)
     if finished:
         dump.unfinished.difference_update(calls)
+    elif closing.state == "started":
+        dump.started.update(calls)

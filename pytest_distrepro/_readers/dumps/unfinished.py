@@ -5,7 +5,7 @@ On NCCL the host goes on once an op is enqueued, so a hang shows far from the op
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ..._model import backends
@@ -13,26 +13,30 @@ from ..._model.records import TRANSFERS, Collective
 from .file import DumpLoader, group_name
 
 
-def first_unfinished(
+def unfinished_records(
     data: bytes, records: Sequence[Collective], groups: Mapping[str, str]
-) -> tuple[int, ...]:
-    """For each group's collectives, and its transfers, the index of the oldest unfinished record.
+) -> tuple[tuple[int, ...], set[int]]:
+    """The indices of the unfinished records, oldest first, and of those that have started.
 
     `groups` maps torch's names to ours. The count runs back from the newest entry: the recorder is
     a ring, but its entries and our records end at the same op.
     """
     dump = DumpLoader().parse("this rank's dump", data, pickled=False)
     ours = {group_name(name): own for name, own in groups.items()}
-    since: Counter[tuple[str, bool]] = Counter()  # Records from the oldest unfinished one on.
+    # For each group's collectives, and its transfers: the entries from the oldest unfinished on.
+    entries: dict[tuple[str, bool], list[int]] = defaultdict(list)
     for position, call in enumerate(dump.records):
         queue = ours.get(call.group, ""), call.op in TRANSFERS
-        if since[queue] or position in dump.unfinished:
-            since[queue] += 1
-    oldest = {}
+        if entries[queue] or position in dump.unfinished:
+            entries[queue].append(position)
+    left = sum(map(len, entries.values()))
+    positions: dict[int, int] = {}
     for index in reversed(range(len(records))):
+        if len(positions) == left:
+            break
         record = records[index]
-        queue = record.group, record.op in TRANSFERS
-        if since[queue] and backends.carrying(record.device).host_runs_ahead:
-            since[queue] -= 1
-            oldest[queue] = index
-    return tuple(sorted(oldest.values()))
+        queued = entries[record.group, record.op in TRANSFERS]
+        if queued and backends.carrying(record).host_runs_ahead:
+            positions[index] = queued.pop()
+    unfinished = tuple(index for index in sorted(positions) if positions[index] in dump.unfinished)
+    return unfinished, {index for index in unfinished if positions[index] in dump.started}

@@ -46,6 +46,9 @@ _TEXTS = {
     Caveat.MAY_BE_PROGRESSING: "",  # The headline claims no hang.
     Caveat.MAY_BE_PER_RANK: "They are taken for replicas since they began equal, and the forward"
     " pass exchanges nothing. If each rank is meant to have its own, switch off this check.",
+    Caveat.MAY_NOT_JAM: "",  # The advice says how likely it is.
+    Caveat.CALL_NOT_STARTED: "Nothing shows what {ranks} ran before it: it was no NCCL call that"
+    " torch issued.",
     Caveat.SILENT_RANKS: "Nothing shows how far {ranks} got. A rank that died or is stuck elsewhere"
     " looks like this, but so does one whose {lost}.",
     Caveat.CALL_NOT_FOUND: "No record of #{} was found for {ranks}.",

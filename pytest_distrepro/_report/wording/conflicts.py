@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from ..._analysis.rules.collective_mismatch import Aspect, CollectiveMismatch
+from ..._analysis.rules.crossed_devices import CrossedDevices
 from ..._analysis.rules.group_clash import GroupClash
 from ..._analysis.rules.p2p_mismatch import TransferMismatch
+from ..._analysis.rules.wrong_device import WrongDevice
+from ..._model import backends
 from ..._model.findings import Conflict, Topic
+from ..._model.records import Collective
 from ..._model.run import Run
 from ..._model.text import ranks_text, shortened
 from ..phrases import ranks_do, sentence
@@ -30,6 +34,14 @@ _ASPECTS = {
     ),
     Aspect.SIZE: ("the {op}'s size", "Pad the tensors to one size, or exchange their sizes first."),
     Aspect.DTYPE: ("the {op}'s dtype", "Cast the tensors to one dtype first."),
+    Aspect.PARTS: (
+        "the parts of a coalesced {op}",
+        "Pass the same tensors in the same order on every rank: they are joined end to end.",
+    ),
+    Aspect.LAYOUT: (
+        "the layout of the {op}'s tensor",
+        "Make it dense and `.contiguous()` on every rank, or sparse on every rank.",
+    ),
     Aspect.DEVICE: (
         "the {op}'s device type",
         "Put the tensor on the same kind of device on every rank.",
@@ -59,16 +71,57 @@ def _group_clash(clash: GroupClash, run: Run) -> Words:
 def _transfer_mismatch(mismatch: TransferMismatch, run: Run) -> Words:
     send, receive = mismatch.sites
     field = "device type" if mismatch.field == "device" else mismatch.field
+    headline = f"rank {send.rank}'s send and rank {receive.rank}'s receive differ in their {field}"
+    advice = f"Give both sides the same {field}. Sends pair with receives in order, per tag."
+    if field == "batching":
+        advice = (
+            "Put both sides in a batch_isend_irecv, or neither. Without device_id, NCCL gives"
+            " unbatched transfers a communicator of their own."
+        )
+    elif isinstance(send.act, Collective) and not backends.carrying(send.act).matches_tags:
+        advice = f"Give both sides the same {field}. NCCL pairs sends with receives in order."
+        if field == "tag":
+            advice = "NCCL ignores tags, and paired these two. Receive in the order of the sends."
+    return Words(headline, advice, _aftermath(mismatch, run))
+
+
+@words.register
+def _crossed_devices(crossed: CrossedDevices, run: Run) -> Words:
+    topic, advice = _ASPECTS[Aspect.DEVICE]
+    ranks = ranks_text(site.rank for site in crossed.sections[0].sites)
+    return Words(f"{ranks} disagree on {topic.format(op=crossed.op)}", blaming(crossed, advice))
+
+
+@words.register
+def _wrong_device(wrong: WrongDevice, run: Run) -> Words:
+    rank, used, own = wrong.rank, f"cuda:{wrong.use.index}", wrong.own
+    headline = f"rank {rank} uses {used}"
+    if wrong.owner is not None:
+        headline += f", the GPU of rank {wrong.owner}"
+    if own is None:
+        return Words(
+            f"{headline}, and NCCL needs a GPU for each rank",
+            "Give each rank its own GPU: check CUDA_VISIBLE_DEVICES and the ranks on each node.",
+        )
+    notes = [sentence(f"so {ranks_do(wrong.alike, 'does', 'do')}")] if wrong.alike else []
     return Words(
-        f"rank {send.rank}'s send and rank {receive.rank}'s receive differ in their {field}",
-        f"Give both sides the same {field}. Sends pair with receives in order, per tag.",
-        _aftermath(mismatch, run),
+        f"{headline}; its own is cuda:{own}",
+        "Call torch.cuda.set_device(local_rank) before anything uses a GPU: `.cuda()` and object"
+        " collectives take the current device. Pass map_location to torch.load, or tensors return"
+        " to the GPU that saved them.",
+        notes,
     )
 
 
 @words.register
 def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
     records, culprits, acts = mismatch.records, mismatch.culprits, mismatch.difference.acts
+    if mismatch.difference.aspect is Aspect.GAPS:
+        return Words(
+            f"{ranks_do(acts, 'passes', 'pass')} {records[min(acts)].op} a view with gaps, which"
+            " the backend takes for flat memory",
+            "It reads and writes the wrong elements. Use a `.contiguous()` copy, and copy it back.",
+        )
     topic, advice = _ASPECTS[mismatch.difference.aspect]
     notes = _particulars(mismatch)[:_MOST_NOTES]
     in_backward = [rank for rank, record in records.items() if record.phase == "backward"]

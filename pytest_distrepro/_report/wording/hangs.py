@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from ..._analysis.diagnosis import OutOfTime
 from ..._analysis.rules.broken_transfer import GroupDestroyed, HandleDropped
+from ..._analysis.rules.held_resource import HeldResource
 from ..._analysis.rules.late_rank import LateRanks
 from ..._analysis.rules.missed_meeting import MissedMeeting
 from ..._analysis.rules.missed_transfer import MissedTransfer
 from ..._analysis.rules.missing_rank import MissingRank
 from ..._analysis.rules.stuck_outside import StuckOutside
-from ..._analysis.rules.transport_stall import NeverFinished
+from ..._analysis.rules.transport_stall import NeverFinished, NeverStarted
+from ..._analysis.rules.unconnected import Unconnected
 from ..._analysis.rules.wait_cycle import WaitCycle
 from ..._model.findings import Kind
 from ..._model.run import Run
 from ..._model.text import ranks_text
 from ..phrases import group_text, ranks_do, sentence
-from .words import SAME_GROUPS, Words, blaming, same_steps, words
+from .words import FIRST_BATCH, SAME_GROUPS, SPLIT_BY_ALL, Words, blaming, same_steps, words
 
 _LOOK_OR_WAIT = "See what it is doing on that line. If it is only slow, raise the timeout."
+_FIRST_USE = "NCCL connects ranks on first use, and until then even an asynchronous call blocks."
 _SUSPECT_THE_NETWORK = (
     "suspect the network, its NCCL plugin or a device. Try NCCL_NET=Socket, another NCCL version or"
     " other nodes, several times each."
@@ -51,6 +54,8 @@ def _missing_rank(missing: MissingRank, run: Run) -> Words:
 def _missed_meeting(missed: MissedMeeting, run: Run) -> Words:
     call, present = missed.meeting.call, set(missed.meeting.ranks) - missed.absent
     advice = SAME_GROUPS if call == "new_group" else f"Call {call} on every rank."
+    if missed.meeting.splits and call == "new_group":
+        advice = SPLIT_BY_ALL
     return Words(
         f"{ranks_do(present, 'waits')} in {call}, which {ranks_do(missed.absent, 'never calls')}",
         blaming(missed, advice),
@@ -89,10 +94,14 @@ def _handle_dropped(dropped: HandleDropped, run: Run) -> Words:
 def _wait_cycle(cycle: WaitCycle, run: Run) -> Words:
     waits = cycle.waits
     if any(wait.meeting for wait in waits):
-        how, advice = "while creating groups", SAME_GROUPS
+        splits = any(wait.meeting and wait.meeting.splits for wait in waits)
+        how, advice = "while creating groups", SPLIT_BY_ALL if splits else SAME_GROUPS
     elif all(wait.is_transfer and wait.record and not wait.record.batched for wait in waits):
         how = "through transfers"
         advice = "Have one side receive while the other sends, or use batch_isend_irecv."
+    elif len({wait.is_transfer for wait in waits}) > 1 and run.semantics.host_runs_ahead:
+        how = "through transfers and collectives"
+        advice = "Issue them in the same order on every rank, and give every send one receive."
     elif any(wait.is_transfer for wait in waits):
         how, advice = "through transfers", "Give every send one receive, and check each one's peer."
     else:
@@ -100,7 +109,42 @@ def _wait_cycle(cycle: WaitCycle, run: Run) -> Words:
         advice = "Use the groups in the same order on every rank, and equally often."
     blocked = (site.rank for site in cycle.sections[0].sites)
     headline = f"{ranks_do(blocked, 'waits for itself', 'wait for each other')} {how}"
-    return Words(headline, blaming(cycle, advice))
+    notes = []
+    if connecting := [wait.rank for wait in waits if wait.link]:
+        notes.append(f"{sentence(ranks_do(connecting, 'is', 'are') + ' connecting')} {_FIRST_USE}")
+    return Words(headline, blaming(cycle, advice), notes)
+
+
+@words.register
+def _unconnected(found: Unconnected, run: Run) -> Words:
+    return Words(
+        f"{ranks_do(found.present, 'starts')} {group_text(run, found.group)} with a batch of"
+        f" transfers, which {ranks_do(found.absent, 'never joins')}",
+        FIRST_BATCH,
+        [_FIRST_USE],
+    )
+
+
+@words.register
+def _held_resource(found: HeldResource, run: Run) -> Words:
+    waits, name = ranks_do(found.waiting, "waits"), found.resource.name
+    if found.resource.kind == "key":
+        return Words(
+            f"{waits} for the store's key {name!r}, which no rank can still set",
+            "Set the key before the call that the other ranks are in, and check its spelling.",
+        )
+    return Words(
+        f"{waits} for the lock on {name}, which {ranks_do(found.culprits, 'holds')}",
+        "Let go of the lock before waiting for other ranks.",
+    )
+
+
+@words.register
+def _never_started(found: NeverStarted, run: Run) -> Words:
+    return Words(
+        f"every rank issued the call, and the GPU of {ranks_text(found.behind)} never began it",
+        "Look for a kernel before it that is slow or stuck. If it is only slow, raise the timeout.",
+    )
 
 
 @words.register

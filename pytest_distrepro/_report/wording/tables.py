@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from ..._model.events import Event
 from ..._model.findings import Finding, Section, Site, State, Topic
-from ..._model.records import TRANSFERS, Access, Collective, Meeting, Stack
+from ..._model.records import TRANSFERS, Access, Collective, Meeting, Resource, Stack
 from ..._model.run import Role, Run
 from ..._model.text import place_text, ranks_text, shortened, table
 from ..._model.verdicts import Row, Table
@@ -20,6 +20,7 @@ _MOST_FRAMES = 6
 _TITLES = {
     Topic.PARTING: "the ranks first parted at #{number}, where these calls were paired",
     Topic.CYCLE: "each waits for the next: {cycle}",
+    Topic.HOSTS: "the hosts went on, and are blocked here",
     Topic.HELD_UP: "held up in turn",
     Topic.WAITING_ON_CAUSE: "waiting on {causes}",
     Topic.STILL_RUNNING: "still running, and stopped",
@@ -32,6 +33,7 @@ _STATES = {
     State.UNHEARD: "nothing was heard",
     State.STARTING: "still starting",
     State.OUTSIDE: "outside communication{after}",
+    State.SYNCING: "waits for its GPU",
     State.UNKNOWN: "its state in this group is unknown",
     State.BEHIND: "never seen to finish #{number}, which its peers have finished",
     State.UNSTARTED: "enqueued it, and its GPU never began it",
@@ -51,7 +53,9 @@ def table_of(section: Section, finding: Finding, run: Run) -> Table:
         match site.act:
             case Collective() as record:
                 action = calls.text(site, record)
-            case Meeting(call="new_group") as meeting:
+            case Resource(kind, name):
+                action = f"waits for the {'lock on' if kind == 'lock' else 'key'} {name!r}"
+            case Meeting(call="new_group", splits=False) as meeting:
                 action = f"new_group {meeting.name[:8]!r} of {ranks_text(meeting.ranks)}"
             case Meeting() as meeting:
                 action = meeting.call
@@ -88,6 +92,8 @@ class _Calls:
         records = [site.act for site in section.sites if isinstance(site.act, Collective)]
         self._with_peer = sum(record.op in TRANSFERS for record in records) <= _MOST_PEERS
         self._devices = {record.device for record in records} - {None}
+        self._layouts = {record.layout for record in records} - {None}
+        self._parts = {record.parts for record in records} - {()}
         self._units = {record.unit for record in records}
         self._models = sorted({record.model for record in records})
         self._groups: dict[str, str] = {}
@@ -96,6 +102,10 @@ class _Calls:
         text = call_text(self._run, record, with_peer=self._with_peer)
         if len(self._devices) > 1:
             text += f" on {record.device}"
+        if len(self._layouts) > 1 and record.layout:
+            text += f", {record.layout}"
+        if len(self._parts) > 1 and record.parts:
+            text += f", in parts of {shortened(list(map(str, record.parts)))}"
         if len(self._units) == 1 and len(self._models) > 1:
             text += f" of model {self._models.index(record.model) + 1}"
         return text + self._place(site, record.group)

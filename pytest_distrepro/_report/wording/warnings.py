@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from ..._analysis.prediction.replay import Odds
 from ..._analysis.rules.nccl_hazard import Hazard, Risk
 from ..._analysis.rules.unwaited_work import UnwaitedWork
 from ..._model.run import Run
 from ..._model.text import ranks_text
 from ..phrases import ranks_do
-from .words import Words, words
+from .words import FIRST_BATCH, SPLIT_BY_ALL, Words, words
 
 
 @words.register
@@ -19,33 +20,50 @@ def _unwaited_work(work: UnwaitedWork, run: Run) -> Words:
     )
 
 
+_RISKS = {
+    Risk.CROSSED_GROUPS: (
+        "ranks start collectives on several groups in different orders",
+        "Start them in the same order on every rank.",
+    ),
+    Risk.CROSSED_TRANSFERS: (
+        "each of these transfers is queued before the one its peer needs",
+        "NCCL runs unbatched transfers, and batches, one after another. Put them in one"
+        " batch_isend_irecv.",
+    ),
+    Risk.TRANSFER_CROSSES_COLLECTIVE: (
+        "ranks start a transfer and a collective in different orders",
+        "Start them in the same order on every rank, or give the transfers a group of their own.",
+    ),
+    Risk.HALF_BATCHED: (
+        "only one side of this transfer is in a batch_isend_irecv",
+        "Put both sides in a batch, or neither.",
+    ),
+    Risk.PARTIAL_FIRST_BATCH: (
+        "a group starts with a batch_isend_irecv without {absent}",
+        FIRST_BATCH,
+    ),
+    Risk.FIRST_BARRIER: (
+        "a group made without device_id starts with a barrier",
+        "On GPUs, pass device_id to init_process_group, or device_ids to the barrier.",
+    ),
+    Risk.PARTIAL_SPLIT: ("a group is made without NCCL's split by {absent}", SPLIT_BY_ALL),
+}
+_ODDS = {
+    Odds.CERTAIN: "a jam on NCCL is certain",
+    Odds.CERTAIN_IF_LAZY: "without device_id, a jam on NCCL is certain",
+    Odds.POSSIBLE_IF_EAGER: "a jam on NCCL is possible, and comes with device_id",
+    Odds.POSSIBLE: "a jam on NCCL is possible",
+}
+
+
 @words.register
 def _hazard(hazard: Hazard, run: Run) -> Words:
-    ranks = [site.rank for site in hazard.sites]
-    match hazard.risk:
-        case Risk.CROSSED_GROUPS:
-            what = "ranks start collectives on several groups in different orders"
-            advice = "Start them in the same order on every rank."
-        case Risk.FIRST_BARRIER:
-            what = "a group made without device_id starts with a barrier"
-            advice = "On GPUs, pass device_id to init_process_group, or device_ids to the barrier."
-        case Risk.CROSSED_TRANSFERS:
-            what = "each of these transfers is queued before the one its peer needs"
-            advice = (
-                "NCCL runs unbatched transfers one after another. Put them in one"
-                " batch_isend_irecv."
-            )
-        case Risk.PARTIAL_FIRST_BATCH:
-            missing = set(run.groups[hazard.sections[0].group or ""].ranks).difference(ranks)
-            what = f"a group starts with a batch_isend_irecv without {ranks_text(missing)}"
-            advice = (
-                "All of a group's ranks must be in its first op. Run a collective on it beforehand."
-            )
-        case Risk.MATCHED_BY_TAG:
-            sender, receiver = ranks
-            return Words(
-                f"only tags keep rank {sender}'s messages to rank {receiver} apart, and NCCL"
-                " ignores tags",
-                "Post the receives in the order of the sends.",
-            )
-    return Words(f"{what}, which can hang NCCL", advice)
+    if hazard.risk is Risk.MATCHED_BY_TAG:
+        sender, receiver = (site.rank for site in hazard.sites)
+        return Words(
+            f"only tags keep rank {sender}'s messages to rank {receiver} apart, and NCCL ignores"
+            " tags: a mix-up there is certain",
+            "Post the receives in the order of the sends.",
+        )
+    what, advice = _RISKS[hazard.risk]
+    return Words(f"{what.format(absent=ranks_text(hazard.absent))}: {_ODDS[hazard.odds]}", advice)

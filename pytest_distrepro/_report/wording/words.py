@@ -17,6 +17,12 @@ SAME_GROUPS = (
     "Every rank must call new_group for every group, in the same order, also for groups that it is"
     " not in. With use_local_synchronization, members must have made equally many groups before."
 )
+SPLIT_BY_ALL = (
+    "With device_id, new_group splits NCCL's communicator, so every rank must call it, members or"
+    " not. A gloo group of some ranks, or use_local_synchronization, needs a world without"
+    " device_id."
+)
+FIRST_BATCH = "All of a group's ranks must be in its first op. Run a collective on it beforehand."
 
 
 class Words(NamedTuple):

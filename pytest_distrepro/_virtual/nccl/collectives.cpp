@@ -153,8 +153,9 @@ ncclResult_t issue(const void* input, void* output, Signature is, ncclComm_t han
   }
   if (is.count == 0) return ncclSuccess;  // NCCL drops an empty collective.
   if (setting("NCCL_RUNTIME_CONNECT") != "0") {
-    for (int step : {1, comm.size() - 1}) {
-      addHandshake(comm, (comm.rank + step) % comm.size(), Lane::kRingReady, Lane::kRingReady);
+    // NCCL connects the neighbours, and then gathers from every rank how that went.
+    for (int peer = 0; peer < comm.size(); peer++) {
+      addHandshake(comm, peer, Lane::kRingReady, Lane::kRingReady);
     }
   }
   addPart(comm, stream, {Track::kCollectives}, protocolOf(call), call.accesses());

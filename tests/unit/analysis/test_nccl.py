@@ -7,7 +7,7 @@ from pytest_distrepro._analysis.ledger import Ledger
 from pytest_distrepro._analysis.waits import deadlocked, stuck_ranks
 from pytest_distrepro._model.records import Collective, Group
 from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
-from pytest_distrepro._readers.dumps.unfinished import first_unfinished
+from pytest_distrepro._readers.dumps.unfinished import unfinished_records
 from pytest_distrepro._report.wording import explain
 
 REDUCE = Collective("all_reduce", numel_in=4, numel_out=4, device="cuda")
@@ -27,7 +27,7 @@ def entry(name, number, done, is_p2p=False):
 
 def unfinished(entries, records):
     dump = json.dumps({"version": "2.10", "entries": entries})
-    return first_unfinished(dump.encode(), records, {"0": "default"})
+    return unfinished_records(dump.encode(), records, {"0": "default"})[0][:1]
 
 
 def test_the_oldest_unfinished_record_is_found_past_cpu_ops_and_a_wrapped_ring():

@@ -1,0 +1,1 @@
+"""Which calls can ever end, given what each is queued behind. Proofs and predictions share it."""

@@ -1,0 +1,1 @@
+"""Says from a run that passed whether it would jam on NCCL."""

@@ -1,0 +1,35 @@
+"""A group with both NCCL and gloo never pairs a call on a CUDA tensor with one on a CPU tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Finding, Kind, Section
+from ..._model.records import same_group
+from ..blame import minority
+from ..case import Case
+from ..sites import positions
+from ..standstill import vain_waits
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossedDevices(Finding):
+    kind: Kind = Kind.COLLECTIVE_MISMATCH
+    op: str
+
+
+def find(case: Case) -> Iterator[CrossedDevices]:
+    for wait in vain_waits(case.standstill):
+        if (record := wait.record) is None or wait.is_transfer:
+            continue
+        alike = {
+            rank: each.record
+            for rank, each in case.waits.items()
+            if each.record and each.record.op == record.op
+            if same_group(each.record.group, record.group)
+        }
+        if any(rank in alike and alike[rank].group != record.group for rank in wait.absent):
+            yield CrossedDevices(
+                culprits=minority({rank: each.device for rank, each in alike.items()}),
+                sections=(Section(positions(case.ledger, case.waits, alike)),),
+                op=record.op,
+            )

@@ -1,0 +1,34 @@
+"""A group's first call sets up its communicator, so it needs every member, even as a transfer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Finding, Kind, Section
+from ..blame import minority
+from ..case import Case
+from ..sites import bystanders, positions
+from ..standstill import vain_waits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unconnected(Finding):
+    kind: Kind = Kind.MISSING_RANK
+    group: str
+    present: frozenset[int]
+    absent: frozenset[int]
+
+
+def find(case: Case) -> Iterator[Unconnected]:
+    for wait in vain_waits(case.standstill):
+        if not wait.lacks_bystanders or wait.link is None:
+            continue
+        group = wait.link.group
+        members = case.ledger.members(group)
+        here = Section(positions(case.ledger, case.waits, members, group), group)
+        yield Unconnected(
+            culprits=minority({rank: rank in wait.absent for rank in members}),
+            sections=(here, *bystanders(case.ledger, case.waits, members)),
+            group=group,
+            present=frozenset(members) - wait.absent,
+            absent=wait.absent,
+        )

@@ -1,0 +1,103 @@
+"""A rank must keep to its own GPU, and no two ranks of a communicator may have the same one.
+
+A rank's own GPU is the first that it used. A process may drive several, as long as they are no
+other rank's, and its peers move to their next one in the same call.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..._model.findings import Conflict, Kind, Section, Site
+from ..._model.records import TRANSFERS, CardUse
+from ..case import Case
+
+
+@dataclass(frozen=True, kw_only=True)
+class WrongDevice(Conflict):
+    kind: Kind = Kind.WRONG_DEVICE
+    rank: int
+    use: CardUse
+    own: int | None  # The index of the rank's own GPU, unless it has none to itself.
+    owner: int | None  # The rank whose GPU it took.
+    alike: tuple[int, ...]  # Other ranks that did the same.
+
+
+class _Fault(NamedTuple):
+    rank: int
+    use: CardUse
+    own: int | None
+    owner: int | None
+
+
+def find(case: Case) -> Iterator[WrongDevice]:
+    logs = case.run.ranks
+    if Kind.WRONG_DEVICE in case.run.unchecked:
+        return
+    faults = {fault.rank: fault for fault in (*_moved(case), *_shared(case))}
+    if not faults:
+        return
+    first = faults[min(faults)]
+    sites = tuple(Site(rank, use.act, use.act.stack) for rank, use, _, _ in sorted(faults.values()))
+    lines = {use.act.stack for log in logs for use in log.cards}
+    # NCCL or torch may have refused the call, on any rank.
+    refused = (log for log in logs if log.failure and log.failure.stack in lines)
+    expected = set(case.ledger.members(first.use.group))
+    yield WrongDevice(
+        culprits=tuple(sorted(faults)),
+        sections=(Section(sites),),
+        explains=frozenset(log.rank for log in refused),
+        awaited=frozenset(rank for rank in expected if not logs[rank].cards),
+        rank=first.rank,
+        use=first.use,
+        own=first.own,
+        owner=first.owner,
+        alike=tuple(sorted(faults))[1:],
+    )
+
+
+def _shared(case: Case) -> Iterator[_Fault]:
+    """A rank's nth card in a group goes into one communicator with its peers' nth."""
+    users: dict[Hashable, list[tuple[int, CardUse]]] = defaultdict(list)
+    for log in case.run.ranks:
+        counts: dict[Hashable, int] = defaultdict(int)
+        for use in log.cards:
+            communicator = use.group, use.peer is not None and frozenset({log.rank, use.peer})
+            counts[communicator] += 1
+            users[communicator, counts[communicator], use.card].append((log.rank, use))
+    for sharing in users.values():
+        at_home = [rank for rank, use in sharing if use.index == use.local_rank]
+        owner = at_home[0] if at_home else None
+        for rank, use in sharing if len(sharing) > 1 else ():
+            if rank != owner:
+                own = use.local_rank if use.local_rank != use.index else None
+                yield _Fault(rank, use, own, owner)
+
+
+def _moved(case: Case) -> Iterator[_Fault]:
+    logs = [log for log in case.run.ranks if log.cards]
+    owners = {log.cards[0].card: log.rank for log in reversed(logs)}
+    for log in logs:
+        home = log.cards[0]
+        for use in log.cards:
+            if use.card == home.card:
+                continue
+            owner = owners.get(use.card)
+            if owner is not None or _moves_alone(case, log.rank, use):
+                yield _Fault(log.rank, use, home.index, owner)
+                break
+
+
+def _moves_alone(case: Case, rank: int, use: CardUse) -> bool:
+    """It then sets up a new communicator, while its peers use the old one."""
+    logs, ledger = case.run.ranks, case.ledger
+    if use.record is None or use.record >= len(logs[rank].records):
+        return False
+    record = ledger.record(rank, use.record)
+    if record != use.act or record.op in TRANSFERS:
+        return False
+    first = next(each for each in logs[rank].cards if each.group == use.group)
+    slot = ledger.slot(record.group, ledger.number(rank, use.record))
+    stay = (all(each.record != index for each in logs[peer].cards) for peer, index in slot.items())
+    return first is not use and any(stay)

@@ -1,0 +1,1 @@
+"""What the recorder follows only where tensors are on a GPU."""

@@ -1,0 +1,40 @@
+"""Notes which GPU a rank uses for each communicator."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from ..._model import backends
+from ..._model.channel import EventWriter
+from ..._model.records import CardUse, Collective, Meeting
+
+
+class Cards:
+    def __init__(self, events: EventWriter) -> None:
+        self._events = events
+        self._used: set[tuple[backends.Communicator, int]] = set()
+
+    def note_call(self, record: Collective, index: int, card: int) -> None:
+        if record.op != "barrier" or record.names_device:  # Otherwise torch guesses the card.
+            self._note(backends.communicator(record), card, call=record, record=index)
+
+    def note_group(self, name: str, meeting: Meeting, card: int) -> None:
+        self._note((name, None), card, meeting=meeting)
+
+    def _note(self, communicator: backends.Communicator, card: int, **act: Any) -> None:
+        if (communicator, card) in self._used or card >= torch.cuda.device_count():
+            return
+        self._used.add((communicator, card))
+        local_rank = os.environ.get("LOCAL_RANK", "")
+        own = int(local_rank) if local_rank.isdecimal() else None
+        self._events.send(CardUse(*communicator, card, _identity(card), own, **act))
+
+
+def _identity(card: int) -> str:
+    """NCCL lets ranks share a card if they pose as different hosts, or if it is told to."""
+    shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    poses_as = str(os.getpid()) if shares else os.environ.get("NCCL_HOSTID", "")
+    return f"{torch.cuda.get_device_properties(card).uuid} {poses_as}".strip()
