@@ -5,7 +5,7 @@ Each strikes the collectives and transfers that match all of its selectors:
 - `ranks`: a rank or several. Default: all.
 - `op`: a plain name, such as "reduce_scatter".
 - `numel`: the input's element count (a receive's output's), or a `range` of them.
-- `unit`: an FSDP2 unit's name.
+- `unit`: an FSDP unit's name.
 - `at`: only the nth match on each rank, counted from 1. Default: every match.
 - `when_env`: only if the rank's variables have these values. `None` stands for unset.
 """

@@ -20,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -388,6 +389,34 @@ def unused_everywhere(rank, size):
     model = DDP(Branches())
     for _ in range(2):
         model([0, 1]).backward()  # <- here
+
+
+@bug("unused_parameter", [], "for parts.0.weight, parts.0.bias. After DDP wrapped the model at")
+def adapter_switched_after_ddp(rank, size):
+    branches = Branches()
+    branches.parts[1].requires_grad_(False)
+    model = DDP(branches)
+    branches.parts[0].requires_grad_(False)
+    branches.parts[1].requires_grad_(True)
+    for _ in range(2):
+        model([1, 2]).backward()  # <- here
+
+
+@bug("forward_order_violation", [1], "which FSDP1 unit comes next")
+def fsdp1_adapter_switched_on_one_rank(rank, size):
+    branches, cpu = Branches(), torch.device("cpu")
+    branches.parts = nn.ModuleList(FSDP1(part, device_id=cpu) for part in branches.parts)
+    FSDP1(branches, device_id=cpu)([0, 2 if rank == 1 else 1]).backward()  # <- here
+
+
+@bug("missing_rank", [2], "give a placeholder requires_grad=True")
+def placeholder_needs_no_gradient(rank, size):
+    class Shared(torch.autograd.Function):
+        forward = staticmethod(lambda context, tensor: tensor.clone())
+        backward = staticmethod(lambda context, gradient: mean(1.0) * gradient)
+
+    features = Shared.apply(torch.ones(1, requires_grad=rank != 2))
+    (features + torch.ones(1, requires_grad=True)).backward()  # <- here
 
 
 @bug("stall", [0], "rank 0 is stuck outside communication")

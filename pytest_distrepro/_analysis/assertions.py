@@ -100,6 +100,7 @@ class Balance:
     scattered: set[int | None] = field(default_factory=set)
     # Why a backward pass gathered the unit and did not scatter it, if one did.
     lack: Literal["frozen", "no gradient"] | None = None
+    fsdp1: bool = False
 
 
 def balances(records: Sequence[Collective]) -> dict[Unit, Balance]:
@@ -112,7 +113,7 @@ def balances(records: Sequence[Collective]) -> dict[Unit, Balance]:
             continue
         unit = record.model, record.unit
         if unit not in units:
-            units[unit] = Balance()
+            units[unit] = Balance(fsdp1=record.fsdp1)
         balance = units[unit]
         if record.op == "all_gather":
             balance.gathered.add(record.numel_out)
@@ -136,7 +137,7 @@ def balances(records: Sequence[Collective]) -> dict[Unit, Balance]:
 @dataclass(frozen=True, kw_only=True)
 class Imbalance(Finding):
     kind: Kind = Kind.UNIT_IMBALANCE
-    units: dict[Unit, Balance]  # Empty if the trace has no FSDP2 collectives.
+    units: dict[Unit, Balance]  # Empty if the trace has no FSDP collectives.
     faulty: tuple[Unit, ...]
 
 

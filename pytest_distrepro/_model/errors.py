@@ -40,7 +40,7 @@ class RankCrashError(DistReproError):
 
 
 class ImbalanceError(DistReproError):
-    """An FSDP2 unit was all-gathered in a backward pass that skipped its reduce-scatter."""
+    """An FSDP unit was all-gathered in a backward pass that skipped its reduce-scatter."""
 
 
 class DivergenceError(DistReproError):

@@ -80,7 +80,8 @@ class Collective:
     thread: str | None = None  # None on the main thread.
     handling: str | None = None  # The exception in flight, as in a `finally` block.
     names_device: bool = False  # A barrier that was given `device_ids`.
-    model: int = 0  # Tells apart units of the same name in different FSDP2 models.
+    model: int = 0  # Tells apart units of the same name in different FSDP models.
+    fsdp1: bool = False  # Its unit is FSDP1's, not FSDP2's.
     params: tuple[str, ...] = ()  # The tensors packed into the message, in order.
     # On a unit's backward all-gather: whether a reduce-scatter should follow.
     gradients: Literal["synced", "unsynced", "frozen"] | None = None

@@ -75,6 +75,16 @@ class Failure:
     finding: Verdict | None = None  # Where it is one of our own errors.
 
 
+@dataclass(frozen=True)
+class DDPSetup:
+    """Of a DDP model that waits for gradients. It reduces what was trained when it was made."""
+
+    stack: Stack = ()
+    dropped: tuple[str, ...] = ()  # It reduces these, which have since been frozen or removed.
+    unreduced: tuple[str, ...] = ()  # These are trained now, and it does not reduce them.
+    finds_unused: bool = False
+
+
 @dataclass
 class RankLog:
     rank: int
@@ -92,6 +102,7 @@ class RankLog:
     destroyed: dict[str, Stack] = field(default_factory=dict)  # By group.
     unused_parameters: tuple[str, ...] = ()  # Those that DDP still expects a gradient for.
     race: Race | None = None  # Its first. Only a virtual GPU can tell.
+    ddp: DDPSetup | None = None  # Of the model that has those.
     injected: list[str] = field(default_factory=list)
     threads: tuple[ThreadState, ...] = ()  # As last seen, the main thread first.
     still: bool = False  # No thread that matters has run between the last two looks.

@@ -134,6 +134,12 @@ def install() -> None:
     _hook(private.UNIT, "post_backward", "units.finish_unit")
     _hook(*private.UNIT_REDUCE, "units.reduce")
     _hook(*private.UNITS_END_BACKWARD, "units.end_backward")
+    _hook(private.FLAT_UNIT, "__init__", "units.make_unit")
+    _hook(*private.FLAT_UNITS_START, "units.name_flat_units")
+    _hook(private.FLAT_UNIT, "unshard", "units.gather_flat")
+    for place in private.FLAT_UNIT_REDUCES:
+        _hook(*place, "units.reduce_flat")
+    _hook(*private.FLAT_UNITS_END_BACKWARD, "units.end_backward")
     _hook(DistributedDataParallel, "__init__", "wrappers.make_ddp")
     _hook(FullyShardedDataParallel, "__init__", "wrappers.make_fsdp1")
     _hook(SHARDED_STATE, "init", "wrappers.make_fsdp2")

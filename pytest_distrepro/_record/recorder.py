@@ -306,6 +306,7 @@ def _record(call: _Circumstances, group: Group, process_group: Any) -> Collectiv
         handling=call.handling,
         names_device=arguments.names_device,
         model=purpose.model,
+        fsdp1=purpose.fsdp1,
         params=purpose.params,
         gradients=purpose.gradients,
         opens_pass=purpose.opens_pass,

@@ -32,7 +32,10 @@ def _whole(records: Records) -> Records:
 class Units(dict[str, "Trace"]):
     def __missing__(self, name: str) -> Trace:
         known = shortened([repr(unit) for unit in self]) or "none"
-        raise KeyError(f"no collective belongs to an FSDP2 unit {name!r}. The units are: {known}")
+        raise KeyError(
+            f"no collective belongs to an FSDP2 unit {name!r}, nor to one of FSDP1."
+            f" The units are: {known}"
+        )
 
 
 class Trace(Sequence[Collective]):
@@ -87,7 +90,7 @@ class Trace(Sequence[Collective]):
 
     @property
     def units(self) -> dict[str, Trace]:
-        """By FSDP2 unit, in the order first seen."""
+        """By FSDP unit, in the order first seen."""
         names = dict.fromkeys(record.unit for record in self)
         return Units({name: self._in_unit(name) for name in names if name is not None})
 

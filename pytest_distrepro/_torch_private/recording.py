@@ -18,6 +18,7 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.cuda import _gpu_trace
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.fsdp import _flat_param, _runtime_utils
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 from torch.nn.parallel import distributed as ddp
 from torch.utils import _device
@@ -47,6 +48,10 @@ DDP_SYNC_STATES = ddp, "_sync_module_states"
 UNIT = _fsdp_param_group.FSDPParamGroup
 UNIT_REDUCE = _fsdp_param_group, "foreach_reduce"
 UNITS_END_BACKWARD = _fsdp_state.FSDPState, "_root_post_backward_final_callback"
+FLAT_UNIT = _flat_param.FlatParamHandle  # FSDP1's.
+FLAT_UNITS_START = _runtime_utils, "_share_state_and_init_handle_attrs"
+FLAT_UNIT_REDUCES = (_runtime_utils, "_reduce_grad"), (_runtime_utils, "_reduce_grad_no_shard")
+FLAT_UNITS_END_BACKWARD = _runtime_utils, "_post_backward_final_callback"
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
@@ -181,12 +186,14 @@ def unit_name(unit: Any) -> str:
 
 
 def unit_group(unit: Any) -> str | None:
+    if isinstance(unit, FLAT_UNIT):
+        return str(unit.process_group.group_name)
     group = getattr(unit.mesh_info, "shard_process_group", None)
     return group.group_name if group else None
 
 
 def same_model(unit: Any, other: Any) -> bool:
-    return unit.comm_ctx is other.comm_ctx
+    return isinstance(other, UNIT) and unit.comm_ctx is other.comm_ctx
 
 
 def unit_runs_forward(unit: Any) -> bool:
@@ -201,23 +208,25 @@ def unit_syncs_gradients(unit: Any) -> bool:
     return bool(unit.reduce_grads)
 
 
+def flat_handle(wrapper: Any) -> Any:
+    return wrapper._handle
+
+
+def flat_unit_syncs_gradients(wrapper: Any) -> bool:
+    return bool(wrapper._sync_gradients)
+
+
 def parameter_names(fsdp_params: list[Any]) -> tuple[str, ...]:
     return tuple(param._param_fqn or "" for param in fsdp_params)
 
 
-def ddp_unused_parameters(model: Any) -> tuple[str, ...]:
-    """The parameters that a backward pass left DDP waiting for. It takes the reducer's lock."""
+def ddp_awaited_gradients(model: Any) -> set[int]:
+    """Those that a backward pass left DDP waiting for, by index. It takes the reducer's lock."""
     if not hasattr(model, "reducer"):
-        return ()
+        return set()
     try:
         model.reducer._check_reducer_finalized()
     except RuntimeError as error:
         listed = re.findall(r"indices which did not receive grad.*?: ([\d ]+)", str(error))
-        indices = {int(index) for numbers in listed for index in numbers.split()}
-        reduced = (
-            name
-            for name, parameter in model.module.named_parameters()
-            if parameter.requires_grad and name not in model.parameters_to_ignore
-        )
-        return tuple(name for index, name in enumerate(reduced) if index in indices)
-    return ()
+        return {int(index) for numbers in listed for index in numbers.split()}
+    return set()

@@ -1,10 +1,10 @@
-"""Collectives are put down to the right FSDP2 unit and phase, and balance is judged rightly."""
+"""Collectives are put down to the right FSDP unit and phase, and balance is judged rightly."""
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
@@ -153,3 +153,44 @@ def test_with_tensor_parallelism(collectives):
     assert outside_units == [("all_reduce", "forward")] * 2 + [("all_reduce", "backward")] * 2
     step.assert_units_balanced()
     step.assert_same_on_all_ranks()
+
+
+def wrap(model, **options):
+    def chosen(module, recurse, nonwrapped_numel):
+        return recurse or isinstance(module, nn.Sequential)
+
+    cpu = torch.device("cpu")
+    return FullyShardedDataParallel(model, auto_wrap_policy=chosen, device_id=cpu, **options)
+
+
+@pytest.mark.filterwarnings("ignore:The `NO_SHARD` sharding strategy is deprecated")
+def test_fsdp1_units(collectives):
+    for options in ({}, {"use_orig_params": True}):
+        model = wrap(Model(), **options)
+        with collectives.capture() as step:
+            model().backward()
+        assert list(step.forward.units) == ["", "layers.0", "layers.1"]
+        assert [(record.op[0], record.unit) for record in step.backward] == [
+            ("a", "layers.1"),
+            ("a", "layers.0"),
+            ("r", "layers.1"),
+            ("r", "layers.0"),
+            ("r", ""),
+        ]
+        assert step.units["layers.0"].pattern == "AAR"
+    with model.no_sync():
+        model().backward()
+    with collectives.capture() as unsharded:
+        wrap(Model(), sharding_strategy=ShardingStrategy.NO_SHARD)().backward()
+    assert unsharded.units["layers.0"].counts == {"all_reduce": 1}
+    collectives.assert_units_balanced()
+    collectives.assert_same_on_all_ranks()
+
+
+def test_a_frozen_fsdp1_unit(dist_world, collectives):
+    model = Model()
+    model.layers[1].requires_grad_(False)
+    (wrap(model)() + shard(Model(), dist_world.mesh)()).backward()
+    with pytest.raises(ImbalanceError, match=r"model 1: layers.1 \(frozen\)\n(?s:.*)SHARD_GRAD_OP"):
+        collectives.assert_units_balanced()
+    collectives.assert_units_balanced(allow_frozen=True)

@@ -29,6 +29,17 @@ def _ids(parameters: Iterable[Any]) -> frozenset[int]:
     return frozenset(map(id, parameters))
 
 
+def ddp_wrapping(model: Any, stack: Stack = ()) -> Wrapping:
+    """What DDP would make of its module if it wrapped it now."""
+    ignored = {name.removeprefix(".") for name in model.parameters_to_ignore}
+    named = list(model.module.named_parameters())
+    return Wrapping(
+        stack,
+        reduced={id(p): name for name, p in named if p.requires_grad and name not in ignored},
+        frozen=_ids(p for _, p in named if not p.requires_grad),
+    )
+
+
 class Wrappers:
     def __init__(self) -> None:
         # By id, since the garbage collector clears weak references before a model's `__del__`.
@@ -49,14 +60,7 @@ class Wrappers:
     def make_ddp(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
         init(model, *args, **kwargs)
-        ignored = {name.removeprefix(".") for name in model.parameters_to_ignore}
-        named = list(model.module.named_parameters())
-        wrapping = Wrapping(
-            user_stack(sys._getframe()),
-            reduced={id(p): name for name, p in named if p.requires_grad and name not in ignored},
-            frozen=_ids(p for _, p in named if not p.requires_grad),
-        )
-        self._ddp[id(model)] = weakref.ref(model), wrapping
+        self._ddp[id(model)] = weakref.ref(model), ddp_wrapping(model, user_stack(sys._getframe()))
 
     def forget_ddp(self, model: Any) -> None:
         self._ddp.pop(id(model), None)

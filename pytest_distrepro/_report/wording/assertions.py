@@ -14,7 +14,7 @@ _MOST_UNITS = 16
 _ADVICE = {
     "no gradient": "A unit with no gradient has trainable parameters that the loss did not use.",
     "frozen": "A frozen unit has nothing to reduce-scatter, which is no hang while all ranks agree."
-    " Keep it gathered with reshard_after_forward=False, or pass allow_frozen=True.",
+    " Keep it gathered with {keep}, or pass allow_frozen=True.",
 }
 
 
@@ -31,8 +31,8 @@ def _imbalance(imbalance: Imbalance, run: Run) -> Words:
     units, faulty = imbalance.units, imbalance.faulty
     if not units:
         return Words(
-            "the trace has no FSDP2 collectives, so there is no balance to check",
-            "Apply fully_shard over 2 or more ranks, and run the model within the trace.",
+            "the trace has no FSDP2 collectives, nor any of FSDP1, so there is no balance to check",
+            "Shard the model over 2 or more ranks, and run it within the trace.",
         )
     models = sorted({model for model, _ in units})
 
@@ -52,8 +52,13 @@ def _imbalance(imbalance: Imbalance, run: Run) -> Words:
         lines.append(f"... and {hidden} more units")
     reasons = {units[unit].lack for unit in faulty}
     listed = shortened([f"{name(unit)} ({units[unit].lack})" for unit in faulty], "; ")
+    keep = "reshard_after_forward=False"
+    if all(units[unit].fsdp1 for unit in faulty):
+        keep = "ShardingStrategy.SHARD_GRAD_OP"
     return Words(
         f"all-gathered in backward with no reduce-scatter: {listed}",
-        " ".join(advice for reason, advice in _ADVICE.items() if reason in reasons),
+        " ".join(
+            advice.format(keep=keep) for reason, advice in _ADVICE.items() if reason in reasons
+        ),
         details=[textwrap.indent("\n".join(lines), "  ")],
     )

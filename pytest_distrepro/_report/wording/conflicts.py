@@ -13,7 +13,7 @@ from ..._model.records import Collective
 from ..._model.run import Run
 from ..._model.text import ranks_text, shortened
 from ..phrases import ranks_do, sentence
-from .failures import unused_notes
+from .ddp import unused_advice, unused_notes
 from .words import SAME_CALLS, SAME_GROUPS, Words, blaming, same_steps, words
 
 _MOST_NOTES = 3
@@ -21,12 +21,14 @@ _MOST_NOTES = 3
 _ASPECTS = {
     Aspect.OP: ("which collective comes next", SAME_CALLS),
     Aspect.UNIT: (
-        "which FSDP2 unit comes next",
-        "Run every unit on every rank, in the same order, even with an empty input.",
+        "which {fsdp} unit comes next",
+        "Run the same units on every rank, in the same order: choose adapters and branches alike,"
+        " or run every unit, even with an empty input.",
     ),
     Aspect.GRADIENTS: (
         "which parameters have gradients",
-        "Use the same parameters on every rank; adding `0 * output` to the loss will do.",
+        "Train the same parameters on every rank, and switch adapters on all at once. For a branch"
+        " that a rank rightly skips, add `0 * output` to the loss.",
     ),
     Aspect.ORDER: (
         "the order of the model's parameters and buffers",
@@ -133,6 +135,8 @@ def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
         advice = SAME_CALLS
     elif advice != SAME_CALLS and len({record.stack for record in records.values()}) > 1:
         advice += f" If these lines are not meant to pair up: {SAME_CALLS.lower()}"
+    if any(run.ranks[rank].unused_parameters for rank in records):
+        advice = unused_advice([run.ranks[rank] for rank in records])
     if unwinding := mismatch.unwinding:
         handled = records[unwinding[0]].handling
         notes.append(sentence(f"{ranks_do(unwinding, 'was', 'were')} handling {handled}"))
@@ -142,7 +146,8 @@ def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
     who = f"{ranks_text(acts)} disagree"
     if 0 < len(culprits) < len(acts):
         who = f"{ranks_do(culprits, 'disagrees')} with {ranks_text(acts.keys() - {*culprits})}"
-    topic = topic.format(op=records[min(acts)].op)
+    fsdp = "FSDP1" if any(record.fsdp1 for record in records.values()) else "FSDP2"
+    topic = topic.format(op=records[min(acts)].op, fsdp=fsdp)
     notes += _aftermath(mismatch, run)
     return Words(f"{who} on {topic}", blaming(mismatch, advice), notes)
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import re
 import signal
 from collections import defaultdict
-from collections.abc import Iterable
 
 from ..._analysis.rules.rank_crash import Crash
 from ..._analysis.rules.rank_error import Raised
-from ..._analysis.rules.unused_parameter import UnusedParameter
-from ..._model.run import RankLog, Run
-from ..._model.text import ranks_text, shortened
-from ..phrases import ranks_do, sentence
+from ..._model.run import Run
+from ..._model.text import ranks_text
 from .events import end_text
 from .words import Words, words
 
@@ -57,23 +54,3 @@ def _raised(raised: Raised, run: Run) -> Words:
 
 def _first_line(message: str) -> str:
     return message.strip().partition("\n")[0]
-
-
-@words.register
-def _unused_parameter(unused: UnusedParameter, run: Run) -> Words:
-    return Words(
-        f"DDP waits for gradients that {ranks_do(unused.lacking, 'never computes')}",
-        "Use them in the loss on every rank, or pass find_unused_parameters=True to DDP.",
-        unused_notes(run.ranks[rank] for rank in unused.lacking),
-    )
-
-
-def unused_notes(logs: Iterable[RankLog]) -> list[str]:
-    alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
-    for log in logs:
-        if log.unused_parameters:
-            alike[log.unused_parameters].append(log.rank)
-    return [
-        sentence(f"{ranks_text(ranks)} gave DDP no gradient for {shortened(names)}")
-        for names, ranks in list(alike.items())[:_MOST_MESSAGES]
-    ]

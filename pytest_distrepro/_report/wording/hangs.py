@@ -42,7 +42,7 @@ def _missing_rank(missing: MissingRank, run: Run) -> Words:
         notes.append(sentence(f"{ranks_do(present, 'was', 'were')} handling {record.handling}"))
     elif record.issuer == "ddp" and record.phase == "forward":
         advice = f"{same_steps([record])} To run DDP on one rank alone, call `model.module`."
-    elif record.issuer == "ddp" or record.unit is not None:
+    elif record.issuer == "ddp" or record.unit is not None or record.phase == "backward":
         advice = same_steps([record])
     over = all(run.ranks[rank].over for rank in present)
     acts = f"{ranks_text(present)} issued" if over else f"{waits} in"
