@@ -20,6 +20,7 @@ from .._model.findings import (
 from .._model.run import Ending, Role, Run
 from .case import Case
 from .events import weighed
+from .first_exceptions import with_first_exceptions
 from .ledger import Ledger
 from .rules import RULES, Stage
 from .sites import blocked_hosts, call_sites
@@ -37,7 +38,10 @@ def diagnose(run: Run) -> list[Finding]:
 
 def findings(ledger: Ledger) -> list[Finding]:
     """Of a run that has ended, or is about to be."""
-    found = _with_corruption(Case(ledger), _errors(Case(ledger))) or _warnings(Case(ledger))
+    if found := _with_corruption(Case(ledger), _errors(Case(ledger))):
+        found[0] = with_first_exceptions(found[0], ledger.run)
+    else:
+        found = _warnings(Case(ledger))
     if found and ledger.run.is_partial:
         found[0] = weighed(found[0], ledger.run)
     return found

@@ -77,6 +77,7 @@ class State(Enum):
     UNSTARTED = auto()  # Its GPU has not begun the collective.
     FINISHED = auto()
     FAILED = auto()  # Its log has the exception.
+    RAISED_EARLIER = auto()  # And was still cleaning up, or lost a thread to it.
     DIED = auto()
     DIED_AFTER_CALL = auto()  # Only its last call shows where.
     DESTROYED_GROUP = auto()
@@ -106,6 +107,7 @@ class Topic(Enum):
     WAITING_ON_CAUSE = auto()
     STILL_RUNNING = auto()
     LAST_CALL = auto()
+    RAISED_EARLIER = auto()
     FIRST_DIFFERENCE = auto()
     AFTERMATH = auto()
     ALSO_LOGGED = auto()

@@ -113,6 +113,8 @@ class RankLog:
     cards: list[CardUse] = field(default_factory=list)
     held: int | None = None  # The record at which an injected stall is to end the run.
     failure: Failure | None = None
+    # The latest that was still being handled, or that ended a thread: `when` says which.
+    earlier: Failure | None = None
     exit_code: int | None = None  # Negative for a signal.
     exit_stack: Stack = ()
     stdout: str = ""

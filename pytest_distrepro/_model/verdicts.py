@@ -8,6 +8,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby, takewhile
 from typing import Literal, NamedTuple
 
 from .errors import DistReproError
@@ -17,6 +18,7 @@ from .records import Frame, Stack
 from .text import place_text, ranks_text, table
 
 _MOST_ROWS = 6  # With two tables and the advice, a report still fits a screen.
+_MOST_PARTINGS, _MOST_FUNCTIONS = 3, 10
 _WIDTH = 98
 
 
@@ -46,7 +48,36 @@ class Table(NamedTuple):
             place = (place_text(frame), frame.code) if frame else ("", "")
             rows.append((ranks_text(ranks), action, *place))
         more = [f"... and {len(dropped)} more rows, for {ranks_text(hidden)}"] if hidden else []
-        return [*filter(None, [self.title]), *table(rows), *more]
+        return [*filter(None, [self.title]), *table(rows), *more, *self._inside()]
+
+    def _inside(self) -> list[str]:
+        """Where ranks on one line of the user's, such as `trainer.fit()`, part within a library."""
+        by_line: dict[Stack, dict[Stack, list[int]]] = {}
+        for site in sorted(self.sites, key=lambda site: site.rank):
+            stacks = by_line.setdefault(own_frames(site.stack), {})
+            stacks.setdefault(site.stack, []).append(site.rank)
+        parted = next((stacks for stacks in by_line.values() if len(stacks) > 1), None)
+        return _library_lines(parted) if parted else []
+
+
+def _library_lines(parted: dict[Stack, list[int]]) -> list[str]:
+    """For each stack: its first frame that the others lack, and the functions below that."""
+    rarest = sorted(parted, key=lambda stack: len(parted[stack]))[:_MOST_PARTINGS]
+    depths = zip(*rarest, strict=False)
+    shared = len(list(takewhile(lambda frames: len(set(frames)) == 1, depths)))
+    rows, paths = [], []
+    for stack in rarest:
+        frame, *below = stack[shared:] or stack[-1:]
+        rows.append((ranks_text(parted[stack]), place_text(frame), frame.code))
+        paths.append([name for name, _ in groupby(each.function for each in below)])
+    indent = " " * (max(len(row[0]) for row in rows) + 2)
+    lines = ["inside that line, they part at"]
+    for line, names in zip(table(rows), paths, strict=True):
+        if len(names) > _MOST_FUNCTIONS:
+            names = [*names[: _MOST_FUNCTIONS - 2], "...", names[-1]]
+        path = " > ".join(["", *names]).strip()
+        lines += [line, *(indent + part for part in textwrap.wrap(path, _WIDTH - len(indent)))]
+    return lines
 
 
 def _telling_frame(stack: Stack, others: Sequence[Stack]) -> Frame | None:

@@ -91,6 +91,8 @@ class Rank:
             exiting.end_forked_child(error)
         issued = len(self.recorder.records)
         failure = exceptions.failure_of(error, issued, when, text, can_skip=self.can_skip)
+        if failure.gave_up:
+            self.recorder.report_earlier(error)
         if self.failed:
             self.note("later failure", (failure, exceptions.packed(error)))
             return
@@ -166,7 +168,7 @@ class Rank:
 
     def run(self, listener: int | None, keeps_group: bool = False) -> Again:
         """It returns only if the rank is handed on to another world."""
-        process.report_sudden_exits(self._events)
+        process.report_sudden_exits(self.recorder)
         hooks.attach(self.recorder)
         if self.start.spec.virtual and Kind.STREAM_RACE not in self.start.spec.unchecked:
             races.watch(self._events)

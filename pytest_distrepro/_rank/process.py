@@ -24,6 +24,7 @@ from .._model.channel import (
     Stream,
     stream_path,
 )
+from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from . import exiting
 
@@ -129,12 +130,13 @@ class RankEvents(EventWriter):
         posix._exit(CANNOT_WRITE)  # `os._exit` is ours by now, and would write an event.
 
 
-def report_sudden_exits(events: EventWriter) -> None:
+def report_sudden_exits(recorder: Recorder) -> None:
     """Say where the rank ends itself in a way that leaves no traceback."""
     exit_now, kill = os._exit, os.kill
 
     def tell() -> None:
-        events.send(Changed({"exit_stack": user_stack(sys._getframe())}))
+        recorder.report_earlier(sys.exception())
+        recorder.events.send(Changed({"exit_stack": user_stack(sys._getframe())}))
 
     def _exit(status: int) -> None:
         tell()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
+import threading
 import traceback
 from contextlib import suppress
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
 import cloudpickle
 
+from .._model.channel import Changed, EventWriter
 from .._model.errors import DistReproError
 from .._model.frames import is_machinery, own_frames
 from .._model.records import Stack
@@ -94,6 +96,25 @@ def failure_of(
         gave_up=gave_up(error),
         finding=finding,
     )
+
+
+def report_earlier(
+    events: EventWriter, error: BaseException | None, issued: int, when: str = "clean-up"
+) -> None:
+    """Of an exception that may never reach the top, and so would be in no report."""
+    while error is not None and gave_up(error):
+        error = error.__context__
+    if error is None or isinstance(error, StopIteration | GeneratorExit) or not _stack(error):
+        return
+    if not isinstance(error, SystemExit) or error.code not in (None, 0):
+        events.send(Changed({"earlier": failure_of(error, issued, when, None)}))
+
+
+def being_handled() -> BaseException | None:
+    """On the main thread, as seen from any."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled  # 3.11
+    return error
 
 
 def _users_traceback(error: BaseException) -> str:

@@ -119,6 +119,7 @@ def install() -> None:
     _hook(*private.NEW_STORE, "groups.connect")
     _hook(*private.NEW_GROUP, "groups.create")
     _hook(dist.ProcessGroup, "shutdown", "groups.destroy")
+    _hook(dist.ProcessGroup, "shutdown", "before_leaving")
     _hook(dist.ProcessGroup, "abort", "groups.abort")
     _hook(dist.ProcessGroup, "split_group", "groups.split")
 

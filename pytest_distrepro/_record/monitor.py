@@ -12,6 +12,7 @@ import torch.distributed as dist
 from .._model.channel import Changed, EventWriter, Look
 from .._model.run import Role, Status, ThreadState
 from . import environment, hooks
+from .exceptions import being_handled
 from .gpu.progress import Progress
 from .recorder import Recorder
 from .threads import ThreadInspector
@@ -49,6 +50,7 @@ class Monitor:
         seen = seen._replace(queue=replace(seen.queue, overflowing=self._progress.overflowing))
         if look.last:
             self._report(threads=seen.threads)  # At once, as what follows may block.
+            self._recorder.report_earlier(being_handled())
             if self._waits_outside_the_model(seen.threads[0]):
                 self._recorder.units.report_unused()
             self._report_evidence()

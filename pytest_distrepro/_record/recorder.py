@@ -18,7 +18,7 @@ from .._model import backends
 from .._model.channel import EventWriter, Identity, Withdrawn
 from .._model.records import TRANSFERS, Collective, Group, Phase
 from .._torch_private import recording as private
-from .exceptions import gave_up, in_flight
+from .exceptions import gave_up, in_flight, report_earlier
 from .gpu.cards import Cards
 from .gpu.streams import Streams
 from .groups import Groups, has_nccl
@@ -98,6 +98,7 @@ class Recorder:
         self.simulated = False  # So calls on meta tensors are meant.
         self._cache: dict[_Circumstances, tuple[int, Collective]] = {}
         self._defined = 0
+        self._handled: str | None = None  # The last exception that a call was issued under.
         self._lock = threading.RLock()  # Keeps an index and its event in the same order.
         self._thread = _ThisThread()
 
@@ -163,6 +164,9 @@ class Recorder:
     ) -> tuple[Issued, bool]:
         call = self._circumstances(arguments, group, frame)
         number, record = self._cache.get(call) or (None, _record(call, group, process_group))
+        if record.handling and record.handling != self._handled:
+            self._handled = record.handling
+            self.report_earlier(sys.exception())
         stalls = self.interference is not None and self.interference.before_joining(record)
         with self._lock:
             if number is None:
@@ -233,9 +237,24 @@ class Recorder:
             self.waiting.track_new_work(work, thread.last)
         return work
 
+    def report_earlier(self, error: BaseException | None, when: str = "clean-up") -> None:
+        report_earlier(self.events, error, len(self.records), when)
+
+    def before_leaving(self, leave: Callable[..., Any], *args: Any) -> Any:
+        """If a rank destroys its group in a handler, the only errors may be its peers'."""
+        self.report_earlier(sys.exception())
+        return leave(*args)
+
     def start_thread(self, start: Callable[..., None], thread: threading.Thread) -> None:
         """A library's thread has no line of the user's but the one that started it."""
         vars(thread)["_distrepro_started_at"] = self.sites.at(sys._getframe())
+        excepthook = vars(thread).get("_invoke_excepthook", id)  # Absent before `__init__`.
+
+        def report_and_invoke(dying: threading.Thread) -> None:
+            self.report_earlier(sys.exception(), "thread")
+            excepthook(dying)
+
+        vars(thread)["_invoke_excepthook"] = report_and_invoke
         start(thread)
 
     def open_batch(self, check: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

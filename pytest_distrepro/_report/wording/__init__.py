@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..._analysis.diagnosis import diagnose
+from ..._model.errors import MismatchError
 from ..._model.findings import Finding, Kind
 from ..._model.run import Ending, Run
 from ..._model.text import ranks_text, shortened
@@ -36,6 +37,9 @@ def verdict_on_trace(finding: Finding) -> Verdict:
 
 def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool) -> Verdict:
     headline, advice, notes, details, quoted = words(finding, run)
+    tracebacks = failures.first_tracebacks(finding, run)
+    if tracebacks and finding.kind.raises is not MismatchError:  # Whose advice says so already.
+        advice = f"Look at the exception first, as the rest may follow from it. {advice}".strip()
     stacks: tuple[str, ...] = ()
     if finding.seconds is not None and run.ending is Ending.STOPPED:
         headline += f" (proven in {finding.seconds:.1f} s)"
@@ -54,7 +58,7 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool
         headline,
         finding.culprits,
         sections=(*quoted, *(table_of(section, finding, run) for section in finding.sections)),
-        details=tuple(details),
+        details=(*details, *tracebacks),
         notes=(*notes, *filter(None, caveats), *circumstances),
         advice=advice,
         stacks=stacks,

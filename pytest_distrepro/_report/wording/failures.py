@@ -8,8 +8,10 @@ from collections import defaultdict
 
 from ..._analysis.rules.rank_crash import Crash
 from ..._analysis.rules.rank_error import Raised
+from ..._model.findings import Finding, State
 from ..._model.run import Run
 from ..._model.text import ranks_text
+from ..phrases import ranks_do, sentence
 from .events import end_text
 from .words import Words, words
 
@@ -50,6 +52,18 @@ def _raised(raised: Raised, run: Run) -> Words:
     summary = _first_line(failure.message) or "an exception"
     details = [failure.traceback] if failure.traceback else []
     return Words(f"{summary} (on {who}{when})", advice, notes, details)
+
+
+def first_tracebacks(finding: Finding, run: Run) -> list[str]:
+    """Of the exceptions that came before a finding, the first one's."""
+    ranks = [site.rank for site in finding.sites if site.act is State.RAISED_EARLIER]
+    if not ranks or not (first := run.ranks[ranks[0]].earlier):
+        return []
+    alike = [r for r in ranks if (own := run.ranks[r].earlier) and own.stack == first.stack]
+    lead = f"{ranks_do(alike, 'was', 'were')} still handling this exception"
+    if first.when == "thread":
+        lead = f"{ranks_text(alike)} had lost a thread to this exception"
+    return [f"{sentence(lead)}\n{first.traceback}"]
 
 
 def _first_line(message: str) -> str:

@@ -25,6 +25,7 @@ _TITLES = {
     Topic.WAITING_ON_CAUSE: "waiting on {causes}",
     Topic.STILL_RUNNING: "still running, and stopped",
     Topic.LAST_CALL: "the last call before that",
+    Topic.RAISED_EARLIER: "the exception before that",
     Topic.FIRST_DIFFERENCE: "the first difference, after {before} alike",
     Topic.AFTERMATH: "what followed from it",
     Topic.ALSO_LOGGED: "the log also shows",
@@ -131,6 +132,8 @@ def _state_text(site: Site, state: State, run: Run) -> str:
     if state in _STATES:
         return _STATES[state].format(after=after, number=site.number)
     log = run.ranks[site.rank]
+    if state is State.RAISED_EARLIER and log.earlier:
+        return f"raised {log.earlier.type_name}"
     if state is State.DIED_AFTER_CALL:
         return f"died after its {log.records[-1].op}"
     if log.failure and log.failure.verb == "fail":

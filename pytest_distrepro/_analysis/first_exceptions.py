@@ -1,0 +1,53 @@
+"""Adds to a finding the exceptions that came before it, and that nothing else would show.
+
+    try:
+        loss = step(batch)    <- rank 1 raises
+    finally:
+        dist.barrier()        <- and hangs here, so the exception never reaches the top
+
+Such an exception is not the verdict, as the program may be handling it on purpose.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .._model.findings import Conflict, Finding, Section, Site, State, Topic
+from .._model.records import Collective
+from .._model.run import RankLog, Run
+from .blame import unless_all
+
+
+def with_first_exceptions(finding: Finding, run: Run) -> Finding:
+    handling = {
+        site.rank
+        for site in finding.sites
+        if isinstance(site.act, Collective) and site.act.handling
+    }
+    sites = tuple(
+        Site(log.rank, State.RAISED_EARLIER, log.earlier.stack)
+        for log in run.ranks
+        if log.earlier and not _has_own_failure(log) and (log.rank in handling or _is_current(log))
+    )
+    if not sites:
+        return finding
+    culprits = finding.culprits
+    if not isinstance(finding, Conflict) and _blames_only_victims(finding, run):
+        culprits = unless_all([site.rank for site in sites], run.ranks)
+    section = Section(sites, topic=Topic.RAISED_EARLIER)
+    return replace(finding, culprits=culprits, sections=(*finding.sections, section))
+
+
+def _has_own_failure(log: RankLog) -> bool:
+    return log.failure is not None and not log.failure.gave_up
+
+
+def _is_current(log: RankLog) -> bool:
+    """An exception counts as dealt with once the rank communicates again, unlike a dead thread."""
+    assert log.earlier is not None
+    return log.earlier.when == "thread" or log.earlier.issued >= len(log.records)
+
+
+def _blames_only_victims(finding: Finding, run: Run) -> bool:
+    failures = (run.ranks[rank].failure for rank in finding.culprits)
+    return all(failure and failure.gave_up for failure in failures)
