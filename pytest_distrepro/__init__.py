@@ -24,7 +24,7 @@ from ._model.errors import (
 
 if TYPE_CHECKING:
     from ._model.records import Collective
-    from ._plugin.original import Original
+    from ._plugin.original import Original, OriginalScript
     from ._rank.world import World
     from ._report.trace import Trace
 
@@ -39,6 +39,7 @@ __all__ = [
     "ImbalanceError",
     "MismatchError",
     "Original",
+    "OriginalScript",
     "RaceError",
     "RankCrashError",
     "StallError",
@@ -49,6 +50,7 @@ __all__ = [
 # Every pytest run imports this package, so what only some need waits until it is asked for.
 _LAZY = {
     "Original": "._plugin.original",
+    "OriginalScript": "._plugin.original",
     "Collective": "._model.records",
     "Trace": "._report.trace",
     "World": "._rank.world",

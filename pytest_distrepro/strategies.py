@@ -15,8 +15,9 @@ from hypothesis.errors import InvalidArgument
 from pytest_distrepro._launch.devices import choice as devices
 from pytest_distrepro._model import backends
 from pytest_distrepro._model.spec import BACKENDS
-from pytest_distrepro.lora import LoraCase, _case
+from pytest_distrepro.lora import LoraCase, _case, _targets
 from pytest_distrepro.lora._capacity import ranks_in_memory
+from pytest_distrepro.lora._geometry import BUILT_IN
 
 __all__ = ["lora_cases", "lora_ranks", "lora_targets", "meshes", "world_sizes"]
 
@@ -54,16 +55,12 @@ def lora_ranks(
 
 def lora_targets(*, allow_empty: bool = False) -> st.SearchStrategy[tuple[str, ...]]:
     """Sets of families or of matrices, shrinking toward `("attn",)`. Empty means no LoRA."""
+    matrices = st.sampled_from(_targets.subsets(_targets.MATRICES)).map(_targets.llama_targets)
+    return _families(allow_empty) | matrices
 
-    def subsets(names: tuple[str, ...]) -> list[tuple[str, ...]]:
-        masks = sorted(range(1, 2 ** len(names)), key=int.bit_count)
-        return [tuple(n for bit, n in enumerate(names) if mask >> bit & 1) for mask in masks]
 
-    families = subsets(tuple(_case.FAMILIES))
-    if allow_empty:
-        families.append(())
-    matrices = st.sampled_from(subsets(_case.MATRICES)).map(_case.normal_targets)
-    return st.sampled_from(families) | matrices
+def _families(allow_empty: bool) -> st.SearchStrategy[tuple[str, ...]]:
+    return st.sampled_from(_targets.subsets(tuple(_targets.FAMILIES)) + [()] * allow_empty)
 
 
 def world_sizes(
@@ -101,9 +98,10 @@ def meshes(
 def lora_cases(*, backend: str | None = None, **axes: Any) -> st.SearchStrategy[LoraCase]:
     """Cases for `lora.build`. Any field of `LoraCase` may be given, as a value or a strategy.
 
-    Axes left out are searched, except that `model` stays "tiny", `vocab` the model's own and
-    `routing` off. `routing=True` searches both kinds of it. Combinations that do not fit
-    together are never produced.
+    Axes left out are searched, except that `model` stays "tiny", `vocab` the model's own, and
+    `routing`, `dora` and `modules_to_save` off. `routing=True` searches both kinds of it. The
+    targets of a transformers model are sets of families. Combinations that do not fit together are
+    never produced.
 
     World sizes come from `world_sizes(backend=backend)`. Those that you give are taken as they
     are, unless you also name the `backend` that must be able to run them.
@@ -144,7 +142,8 @@ def lora_cases(*, backend: str | None = None, **axes: Any) -> st.SearchStrategy[
 
 def _roomiest(axes: dict[str, Any]) -> LoraCase:
     """The case with these axes, and the others set so that they conflict with nothing."""
-    return LoraCase(**{"depth": _case.MAX_DEPTH, "targets": tuple(_case.FAMILIES), **axes})
+    targets = ("attn",) if axes.get("modules_to_save") else tuple(_targets.FAMILIES)
+    return LoraCase(**{"depth": _case.MAX_DEPTH, "targets": targets, **axes})
 
 
 def _complete(draw: st.DrawFn, chosen: dict[str, Any], backend: str) -> LoraCase:
@@ -160,12 +159,16 @@ def _complete(draw: st.DrawFn, chosen: dict[str, Any], backend: str) -> LoraCase
     size = axis("world_size", lambda: _worlds_for(given.replicas, backend))
     replicas = axis("replicas", lambda: _replicas(size or 1))
     axis("r", lambda: lora_ranks(world_size=size and max(1, size // replicas)))
-    axis("targets", lambda: lora_targets(allow_empty=given.routing != "adapter"))
+    allow_empty = not (given.routing == "adapter" or given.dora or given.modules_to_save)
+    if given.model in BUILT_IN:
+        axis("targets", lambda: lora_targets(allow_empty=allow_empty))
+    else:  # It need not have a Llama's matrices.
+        axis("targets", lambda: _families(allow_empty))
 
     named = [int(name.partition(".")[2]) for name in given.frozen if name.startswith("layers.")]
     least = 1 + max([0, *named, *(given.adapter_layers or ())])
     depth = axis("depth", lambda: st.integers(least, max(least + 1, _MAX_DEPTH)))
-    depth = depth or given._geometry.depth
+    depth = depth or given._depth or 1
     axis("adapter_layers", lambda: st.none() | st.sets(st.integers(0, depth - 1), min_size=1))
     units = st.sampled_from(_case.unit_names(depth))
     axis("frozen", lambda: st.just(()) | st.sets(units, min_size=1, max_size=2))

@@ -14,15 +14,19 @@ from .._report.json_report import VERSION
 from .._report.phrases import unit_text
 from .._report.prose import text_of
 from .._reproduce.lora import write_reproducers
-from .._search import identify
-from .._search.senders import HIGHEST_R, OPS, USUAL_TARGETS, MessageSize, Simulator
+from .._search.identify import lookup
+from .._search.identify.senders import HIGHEST_R, OPS, MessageSize
 from ..lora._geometry import BUILT_IN
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="*", metavar="LOG", help="take the stuck message from here; - to paste")
-    add("--model", required=True, help=f"{', '.join(BUILT_IN)}, or a transformers config.json")
+    add(
+        "--model",
+        required=True,
+        help=f"{', '.join(BUILT_IN)}, or a transformers config.json, folder or hub name",
+    )
     add("--ranks", type=int, metavar="N", help="how many ranks the model is sharded over")
     add("--numel-in", type=_count, metavar="N", help="the log's NumelIn")
     add("--numel-out", type=_count, metavar="N", help="the log's NumelOut")
@@ -33,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SET",
         help="a set to try, such as q,k,o, in place of the usual ones (repeatable); or 'any'",
     )
+    add("--dora", action="store_true", help="the adapters are DoRA's")
+    add("--modules-to-save", default="", metavar="NAMES", help="modules that the job trains whole")
     add("--no-simulation", action="store_true", help="only calculate")
     add("--emit", type=Path, metavar="DIR", help="write a reproducer for the match")
     add("--match", type=_count, metavar="N", help="the match to emit, if there are several")
@@ -49,22 +55,26 @@ def _count(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    targets = arguments.targets or USUAL_TARGETS
-    found = identify.Identification(arguments.model, targets)
+    found = lookup.Identification(
+        arguments.model,
+        arguments.targets or (),
+        dora=arguments.dora,
+        modules_to_save=arguments.modules_to_save,
+    )
     if arguments.emit and arguments.emit.is_file():
         raise InputError(f"--emit needs a folder, and {arguments.emit} is a file")
     if not arguments.emit and (arguments.match or arguments.confirm):
         raise InputError("--match and --confirm go with --emit")
     given = MessageSize(arguments.ranks, arguments.op, arguments.numel_in, arguments.numel_out)
-    wanted = identify.logged(arguments.paths, given) if arguments.paths else [identify.typed(given)]
+    wanted = lookup.logged(arguments.paths, given) if arguments.paths else [lookup.typed(given)]
     with Launcher() as launcher:
-        found.look_up(wanted, None if arguments.no_simulation else Simulator(launcher, found.model))
+        found.look_up(wanted, launcher, simulate=not arguments.no_simulation)
         if arguments.json:
             matches = [found.data(match) for match in found.matches]
             data = {"version": VERSION, "matches": matches, "notes": found.notes}
             print(json.dumps(data, indent=1))
         else:
-            asked = {"wanted": wanted, "every_set": "any" in targets, "highest_r": HIGHEST_R}
+            asked = {"wanted": wanted, "every_set": found.every_set, "highest_r": HIGHEST_R}
             print(text_of("identify.txt.jinja", found=found, unit_text=unit_text, **asked))
         if found.matches and arguments.emit:
             repro = found.repro(arguments.match, arguments.backend)

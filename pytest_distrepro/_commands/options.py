@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
+from .._model.errors import InputError
 from .._model.spec import DEFAULT_TIMEOUT
 
 
@@ -27,3 +29,10 @@ def add_virtual_gpus(add_argument: Callable[..., object]) -> None:
         action="store_true",
         help="give each rank a virtual GPU, and use NCCL: no real card is needed",
     )
+
+
+def check_folder(folder: Path) -> None:
+    """Before any work is done whose result is to go there."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not nearest.is_dir():
+        raise InputError(f"cannot write into {folder}: {nearest} is a file")

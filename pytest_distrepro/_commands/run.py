@@ -5,21 +5,23 @@ from __future__ import annotations
 import argparse
 import json
 import random
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
+import sys
 from pathlib import Path
 
 from .._launch.devices import choice as devices
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, print_labelled, print_notice
 from .._launch.outcome import Outcome
+from .._launch.results import require_group
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
 from .._model.spec import AUTO, checked_spec
-from .._rank.bodies import Module, Script
+from .._rank.bodies import program_named
 from .._report.artifacts import NotKeptError, keep_artifacts
 from .._report.json_report import VERSION, verdict_data
-from .options import add_strict, add_timeout, add_virtual_gpus
+from .._reproduce.confirm import Symptom
+from .._reproduce.script import ScriptRepro, write_script_tests
+from .options import add_strict, add_timeout, add_virtual_gpus, check_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_virtual_gpus(add)
     add_strict(add)
     add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
+    add("--emit", type=Path, metavar="DIR", help="write a regression test for a failure here")
     add("--seed", type=int, metavar="N", help="seed of the ranks' generators and of the jitter")
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
     add(
@@ -44,21 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("arguments", nargs=argparse.REMAINDER, help="passed to the script")
 
 
-def _program(arguments: argparse.Namespace) -> Script | Module:
-    name, passed = arguments.script, tuple(arguments.arguments)
-    if arguments.module:
-        package = name.partition(".")[0]  # To look any deeper would import it.
-        if not package or not (PathFinder.find_spec(package, [""]) or find_spec(package)):
-            raise InputError(f"no such module: {name}")
-        return Module(name, passed)
-    path = Path(name)
-    if not path.is_file() and not (path / "__main__.py").is_file():
-        raise InputError(f"no such script: {name}")
-    return Script(path, passed)
-
-
 def run(arguments: argparse.Namespace) -> int:
-    program = _program(arguments)
+    program = program_named(arguments.script, arguments.arguments, is_module=arguments.module)
+    if arguments.emit:
+        check_folder(arguments.emit)
     if arguments.artifacts and arguments.artifacts.is_file():
         raise InputError(f"--artifacts needs a folder, and {arguments.artifacts} is a file")
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
@@ -79,11 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with Launcher() as launcher:
         outcome = launcher.run(spec, Job(program), echo)
-    if not outcome.errors and not any(group.paired for group in outcome.run.groups.values()):
-        raise InputError(
-            "nothing was checked: the script made no process group from torchrun's RANK and"
-            " WORLD_SIZE. Processes that it starts itself, as with mp.spawn, are not watched"
-        )
+    require_group(outcome)
     if arguments.json:
         findings = [verdict_data(verdict) for verdict in outcome.verdicts]
         world = {"version": VERSION, "ranks": spec.size, "virtual": spec.virtual}
@@ -92,6 +80,11 @@ def run(arguments: argparse.Namespace) -> int:
         print(_verdict(outcome))
     if outcome.errors and arguments.artifacts:
         _keep(arguments.artifacts, Path(arguments.script).name, outcome)
+    if outcome.errors and arguments.emit:
+        print_notice("writing a regression test, and running it once")
+        repro = ScriptRepro(program, spec, Symptom.of(outcome), outcome.run.ranks[0].environment)
+        (written,) = write_script_tests([repro], arguments.emit)
+        print(f"\nReproducer:\n  {written}", file=sys.stderr if arguments.json else sys.stdout)
     return 1 if outcome.errors else 0
 
 

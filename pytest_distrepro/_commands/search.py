@@ -1,10 +1,11 @@
-"""`distrepro search`: find the LoRA configurations that fail, and write their reproducers."""
+"""`distrepro search`: find the configurations of LoRA, or of a script, that fail."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
@@ -16,17 +17,20 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from .._launch.launcher import Launcher, launch, print_notice
+from .._model.backends import FAKE
 from .._model.errors import InputError
 from .._model.spec import AUTO, BACKENDS, WorldSpec, checked_spec
+from .._rank.bodies import program_named
 from .._report.html import search_page
 from .._search.answers import Answers
-from .._search.axes import AXES, read_axes, read_fault
+from .._search.axes import AXES, given_values, option_of, read_axes, read_fault, read_script_axes
 from .._search.journal import Probe
-from .._search.lora import LoraWorkload
 from .._search.search import EDGE_REPEATS, EXAMPLES, RANDOM_SIZES, Search, SearchOptions
 from .._search.summary import Data, summary_text
 from .._search.workload import Workload
-from .options import add_timeout, add_virtual_gpus
+from .._search.workloads.lora import LoraWorkload
+from .._search.workloads.script import ScriptWorkload
+from .options import add_strict, add_timeout, add_virtual_gpus, check_folder
 
 _UNFINISHED = 1  # The question was not answered, which must not look like a pass.
 _INTERRUPTED = 130
@@ -35,9 +39,8 @@ _INTERRUPTED = 130
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     add = parser.add_argument_group("how to search (default: at random, shrinking)").add_argument
-    names = [axis.option for axis in AXES.values()]
     add("--grid", action="store_true", help="run every combination of the given axes")
-    add("--boundary", choices=names, metavar="AXIS", help="find the edges along this axis")
+    add("--boundary", metavar="AXIS", help="find the edges along this axis")
     add(
         "--examples",
         type=int,
@@ -63,7 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     about = "N is 8, 8,16 or 1..64. Repeat an option for more values, or for more sets."
     add = parser.add_argument_group("axes", about).add_argument
-    add("--model", default="tiny", help="tiny (default), agpt-2b, or a transformers config.json")
+    add(
+        "--model", help="tiny (default), agpt-2b, or a transformers config.json, folder or hub name"
+    )
     for name, axis in AXES.items():
         bare: dict[str, Any] = {"nargs": "?", "const": axis.bare} if axis.bare else {}
         add(
@@ -75,9 +80,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             **bare,
         )
 
+    about = "After --, as in: -- train.py --lora-r {r} --targets {targets} --gpus {ranks}"
+    add = parser.add_argument_group("your own script, in place of our step", about).add_argument
+    add(
+        "--axis",
+        action="append",
+        default=[],
+        metavar="NAME=VALUES",
+        help="a further axis, such as lr=1e-4,3e-4 or steps=1..8, filled in at {NAME}",
+    )
+    add("script", nargs=argparse.REMAINDER, metavar="-- SCRIPT ARGS", help="or -- -m MODULE ARGS")
+
     add = parser.add_argument_group("the worlds").add_argument
     add("--backend", choices=BACKENDS, default="auto", help="auto is NCCL if it can run every case")
     add_timeout(add)
+    add_strict(add)
     add("--env", action="append", default=[], metavar="VAR=VALUE", help="a variable for the ranks")
     add(
         "--inject",
@@ -114,17 +131,44 @@ def run(arguments: argparse.Namespace) -> int:
     given = {field.name: getattr(arguments, field.name) for field in fields(SearchOptions)}
     options = SearchOptions(**given)
     _check_paths(arguments.out, arguments.report)
-    axes = read_axes(arguments.model, vars(arguments))
-    spec = _largest_world(arguments, axes.get("world_size", RANDOM_SIZES[:1]))
+    workload = _script_workload(arguments) if arguments.script else _lora_workload(arguments)
+    spec = _largest_world(arguments, workload.axes.get("world_size", RANDOM_SIZES[:1]))
     if options.virtual_gpus and spec.backend != AUTO and not spec.semantics.on_gpu:
         raise InputError(
             f"--virtual-gpus runs NCCL, so it does not go with --backend {spec.backend}"
         )
-    if spec.semantics.simulated and any(axes.get("routing", ())):
+    if spec.semantics.simulated and any(workload.axes.get("routing", ())):
         raise InputError("--routing makes ranks differ, and --backend fake runs only one")
-    workload = LoraWorkload(axes, allow_frozen=options.allow_frozen)
     search = Search(workload, spec, options)
     return launch(partial(_search, search, workload, arguments), multinode=options.multinode)
+
+
+def _lora_workload(arguments: argparse.Namespace) -> Workload:
+    if arguments.axis:
+        raise InputError("--axis is for your own script: name it after --")
+    axes = read_axes(arguments.model or "tiny", vars(arguments))
+    spelled = given_values("targets", vars(arguments))
+    return LoraWorkload(axes, allow_frozen=arguments.allow_frozen, spelled_targets=spelled)
+
+
+def _script_workload(arguments: argparse.Namespace) -> Workload:
+    separator, *command = arguments.script
+    if separator != "--":
+        raise InputError(f"{separator!r} is no option. A script goes last, after --")
+    if is_module := command[:1] == ["-m"]:
+        command = command[1:]
+    if not command:
+        raise InputError("name a script after --, as in: -- train.py --lora-r {r}")
+    if re.fullmatch(r"python[0-9.]*|torchrun|accelerate|deepspeed", Path(command[0]).name):
+        raise InputError(
+            f"name the script alone, without {command[0]}: its ranks are started for it"
+        )
+    if arguments.model:
+        raise InputError("--model is for our own training step: a script builds its own")
+    if arguments.backend == FAKE.name:
+        raise InputError("a script makes its own process group, so --backend fake cannot run it")
+    program = program_named(command[0], command[1:], is_module=is_module)
+    return ScriptWorkload(program, read_script_axes(vars(arguments), arguments.axis))
 
 
 def _check_paths(out: Path, reports: Sequence[Path]) -> None:
@@ -132,9 +176,7 @@ def _check_paths(out: Path, reports: Sequence[Path]) -> None:
         if path.suffix.lower() not in (".html", ".json") or path.is_dir():
             raise InputError(f"--report needs a file that ends in .html or .json, not {path}")
     for folder in (out, *(path.parent for path in reports)):
-        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
-        if not nearest.is_dir():
-            raise InputError(f"cannot write into {folder}: {nearest} is a file")
+        check_folder(folder)
 
 
 def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> WorldSpec:
@@ -145,7 +187,14 @@ def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> World
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     for size in (sizes[0], sizes[-1]):  # A fault may name a rank that the smallest lacks.
         spec = checked_spec(
-            size, arguments.backend, arguments.timeout, seed, env=env, faults=faults
+            size,
+            arguments.backend,
+            arguments.timeout,
+            seed,
+            env=env,
+            init=not arguments.script,
+            faults=faults,
+            strict=arguments.strict,
         )
     return spec
 
@@ -161,7 +210,7 @@ def _search(
     broken_off = isinstance(search.stop, KeyboardInterrupt | InputError)
     try:
         if not arguments.json:
-            print(summary_text(found, workload.defaults), flush=True)
+            print(summary_text(found, workload), flush=True)
         if found["failures"] and not arguments.no_reproducers and not broken_off:
             print_notice("running each reproducer once")
             written = search.reproduce()
@@ -169,7 +218,7 @@ def _search(
             if not arguments.json:
                 print("\nReproducers:", *written, sep="\n  ")
     finally:
-        _report(found, arguments)
+        _report(found, workload, arguments)
     if isinstance(search.stop, InputError):
         raise search.stop
     if isinstance(search.stop, KeyboardInterrupt):
@@ -178,10 +227,12 @@ def _search(
         search.journal.finish()
     elif found["mode"] != "random":  # That is a sample. The others promise to cover their axes.
         return _UNFINISHED
+    if search.refused and found["mode"] != "random" and not found["failures"]:
+        raise InputError(f"{search.refused[0].case} cannot be tried: {search.refused[0].message}")
     return 1 if found["failures"] else 0
 
 
-def _report(found: Data, arguments: argparse.Namespace) -> None:
+def _report(found: Data, workload: Workload, arguments: argparse.Namespace) -> None:
     data = json.dumps(found, indent=1, default=str)
     if arguments.json:
         print(data)
@@ -190,9 +241,17 @@ def _report(found: Data, arguments: argparse.Namespace) -> None:
         facts["notes"] = " ".join(found["notes"])
     for path in arguments.report:
         is_page = path.suffix.lower() == ".html"
-        text = search_page(found["rows"], facts | found["environment"]) if is_page else data
+        text = _page(found["rows"], facts | found["environment"], workload) if is_page else data
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n", encoding="utf-8")
+
+
+def _page(rows: Sequence[Data], facts: Data, workload: Workload) -> str:
+    """The map runs along r, or else along the first axis that is not the world's size."""
+    across = "r" if "r" in workload.leading else (*workload.leading[1:], "world_size")[0]
+    down = [name for name in (*workload.leading[1:], "world_size") if name != across]
+    labels = {name: option_of(name) for name in (across, *down)}
+    return search_page(rows, facts, labels)
 
 
 @contextmanager

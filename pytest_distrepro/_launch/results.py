@@ -6,6 +6,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any
 
+from .._model.errors import InputError
 from .._report.trace import Trace, finished_traces
 from .outcome import Outcome
 
@@ -24,3 +25,12 @@ def results_of(outcome: Outcome) -> CallResults:
     for rank, value in outcome.noted("value"):
         values[rank] = pickle.loads(value)
     return CallResults(values, finished_traces([log.records for log in logs]))
+
+
+def require_group(outcome: Outcome) -> None:
+    """A script that no rule could look into has not passed."""
+    if not outcome.errors and not any(group.paired for group in outcome.run.groups.values()):
+        raise InputError(
+            "nothing was checked: the script made no process group from torchrun's RANK and"
+            " WORLD_SIZE. Processes that it starts itself, as with mp.spawn, are not watched"
+        )

@@ -41,7 +41,7 @@ class WorldSpec:
     end_at_injected_stall: bool = False  # Once that holds up every rank, skip the timeout.
     # Its ranks get virtual cards. Not in the repr, by which a search knows its stored journal.
     virtual: bool = field(default=False, repr=False)
-    strict: bool = False  # Its warnings are errors.
+    strict: bool = field(default=False, repr=False)  # Its warnings are errors.
 
     @property
     def semantics(self) -> Backend:

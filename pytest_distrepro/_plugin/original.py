@@ -1,4 +1,4 @@
-"""How a file from `--dist-emit` gets at the test that it reproduces."""
+"""How a reproducer gets at the test or the script that it runs."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import numpy
 import pytest
 
+from .._rank.bodies import InFolder, Module, Script
 from . import compat
 
 _MODULE_HOOKS = (
@@ -32,7 +33,87 @@ _CLASS_HOOKS = (
 )
 
 
-class Original:
+class _Origin:
+    """`name` is what the reproducer calls the thing that it runs."""
+
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        self._file, self._id = Path(namespace["__file__"]).resolve(), name
+
+    def _root(self, path: str, roots: Sequence[str]) -> Path:
+        """Another checkout may have the fix that this one lacks, so none is taken unannounced."""
+
+        def holding(*places: Path) -> list[Path]:
+            return [place.resolve() for place in places if (place / path).exists()]
+
+        above, current = holding(*self._file.parents), holding(Path.cwd(), *Path.cwd().parents)
+        relative = holding(*(self._file.parent / r for r in roots if not Path(r).is_absolute()))
+        if checkout := next((place for place in above if (place / ".git").exists()), None):
+            relative = [place for place in relative if place.is_relative_to(checkout)]
+        near = [*relative, *above, *current]
+        if not (found := near or holding(*(Path(r) for r in roots if Path(r).is_absolute()))):
+            problem = f"{path} is not in {' or '.join(roots)}, nor above this file"
+            self._ask_for_edit(problem, "correct the path, or `roots` below it", self._id)
+        root = found[0]
+        if not near or (current and root not in (*above, *current)):
+            text = (
+                f"{self._file.name} tests the code in {root}, which is neither above it nor the"
+                " current project. If that is the wrong checkout, correct `roots`"
+            )
+            line = self._line_of("roots=")
+            warnings.warn_explicit(text, pytest.PytestWarning, str(self._file), line)
+        return root
+
+    def _line_of(self, text: str) -> int:
+        """The last one that has the text, since the docstring may have it too."""
+        source = self._file.read_text("utf-8", "replace")
+        places = [found.start() for found in re.finditer(rf"(?<!\w){re.escape(text)}", source)]
+        return source.count("\n", 0, max(places, default=0)) + 1
+
+    def _ask_for_edit(self, problem: str, remedy: str, at: str) -> NoReturn:
+        where = f"line {self._line_of(at)} of {self._file}"
+        pytest.fail(f"{problem}. Edit {where}: {remedy}.", pytrace=False)
+
+
+class OriginalScript(_Origin):
+    """A script as its code now stands, for `dist_run(script, *arguments, ranks=2)`.
+
+    `script` is a path within the project's root or, with `module`, a name for `python -m`. The root
+    is found as `Original` finds it, and the script runs in the folder `cwd` within it.
+    """
+
+    def __init__(
+        self,
+        namespace: dict[str, Any],
+        script: str,
+        *,
+        roots: Sequence[str],
+        cwd: str = ".",
+        module: bool = False,
+    ) -> None:
+        super().__init__(namespace, script)
+        self._is_module = module
+        self._project = self._module_root(roots) if module else self._root(script, roots)
+        # A folder outside the project may not have moved with it.
+        self._cwd = self._project / cwd if (self._project / cwd).is_dir() else self._project
+
+    def _module_root(self, roots: Sequence[str]) -> Path:
+        stem = self._id.replace(".", "/")
+        places = [self._file.parent / root for root in roots]
+        for place in (*places, *self._file.parents, Path.cwd()):
+            for path in (f"{stem}.py", f"{stem}/__main__.py"):
+                if (place / path).is_file():
+                    return self._root(path, roots)
+        return next((place for place in places if place.is_dir()), Path.cwd())  # It is installed.
+
+    def body(self, arguments: Sequence[object]) -> InFolder:
+        """What `dist_run` gives to each rank."""
+        words = tuple(map(str, arguments))
+        if self._is_module:
+            return InFolder(self._cwd, Module(self._id, words))
+        return InFolder(self._cwd, Script(self._project / self._id, words))
+
+
+class Original(_Origin):
     """A test elsewhere, as its code now stands, with the fixtures that it can see.
 
     The fixtures of its class, its module and its conftest files are put into `namespace`, the
@@ -53,7 +134,7 @@ class Original:
         python_path: Sequence[str] = (),
     ) -> None:
         path, *classes, self._name = test.split("::")
-        self._file, self._id = Path(namespace["__file__"]).resolve(), test
+        super().__init__(namespace, test)
         root = self._root(path, roots)
         sys.path[:0] = [str((root / folder).resolve()) for folder in python_path]
         conftests = (root / folder / "conftest.py" for folder in reversed(Path(path).parents))
@@ -84,40 +165,6 @@ class Original:
         for level, holder in enumerate(holders, 1):
             for fixture in compat.fixtures_in(holder):
                 namespace[f"_{level:03}_{fixture.name}"] = fixture
-
-    def _root(self, path: str, roots: Sequence[str]) -> Path:
-        """Another checkout may have the fix that this one lacks, so none is taken unannounced."""
-
-        def holding(*places: Path) -> list[Path]:
-            return [place.resolve() for place in places if (place / path).is_file()]
-
-        above, current = holding(*self._file.parents), holding(Path.cwd(), *Path.cwd().parents)
-        relative = holding(*(self._file.parent / r for r in roots if not Path(r).is_absolute()))
-        if checkout := next((place for place in above if (place / ".git").exists()), None):
-            relative = [place for place in relative if place.is_relative_to(checkout)]
-        near = [*relative, *above, *current]
-        if not (found := near or holding(*(Path(r) for r in roots if Path(r).is_absolute()))):
-            problem = f"{path} is not in {' or '.join(roots)}, nor above this file"
-            self._ask_for_edit(problem, "correct the test's path, or `roots` below it", self._id)
-        root = found[0]
-        if not near or (current and root not in (*above, *current)):
-            text = (
-                f"{self._file.name} tests the code in {root}, which is neither above it nor the"
-                " current project. If that is the wrong checkout, correct `roots`"
-            )
-            line = self._line_of("roots=")
-            warnings.warn_explicit(text, pytest.PytestWarning, str(self._file), line)
-        return root
-
-    def _line_of(self, text: str) -> int:
-        """The last one that has the text, since the docstring may have it too."""
-        source = self._file.read_text("utf-8", "replace")
-        places = [found.start() for found in re.finditer(rf"(?<!\w){re.escape(text)}", source)]
-        return source.count("\n", 0, max(places, default=0)) + 1
-
-    def _ask_for_edit(self, problem: str, remedy: str, at: str) -> NoReturn:
-        where = f"line {self._line_of(at)} of {self._file}"
-        pytest.fail(f"{problem}. Edit {where}: {remedy}.", pytrace=False)
 
     def _drop_stale_parameters(self, metafunc: pytest.Metafunc) -> None:
         """A fixture that is no longer used needs no parameter."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +59,11 @@ class Script:
     def __call__(self, rank: Rank) -> None:
         from .scripts import run_as_main, run_path
 
-        run_as_main(rank, partial(run_path, self.path), [str(self.path), *self.arguments])
+        run_as_main(rank, partial(run_path, self.path), self.command)
+
+    @property
+    def command(self) -> list[str]:
+        return [str(self.path), *self.arguments]
 
 
 @dataclass(frozen=True)
@@ -70,3 +77,34 @@ class Module:
         from .scripts import run_as_main, run_module
 
         run_as_main(rank, partial(run_module, self.name), ["-m", *self.arguments])
+
+    @property
+    def command(self) -> list[str]:
+        return ["-m", self.name, *self.arguments]
+
+
+Program = Script | Module
+
+
+def program_named(name: str, arguments: Sequence[str], *, is_module: bool) -> Program:
+    if is_module:
+        package = name.partition(".")[0]  # To look any deeper would import it.
+        if not package or not (PathFinder.find_spec(package, [""]) or find_spec(package)):
+            raise InputError(f"no such module: {name}")
+        return Module(name, tuple(arguments))
+    path = Path(name)
+    if not path.is_file() and not (path / "__main__.py").is_file():
+        raise InputError(f"no such script: {name}")
+    return Script(path, tuple(arguments))
+
+
+@dataclass(frozen=True)
+class InFolder:
+    """A body that runs a program from another working folder."""
+
+    folder: Path
+    program: Program
+
+    def __call__(self, rank: Rank) -> None:
+        os.chdir(self.folder)
+        self.program(rank)

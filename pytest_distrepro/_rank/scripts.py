@@ -45,7 +45,7 @@ def run_as_main(rank: Rank, program: Callable[[], None], argv: list[str]) -> Non
     """The module stays `__main__` after its last line, for threads and handlers to pickle from."""
     sys.modules.update(dict.fromkeys(_MAIN, ModuleType("__main__")))
     vars(sys.modules["__main__"])["__builtins__"] = builtins
-    sys.argv, rank.can_skip = argv, False
+    sys.argv[:], rank.can_skip = argv, False  # In place: see imports.py.
     imported_before = set(sys.modules)
     _leave_tracebacks_to_the_report(rank)
     _allow_abrupt_success(rank)

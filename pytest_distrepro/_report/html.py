@@ -38,6 +38,7 @@ _SEARCH_OUTCOMES = {
 }
 _LACKS = {"frozen": "frozen", "no gradient": "no reduce-scatter", None: ""}
 _MAP_WIDTH = 32
+_LORA_AXES = {"r": "r", "targets": "targets", "world_size": "ranks"}
 _MOST_CASES = 12  # Of each outcome, with their messages.
 
 Diagnosed = tuple[Run, Sequence[Verdict]]
@@ -78,19 +79,33 @@ def report_page(entries: Sequence[Entry], environment: Mapping[str, Any], noun: 
     )
 
 
-def search_page(rows: Sequence[Mapping[str, Any]], environment: Mapping[str, Any]) -> str:
-    """A map of outcomes. Where cases differ only on other axes, a cell shows the worst."""
+def search_page(
+    rows: Sequence[Mapping[str, Any]],
+    environment: Mapping[str, Any],
+    axes: Mapping[str, str] = _LORA_AXES,
+) -> str:
+    """A map of outcomes. Where cases differ only on other axes, a cell shows the worst.
+
+    `axes` gives a label for each: first the one that runs across, then those that run down.
+    """
+
+    def value(row: Mapping[str, Any], axis: str) -> Any:
+        return (", ".join(row[axis]) or "no LoRA") if axis == "targets" else row[axis]
+
+    across, *down = axes
     order = list(_SEARCH_OUTCOMES)
-    ordered = sorted(rows, key=lambda row: (order.index(row["outcome"]), row["r"]))
-    cells: dict[tuple[str, int], dict[int, list[Mapping[str, Any]]]] = {}
+    ordered = sorted(rows, key=lambda row: (order.index(row["outcome"]), value(row, across)))
+    cells: dict[tuple[Any, ...], dict[Any, list[Mapping[str, Any]]]] = {}
     for row in ordered:
-        line = ", ".join(row["targets"]) or "no LoRA", row["world_size"] or 0
-        cells.setdefault(line, {}).setdefault(row["r"], []).append(row)
-    rs = sorted({row["r"] for row in rows})
+        line = tuple(value(row, axis) for axis in down)
+        cells.setdefault(line, {}).setdefault(value(row, across), []).append(row)
+    rs = sorted({value(row, across) for row in rows})
     faults = [row for row in ordered if row["outcome"] not in ("pass", "not run")]
     return render(
         "search.html",
         symbols=_SEARCH_OUTCOMES,
+        across=axes[across],
+        down=[axes[axis] for axis in down],
         counts=Counter(row["outcome"] for row in ordered),
         lines=sorted(cells.items()),
         bands=[rs[start : start + _MAP_WIDTH] for start in range(0, len(rs), _MAP_WIDTH)],

@@ -72,9 +72,15 @@ def judged(path: Path, expected: Symptom | None, found: Symptom | None) -> Repro
 
 
 def confirm_tests(
-    expected: Mapping[Path, Symptom | None], spec: WorldSpec, cwd: Path | None = None
+    expected: Mapping[Path, Symptom | None],
+    spec: WorldSpec,
+    cwd: Path | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> list[Reproducer]:
-    """Run test files in one new pytest, by default from an empty folder."""
+    """Run test files in one new pytest, by default from an empty folder.
+
+    `variables` are those that the files leave to the user, as they do secrets.
+    """
     limit = len(expected) * (_LONGEST_RUN + spec.timeout)
     with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
         report, artifacts = Path(scratch, "report.json"), Path(scratch, "artifacts")
@@ -86,7 +92,7 @@ def confirm_tests(
         if spec.virtual:
             command.append("--dist-virtual-gpus")
         try:
-            output = _output_of(command, cwd or Path(scratch), limit)
+            output = _output_of(command, cwd or Path(scratch), limit, variables or {})
         except subprocess.TimeoutExpired:
             return [Reproducer(path, False, f"no result in {limit:g} s") for path in expected]
         tests = json.loads(report.read_bytes())["tests"] if report.exists() else []
@@ -102,11 +108,12 @@ def confirm_tests(
     return confirmed
 
 
-def _output_of(command: list[str], cwd: Path, limit: float) -> str:
+def _output_of(command: list[str], cwd: Path, limit: float, variables: Mapping[str, str]) -> str:
+    ours = {name: text for name, text in os.environ.items() if not name.startswith("PYTEST_")}
     return subprocess.run(
         command,
         cwd=cwd,
-        env={name: text for name, text in os.environ.items() if not name.startswith("PYTEST_")},
+        env={**ours, **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -14,7 +14,8 @@ from .._model.findings import Kind
 from .._model.spec import WorldSpec
 from .._report.prose import text_of
 from ..lora import LoraCase
-from ..lora._geometry import BUILT_IN, read_config
+from ..lora._config import read_config
+from ..lora._geometry import BUILT_IN
 from .confirm import Reproducer, Symptom, confirm_script, confirm_tests
 from .files import description, file_text, pinned_variables, pinned_world, write_source
 from .source import Source

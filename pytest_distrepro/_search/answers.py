@@ -47,7 +47,7 @@ class Answers:
             probe = self._run(case)
             self._deadline = min(self._deadline, now + self._budget)
         self.probes.setdefault(case, []).append(probe)
-        if probe.outcome != "pass":
+        if probe.failed:
             self.smallest.setdefault(probe.symptom.bug, case)
         return probe
 
@@ -55,7 +55,7 @@ class Answers:
         """Let each bug be shown by the earliest of these cases that has it."""
         for case in reversed(cases):
             for probe in self.probes.get(case, ()):
-                if probe.outcome != "pass":
+                if probe.failed:
                     self.smallest[probe.symptom.bug] = case
 
     def failures(self) -> list[tuple[Case, Probe]]:

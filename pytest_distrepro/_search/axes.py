@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,14 @@ from .. import faults
 from .._model.errors import InputError
 from .._model.faults import Fault
 from ..lora import LoraCase
-from ..lora._case import FAMILIES, MAX_DEPTH, ROUTINGS
+from ..lora._case import MAX_DEPTH, ROUTINGS
+from ..lora._targets import FAMILIES, words
 from .workload import MOST_CASES
 
+AXIS_NAME = r"[A-Za-z][\w-]*"  # Of a script's own axis.
+_SCRIPT_OPTIONS = ("world_size", "r", "targets")
+_ROW_FIELDS = ("case", "outcome", "runs", "numel", "message")
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _RANGE = re.compile(r"([0-9]{1,18})(?:(?:\.\.|-)([0-9]{1,18}))?")
 _SWITCH = {"off": False, "on": True, "false": False, "true": True}
 
@@ -43,6 +49,12 @@ def _switches(text: str) -> list[bool]:
     return [_SWITCH[word.lower()] for word in _words(text)]
 
 
+def _names(text: str) -> list[tuple[str, ...]]:
+    if not (names := tuple(words([text]))):
+        raise ValueError("the value is empty")
+    return [() if names == ("none",) else names]
+
+
 def _units(text: str) -> list[tuple[str, ...]]:
     names = re.findall(r"norm,\s*output|[^,\s]+", text)
     return [() if names == ["none"] else tuple(names)]
@@ -70,8 +82,9 @@ AXES = {
     "targets": Axis(
         "targets",
         "NAMES",
-        "one set of families (attn, mlp, unembed) or matrices (q, k, ...), or none",
-        lambda text: [() if text == "none" else text.strip(", ")],
+        "one set of families (attn, mlp, unembed), matrices (q, k, ...) or PEFT's names"
+        " (qkv_proj, all-linear), or none",
+        _names,
     ),
     "depth": _count("depth", "number of blocks"),
     "vocab": _count("vocab", "size of the vocabulary"),
@@ -95,6 +108,10 @@ AXES = {
         lambda text: [None if word == "off" else word for word in _words(text)],
         ",".join(["off", *ROUTINGS]),
     ),
+    "dora": _switch("dora", "use DoRA (default: off)"),
+    "modules_to_save": Axis(
+        "modules-to-save", "NAMES", "one set of modules to train whole, or none", _names
+    ),
 }
 
 
@@ -106,7 +123,7 @@ def read_axes(model: str, texts: Mapping[str, Sequence[str] | None]) -> dict[str
     axes: dict[str, list[Any]] = {"model": [model]}
     for name, axis in AXES.items():
         try:
-            values = [_checked(name, v) for text in texts[name] or () for v in axis.read(text)]
+            values = [_checked(model, name, value) for value in given_values(name, texts)]
         except ValueError as error:
             raise InputError(f"--{axis.option}: {_respelled(str(error))}") from None
         if values:
@@ -115,19 +132,79 @@ def read_axes(model: str, texts: Mapping[str, Sequence[str] | None]) -> dict[str
     return axes
 
 
+def given_values(name: str, texts: Mapping[str, Sequence[str] | None]) -> list[Any]:
+    """As they were spelled."""
+    return [value for text in texts[name] or () for value in AXES[name].read(text)]
+
+
+def read_script_axes(
+    texts: Mapping[str, Sequence[str] | None], own: Sequence[str]
+) -> dict[str, list[Any]]:
+    """`own` are the values of --axis. Targets reach a script as they were spelled."""
+    texts = {name: list(texts[name] or ()) for name in AXES}
+    if misplaced := [option_of(n) for n in AXES if texts[n] and n not in _SCRIPT_OPTIONS]:
+        raise InputError(
+            f"--{misplaced[0]} is an axis of our own training step."
+            f" For a script, write --axis {misplaced[0]}=VALUES and pass it {{{misplaced[0]}}}"
+        )
+    given = [(name, text) for name in _SCRIPT_OPTIONS for text in texts[name] or ()]
+    for text in own:
+        name, equals, values = map(str.strip, text.partition("="))
+        if not equals or not re.fullmatch(AXIS_NAME, name):
+            raise InputError(f"--axis must look like lr=1e-4,3e-4 or steps=1..8, not {text!r}")
+        if name in _ROW_FIELDS:
+            raise InputError(f"--axis {name}: results have a field of that name, so choose another")
+        given.append(("world_size" if name == "ranks" else name, values))
+    axes: dict[str, list[Any]] = {}
+    for name, text in given:
+        is_option = name in _SCRIPT_OPTIONS
+        try:
+            axes.setdefault(name, []).extend((AXES[name].read if is_option else _values)(text))
+        except ValueError as error:
+            option = f"--{option_of(name)}" if is_option else f"--axis {name}"
+            raise InputError(f"{option}: {error}") from None
+    return {name: _simplest_first(values) for name, values in axes.items()}
+
+
+def _values(text: str) -> list[int | str]:
+    """Only what would be written back in the same way becomes a number."""
+    values: list[int | str] = []
+    try:
+        (row,) = csv.reader([text], skipinitialspace=True)
+    except csv.Error as error:
+        raise ValueError(str(error)) from None
+    for word in map(str.strip, row):
+        if ".." in word and _RANGE.fullmatch(word):
+            values += _numbers(word)
+        else:
+            values.append(int(word) if _WHOLE_NUMBER.fullmatch(word) else word)
+    if not values:
+        raise ValueError("it has no values")
+    return values
+
+
+def _simplest_first(values: list[Any]) -> list[Any]:
+    """Whole numbers by size. Anything else keeps the order that it was given in."""
+    kinds = set(map(type, values))
+    if kinds == {int}:
+        return sorted(set(values))
+    return list(dict.fromkeys(map(str, values) if int in kinds else values))
+
+
 def _respelled(message: str) -> str:
     """`LoraCase` offers its choices as they are written in Python."""
     return message.replace("or () for", "or none for").replace("be None, ", "be 'off', ")
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(model: str, name: str, value: Any) -> Any:
     """The value as a case holds it."""
     if name == "world_size" and value < 2:
         raise ValueError("FSDP2 sends nothing in a world of fewer than 2 ranks")
     if value == "":
         raise ValueError("the value is empty")
     room = {"depth": MAX_DEPTH} if name in ("frozen", "adapter_layers") else {}
-    return getattr(LoraCase(**{"targets": tuple(FAMILIES), **room, name: value}), name)
+    targets = ("attn",) if name == "modules_to_save" else tuple(FAMILIES)
+    return getattr(LoraCase(**{"model": model, "targets": targets, **room, name: value}), name)
 
 
 def value_text(name: str, value: Any) -> str:
@@ -138,7 +215,7 @@ def value_text(name: str, value: Any) -> str:
         return ",".join(map(str, value)).replace(", ", ",") or "none"
     if value is None:
         return {"routing": "off", "adapter_layers": "all"}.get(name, "default")
-    return str(value)
+    return str(value) or "(empty)"
 
 
 def option_of(name: str) -> str:

@@ -20,8 +20,9 @@ from .._reproduce.confirm import Symptom
 
 VERSION = 1
 
-Result = Literal["pass", "imbalanced", "mismatch", "hang", "crash"]
+Result = Literal["not run", "pass", "imbalanced", "mismatch", "hang", "crash"]
 SEVERITY: tuple[Result, ...] = get_args(Result)
+NOT_RUN: Result = "not run"
 
 
 class Began(msgspec.Struct, tag="distrepro search"):
@@ -40,6 +41,11 @@ class Probe(msgspec.Struct, tag="probe", frozen=True):
     numel: int | None = None  # The input of a block's reduce-scatter.
     injected: bool = False
     exception: str | None = None  # As in `Symptom`.
+    warnings: tuple[str, ...] = ()  # Their kinds.
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome not in (NOT_RUN, "pass")
 
     @property
     def symptom(self) -> Symptom:

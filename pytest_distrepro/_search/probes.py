@@ -5,47 +5,46 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from .._analysis.assertions import imbalance
-from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
-from .._launch.outcome import Outcome
-from .._model.findings import DEADLOCKS, MISMATCHES, STALLS, Kind
+from .._model.findings import DEADLOCKS, STALLS, Kind
 from .._model.spec import WorldSpec
-from .._report.wording import verdict_on_trace
-from .._reproduce.confirm import Symptom
-from .journal import Probe, Result
-from .workload import Case
+from .journal import NOT_RUN, Probe, Result
+from .workload import CannotRunError, Case, Workload
 
-_BLOCK = re.compile(r"\blayers\.[0-9]+$")  # transformers calls it "model.layers.0".
+_BLOCK = re.compile(r"\.[0-9]+$")  # "layers.0", "model.layers.0" or "transformer.h.0".
+# Whatever else is found is some disagreement between the ranks.
 _RESULTS: dict[str, Result] = {
     Kind.UNIT_IMBALANCE: "imbalanced",
-    **dict.fromkeys(MISMATCHES, "mismatch"),
+    **dict.fromkeys((Kind.RANK_ERROR, Kind.RANK_CRASH), "crash"),
     **dict.fromkeys(DEADLOCKS | STALLS, "hang"),
 }
 
 
 def run_case(
-    launcher: Launcher, spec: WorldSpec, case: Case, *, job: Job, allow_frozen: bool
+    launcher: Launcher, spec: WorldSpec, case: Case, *, workload: Workload
 ) -> tuple[Probe, dict[str, str]]:
     """The result, and what rank 0 had loaded."""
-    outcome = launcher.run(replace(spec, end_at_injected_stall=True), job, echo=lambda *_: None)
+    spec = replace(spec, end_at_injected_stall=True)
+    outcome = launcher.run(spec, workload.job(case), echo=lambda *_: None)
     first = outcome.run.ranks[0]
+    try:
+        symptom = workload.judge(case, outcome, launcher)
+    except CannotRunError as error:
+        return Probe(repr(case), NOT_RUN, message=_encodable(str(error))), first.environment
     scatters = (record for record in first.records if record.op == "reduce_scatter")
-    numel = next((each.numel_in for each in scatters if _BLOCK.search(each.unit or "")), None)
-    injected = any(log.injected for log in outcome.run.ranks)
-    if symptom := _symptom(outcome, allow_frozen):
-        result = _RESULTS.get(symptom.kind, "crash")
-        message = symptom.message.encode(errors="replace").decode()
-        probe = Probe(repr(case), result, symptom.kind, message, numel, injected, symptom.exception)
-        return probe, first.environment
-    return Probe(repr(case), "pass", numel=numel, injected=injected), first.environment
+    warnings = (each.kind.value for each in outcome.verdicts if each.severity == "warning")
+    probe = Probe(
+        repr(case),
+        _RESULTS.get(symptom.kind, "mismatch") if symptom else "pass",
+        kind=symptom.kind if symptom else "",
+        message=_encodable(symptom.message) if symptom else "",
+        numel=next((each.numel_in for each in scatters if _BLOCK.search(each.unit or "")), None),
+        injected=any(log.injected for log in outcome.run.ranks),
+        exception=symptom.exception if symptom else None,
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+    return probe, first.environment
 
 
-def _symptom(outcome: Outcome, allow_frozen: bool) -> Symptom | None:
-    if outcome.errors:
-        return Symptom.of(outcome)
-    # Balance is judged only of a step that ended: one that hangs owes many reduce-scatters.
-    for log in outcome.run.ranks:
-        if finding := imbalance(log.records, allow_frozen):
-            return Symptom(finding.kind.value, verdict_on_trace(finding).message)
-    return None
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

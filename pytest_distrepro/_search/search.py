@@ -19,9 +19,9 @@ from .._reproduce.files import NETWORK_VARIABLES
 from ..lora._capacity import ranks_in_memory
 from . import probes, summary
 from .answers import Answers, OutOfTimeError
-from .axes import option_of
+from .axes import AXES, option_of
 from .boundary import search_boundary
-from .journal import VERSION, Journal, Probe
+from .journal import NOT_RUN, VERSION, Journal, Probe
 from .shrinking import search_at_random
 from .workload import MOST_CASES, Case, FailedCase, Workload, grid
 
@@ -73,10 +73,13 @@ class Search:
     def __init__(self, workload: Workload, spec: WorldSpec, options: SearchOptions) -> None:
         self._workload, self._spec, self._options = workload, spec, options
         self._varied = [name for name, values in workload.axes.items() if len(values) > 1]
-        if options.boundary and list(map(option_of, self._varied)) != [options.boundary]:
+        varied = [[name, option_of(name)] for name in self._varied]
+        if options.boundary and (len(varied) != 1 or options.boundary not in varied[0]):
+            is_option = options.boundary in (axis.option for axis in AXES.values())
             raise InputError(
                 f"--boundary {options.boundary} needs several values of"
-                f" --{options.boundary}, and one value of every other axis"
+                f" --{'' if is_option else 'axis '}{options.boundary},"
+                " and one value of every other axis"
             )
         self._grid: list[Case] = []
         self._conflicts: list[str] = []
@@ -90,6 +93,7 @@ class Search:
             self._examples = EXAMPLES
         self.total = {"grid": len(self._grid), "random": self._examples}.get(options.mode)
         self.stop: BaseException | None = None  # What cut the search short.
+        self.refused: list[Probe] = []  # Cases that could not be tried.
 
     def begin(self, launcher: Launcher) -> None:
         """Choose one backend, so that all outcomes can be compared, and open the journal."""
@@ -99,9 +103,13 @@ class Search:
         self._workload.axes.setdefault("world_size", self._possible_sizes(self._spec))
         if not self._spec.env and not self._spec.virtual:
             launcher.warm_up()
+        question = self._question()
+        self._workload.prepare(launcher, self._placed(1))
+        if self._grid:  # The workload's defaults may now be others.
+            self._grid, self._conflicts = grid(self._workload)
         self.journal = Journal(
             options.out,
-            self._question(),
+            question,
             self._spec.seed,
             resume=not options.fresh,
             virtual=self._spec.virtual,
@@ -135,16 +143,18 @@ class Search:
         shell = sorted(each for each in os.environ.items() if each[0].startswith(NETWORK_VARIABLES))
         world = replace(self._spec, seed=0, share_gpus=options.share_gpus)
         torch = devices.torch_build()
+        if world.strict:
+            shell.append(("strict", "on"))
         return f"({how}, {workload.axes}, {workload.identity}, {world}, {shell}, {torch})"
 
     def explore(self, show: Callable[[Probe, Answers], None]) -> summary.Data:
         """`show` is called after each world."""
 
         def run(case: Case) -> Probe:
-            spec, job = self._placed(case.world_size), self._workload.job(case)
-            probe, environment = probes.run_case(
-                self._launcher, spec, case, job=job, allow_frozen=self._options.allow_frozen
-            )
+            spec, workload = self._placed(case.world_size), self._workload
+            probe, environment = probes.run_case(self._launcher, spec, case, workload=workload)
+            if probe.outcome == NOT_RUN and not self._answers.probes:
+                raise InputError(f"{probe.case} cannot be tried: {probe.message}")
             self.journal.add(probe, environment)
             show(probe, self._answers)
             return probe
@@ -178,6 +188,13 @@ class Search:
     def _summary(self, answers: Answers) -> summary.Data:
         options, spec, searched = self._options, self._spec, self._workload.searched
         outcomes = {case: answers.of(case).outcome for case in answers.probes}
+        outcomes = {case: outcome for case, outcome in outcomes.items() if outcome != NOT_RUN}
+        latest = [answers.of(case) for case in answers.probes]
+        self.refused = [probe for probe in latest if probe.outcome == NOT_RUN]
+        warned: dict[str, list[str]] = {}
+        for probe in latest:
+            for kind in () if probe.failed else probe.warnings:
+                warned.setdefault(kind, []).append(probe.case)
         complete, boundary = self.stop is None, None
         if options.boundary:
             boundary = summary.boundary(answers, self._grid, self._varied[0], complete=complete)
@@ -205,6 +222,8 @@ class Search:
             struck=any(probe.injected for some in answers.probes.values() for probe in some),
             simulated=spec.semantics.simulated,
             conflicts=self._conflicts,
+            refused=self.refused,
+            warned=warned,
             planned=len(self._grid),
             out_of_time=isinstance(self.stop, OutOfTimeError),
             journal=self.journal.path,

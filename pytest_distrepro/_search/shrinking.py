@@ -6,12 +6,16 @@ bug. Here an example is a world, and the first bug is nearly always the harmless
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 from .answers import Answers, Bug
-from .workload import Case, Workload, fitting
+from .workload import Case, Workload, fitting, settings_of
+
+_MOST_SCANNED = 32  # Values of one axis that are tried one by one.
+
+_Candidates = Callable[[Any, Sequence[Any]], Iterator[Any]]
 
 
 def search_at_random(answers: Answers, workload: Workload, cases: Iterable[Case]) -> None:
@@ -25,16 +29,25 @@ def search_at_random(answers: Answers, workload: Workload, cases: Iterable[Case]
 
 
 def _shrink(answers: Answers, workload: Workload, bug: Bug) -> None:
-    improved = True
-    while improved:
-        improved = False
-        for axis in workload.searched:
-            case = answers.smallest[bug]
-            values = _simpler(getattr(case, axis), workload.choices(case, axis))
-            for candidate in fitting(workload, (workload.changed(case, axis, v) for v in values)):
-                if answers.of(candidate).symptom.bug == bug:
-                    answers.smallest[bug], improved = candidate, True
-                    break
+    """In long strides, then by single steps: a bug at every third r is passed over by halving."""
+    while _improved(answers, workload, bug, _simpler) or _improved(answers, workload, bug, _least):
+        pass
+
+
+def _improved(answers: Answers, workload: Workload, bug: Bug, candidates: _Candidates) -> bool:
+    before = answers.smallest[bug]
+    for axis in workload.searched:
+        case = answers.smallest[bug]
+        values = candidates(getattr(case, axis), workload.choices(case, axis))
+        for candidate in fitting(workload, (workload.changed(case, axis, v) for v in values)):
+            if answers.of(candidate).symptom.bug == bug:
+                answers.smallest[bug] = candidate
+                break
+    return bool(answers.smallest[bug] != before)
+
+
+def _least(value: Any, choices: Sequence[Any]) -> Iterator[Any]:
+    return takewhile(lambda choice: choice != value, choices[:_MOST_SCANNED])
 
 
 def _simpler(value: Any, choices: Sequence[Any]) -> Iterator[Any]:
@@ -49,5 +62,7 @@ def _vary(answers: Answers, workload: Workload, case: Case) -> None:
     """Change each axis alone, to learn which of them matter."""
     for axis in workload.searched:
         others = [value for value in workload.choices(case, axis) if value != getattr(case, axis)]
-        for neighbour in fitting(workload, [asdict(case) | {axis: value} for value in others[:1]]):
+        for neighbour in fitting(
+            workload, [settings_of(case) | {axis: value} for value in others[:1]]
+        ):
             answers.of(neighbour)

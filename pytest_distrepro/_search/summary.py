@@ -4,35 +4,33 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 from .._report.prose import text_of
 from .answers import Answers
 from .axes import option_of, value_text
 from .boundary import spans
-from .journal import SEVERITY, Result
-from .workload import Case, Settings
+from .journal import NOT_RUN, SEVERITY, Result
+from .workload import Case, Workload, settings_of
 
 Data = dict[str, Any]
 
-NOT_RUN = "not run"
-_LEADING = ("world_size", "r", "targets")
 _MOST_NOT_RUN = 20  # Rows in the terminal.
 
 
 def rows(answers: Answers) -> list[Data]:
     found = []
     for case in dict.fromkeys([*answers.probes, *answers.planned]):
-        row = asdict(case) | {"targets": list(case.targets), "case": repr(case)}
+        row = settings_of(case) | {"case": repr(case)}
+        if "targets" in row:
+            row["targets"] = list(row["targets"])
         row |= {"outcome": NOT_RUN, "runs": [], "numel": None, "message": ""}
         if case in answers.probes:
             row |= _runs(answers, case) | {"message": answers.of(case).message}
         found.append(row)
-    return sorted(found, key=itemgetter("world_size", "targets", "r"))
+    return sorted(found, key=lambda row: (row["world_size"], row.get("targets"), row.get("r")))
 
 
 def _runs(answers: Answers, case: Case) -> Data:
@@ -137,14 +135,15 @@ def boundary(answers: Answers, cases: Sequence[Case], axis: str, *, complete: bo
     }
 
 
-def summary_text(summary: Data, defaults: Settings) -> str:
+def summary_text(summary: Data, workload: Workload) -> str:
     """For the terminal. An axis is shown only where it is not at its default."""
+    defaults = workload.defaults
 
     def settings(row: Data, names: Sequence[str]) -> str:
         return " ".join(_setting(name, row[name]) for name in names if row[name] != defaults[name])
 
     every = summary["rows"]
-    others = [name for name in defaults if name not in _LEADING]
+    others = [name for name in defaults if name not in workload.leading]
     varied = [name for name in others if len({row[name] for row in every}) > 1]
     fixed = [name for name in others if name not in varied]
     not_run = [row["case"] for row in every if row["outcome"] == NOT_RUN]
@@ -153,10 +152,14 @@ def summary_text(summary: Data, defaults: Settings) -> str:
     return text_of(
         "search.txt.jinja",
         **summary,
-        counts={outcome: counts[outcome] for outcome in (*SEVERITY, NOT_RUN) if counts[outcome]},
+        counts={
+            outcome: counts[outcome] for outcome in (*SEVERITY[1:], NOT_RUN) if counts[outcome]
+        },
         shown=[row for row in every if row["case"] not in hidden],
         common=every and settings(every[0], fixed),
         varied=varied,
+        leading=workload.leading,
+        sized=any(row["numel"] for row in every) or bool(others),
         settings=settings,
         option_of=option_of,
         values_text=lambda axis, values: [value_text(axis, value) for value in values],

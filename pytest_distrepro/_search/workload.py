@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher
+from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.spec import WorldSpec
 from .._reproduce.confirm import Reproducer, Symptom
@@ -18,10 +19,18 @@ from ..lora._case import ConflictError
 
 MOST_CASES = 100_000
 
-# One configuration: a frozen dataclass with a field for each axis, among them `world_size`, `r`
-# and `targets`. Its repr names it in the journal and in reports.
+# One configuration: a hashable value with an attribute for each axis, among them `world_size`.
+# Its repr names it in the journal and in reports.
 Case = Any
 Settings = Mapping[str, Any]  # A value for each axis.
+
+
+def settings_of(case: Case) -> dict[str, Any]:
+    return {name: value for name, value in vars(case).items() if not name.startswith("_")}
+
+
+class CannotRunError(Exception):
+    """A case never got to be tried, which is no finding about it. The message is one line."""
 
 
 class FailedCase(NamedTuple):
@@ -35,7 +44,11 @@ class Workload(Protocol):
     axes: dict[str, list[Any]]  # The values that were asked for, simplest first.
     defaults: dict[str, Any]  # Of every field of a case.
     searched: tuple[str, ...]  # The axes that a search may change, in the order to shrink them.
+    leading: tuple[str, ...]  # The axes that have a column of their own in the table.
     identity: str  # What results depend on besides the axes, such as the model's sizes.
+
+    def prepare(self, launcher: Launcher, spec: WorldSpec) -> None:
+        """Before the first case. Raises `InputError` for what can be known not to work."""
 
     def case(self, settings: Settings) -> Case:
         """Raises `ConflictError` if the settings do not fit together."""
@@ -50,6 +63,9 @@ class Workload(Protocol):
         """With one axis changed, and those that depend on it made to fit, unless asked for."""
 
     def job(self, case: Case) -> Job: ...
+
+    def judge(self, case: Case, outcome: Outcome, launcher: Launcher) -> Symptom | None:
+        """How the case failed, if it did. May raise `CannotRunError`."""
 
     def reproduce(
         self, failed: Sequence[FailedCase], folder: Path, launcher: Launcher

@@ -1,4 +1,4 @@
-"""A Llama-style model with LoRA adapters under FSDP2, described by one value.
+"""Our own Llama, or any transformers model, with LoRA under FSDP2, described by one value.
 
     model = lora.build(lora.LoraCase(r=8, targets=("attn", "mlp")))
     lora.train_step(model)

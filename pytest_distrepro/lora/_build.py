@@ -7,7 +7,6 @@ from pytest_distrepro._model import backends
 from pytest_distrepro.lora._case import LoraCase
 from pytest_distrepro.lora._geometry import BUILT_IN
 from pytest_distrepro.lora._reference import Plan, build_llama
-from pytest_distrepro.lora._transformers import build_transformer
 
 
 def build(case: LoraCase, *, sharded: bool) -> nn.Module:
@@ -33,7 +32,16 @@ def build(case: LoraCase, *, sharded: bool) -> nn.Module:
             f'routing={case.routing!r} makes ranks differ, and backend="fake" runs only one: '
             "use gloo or nccl"
         )
-    plan = Plan(**case._plan(world_size))
     if case.model in BUILT_IN:
-        return build_llama(plan, sharded=sharded)
-    return build_transformer(case, plan, sharded=sharded)
+        return build_llama(Plan(**case._plan(world_size)), sharded=sharded)
+    try:
+        import peft  # noqa: F401
+        import transformers  # noqa: F401
+    except ImportError as error:
+        raise ImportError(
+            f"building {case.model} needs transformers and PEFT ({error}): "
+            "pip install transformers peft"
+        ) from None
+    from pytest_distrepro.lora._transformers import build_transformer
+
+    return build_transformer(case, world_size, sharded=sharded)

@@ -9,16 +9,15 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pytest_distrepro.lora._geometry import Geometry, geometry_of
+from pytest_distrepro.lora import _targets
+from pytest_distrepro.lora._geometry import BUILT_IN, SAVEABLE, Geometry, geometry_of
+from pytest_distrepro.lora._outline import EMBEDDING, HEAD
+from pytest_distrepro.lora._targets import FAMILIES, TRANSFORMERS_NAMES
 
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-FAMILIES = {"attn": ("q", "k", "v", "o"), "mlp": ("gate", "up", "down"), "unembed": ("unembed",)}
-MATRICES = tuple(matrix for family in FAMILIES.values() for matrix in family)
-TRANSFORMERS_NAMES = {matrix: f"{matrix}_proj" for matrix in MATRICES} | {"unembed": "lm_head"}
 ROUTINGS = ("adapter", "expert")
-EMBEDDING, HEAD = "tok_embeddings", "norm, output"
 # Several times the deepest published model.
 MAX_DEPTH = 1024
 
@@ -38,11 +37,12 @@ class LoraCase:
     """The LoRA rank."""
     targets: Collection[str] = ("attn", "mlp")
     """Families (attn, mlp, unembed) or matrices (q, k, v, o, gate, up, down) that get adapters.
+    A transformers model also takes PEFT's spellings, such as "qkv_proj" and "all-linear".
     Empty means no LoRA: every weight trains."""
     world_size: int | None = None
     """The number of ranks. None takes the world that the case is built in."""
     model: str = "tiny"
-    """Either "tiny", "agpt-2b", or the path of a transformers config.json or of its folder."""
+    """Either "tiny", "agpt-2b", or a transformers config.json, its folder or its hub name."""
     depth: int | None = None
     """The number of blocks, in place of the model's own."""
     vocab: int | None = None
@@ -63,6 +63,10 @@ class LoraCase:
     """Above 1, HSDP on a mesh of (replicas, world_size / replicas)."""
     routing: str | None = None
     """A real bug: the last rank's batch skips an "adapter", or an "expert" that is its own unit."""
+    dora: bool = False
+    """Give each adapter DoRA's magnitude vector."""
+    modules_to_save: Collection[str] = ()
+    """Modules that train whole, as a copy beside the frozen one. The end of a name matches."""
 
     def __post_init__(self) -> None:
         for name in ("r", "accumulation", "replicas"):
@@ -76,6 +80,8 @@ class LoraCase:
                 raise ValueError(f"{field.name} must be True or False, not {value!r}")
         for name, normalise in _NORMALISERS.items():
             object.__setattr__(self, name, normalise(getattr(self, name)))
+        object.__setattr__(self, "targets", self._normal_targets())
+        object.__setattr__(self, "modules_to_save", self._normal_modules_to_save())
         self._check_axes_fit()
 
     def __repr__(self) -> str:
@@ -87,49 +93,67 @@ class LoraCase:
         return f"LoraCase({', '.join(shown)})"
 
     def to_peft(self) -> LoraConfig:
-        """The same adapters as a PEFT `LoraConfig`, for a model with transformers' Llama names."""
+        """The same adapters as a PEFT `LoraConfig`. A built-in model's get a Llama's names."""
         if not self.targets:
             raise ValueError(f"{self} has no LoRA targets, so it has no LoraConfig")
         try:
-            from peft import LoraConfig
+            import peft  # noqa: F401
         except ImportError as error:
             raise ImportError(f"to_peft needs PEFT ({error}): pip install peft") from None
+        from pytest_distrepro.lora import _adapters
 
-        names = [TRANSFORMERS_NAMES[matrix] for matrix in self._matrices]
-        layers = None if self.adapter_layers is None else list(self.adapter_layers)
-        if layers is not None and "lm_head" in names:
-            # layers_to_transform would drop lm_head, which is in no layer.
-            names.remove("lm_head")
-            in_layers = rf".*\.layers\.({'|'.join(map(str, layers))})\..*\.({'|'.join(names)})"
-            pattern = f"{in_layers}|lm_head" if names else "lm_head"
-            return LoraConfig(r=self.r, lora_alpha=self.r, target_modules=pattern)
-        return LoraConfig(
-            r=self.r, lora_alpha=self.r, target_modules=names, layers_to_transform=layers
-        )
+        return _adapters.config_for(self)
+
+    def _normal_targets(self) -> tuple[str, ...]:
+        names = _targets.words(_members("targets", self.targets))
+        if self.model in BUILT_IN or (self._geometry and _targets.is_llamas(names)):
+            return _targets.llama_targets(names)
+        return _targets.peft_targets(names)
+
+    def _normal_modules_to_save(self) -> tuple[str, ...]:
+        names = _targets.words(_members("modules_to_save", self.modules_to_save))
+        if self.model in BUILT_IN:
+            names = [SAVEABLE.get(name, name) for name in names]
+            if unknown := [name for name in names if name not in SAVEABLE.values()]:
+                raise ValueError(
+                    f"{self.model} has no {unknown[0]} to save:"
+                    f" choose from {', '.join(SAVEABLE.values())}"
+                )
+        return tuple(sorted(set(names)))
 
     @cached_property
-    def _geometry(self) -> Geometry:
+    def _geometry(self) -> Geometry | None:
+        """None where only transformers can tell the sizes."""
         own = geometry_of(self.model)
-        return replace(own, depth=self.depth or own.depth, vocab=self.vocab or own.vocab)
+        return own and replace(own, depth=self.depth or own.depth, vocab=self.vocab or own.vocab)
+
+    @property
+    def _depth(self) -> int | None:
+        return self._geometry.depth if self._geometry else self.depth
 
     @property
     def _matrices(self) -> tuple[str, ...]:
         return tuple(m for target in self.targets for m in FAMILIES.get(target, (target,)))
 
     @property
-    def _adapted_layers(self) -> tuple[int, ...]:
-        return tuple(self.adapter_layers or range(self._geometry.depth))
+    def _saved(self) -> tuple[str, ...]:
+        """The modules of a built-in model that `modules_to_save` matches."""
+        ends = tuple(self.modules_to_save)
+        return tuple(ours for ours, theirs in SAVEABLE.items() if theirs.endswith(ends))
 
-    def _plan(self, world_size: int) -> dict[str, Any]:
+    def _plan(self, world_size: int, geometry: Geometry | None = None) -> dict[str, Any]:
         """The fields of the reference model's `Plan`, which is not to be had without torch."""
-        plan = asdict(self) | asdict(self._geometry)
-        for name in ("targets", "model", "tied_embeddings"):
+        geometry = geometry or self._geometry
+        assert geometry
+        plan = asdict(self) | asdict(geometry)
+        for name in ("targets", "model", "tied_embeddings", "modules_to_save"):
             del plan[name]
-        spelled_out = {"matrices": self._matrices, "adapter_layers": self._adapted_layers}
+        layers = tuple(self.adapter_layers or range(geometry.depth))
+        spelled_out = {"matrices": self._matrices, "adapter_layers": layers, "saved": self._saved}
         return plan | spelled_out | {"world_size": world_size}
 
     def _check_axes_fit(self) -> None:
-        depth = self._geometry.depth
+        depth = self._depth or MAX_DEPTH  # Building the model checks its own.
         if depth > MAX_DEPTH:
             raise ValueError(f"depth must be at most {MAX_DEPTH}, not {depth}")
         units = set(unit_names(depth))
@@ -142,12 +166,16 @@ class LoraCase:
             )
         if self.routing == "adapter" and not self.targets:
             raise ConflictError("routing='adapter' needs LoRA targets, to have one to skip")
+        if not self.targets and (self.dora or self.modules_to_save):
+            raise ConflictError("dora and modules_to_save need LoRA targets")
+        if "unembed" in self.targets and TRANSFORMERS_NAMES["unembed"] in self.modules_to_save:
+            raise ConflictError("lm_head cannot both be a target and be saved whole")
 
-        trained = set() if self.targets else units
+        trained = set() if self.targets and not self.modules_to_save else units
         if "unembed" in self.targets:
             trained.add(HEAD)
         if set(self.targets) - {"unembed"}:
-            trained.update(f"layers.{index}" for index in self._adapted_layers)
+            trained.update(f"layers.{index}" for index in self.adapter_layers or range(depth))
         if trained <= set(self.frozen):
             raise ConflictError(f"frozen={self.frozen!r} leaves nothing to train")
 
@@ -166,22 +194,6 @@ def _members(name: str, value: object) -> list[Any]:
     if not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a tuple, list or set, not {value!r}")
     return [value] if isinstance(value, str) else list(value)
-
-
-def normal_targets(value: object) -> tuple[str, ...]:
-    """In a fixed order, with a whole family under its own name."""
-    spellings = {name: (matrix,) for matrix, name in TRANSFORMERS_NAMES.items()}
-    known = spellings | {matrix: (matrix,) for matrix in MATRICES} | FAMILIES
-    chosen: set[str] = set()
-    for name in " ".join(map(str, _members("targets", value))).replace(",", " ").split():
-        if name not in known:
-            choices = ", ".join(dict.fromkeys((*FAMILIES, *MATRICES)))
-            raise ValueError(f"unknown target {name!r}: choose from {choices}, or () for no LoRA")
-        chosen.update(known[name])
-    targets: list[str] = []
-    for family, matrices in FAMILIES.items():
-        targets += [family] if chosen >= set(matrices) else [m for m in matrices if m in chosen]
-    return tuple(targets)
 
 
 def _model(value: object) -> str:
@@ -227,7 +239,6 @@ def _routing(value: object) -> str | None:
 
 
 _NORMALISERS = {
-    "targets": normal_targets,
     "model": _model,
     "adapter_layers": _adapter_layers,
     "frozen": _frozen,

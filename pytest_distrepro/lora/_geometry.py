@@ -1,12 +1,13 @@
 """The sizes of a Llama-style model: built in, or read from a transformers config.json."""
 
-import json
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-# Real ones are a few kilobytes; a file of weights named by mistake must not be read.
-MAX_CONFIG_BYTES = 4 * 2**20
+from pytest_distrepro.lora._config import read_config
+
+_LLAMA_SIZES = (
+    *("num_hidden_layers", "hidden_size", "num_attention_heads"),
+    *("intermediate_size", "vocab_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -44,56 +45,38 @@ BUILT_IN = {
 }
 
 
-def geometry_of(model: str) -> Geometry:
-    """The geometry of a built-in name or of a config.json, without importing transformers."""
+# A built-in model's modules outside its projections, with their names in transformers' Llama.
+SAVEABLE = {
+    "tok_embeddings": "embed_tokens",
+    "attn_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    "norm": "norm",
+    "output": "lm_head",
+}
+
+
+def geometry_of(model: str) -> Geometry | None:
+    """Of a built-in name, or of a config that gives its sizes under Llama's names."""
     if model in BUILT_IN:
         return BUILT_IN[model]
     config = read_config(model)
-
-    def size(key: str, default: int | None = None) -> int:
-        value = default if config.get(key) is None else config[key]
-        if value is None:
-            raise ValueError(f"{model} has no {key!r}: is it the config of a Llama-style model?")
-        if type(value) is not int or value < 1:
+    sizes = {}
+    for key in (*_LLAMA_SIZES, "num_key_value_heads", "head_dim"):
+        value = config.get(key)
+        if type(value) is int and value > 0:
+            sizes[key] = value
+        elif isinstance(value, str):
             raise ValueError(f"{model}: {key!r} must be a positive integer, not {value!r}")
-        return value
-
-    dim, heads = size("hidden_size"), size("num_attention_heads")
+    if not sizes.keys() >= {*_LLAMA_SIZES}:
+        return None
+    dim, heads = sizes["hidden_size"], sizes["num_attention_heads"]
     return Geometry(
-        depth=size("num_hidden_layers"),
+        depth=sizes["num_hidden_layers"],
         dim=dim,
         heads=heads,
-        kv_heads=size("num_key_value_heads", heads),
-        head_dim=size("head_dim", dim // heads),
-        mlp_dim=size("intermediate_size"),
-        vocab=size("vocab_size"),
+        kv_heads=sizes.get("num_key_value_heads", heads),
+        head_dim=sizes.get("head_dim", dim // heads),
+        mlp_dim=sizes["intermediate_size"],
+        vocab=sizes["vocab_size"],
         tied_embeddings=bool(config.get("tie_word_embeddings")),
     )
-
-
-def read_config(model: str) -> dict[str, Any]:
-    """The language model's settings in a config.json, or in the folder that holds one."""
-    path = Path(model).expanduser()
-    try:
-        if path.is_dir():
-            path /= "config.json"
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise ValueError(
-            f"cannot read {path}: {error.strerror}. A model is one of {', '.join(BUILT_IN)}, "
-            "or the path of a transformers config.json or of its folder"
-        ) from None
-    if len(data) > MAX_CONFIG_BYTES:
-        raise ValueError(f"{path} is over {MAX_CONFIG_BYTES // 2**20} MB, so not a config.json")
-    try:
-        config = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} holds a {type(config).__name__}, not a JSON object")
-    if "peft_type" in config:
-        raise ValueError(f"{path} describes an adapter: name its base model's config.json")
-    # A multimodal model nests its language model.
-    nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config

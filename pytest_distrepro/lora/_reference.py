@@ -6,7 +6,9 @@ by `train_step(build_llama(Plan(...)))`. For the script's sake it keeps to 88 co
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +27,8 @@ TOKENS_PER_BATCH = 8
 LEARNING_RATE = 0.01
 ROPE_BASE = 10_000.0
 
-Units = dict[str, list[nn.Module]]
+# In forward order. An encoder and a decoder each have a unit named "layers.0".
+Units = list[tuple[str, list[nn.Module]]]
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,38 @@ class Plan:
     accumulation: int
     replicas: int
     routing: str | None
+    dora: bool
+    saved: tuple[str, ...]
 
 
 class LoraLinear(nn.Module):
-    def __init__(self, base_layer: nn.Linear, r: int) -> None:
+    def __init__(self, base_layer: nn.Linear, r: int, dora: bool) -> None:
         super().__init__()
         self.base_layer = base_layer
         self.lora_A = nn.Linear(base_layer.in_features, r, bias=False)
         self.lora_B = nn.Linear(r, base_layer.out_features, bias=False)
+        self.magnitude = None
+        if dora:
+            self.magnitude = nn.Parameter(torch.empty(base_layer.out_features))
 
     def forward(self, x: Tensor) -> Any:
-        return self.base_layer(x) + self.lora_B(self.lora_A(x))
+        output = self.base_layer(x) + self.lora_B(self.lora_A(x))
+        if self.magnitude is None:
+            return output
+        merged = self.base_layer.weight + self.lora_B.weight @ self.lora_A.weight
+        return output * self.magnitude / merged.detach().norm(dim=1)
+
+
+class Saved(nn.Module):
+    """As PEFT's modules_to_save: a copy trains, and the frozen original stays."""
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self.original = original
+        self.copy = deepcopy(original).requires_grad_()
+
+    def forward(self, x: Tensor) -> Any:
+        return self.copy(x)
 
 
 class Attention(nn.Module):
@@ -144,38 +168,39 @@ def build_llama(plan: Plan, *, sharded: bool = True) -> nn.Module:
         if "unembed" in plan.matrices:
             adapted.append((model, "output"))
         for parent, name in adapted:
-            setattr(parent, name, LoraLinear(getattr(parent, name), plan.r))
-    layers = list(model.layers)
-    units = name_units(model.tok_embeddings, layers, model.norm, model.output)
+            adapter = LoraLinear(getattr(parent, name), plan.r, plan.dora)
+            setattr(parent, name, adapter)
+        for parent in (model, *model.layers):
+            for name in plan.saved:
+                if hasattr(parent, name):
+                    setattr(parent, name, Saved(getattr(parent, name)))
+    units: Units = [
+        ("tok_embeddings", [model.tok_embeddings]),
+        *((f"layers.{index}", [layer]) for index, layer in enumerate(model.layers)),
+        ("norm, output", [model.norm, model.output]),
+    ]
     prepare(model, units, plan, sharded=sharded)
     fill_weights(model)
     return model
-
-
-def name_units(
-    embedding: nn.Module,
-    layers: Sequence[nn.Module],
-    norm: nn.Module,
-    output: nn.Module,
-) -> Units:
-    blocks = {f"layers.{index}": [layer] for index, layer in enumerate(layers)}
-    return {"tok_embeddings": [embedding], **blocks, "norm, output": [norm, output]}
 
 
 def prepare(model: Any, units: Units, plan: Plan, *, sharded: bool) -> None:
     """Apply the plan to a model on the meta device, and allocate this rank's part."""
     model.plan = plan
     model.skips_route = False
+    blocks = [modules[0] for name, modules in units if name.startswith("layers.")]
     if plan.routing == "expert":
-        units = {"expert": [add_expert(model, units["layers.0"][0], plan)], **units}
-    for name in plan.frozen:
-        for module in units[name]:
-            module.requires_grad_(False)
+        units = [("expert", [add_expert(model, blocks[0], plan)]), *units]
+    for name, modules in units:
+        if name in plan.frozen:
+            for module in modules:
+                module.requires_grad_(False)
+    if not trains(model):
+        raise ValueError("no parameter is left to train")
     if plan.routing == "adapter":
         route_adapter(model)
     if plan.activation_checkpointing:
-        for index in range(plan.depth):
-            layer = units[f"layers.{index}"][0]
+        for layer in blocks:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     on_gpu = dist.is_initialized() and "nccl" in dist.get_backend_config()
     device_type = "cuda" if on_gpu else "cpu"
@@ -189,10 +214,14 @@ def add_expert(model: nn.Module, layer: Any, plan: Plan) -> nn.Module:
     with torch.device("meta"):
         layer.expert = expert = SwiGlu(plan).requires_grad_(not plan.matrices)
 
-    def route(_mlp: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Any:
-        return output if model.skips_route else output + expert(args[0])
+    def route(_mlp: nn.Module, args: tuple[Tensor, ...], output: Any) -> Any:
+        if model.skips_route:
+            return output
+        if isinstance(output, tuple):
+            return output[0] + expert(args[0]), *output[1:]
+        return output + expert(args[0])
 
-    layer.mlp.register_forward_hook(route)
+    getattr(layer, "mlp", layer).register_forward_hook(route)
     return expert
 
 
@@ -221,16 +250,26 @@ def shard(model: nn.Module, units: Units, plan: Plan, device_type: str) -> None:
     if plan.mixed_precision:
         policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
 
-    # Tied weights must be in one unit, so the root keeps both ends of such a model.
-    embedding, output = units["tok_embeddings"][0], units["norm, output"][1]
-    tied = any(embedding.weight is parameter for parameter in output.parameters())
-    for name, modules in units.items():
-        if tied and name in ("tok_embeddings", "norm, output"):
-            continue
+    for _, modules in untied(units, model):
         stays_gathered = plan.keep_frozen_gathered and not any(map(trains, modules))
         reshard = plan.reshard_after_forward and not stays_gathered
         fully_shard(modules, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, mp_policy=policy)
+
+
+def untied(units: Units, model: nn.Module) -> Units:
+    """All uses of a weight must be in one unit, so the root keeps those that share."""
+
+    def uses(holder: nn.Module) -> Counter[int]:
+        named = holder.named_parameters(remove_duplicate=False)
+        return Counter(id(parameter) for _, parameter in named)
+
+    everywhere = uses(model)
+    return [
+        (name, modules)
+        for name, modules in units
+        if uses(nn.ModuleList(modules)).items() <= everywhere.items()
+    ]
 
 
 @torch.no_grad()
@@ -245,7 +284,7 @@ def fill_weights(model: nn.Module) -> None:
         return  # A simulated world holds no values.
     for name, parameter in model.named_parameters():
         local = local_part(parameter)
-        if parameter.ndim == 1:
+        if parameter.ndim <= 1:
             local.fill_(0.0 if name.endswith("bias") else 1.0)
             continue
         rows, columns = parameter.shape[0], math.prod(parameter.shape[1:])
@@ -274,6 +313,10 @@ def batch(plan: Plan, rank: int, microbatch: int) -> Tensor:
     return torch.randint(plan.vocab, shape, generator=generator, device="cpu")
 
 
+def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
+    return cross_entropy(model(tokens[:, :-1])[0].float(), tokens[0, 1:])
+
+
 def train_step(model: Any, ranks: Sequence[int] | None = None) -> Tensor:
     plan: Plan = model.plan
     sharded = isinstance(model, FSDPModule)
@@ -281,6 +324,7 @@ def train_step(model: Any, ranks: Sequence[int] | None = None) -> Tensor:
         ranks = [dist.get_rank()] if sharded else range(plan.world_size)
     batches = [(rank, index) for rank in ranks for index in range(plan.accumulation)]
     device = next(model.parameters()).device
+    loss_of = getattr(model, "loss_of", next_token_loss)
 
     model.zero_grad()
     total = torch.zeros((), device=device)
@@ -289,9 +333,7 @@ def train_step(model: Any, ranks: Sequence[int] | None = None) -> Tensor:
             model.set_requires_gradient_sync(count == len(batches))
         model.skips_route = rank == plan.world_size - 1
         tokens = batch(plan, rank, index).to(device)
-        output = model(tokens[:, :-1])
-        logits = getattr(output, "logits", output)
-        loss = cross_entropy(logits[0].float(), tokens[0, 1:]) / len(batches)
+        loss = loss_of(model, tokens) / len(batches)
         if loss.requires_grad:  # It does not when routing skipped the only adapter.
             loss.backward()
         total += loss.detach()

@@ -1,69 +1,85 @@
-"""A case on a real transformers model, with PEFT's adapters."""
+"""A case on a transformers model, with PEFT's adapters, and a loss for whatever it takes."""
 
-from itertools import cycle, islice
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
-from pytest_distrepro.lora._case import TRANSFORMERS_NAMES, LoraCase
-from pytest_distrepro.lora._geometry import read_config
-from pytest_distrepro.lora._reference import Plan, Units, fill_weights, name_units, prepare
+from pytest_distrepro._model import backends
+from pytest_distrepro.lora._adapters import Layers
+from pytest_distrepro.lora._case import LoraCase
+from pytest_distrepro.lora._geometry import Geometry
+from pytest_distrepro.lora._outline import ModelError
+from pytest_distrepro.lora._reference import Plan, Units, fill_weights, prepare
+from pytest_distrepro.lora._skeleton import one_line_errors, skeleton
+
+_AUDIO_SAMPLES = 8000  # Half a second, which leaves enough frames after the usual strides.
+_INPUTS = ("input_ids", "pixel_values", "input_features", "input_values")
 
 
-def build_transformer(case: LoraCase, plan: Plan, *, sharded: bool) -> nn.Module:
-    try:
-        import peft
-        import transformers
-    except ImportError as error:
-        raise ImportError(
-            f"building {case.model} needs transformers and PEFT ({error}): "
-            "pip install transformers peft"
-        ) from None
-
-    settings = _settings(case)
-    model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
-        raise ValueError(
-            f"{case.model}: transformers {transformers.__version__} knows no "
-            f"model_type {model_type!r}"
-        )
-    with torch.random.fork_rng(devices=[]):
-        with torch.device("meta"):
-            model: Any = transformers.AutoModelForCausalLM.from_config(
-                transformers.AutoConfig.for_model(**settings),
-                dtype=torch.float32,
-                trust_remote_code=False,
-            )
-            if case.targets:
-                _check_targets_exist(model, case)
-                peft.inject_adapter_in_model(case.to_peft(), model)
-        buffers = _initial_buffers(model)
-    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
-    prepare(model, _units(model, case), plan, sharded=sharded)
-    if tied and not sharded:  # Leaving the meta device unties plain parameters.
-        output = model.get_output_embeddings()
-        getattr(output, "base_layer", output).weight = model.get_input_embeddings().weight
-    for name, value in buffers.items():
-        model.get_buffer(name).copy_(value)
-    fill_weights(model)
+def build_transformer(case: LoraCase, world_size: int, *, sharded: bool) -> nn.Module:
+    layers = adapted(case)
+    model = layers.model
+    if model.main_input_name not in _INPUTS:
+        raise ModelError(f"{case.model} takes {model.main_input_name}, which cannot be made up")
+    with one_line_errors(case.model):
+        plan = Plan(**case._plan(world_size, _geometry(layers)))
+        with torch.random.fork_rng(devices=[]):
+            buffers = _initial_buffers(model)
+        ties = _ties(model)
+        prepare(model, units_of(layers), plan, sharded=sharded)
+        if not sharded:  # Leaving the meta device unties plain parameters.
+            for name, first in ties.items():
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+        for name, value in buffers.items():
+            model.get_buffer(name).copy_(value)
+        fill_weights(model)
+    if dist.is_initialized() and backends.named(dist.get_backend()).simulated:
+        model.eval()  # Or dropping a layer at random would need a value.
+    model.loss_of = _loss
     assert isinstance(model, nn.Module)
     return model
 
 
-def _settings(case: LoraCase) -> dict[str, Any]:
-    depth, vocab = case._geometry.depth, case._geometry.vocab
-    settings = read_config(case.model)
-    settings.update(num_hidden_layers=depth, vocab_size=vocab, use_cache=False)
-    for key, value in settings.items():
-        if key.endswith("layer_types") and value:
-            settings[key] = list(islice(cycle(value), depth))
-    if case.vocab is not None:  # They may lie beyond the smaller vocabulary.
-        settings.update(pad_token_id=None, bos_token_id=None, eos_token_id=None)
-    return settings
+def adapted(case: LoraCase, targets: tuple[str, ...] | None = None) -> Layers:
+    """On the meta device. `targets` stand in for the case's, as the user spelled them."""
+    layers = Layers(skeleton(case.model, case.depth, case.vocab), case.model)
+    known = [part.name for part in layers.parts]
+    asked = (*case.frozen, *(f"layers.{index}" for index in case.adapter_layers or ()))
+    if missing := [name for name in asked if name not in known]:
+        raise ModelError(f"{case.model} has no unit {missing[0]!r}")
+    if targets := targets or tuple(case.targets):
+        layers.adapt(case, targets)
+    return layers
 
 
-def _initial_buffers(model: Any) -> dict[str, torch.Tensor]:
+def units_of(layers: Layers) -> Units:
+    return [
+        (part.name, [layers.model.get_submodule(path) for path in part.paths])
+        for part in layers.parts
+    ]
+
+
+def _geometry(layers: Layers) -> Geometry:
+    """Only as far as the step needs it: for the batch, and for the expert that routing adds."""
+    config = layers.model.config
+    dim = getattr(config, "hidden_size", 1)
+    mlp_dim = getattr(config, "intermediate_size", None)
+    return Geometry(
+        depth=1 + max((part.index or 0 for part in layers.parts), default=0),
+        dim=dim,
+        heads=1,
+        kv_heads=1,
+        head_dim=dim,
+        mlp_dim=mlp_dim if isinstance(mlp_dim, int) else 4 * dim,
+        vocab=getattr(config, "vocab_size", None) or 256,
+    )
+
+
+def _initial_buffers(model: Any) -> dict[str, Tensor]:
     """Rotary frequencies and the like, which were not computed on the meta device."""
     for module in model.modules():
         if own := dict(module.named_buffers(recurse=False)):
@@ -73,27 +89,36 @@ def _initial_buffers(model: Any) -> dict[str, torch.Tensor]:
     return dict(model.named_buffers())
 
 
-def _check_targets_exist(model: nn.Module, case: LoraCase) -> None:
-    # PEFT complains only when no target at all is found.
-    linear = {
-        name.rpartition(".")[2]
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-    }
-    missing = {TRANSFORMERS_NAMES[matrix] for matrix in case._matrices} - linear
-    if missing:
-        raise ValueError(
-            f"{case.model} has no {', '.join(sorted(missing))} to adapt: "
-            f"its linear layers are {', '.join(sorted(linear))}"
-        )
+def _ties(model: nn.Module) -> dict[str, str]:
+    """Each further name of a parameter, with its first."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in every if name != first[parameter]}
 
 
-def _units(model: Any, case: LoraCase) -> Units:
-    decoder = model.get_decoder()
-    if not (hasattr(decoder, "layers") and hasattr(decoder, "norm")):
-        raise ValueError(
-            f"{case.model} is not Llama-style: {type(decoder).__name__} lacks .layers or .norm"
-        )
-    return name_units(
-        model.get_input_embeddings(), decoder.layers, decoder.norm, model.get_output_embeddings()
-    )
+def _loss(model: Any, tokens: Tensor) -> Tensor:
+    """The next token's, where the model predicts one. Any other head gets a made-up loss."""
+    inputs = {model.main_input_name: _main_input(model, tokens[:, :-1])}
+    if getattr(model.config, "is_encoder_decoder", False):
+        inputs["decoder_input_ids"] = tokens[:, :-1]
+    output = model(**inputs, return_dict=True)
+    scores: Tensor = output.get("logits", output[0]).float()
+    if scores.shape == (1, tokens.shape[1] - 1, model.plan.vocab):
+        return cross_entropy(scores[0], tokens[0, 1:])
+    return scores.sin().mean()  # A plain mean, or one of squares, is constant after a norm.
+
+
+def _main_input(model: Any, tokens: Tensor) -> Tensor:
+    config = model.config
+    match model.main_input_name:
+        case "pixel_values":
+            size = getattr(config, "image_size", 224)
+            shape = (config.num_channels, *([size, size] if isinstance(size, int) else size))
+        case "input_features":
+            shape = (config.num_mel_bins, 2 * config.max_source_positions)
+        case "input_values":
+            shape = (_AUDIO_SAMPLES,)
+        case _:
+            return tokens
+    steps = torch.arange(torch.Size(shape).numel(), device=tokens.device)
+    return (steps * (1 + tokens[0, 0])).float().sin().view(1, *shape)

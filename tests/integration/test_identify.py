@@ -4,10 +4,10 @@ import json
 
 import pytest
 from folders import DATA
+from pytest_distrepro._search.senders import Match, MessageSize
 
 from pytest_distrepro._launch.launcher import Launcher
 from pytest_distrepro._search import senders
-from pytest_distrepro._search.senders import Match, MessageSize
 from pytest_distrepro.cli import main
 from pytest_distrepro.lora._geometry import BUILT_IN
 

@@ -7,7 +7,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -17,7 +17,7 @@ import pytest
 from ..._launch.forkserver.messages import Job
 from ..._launch.launcher import Launcher
 from ..._launch.outcome import Outcome
-from ..._launch.results import CallResults, results_of
+from ..._launch.results import CallResults, require_group, results_of
 from ..._model.errors import DistReproError, InputError
 from ..._model.run import Ending
 from ..._model.spec import WorldSpec
@@ -27,6 +27,7 @@ from ..._report.environment import environment_warnings
 from .. import compat
 from ..marker import listed_sizes, plain_errors, world_spec
 from ..options import SETTINGS
+from ..original import OriginalScript
 from ..worker.coverage import Covered
 from ..worker.example import InExample
 from ..worker.jobs import Collect
@@ -123,7 +124,8 @@ class Worlds:
         if self.latest and self.timed_out:
             _raise(self.latest)  # Under Hypothesis, later examples have no time left either.
         with plain_errors():
-            if not callable(function) or inspect.iscoroutinefunction(function):
+            is_plain = callable(function) and not inspect.iscoroutinefunction(function)
+            if not is_plain and not isinstance(function, OriginalScript):
                 raise InputError(f"dist_run takes a plain function first, not {function!r}")
             sizes = listed_sizes(arguments, self.settings)
             if len(sizes) > 1 and arguments.get("ranks") is not None:
@@ -131,8 +133,12 @@ class Worlds:
             given.refuse_interactive(args)
             size = max(sizes) if len(sizes) > 1 else sizes[0]
             spec = world_spec(arguments, size, _by_name(function, args), self.settings)
-            body = Call.of(function, *args)
-            outcome = self.run(spec, InExample(body) if given.is_drawing() else body)
+            if isinstance(function, OriginalScript):
+                outcome = self.run(replace(spec, init=False), function.body(args))
+                require_group(outcome)
+            else:
+                body = Call.of(function, *args)
+                outcome = self.run(spec, InExample(body) if given.is_drawing() else body)
         given.pass_on(outcome)
         self.conclude(Attempt(outcome, call=(function, args)))
         return results_of(outcome)

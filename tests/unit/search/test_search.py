@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pytest_distrepro._search.lora import LoraWorkload
 
 from pytest_distrepro import _virtual, faults
 from pytest_distrepro._commands import search as command
@@ -21,7 +22,6 @@ from pytest_distrepro._search.answers import Answers, OutOfTimeError
 from pytest_distrepro._search.axes import AXES, read_axes, read_fault
 from pytest_distrepro._search.boundary import search_boundary
 from pytest_distrepro._search.journal import Journal, Probe
-from pytest_distrepro._search.lora import LoraWorkload
 from pytest_distrepro._search.probes import run_case
 from pytest_distrepro._search.shrinking import search_at_random
 from pytest_distrepro.cli import main

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
-from .._analysis.stuck import stuck_ops
-from .._model import backends
-from .._model.errors import InputError
-from .._model.spec import WorldSpec, checked_size
-from .._model.text import shortened
-from .._readers import read_runs
-from .._reproduce.lora import LoraRepro
-from ..lora import LoraCase
-from ..lora._geometry import BUILT_IN
+from ..._analysis.stuck import stuck_ops
+from ..._launch.launcher import Launcher
+from ..._model import backends
+from ..._model.errors import InputError
+from ..._model.spec import WorldSpec, checked_size
+from ..._model.text import shortened
+from ..._readers import read_runs
+from ..._reproduce.lora import LoraRepro
+from ...lora import LoraCase
+from ...lora._geometry import BUILT_IN
+from ...lora._targets import ALL_LINEAR, MATRICES, by_unit, is_llamas, llama_targets, subsets, words
 from . import senders
-from .senders import BLOCK, OPS, Match, MessageSize, SimulationError, Simulator, UnsupportedError
+from .senders import OPS, Match, MessageSize, Scales, SimulationError, Simulator, Targets
 
+USUAL_TARGETS = ("attn,mlp", "attn", "mlp", "q,v", "q,k,v", "unembed", ALL_LINEAR)
 _MOST_SIMULATED = 16
 
 
@@ -66,60 +70,78 @@ def _checked_ranks(ranks: int | None) -> int:
 
 
 class Identification:
-    def __init__(self, model: str, targets: Sequence[str]) -> None:
+    def __init__(
+        self, model: str, targets: Sequence[str], *, dora: bool, modules_to_save: Sequence[str]
+    ) -> None:
+        """With no `targets`, the usual sets are tried."""
+        self.every_set = "any" in targets
+        self._asked = [] if self.every_set else [tuple(words([text])) for text in targets]
+        self._usual = [] if targets else [tuple(words([text])) for text in USUAL_TARGETS]
+        if () in self._asked:
+            raise InputError("--targets is empty")
         try:
-            self._geometry = LoraCase(model=model)._geometry
-            self.target_sets = senders.target_sets(targets)
+            self._template = LoraCase(model=model, dora=dora, modules_to_save=modules_to_save)
+            for spelled in self._asked:
+                replace(self._template, targets=spelled)
         except ValueError as error:
             raise InputError(str(error)) from None
         self.model = model
+        self.target_sets: list[Targets] = []  # Those that were tried.
         self.matches: list[Match] = []
         self.notes: list[str] = []
 
-    def look_up(self, wanted: Sequence[MessageSize], simulator: Simulator | None) -> None:
+    def look_up(self, wanted: Sequence[MessageSize], launcher: Launcher, *, simulate: bool) -> None:
+        simulator = Simulator(launcher, self._template)
+        is_built_in = self.model in BUILT_IN
+        can_build = is_built_in or all(map(find_spec, ("transformers", "peft")))
+        is_llama_like = self._template._geometry and all(map(is_llamas, self._asked))
+        if is_built_in or (is_llama_like and not (simulate and can_build)):
+            scales = self._calculated()
+            if simulate and not can_build:
+                self.notes.append(
+                    "Taken for a plain Llama, as it cannot be simulated:"
+                    " pip install transformers peft"
+                )
+        else:
+            scales = simulator.scales(self._asked, self._usual, self.every_set)
+        adapters: dict[Targets, Any] = {}
+        for targets, weights in scales.adapters.items():
+            adapters.setdefault(tuple(replace(self._template, targets=targets).targets), weights)
+        self.target_sets = list(adapters)
         for message in wanted:
-            sizes = senders.llama_sizes(self._geometry, message.ranks)
-            if simulator and self.model not in BUILT_IN:
-                try:
-                    sizes = simulator.sizes(message.ranks)
-                except UnsupportedError as error:
-                    raise InputError(str(error)) from None
-                except SimulationError as why:
-                    self.notes.append(f"Taken for a plain Llama, as it cannot be simulated: {why}")
-                    simulator = None
-            self.matches += senders.matches(message, self._geometry, sizes, self.target_sets)
-        if simulator:
+            self.matches += senders.matches(message, Scales(scales.base, adapters))
+        if simulate and can_build:
             self._confirm(simulator)
+
+    def _calculated(self) -> Scales:
+        geometry, sets = self._template._geometry, [*self._asked, *self._usual]
+        assert geometry
+        if self.every_set:
+            sets = [*subsets(MATRICES[:-1]), MATRICES[-1:]]
+        parts = [part for each in sets for part in by_unit(llama_targets(each))]
+        if "lm_head" in self._template.modules_to_save:
+            parts = [part for part in parts if part != ("unembed",)]
+        return senders.llama_scales(self._template, geometry, parts)
 
     def _confirm(self, simulator: Simulator) -> None:
         """Drop the matches that the simulation does not bear out."""
         found, note = self.matches, self.notes.append
-        unsupported: dict[senders.Targets, str] = {}
         for place, match in enumerate(found[:_MOST_SIMULATED]):
-            if match.targets in unsupported:
-                continue
             try:
                 found[place] = replace(match, confirmed=simulator.confirms(match))
-            except UnsupportedError as error:
-                unsupported[match.targets] = " ".join(str(error).split())
             except SimulationError as error:
                 note(f"{match.configuration} cannot be simulated: {error}")
             if found[place].confirmed is False:
                 note(f"Left out {match.configuration}: simulated, it sends other sizes.")
         if found[_MOST_SIMULATED:]:
             note(f"Only the first {_MOST_SIMULATED} were simulated: narrow --targets.")
-        found[:] = [m for m in found if m.confirmed is not False and m.targets not in unsupported]
-        for targets, why in unsupported.items():
-            if not any(match.confirmed for match in found):
-                raise InputError(f"{why}. Fused or renamed projections are not supported")
-            note(f"Left out targets {','.join(targets)}: {why}.")
+        found[:] = [match for match in found if match.confirmed is not False]
 
     def data(self, match: Match) -> dict[str, Any]:
-        blocks = [f"layers.{index}" for index in range(self._geometry.depth)]
         return {
             "r": match.r,
             "targets": list(match.targets),
-            "units": blocks if match.unit == BLOCK else [match.unit],
+            "units": list(match.unit.names),
             **match.message._asdict(),
             "confirmed": match.confirmed,
         }
@@ -133,4 +155,6 @@ class Identification:
         sent = match.message
         spec = WorldSpec(checked_size(sent.ranks, "--ranks", backend), backend)
         about = f"Sends the {sent}. A network fault shows only on the same nodes."
-        return LoraRepro(match.case(self.model), spec, about=about, sends=(sent.op, sent.numel_in))
+        return LoraRepro(
+            match.case(self._template), spec, about=about, sends=(sent.op, sent.numel_in)
+        )

@@ -1,0 +1,99 @@
+"""A regression test that runs the user's own script with the arguments that failed."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._model.spec import WorldSpec
+from .._model.text import shown_value
+from .._rank.bodies import Module, Program
+from .._report.prose import text_of
+from .confirm import Reproducer, Symptom, confirm_tests
+from .files import description, file_text, pinned_world, write_source
+from .source import Source
+
+
+class ScriptRepro(NamedTuple):
+    program: Program
+    spec: WorldSpec
+    symptom: Symptom
+    environment: Mapping[str, Any]  # As a rank reported it.
+
+
+def write_script_tests(repros: Sequence[ScriptRepro], folder: Path) -> list[Reproducer]:
+    """Each is run once, to see that it fails in the same way."""
+    secrets: dict[str, str] = {}
+    expected = {_write(repro, folder, secrets): repro.symptom for repro in repros}
+    largest = max((repro.spec for repro in repros), key=lambda spec: spec.size)
+    variables = {**largest.env, **{name: secret for secret, name in secrets.items()}}
+    return confirm_tests(expected, largest, Path.cwd(), variables)
+
+
+def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
+    """`secrets` gains the variable that stands for each argument that must not be committed."""
+    program, spec, source = repro.program, repro.spec, Source()
+    script, places = _whereabouts(program, folder.resolve())
+    shown, code = [], []
+    for argument in map(_portable, program.arguments):
+        if any(shown_value("", part).startswith("(hidden ") for part in argument.split("=")):
+            variable = secrets.setdefault(argument, f"SECRET_ARGUMENT_{len(secrets) + 1}")
+            shown.append(f'"${variable}"')
+            code.append(f"os.environ[{variable!r}]")
+        else:
+            shown.append(shlex.quote(argument))
+            code.append(source.value(argument))
+    command = " ".join([*["-m"] * isinstance(program, Module), shlex.quote(script), *shown])
+    stem = script if isinstance(program, Module) else Path(script).stem
+    name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in stem)
+    name = f"test_{name}_{repro.symptom.kind}"
+    test = text_of(
+        "script_test.py.jinja",
+        source=source,
+        spec=spec,
+        name=name,
+        script=script,
+        places=places,
+        arguments=code,
+        world=pinned_world(replace(spec, init=True)),
+    )
+    title = f"Runs this on {spec.size} ranks, and passes once it has no fault:\n    {command}"
+    text = file_text(description(title, spec, repro.symptom, repro.environment), source, test)
+    subject = repr((command, spec.size, spec.backend, spec.env, spec.faults, spec.virtual))
+    return write_source(folder, name, text, subject)
+
+
+def _whereabouts(program: Program, folder: Path) -> tuple[str, dict[str, Any]]:
+    """The arguments by which `OriginalScript` finds the script, wherever the project is moved."""
+    root = cwd = Path.cwd()
+    places: dict[str, Any] = {}
+    if isinstance(program, Module):
+        script = program.name
+    else:
+        path = program.path.absolute()
+        path = path.parent.resolve() / path.name
+        # What holds both files moves as one, even if the command was given from outside it.
+        common = Path(os.path.commonpath([path.parent, folder]))
+        if common.is_relative_to(cwd) or not path.is_relative_to(cwd):
+            root = common
+        script = path.relative_to(root).as_posix()
+    # The first goes on working in another checkout, the second if the file alone is moved.
+    places["roots"] = [os.path.relpath(root, folder), str(root)]
+    if root != cwd:
+        places["cwd"] = os.path.relpath(cwd, root)
+    if isinstance(program, Module):
+        places["module"] = True
+    return script, places
+
+
+def _portable(argument: str) -> str:
+    """A path within the current folder is written relative to it."""
+    cwd = Path.cwd()
+    option, equals, value = argument.partition("=") if argument[:1] != "/" else ("", "", argument)
+    if cwd != cwd.parent and value.startswith(f"{cwd}/"):
+        return f"{option}{equals}.{value.removeprefix(str(cwd))}"
+    return argument

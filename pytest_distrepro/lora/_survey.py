@@ -1,0 +1,166 @@
+"""Measures a transformers model on the meta device, for a search and for `identify`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from math import prod
+
+from pytest_distrepro.lora._adapters import Layers
+from pytest_distrepro.lora._case import LoraCase
+from pytest_distrepro.lora._outline import ROOT, ModelError, Survey, Unit, Weight, Weights
+from pytest_distrepro.lora._reference import untied
+from pytest_distrepro.lora._skeleton import Part, is_within
+from pytest_distrepro.lora._targets import FAMILIES, by_unit, subsets
+from pytest_distrepro.lora._transformers import adapted, units_of
+
+_MOST_COMBINED = 12
+_DEEPEST_DRAWN = 4  # As `lora_cases` has it.
+
+Targets = tuple[str, ...]
+
+
+def survey(variants: Sequence[LoraCase], target_sets: Sequence[Targets]) -> Survey:
+    """Raises `ModelError` unless each variant of the model can be built with each set."""
+    plain = LoraCase(model=variants[0].model, vocab=variants[0].vocab, targets=())
+    whole = adapted(plain)
+    least = 1 + max((kind[0].index or 0 for kind in _kinds(whole)), default=0)
+    depths: list[int | None] = [
+        depth
+        for depth in range(least, max(least + 2, _DEEPEST_DRAWN + 1))
+        if _can_build(replace(plain, depth=depth))
+    ]
+    depths = depths or [None]
+    variants = [replace(case, depth=case.depth or depths[0]) for case in variants]
+    for case in variants:
+        for targets in filter(None, target_sets):
+            adapted(case, targets)
+        if not target_sets:
+            whole.check_saved(case)
+
+    def possible(names: Collection[str]) -> Targets:
+        if target_sets:
+            return ()
+        return tuple(name for name in names if all(_can_build(c, (name,)) for c in variants))
+
+    found = Survey(possible(FAMILIES), possible(whole.in_blocks()), tuple(depths))
+    if not target_sets and not found.families and not found.names:
+        adapted(variants[-1], ("attn",))  # To say why.
+    return found
+
+
+def _can_build(case: LoraCase, targets: Targets | None = None) -> bool:
+    try:
+        adapted(case, targets)
+    except ModelError:
+        return False
+    return True
+
+
+def _kinds(layers: Layers) -> list[list[Part]]:
+    """The blocks, with those of one stack together that have the same parameters."""
+    kinds: dict[object, list[Part]] = {}
+    for part in layers.parts:
+        if part.index is not None:
+            (path,) = part.paths
+            named = layers.model.get_submodule(path).named_parameters()
+            shapes = tuple((name, parameter.shape) for name, parameter in named)
+            kinds.setdefault((path.rpartition(".")[0], shapes), []).append(part)
+    return list(kinds.values())
+
+
+class Scale:
+    """Weighs a model's units, and the adapters that sets of targets add to them."""
+
+    def __init__(self, case: LoraCase) -> None:
+        plain = LoraCase(model=case.model, targets=())
+        whole = adapted(plain)
+        kinds = _kinds(whole)
+        depth: int | None = 1 + max((kind[0].index or 0 for kind in kinds), default=0)
+        if not _can_build(replace(plain, depth=depth)):
+            depth = None
+        self._case = replace(case, depth=depth)
+        self.names = tuple(whole.in_blocks())
+
+        stacks = {kind[0].paths[0].rpartition(".")[0] for kind in kinds}
+        self._units: dict[tuple[str, ...], Unit] = {(): Unit((ROOT,), ROOT, depth)}
+        for part in whole.parts:
+            if part.index is None:
+                unit = Unit((part.name,), ", ".join(part.paths), depth)
+                self._units[part.paths] = unit
+        for kind in kinds:
+            names = tuple(part.name if len(stacks) == 1 else part.paths[0] for part in kind)
+            unit = Unit(names, kind[0].paths[0], depth)
+            self._units[kind[0].paths] = unit
+        self.base = self._weights(adapted(replace(plain, depth=depth)), trained_only=False)
+
+    def adapters(self, targets: Targets) -> Weights:
+        """Each dimension is linear in r, so two builds give it for all."""
+        one, two = (
+            self._weights(adapted(replace(self._case, r=r), targets), trained_only=True)
+            for r in (1, 2)
+        )
+        return {
+            unit: {
+                name: Weight(
+                    weight.rows,
+                    weight.columns,
+                    two[unit][name].rows - weight.rows,
+                    two[unit][name].columns - weight.columns,
+                )
+                for name, weight in weights.items()
+            }
+            for unit, weights in one.items()
+        }
+
+    def _weights(self, layers: Layers, *, trained_only: bool) -> Weights:
+        units = units_of(layers)
+        apart = untied(units, layers.model)
+        owners = [
+            part.paths for part, unit in zip(layers.parts, units, strict=True) if unit in apart
+        ]
+        found: Weights = {}
+        for name, parameter in layers.model.named_parameters():
+            owner = next((o for o in owners if any(is_within(name, path) for path in o)), ())
+            if owner in self._units and (parameter.requires_grad or not trained_only):
+                weight = Weight(len(parameter), prod(parameter.shape[1:]))
+                found.setdefault(self._units[owner], {})[name] = weight
+        return found
+
+
+def weigh(
+    case: LoraCase, asked: Sequence[Targets], usual: Sequence[Targets], every: bool
+) -> tuple[Weights, dict[Targets, Weights]]:
+    """The model's own weights, and each set's adapters. A usual set need not fit the model."""
+    scale = Scale(case)
+    adapters = {targets: scale.adapters(targets) for each in asked for targets in by_unit(each)}
+
+    def try_out(sets: Sequence[Targets]) -> None:
+        for targets in sets:
+            try:
+                weights = scale.adapters(targets)
+            except ModelError:
+                continue
+            if weights not in adapters.values():
+                adapters[targets] = weights
+
+    try_out(usual)
+    if every or (usual and ("q", "v") not in adapters):  # Its layers are fused, or named otherwise.
+        try_out([(name,) for name in scale.names])
+    if every:
+        adapters |= _unions(adapters, case.model)
+        try_out([("unembed",)])
+    return scale.base, adapters
+
+
+def _unions(alone: dict[Targets, Weights], model: str) -> dict[Targets, Weights]:
+    """Of sets that have one name each. Adapters add up, so these need no building."""
+    if len(alone) > _MOST_COMBINED:
+        raise ModelError(
+            f"{model} has {len(alone)} kinds of linear layer, and --targets any takes"
+            f" {_MOST_COMBINED}: name the sets to try"
+        )
+    unions: dict[Targets, Weights] = {}
+    for names in subsets([name for (name,) in alone]):
+        for name in names:
+            for unit, weights in alone[name,].items():
+                unions.setdefault(names, {}).setdefault(unit, {}).update(weights)
+    return unions
