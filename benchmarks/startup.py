@@ -1,30 +1,50 @@
-"""20 trivial 8-rank tests, beside the other ways to run them. `--quick` leaves out the slow two."""
+"""20 trivial 8-rank tests, beside the other ways to run them.
 
-import json
+`--all` adds a module that imports transformers, and the two peers that take minutes.
+"""
+
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
-from _peers import bare_world, trivial
-
-RANKS, TESTS, SLOW_TESTS = 8, 20, 2
-PLAIN_PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+RANKS, TESTS, SLOW_TESTS, ROUNDS = 8, 20, 2, 3
 HEAVY_IMPORT = "from transformers import LlamaForCausalLM"
 
+PYTEST = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+WITHOUT_US = [*PYTEST, "-p", "no:distrepro"]
+UNDER_TORCHRUN = [
+    *("-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--standalone"),
+    *("--local-addr=127.0.0.1", *WITHOUT_US),
+]
+
+# Every runner has the same body, in which rank 0 notes the time.
+BODY = """
+import time, torch
+
+def body():
+    torch.distributed.all_reduce(torch.ones(1))
+    if torch.distributed.get_rank() == 0:
+        with open("times", "a") as file:
+            print(time.monotonic(), file=file)
+"""
 OURS = f"""
-import pytest, torch
+import pytest
+from body import body
 
 @pytest.mark.dist(ranks={RANKS}, backend="gloo")
 @pytest.mark.parametrize("n", range({TESTS}))
 def test_it(n):
-    torch.distributed.all_reduce(torch.ones(1))
+    body()
 """
 TORCHRUN = f"""
 import pytest, torch
+from body import body
 
 @pytest.fixture(scope="session", autouse=True)
 def group():
@@ -34,16 +54,17 @@ def group():
 
 @pytest.mark.parametrize("n", range({TESTS}))
 def test_it(n):
-    torch.distributed.all_reduce(torch.ones(1))
+    body()
 """
 FORKSERVER = f"""
 import multiprocessing, pytest
-from _peers import bare_world, trivial
-multiprocessing.set_forkserver_preload(["_peers"])
+from _peers import bare_world
+from body import body
+multiprocessing.set_forkserver_preload(["_peers", "body"])
 
 @pytest.mark.parametrize("n", range({TESTS}))
 def test_it(n):
-    bare_world(trivial, {RANKS}, "forkserver")
+    bare_world(body, {RANKS}, "forkserver")
 """
 SPAWN = f"""
 import pytest, torch
@@ -72,59 +93,68 @@ class TestIt(MultiProcessTestCase):
 """
 
 
-def timed(source, *arguments):
-    """Seconds in all and, for ours, the median of the tests after the first."""
+RUNNERS = {
+    "default": (OURS, PYTEST),
+    "--dist-reuse": (OURS, [*PYTEST, "--dist-reuse"]),
+    "bare forkserver": (FORKSERVER, WITHOUT_US),
+    "torchrun -m pytest": (TORCHRUN, UNDER_TORCHRUN),
+}
+
+
+class Timing(NamedTuple):
+    total: float  # Seconds, start-up included.
+    further: float  # The median from one test's body to the next's.
+
+
+def timed(source, arguments):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text(source)
-        env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent.resolve())}
+        Path(folder, "body.py").write_text(BODY)
+        (times := Path(folder, "times")).touch()
+        path = os.pathsep.join([str(Path(__file__).parent.resolve()), folder])
+        env = {**os.environ, "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
         start = time.perf_counter()
         done = subprocess.run(
             [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True
         )
         total = time.perf_counter() - start
         assert done.returncode == 0, done.stdout + done.stderr
-        report = Path(folder, "report.json")
-        tests = json.loads(report.read_text())["tests"][1:] if report.exists() else []
-    return total, tests and statistics.median(test["seconds"] for test in tests)
+        gaps = [b - a for a, b in pairwise(map(float, times.read_text().split()))]
+    return Timing(total, statistics.median(gaps or [0]))
 
 
-def fork_floor():
-    seconds = []
-    for _ in range(TESTS):
-        start = time.perf_counter()
-        bare_world(trivial, RANKS)
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
+def in_turns():
+    """Each runner's medians. They take turns, so that a drifting machine affects all alike."""
+    rounds = [{name: timed(*runner) for name, runner in RUNNERS.items()} for _ in range(ROUNDS)]
+    return {
+        name: Timing(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
+        for name in RUNNERS
+    }
+
+
+def slow_peers(ours):
+    for name in ("default", "--dist-reuse", "torchrun -m pytest"):
+        source, arguments = RUNNERS[name]
+        show(f"{name}, with transformers", timed(HEAVY_IMPORT + source, arguments))
+    for name, source in {"mp.spawn": SPAWN, "MultiProcessTestCase": TEST_CASE}.items():
+        total = timed(source, WITHOUT_US).total * TESTS / SLOW_TESTS
+        print(f"{name}, scaled from {SLOW_TESTS} tests: {total:.0f} s, {total / ours:.0f} x ours")
+
+
+def show(name, timing):
+    print(f"{name}: {timing.total:.1f} s in all, {timing.further * 1000:.1f} ms a further test")
 
 
 def main():
-    floor = fork_floor()
-    print(f"bare fork, init and all-reduce: {floor:.3f} s a world")
-    ours, further = timed(OURS, *PLAIN_PYTEST, "--dist-report=report.json")
-    print(
-        f"ours: {ours:.1f} s in all; {further:.3f} s a further test, {further / floor:.2f} x floor"
-    )
-    heavy, further = timed(HEAVY_IMPORT + OURS, *PLAIN_PYTEST, "--dist-report=report.json")
-    print(
-        f"with transformers: {heavy:.1f} s; {further:.3f} s a test, {further / floor:.2f} x floor"
-    )
-
-    without_us = [*PLAIN_PYTEST, "-p", "no:distrepro"]
-    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--standalone"]
-    torchrun += ["--local-addr=127.0.0.1", *without_us]
-    total = timed(HEAVY_IMPORT + TORCHRUN, *torchrun)[0]
-    print(f"torchrun with transformers: {total:.1f} s; ours takes {heavy / total:.2f} x that")
-    peers = {
-        "torchrun -m pytest": (TORCHRUN, torchrun, TESTS),
-        "preloaded forkserver": (FORKSERVER, without_us, TESTS),
-        "mp.spawn": (SPAWN, without_us, SLOW_TESTS),
-        "MultiProcessTestCase": (TEST_CASE, without_us, SLOW_TESTS),
-    }
-    for name, (source, arguments, tests) in peers.items():
-        if tests == TESTS or "--quick" not in sys.argv:
-            total = timed(source, *arguments)[0] * TESTS / tests
-            scaled = "" if tests == TESTS else f" (scaled from {tests} tests)"
-            print(f"{name}: {total:.1f} s in all{scaled}; ours takes {ours / total:.2f} x that")
+    timings = in_turns()
+    for name, timing in timings.items():
+        show(name, timing)
+    default, reuse, forkserver, torchrun = timings.values()
+    print(f"default to forkserver: {default.total / forkserver.total:.2f}")
+    print(f"reuse to forkserver: {reuse.total / forkserver.total:.2f}")
+    print(f"a further test, reuse to torchrun: {reuse.further / torchrun.further:.2f}")
+    if "--all" in sys.argv:
+        slow_peers(default.total)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import socket
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
@@ -114,6 +114,13 @@ def _libraries(*, on_nccl: bool) -> dict[str, str]:
 def _mapped_files(*words: str) -> list[str]:
     if sys.platform != "linux":
         return []
+    status = Path("/proc/self/status").read_bytes()
+    return _files_mapped_at(status.partition(b"VmLib:")[2].partition(b"\n")[0], words)
+
+
+@lru_cache(maxsize=1)
+def _files_mapped_at(code_size: bytes, words: tuple[str, ...]) -> list[str]:
+    """Listing the maps takes milliseconds. Loading a library changes the size of the code."""
     maps = Path("/proc/self/maps").read_text(errors="replace")
     lines = (line for word in words if word in maps for line in maps.splitlines() if word in line)
     return sorted({line.split(maxsplit=5)[-1] for line in lines})

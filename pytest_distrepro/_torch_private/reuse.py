@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed.tensor import _random, debug
+from torch.distributed.tensor import _random
 
 
 def has_had_subgroups() -> bool:
@@ -25,4 +25,6 @@ def forget_dtensor_seed() -> None:
 
 def forget_meshes() -> None:
     """DTensor's cached results hold the meshes that they were computed for, and so their groups."""
+    from torch.distributed.tensor import debug  # A slow import, which few processes need.
+
     debug._clear_sharding_prop_cache()

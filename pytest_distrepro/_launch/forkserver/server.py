@@ -19,11 +19,12 @@ from typing import NoReturn
 
 from ..._model.channel import DUMP_SIGNAL, RankStart
 from ..._model.errors import InputError
-from . import cleanup
+from . import cleanup, rehearsal
 from .messages import DumpStacks, End, Exited, Load, Loaded, LoadFailed, Setup, Start
 from .safety import ForkSafety
 
 _REAP_EVERY = 0.01  # Seconds, while ranks run.
+_FORKS_WORTH_HUGE_PAGES = 12  # They cost a third of a second, which a short run would not regain.
 _FIRST_VARIABLES = dict(os.environ)  # Before any import has changed them.
 
 
@@ -33,6 +34,7 @@ class Template:
         self._preload = pickle.dumps(None)
         self._unsafe: str | None = None
         self._ranks: dict[int, int] = {}  # Process ids.
+        self._forks, self._has_huge_pages = 0, False
         self._helpers = cleanup.descendants()  # Started on import, so not a world's to end.
 
     def serve(self) -> NoReturn:
@@ -52,6 +54,9 @@ class Template:
                 case End():
                     self._end()
                     self._launcher.send(End())
+                    if self._forks >= _FORKS_WORTH_HUGE_PAGES and not self._has_huge_pages:
+                        rehearsal.use_huge_pages()
+                        self._has_huge_pages = True
 
     def _load(self, preload: bytes) -> Loaded | LoadFailed:
         self._preload = preload
@@ -59,6 +64,7 @@ class Template:
             _run_preload(preload)
         except InputError as error:
             return LoadFailed(str(error))
+        rehearsal.fill_caches()
         self._unsafe = self._safety.objection()
         self._helpers = cleanup.descendants()
         gc.freeze()  # Or each rank's first collection would copy every page that it inherited.
@@ -69,6 +75,7 @@ class Template:
             self._ranks[start.rank] = self._spawn(start, listener)
         elif pid := os.fork():
             self._ranks[start.rank] = pid
+            self._forks += 1
         else:
             self._launcher.close()
             self._safety.stop_watching()
