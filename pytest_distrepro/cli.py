@@ -13,6 +13,7 @@ from ._model.errors import InputError
 
 _COMMANDS = {
     "run": "Run an unchanged torchrun script under the recorder, and diagnose it.",
+    "watch": "Run any launcher's command, and diagnose the job while it runs.",
     "search": "Search LoRA configurations, or your own script's, and write reproducers.",
     "explain": "Diagnose watchdog logs, flight-recorder dumps or kept artifacts.",
     "identify": "Say which LoRA configuration and unit sends a message.",

@@ -116,6 +116,8 @@ def _is_fallout(run: Run, conflict: Conflict) -> bool:
 
 def _hang(case: Case) -> Finding | None:
     run, ledger = case.run, case.ledger
+    if run.ending is Ending.UNDER_WAY:
+        return None
     if run.ending is Ending.FINISHED and any(map(run.excuses, run.ranks)):
         return None  # The survivors of an injected kill leave collectives half joined.
     if run.ending is Ending.STOPPED and deadlocked(ledger, stuck := stuck_ranks(ledger)):

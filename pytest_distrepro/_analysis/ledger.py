@@ -201,6 +201,11 @@ class Ledger:
         """The receives from any source that could still take a send on this route."""
         return self._any_source.get(route._replace(sender=None), [])
 
+    def unanswered_receives(self) -> Iterator[tuple[int, int]]:
+        """The rank and index of each of those, on any route."""
+        for route, waiting in self._any_source.items():
+            yield from ((route.receiver, index) for index in waiting)
+
     def counterpart(self, rank: int, index: int) -> tuple[int, int] | None:
         """The rank and index of a transfer's other half."""
         record = self.record(rank, index)

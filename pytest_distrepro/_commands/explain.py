@@ -20,6 +20,7 @@ from .._report.documents import save_new
 from .._report.json_report import VERSION, verdict_data
 from .._report.timeline import Timeline
 from .._report.wording import evidence_notes, verdicts
+from .._watch.job.reading import is_watch_folder, read_watch_folder
 
 _SHOWN = {"nccl": "NCCL", "network": "network", "plugin": "plugin"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("give a log, a folder of dumps or an artifact, or - to paste a log")
     if arguments.report and arguments.report.suffix.lower() != ".html":
         raise InputError(f"--report needs a file that ends in .html, not {arguments.report}")
-    results = _explained(read_runs(arguments.paths or ["-"], arguments.ranks))
+    results = _explained(_runs(arguments))
     # Files first: a reader such as `head` may close the output early.
     if arguments.report:
         page = html.report_page(list(map(_entry, results)), {}, "run")
@@ -68,6 +69,15 @@ def run(arguments: argparse.Namespace) -> int:
     for path in filter(None, (arguments.report, arguments.trace)):
         print(f"distrepro: wrote {path}", file=sys.stderr)
     return int(any(f.severity == "error" for result in results for f in result.verdicts))
+
+
+def _runs(arguments: argparse.Namespace) -> list[tuple[str, Run]]:
+    paths = arguments.paths or ["-"]
+    watched = [path for path in paths if is_watch_folder(Path(path))]
+    runs = [run for path in watched for run in read_watch_folder(Path(path))]
+    if others := [path for path in paths if path not in watched]:
+        runs += read_runs(others, arguments.ranks)
+    return runs
 
 
 def _explained(runs: Sequence[tuple[str, Run]]) -> list[Explained]:

@@ -215,11 +215,18 @@ class EventWriter:
 
 
 class EventReader:
-    def __init__(self, shared: dict[Any, Any], load: Callable[[bytes], Any] = pickle.loads) -> None:
+    def __init__(
+        self,
+        shared: dict[Any, Any],
+        load: Callable[[bytes], Any] = pickle.loads,
+        defined: list[Collective] | None = None,
+        buffer: bytearray | None = None,
+    ) -> None:
+        """With the `defined` and the `buffer` of another reader, it goes on from there."""
         self._load = load
         self._shared = shared  # Equal records of all ranks become one object, and so do stacks.
-        self._defined: list[Collective] = []
-        self._buffer = bytearray()
+        self._defined = [] if defined is None else defined
+        self._buffer = bytearray() if buffer is None else buffer
 
     def feed(self, data: bytes) -> Iterator[Event]:
         buffer, position = self._buffer, 0

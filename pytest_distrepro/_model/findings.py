@@ -131,6 +131,10 @@ class Caveat(Enum):
     MAY_BE_PER_RANK = auto()
     MAY_NOT_JAM = auto()
     CALL_NOT_STARTED = auto()
+    NODE_SILENT = auto()
+    UNDER_WAY = auto()
+    LAST_SEEN = auto()
+    EARLY_CALLS_FORGOTTEN = auto()
     # Of any dead job.
     SILENT_RANKS = auto()
     CALL_NOT_FOUND = auto()

@@ -28,6 +28,7 @@ class Ending(StrEnum):
     TIMEOUT = "timeout"  # No progress for `Run.timeout` seconds.
     DEADLINE = "deadline"  # The whole test took longer than `Run.timeout` seconds.
     POSTMORTEM = "postmortem"  # Read from the logs or dumps of a job that hung.
+    UNDER_WAY = "under way"  # A watched job that still runs, or that was ended from outside.
 
 
 class Role(StrEnum):
@@ -111,6 +112,7 @@ class RankLog:
     unfinished: tuple[int, ...] = ()  # What its GPU had yet to finish at the end, oldest first.
     unstarted: tuple[int, ...] = ()  # Those of them that it had not begun, where that is known.
     cards: list[CardUse] = field(default_factory=list)
+    silent: bool = False  # Its node's watcher cannot be heard, so it may be further than it seems.
     held: int | None = None  # The record at which an injected stall is to end the run.
     failure: Failure | None = None
     # The latest that was still being handled, or that ended a thread: `when` says which.

@@ -11,7 +11,17 @@ from ..._model.findings import Finding, Kind
 from ..._model.run import Ending, Run
 from ..._model.text import ranks_text, shortened
 from ..._model.verdicts import Verdict
-from . import assertions, conflicts, dead_jobs, deaths, divergence, failures, hangs, warnings  # noqa: F401  They register words.
+from . import (  # noqa: F401  They register words.
+    assertions,
+    conflicts,
+    dead_jobs,
+    deaths,
+    divergence,
+    failures,
+    hangs,
+    warnings,
+    watching,
+)
 from .caveats import REUSED, next_step, remark_text
 from .tables import table_of, thread_stacks
 from .words import words

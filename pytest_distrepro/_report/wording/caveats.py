@@ -49,6 +49,10 @@ _TEXTS = {
     Caveat.MAY_NOT_JAM: "",  # The advice says how likely it is.
     Caveat.CALL_NOT_STARTED: "Nothing shows what {ranks} ran before it: it was no NCCL call that"
     " torch issued.",
+    Caveat.NODE_SILENT: "Silence proves nothing: those ranks may have gone on unheard.",
+    Caveat.UNDER_WAY: "This world has not run to its end.",
+    Caveat.LAST_SEEN: "Last seen of {ranks}: {}  {}",
+    Caveat.EARLY_CALLS_FORGOTTEN: "Before these, {:,} collectives agreed and were forgotten.",
     Caveat.SILENT_RANKS: "Nothing shows how far {ranks} got. A rank that died or is stuck elsewhere"
     " looks like this, but so does one whose {lost}.",
     Caveat.CALL_NOT_FOUND: "No record of #{} was found for {ranks}.",

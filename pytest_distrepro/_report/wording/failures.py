@@ -22,6 +22,10 @@ _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 @words.register
 def _crash(crash: Crash, run: Run) -> Words:
     code, who = crash.exit_code, ranks_text(crash.culprits)
+    if run.ranks[crash.culprits[0]].exit_code is None:  # Only its parent has seen how.
+        return Words(
+            f"{who} died without a word", "SIGKILL does that: look for the out-of-memory killer."
+        )
     headline = f"{who} {end_text(code)} before the test was over"
     advice = "Nothing in the rank asked for that. Look for the out-of-memory killer."
     killed = code == -signal.SIGKILL and not crash.asked_for

@@ -1,0 +1,30 @@
+"""Some ranks of a watched job cannot be heard, so whatever seems to wait for them may not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
+from ..._model.run import Ending
+from ..case import Case
+from ..sites import positions
+
+
+@dataclass(frozen=True, kw_only=True)
+class SilentRanks(Finding):
+    kind: Kind = Kind.STALL
+    silent: tuple[int, ...]
+
+
+def find(case: Case) -> Iterator[SilentRanks]:
+    logs = case.run.ranks
+    if not (silent := tuple(log.rank for log in logs if log.silent)):
+        return
+    gave_up = any(log.failure and log.failure.gave_up for log in logs)
+    awaited = any(not wait.absent.isdisjoint(silent) for wait in case.waits.values())
+    if gave_up or awaited or case.run.ending is Ending.TIMEOUT:
+        heard = positions(case.ledger, case.waits, (log.rank for log in logs if not log.silent))
+        yield SilentRanks(
+            sections=(Section((*heard, *(Site(rank, State.UNHEARD) for rank in silent))),),
+            doubts=(Remark(Caveat.NODE_SILENT),),
+            silent=silent,
+        )

@@ -1,0 +1,94 @@
+"""Python runs this as it starts. It waits for `init_process_group`, and runs the user's own module.
+
+Every interpreter below `distrepro watch` pays for this file, and may be of any version. So it
+imports nothing that Python has not loaded already, until a process joins a world.
+"""
+
+import os
+import sys
+
+_C10D = "torch.distributed.distributed_c10d"
+_PACKAGE = "pytest_distrepro"
+_HERE = __file__.rpartition(os.sep)[0]
+_SPOOL = os.environ.get("DISTREPRO_SPOOL")
+
+
+def _find_on(path, name):
+    return sys.modules["_frozen_importlib_external"].PathFinder.find_spec(name, path)
+
+
+def _load(spec):
+    module = sys.modules["_frozen_importlib"].module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
+
+
+class _C10dFinder:
+    """Adds a step to the import of c10d, so that whoever imports from it gets the wrapper."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        spec = _find_on(path, name) if name == _C10D else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def exec_module(module):
+                execute(module)
+                _wait_for_a_world(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _wait_for_a_world(c10d):
+    import atexit
+    import functools
+
+    original, loaded = c10d.init_process_group, []
+
+    @functools.wraps(original)
+    def init_process_group(*args, **kwargs):
+        __tracebackhide__ = True
+        if not loaded:
+            loaded.extend(_member_module())
+        if not loaded:
+            return original(*args, **kwargs)
+        return loaded[0].join(_SPOOL, original, args, kwargs)
+
+    c10d.init_process_group = init_process_group
+    # Registered this early, it runs after the program's own handlers, which may still communicate.
+    atexit.register(lambda: loaded and loaded[0].leave())
+
+
+def _member_module():
+    """The watcher's own copy, since the job may run in an environment that lacks the package."""
+    try:
+        if _PACKAGE not in sys.modules:
+            _load(_find_on([_HERE.rsplit(os.sep, 3)[0]], _PACKAGE))
+        from pytest_distrepro._attach import member
+    except Exception as error:
+        try:
+            os.unlink(f"{_SPOOL}/may-warn")  # As in `spool.warn_once`, which is out of reach.
+            print(
+                f"distrepro: warning: {sys.executable} cannot load the recorder ({error!r})."
+                " The job goes on, unwatched.",
+                file=sys.stderr,
+            )
+        except OSError:
+            pass
+        return []
+    return [member]
+
+
+def _start():
+    # Whatever came before this folder on the path has run already, or has passed on to it.
+    later = sys.path[sys.path.index(_HERE) + 1 :] if _HERE in sys.path else []
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+    if _SPOOL:
+        sys.meta_path.insert(0, _C10dFinder)
+    shadowed = _find_on([entry for entry in later if entry != _HERE], __name__)
+    if shadowed and shadowed.loader:
+        _load(shadowed)
+
+
+_start()

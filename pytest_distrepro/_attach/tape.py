@@ -1,0 +1,86 @@
+"""A stream of bytes on disk that can run for ever: one writer appends, and its reader trims.
+
+A tape named `events` is the files `events.0`, `events.1` and so on. It needs nothing of a file
+system but that a file which was closed on one host can be read on another, as on NFS and Lustre.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+PART_BYTES = 1 << 18  # Once a file has this many, the next write begins another.
+
+
+def private(path: str | Path, flags: int) -> int:
+    """An opener for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
+class TapeWriter:
+    def __init__(self, stem: Path) -> None:
+        self._stem = stem
+        self._part = self._written = 0
+        self._fd: int | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._written >= PART_BYTES:
+            self.close()
+            self._part, self._written = self._part + 1, 0
+        if self._fd is None:
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+            self._fd = private(f"{self._stem}.{self._part}", flags)
+        if os.write(self._fd, data) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self._stem))
+        self._written += len(data)
+
+    def close(self) -> None:
+        """Let other hosts see what has been written. Writing may go on afterwards."""
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
+
+
+class Position(NamedTuple):
+    part: int = 0
+    offset: int = 0
+
+
+class TapeReader:
+    def __init__(self, stem: Path, position: Position | None = None) -> None:
+        self.position = position or Position()
+        self._stem = stem
+        self._oldest = self.position.part
+
+    def read(self) -> bytes:
+        """What is new, up to the end of a file. Nothing means that the reader has caught up."""
+        data = self._rest_of_part()
+        if data or self.position.offset < PART_BYTES:
+            return data
+        following = self.position.part + 1
+        # A listing, because NFS remembers for a minute that a name was not there.
+        if f"{self._stem.name}.{following}" not in os.listdir(self._stem.parent):  # noqa: PTH208
+            return b""
+        if data := self._rest_of_part():  # Written just before the next file was begun.
+            return data
+        self.position = Position(following)
+        return self._rest_of_part()
+
+    def _rest_of_part(self) -> bytes:
+        part, offset = self.position
+        try:
+            with open(f"{self._stem}.{part}", "rb", buffering=0) as file:  # noqa: PTH123 (speed)
+                file.seek(offset)
+                data = file.readall()
+        except FileNotFoundError:
+            return b""
+        self.position = Position(part, offset + len(data))
+        return data
+
+    def trim(self) -> None:
+        """Remove the files that have been read to their end."""
+        for part in range(self._oldest, self.position.part):
+            Path(f"{self._stem}.{part}").unlink(missing_ok=True)
+        self._oldest = self.position.part

@@ -1,0 +1,55 @@
+"""`distrepro watch`: diagnose a job that any launcher starts."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from .. import _virtual
+from .._launch.launcher import print_notice
+from .._model.errors import InputError
+from .._model.spec import checked_amount
+from .._report.json_report import VERSION
+from .._watch.job.hearing import Settings
+from .._watch.job.watcher import watch
+from .options import add_strict, add_timeout
+
+_TIMEOUT = 300.0  # Longer than most checkpoints, and half of NCCL's own timeout.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--dir", type=Path, help="keep the records here; give all nodes the same shared folder")
+    add("--stop", action="store_true", help="end the job at a proven fault")
+    add_timeout(add)
+    parser.set_defaults(timeout=_TIMEOUT)
+    add_strict(add)
+    add("--virtual-gpus", type=int, metavar="N", help="show the job N virtual GPUs")
+    add("job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="as you would run it anyway")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
+    if not command:
+        raise InputError("give the job's command, as in: distrepro watch -- torchrun train.py")
+    root: Path | None = arguments.dir and arguments.dir.expanduser().absolute()
+    if root and (file := next(filter(os.path.isfile, (root, *root.parents)), None)):
+        raise InputError(f"--dir needs a folder, and {file} is a file")
+    settings = Settings(
+        checked_amount(arguments.timeout, "--timeout", "seconds"),
+        stop=arguments.stop,
+        strict=arguments.strict,
+        virtual=arguments.virtual_gpus is not None,
+    )
+    variables = dict(os.environ)
+    if settings.virtual:
+        variables |= _virtual.variables(arguments.virtual_gpus, variables, print_notice)
+    stdout = sys.stderr.fileno() if arguments.json else None
+    status, findings, watched = watch(command, variables, root, settings, stdout)
+    if arguments.json:
+        job = {"version": VERSION, "virtual": settings.virtual, "watched": watched}
+        print(json.dumps({**job, "findings": findings}, indent=1))
+    return status

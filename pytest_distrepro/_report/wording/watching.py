@@ -1,0 +1,76 @@
+"""What `distrepro watch` says while a job runs, and the words for a node that falls silent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..._analysis.rules.silent_ranks import SilentRanks
+from ..._model.run import Ending, RankLog, Run
+from ..._model.text import ranks_text, shortened
+from ..._model.verdicts import Verdict
+from ..phrases import ranks_do
+from .words import Words, words
+
+RESUMED = "distrepro: the job is moving again, so that stall was no hang."
+STOPPED = "distrepro: ended the job, as --stop asks, for the fault that is reported above."
+NOTHING_WATCHED = (
+    "distrepro: nothing was checked: no Python process below the command called init_process_group."
+    " One that did must have lost PYTHONPATH or DISTREPRO_SPOOL, or run in a container or on"
+    " another node: put `distrepro watch` there."
+)
+_SAME_FOLDER = "Give every node's `distrepro watch` the same --dir, on a shared file system."
+
+
+def report(verdicts: Sequence[Verdict], run: Run, kept: Path | None) -> str:
+    parts = [f"distrepro: {verdict.kind}: {verdict.message}" for verdict in verdicts]
+    if run.ending is Ending.TIMEOUT:
+        parts.append("distrepro: that is not proven, so the job goes on and is still watched.")
+    if kept:
+        parts.append(f"distrepro: kept the evidence in {kept}")
+    return "\n" + "\n\n".join(parts)
+
+
+def pointer(host: str) -> str:
+    return f"distrepro: there is a finding about this job, which {host} prints."
+
+
+def fallen_silent(hosts: Sequence[str]) -> str:
+    return (
+        f"distrepro: {shortened(hosts)} fell silent. Nothing is proven about the ranks there until"
+        " they are heard again."
+    )
+
+
+def heard_again(hosts: Sequence[str]) -> str:
+    return f"distrepro: {shortened(hosts)} can be heard again."
+
+
+def unchecked(run: Run) -> str:
+    """Of a world that ends without a finding. Empty if every rank was heard to the end."""
+    if not (silent := [log for log in run.ranks if log.silent]):
+        return ""
+    advice = "" if all(log.host for log in silent) else f" {_SAME_FOLDER}"
+    return f"distrepro: not every call was checked: {_silence(silent)}.{advice}"
+
+
+def overflowed(run: Run) -> str:
+    lead = "distrepro: too many calls are unmatched to keep, so this world goes on unwatched."
+    return f"{lead}\n{unchecked(run)}".rstrip()
+
+
+def _silence(logs: Iterable[RankLog]) -> str:
+    logs = list(logs)
+    who = ranks_do((log.rank for log in logs), "is", "are")
+    if hosts := sorted({log.host for log in logs} - {""}):
+        return f"{who} silent, on {shortened(hosts)}"
+    return f"nothing was ever heard from {ranks_text(log.rank for log in logs)}"
+
+
+@words.register
+def _silent_ranks(found: SilentRanks, run: Run) -> Words:
+    logs = [run.ranks[rank] for rank in found.silent]
+    advice = "See whether that node is up, can reach the shared folder, and still runs its watcher."
+    if not all(log.host for log in logs):
+        advice = f"If they run at all, they have yet to call init_process_group. {_SAME_FOLDER}"
+    return Words(_silence(logs), advice)

@@ -1,0 +1,123 @@
+"""Forgets the calls that all ranks have agreed on, so that memory stays flat however long a job is.
+
+Ranks go on counting their records from the start, while a log keeps only some of them:
+
+    the rank's index    0      1      2      3      4      5
+    record              irecv  #1     #2     #3     #4     #5
+    the log's index     0                    1      2      3
+
+Collectives #1 and #2 have gone from every member at once, and `RankLog.forgotten` counts them. The
+receive stays, since nobody has sent to it yet. Transfers go in pairs, so the rest still pair up.
+Every index that a rank sends is translated on its way in, and the rules see an ordinary run.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from .._analysis.ledger import Ledger
+from .._model.channel import Answered, Changed, Dropped, Event, Seen
+from .._model.run import ThreadState
+
+# Agreed calls that stay in each group and channel. A host may run about 1,000 ahead of its GPU, and
+# a report looks back for where the ranks parted. Large worlds keep fewer, to keep pauses short.
+_MOST_KEPT, _LEAST_KEPT, _KEPT_BY_ALL_RANKS = 2000, 256, 128_000
+
+
+@dataclass
+class Numbering:
+    """From one set of indices to those of a log that keeps fewer records."""
+
+    kept: list[int] = field(default_factory=list)  # The old indices that are left, in order.
+    horizon: int = 0  # No record from this one on has been forgotten.
+
+    def count(self, index: int) -> int:
+        """How many of the records before this one are left."""
+        if index >= self.horizon:
+            return index - self.horizon + len(self.kept)
+        return bisect_left(self.kept, index)
+
+    def has(self, index: int) -> bool:
+        place = self.count(index)
+        return index >= self.horizon or self.kept[place : place + 1] == [index]
+
+    def of(self, indices: Iterable[int]) -> tuple[int, ...]:
+        return tuple(self.count(index) for index in indices if self.has(index))
+
+    def then(self, later: Numbering) -> Numbering:
+        shift = self.horizon - len(self.kept)
+        old = len(self.kept)
+        kept = [self.kept[index] if index < old else index + shift for index in later.kept]
+        return Numbering(kept, later.horizon + shift)
+
+
+def translated(event: Event, numbering: Numbering) -> Event | None:
+    """None if the event is only about a record that has been forgotten."""
+    match event:
+        case Answered(record=record) | Dropped(record=record):
+            if not numbering.has(record):
+                return None
+            return event._replace(record=numbering.count(record))
+        case Seen():
+            return event._replace(threads=_threads(event.threads, numbering))
+        case Changed(fields):
+            return Changed(_fields(fields, numbering))
+    return event
+
+
+def _threads(threads: Iterable[ThreadState], numbering: Numbering) -> tuple[ThreadState, ...]:
+    return tuple(replace(thread, records=numbering.of(thread.records)) for thread in threads)
+
+
+def _fields(fields: Mapping[str, Any], numbering: Numbering) -> dict[str, Any]:
+    """Fields of a `RankLog`. Each that holds an index must be listed here."""
+    new = dict(fields)
+    for name in new.keys() & {"unwaited", "dropped", "unfinished"}:
+        new[name] = type(new[name])(numbering.of(new[name]))
+    if sources := new.get("sources"):
+        new["sources"] = {numbering.count(i): sources[i] for i in sources if numbering.has(i)}
+    if threads := new.get("threads"):
+        new["threads"] = _threads(threads, numbering)
+    if failure := new.get("failure"):
+        new["failure"] = replace(failure, issued=numbering.count(failure.issued))
+    return new
+
+
+def calls_kept(ranks: int) -> int:
+    return max(_LEAST_KEPT, min(_MOST_KEPT, _KEPT_BY_ALL_RANKS // ranks))
+
+
+def forget(ledger: Ledger, keep: int) -> tuple[Ledger, list[Numbering]]:
+    """Shorten the run's logs. Return a ledger of what is left, and each log's new numbering."""
+    run = ledger.run
+    left: list[list[int]] = [[] for _ in run.ranks]
+    agreed = dict(ledger.agreed)
+    for group, lanes in ledger.lanes.items():
+        for rank, lane in lanes.items():
+            count = max(0, ledger.agreed[group] - keep - (lane.first - 1))
+            left[rank] += lane.indices[count:]
+            if count:
+                run.ranks[rank].forgotten[group] = lane.first - 1 + count
+    for route, channel in ledger.channels.items():
+        count = max(0, ledger.agreed[route] - keep)
+        agreed[route] = ledger.agreed[route] - count
+        if channel.receives:
+            left[route.receiver] += channel.receives[count:]
+        if route.sender is not None:
+            left[route.sender] += channel.sends[count:]
+    for rank, index in ledger.unanswered_receives():
+        left[rank].append(index)
+
+    numberings = []
+    for log, indices in zip(run.ranks, left, strict=True):
+        last = range(len(log.records))[-1:]  # It may yet be withdrawn.
+        numbering = Numbering(sorted({*indices, *last}), len(log.records))
+        vars(log).update(_fields(vars(log), numbering))
+        log.records = [log.records[index] for index in numbering.kept]
+        numberings.append(numbering)
+    shorter = Ledger(run)
+    shorter.agreed.update(agreed)
+    return shorter, numberings

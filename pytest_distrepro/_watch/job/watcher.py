@@ -1,0 +1,109 @@
+"""Runs a command on this node, and watches it from a thread that the job can do without."""
+
+from __future__ import annotations
+
+import logging
+import os
+import resource
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..._attach import spool
+from ..._report.wording import watching
+from .command import Command
+from .hearing import Settings
+from .node import LONGEST_FAREWELL, Link, Node
+from .relay import Relay
+
+_log = logging.getLogger(__name__)
+
+
+class Watched(NamedTuple):
+    status: int
+    findings: list[dict[str, Any]]
+    watched: bool  # Some rank was recorded here, and nothing ended the recording early.
+
+
+def watch(
+    arguments: Sequence[str],
+    variables: Mapping[str, str],
+    root: Path | None,
+    settings: Settings,
+    stdout: int | None = None,
+) -> Watched:
+    """Without a `root` to share, the node is alone and nothing is kept."""
+    try:
+        relay = Relay()
+    except OSError as error:
+        spool.warn(f"there is no room for the ranks' records ({error})")
+        relay = None
+    link = Link(_say, lambda pid: command.dump_stacks(pid))
+    try:
+        if relay:
+            variables = _with_recorder(variables, relay.spool)
+        command: Command = Command(arguments, variables, stdout, link.signalled.set)
+        _prepare_to_watch()
+        thread = threading.Thread(target=_watch, args=(root, relay, link, settings), daemon=True)
+        thread.start()
+        status = _run_to_its_end(command, link)
+        link.exited.set()
+        give_up = time.monotonic() + LONGEST_FAREWELL
+        while thread.is_alive() and time.monotonic() < give_up and not command.is_asked_to_end:
+            thread.join(0.1)
+        command.close()
+        is_whole = bool(relay and (relay.spool / spool.MAY_WARN).exists())
+    finally:
+        if relay:
+            relay.close()
+    has_heard = bool(relay and relay.has_heard)
+    if is_whole and not has_heard:
+        _say(watching.NOTHING_WATCHED)
+    has_fault = any(finding["severity"] == "error" for finding in link.findings)
+    return Watched(status or int(has_fault), link.findings, is_whole and has_heard)
+
+
+def _with_recorder(variables: Mapping[str, str], folder: Path) -> dict[str, str]:
+    path = [str(spool.STARTUP), *filter(None, [variables.get("PYTHONPATH")])]
+    return {**variables, spool.VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(path)}
+
+
+def _prepare_to_watch() -> None:
+    """Only now, or the command would inherit these."""
+    os.umask(0o077)
+    with suppress(OSError, ValueError):  # Each rank takes a descriptor.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _run_to_its_end(command: Command, link: Link) -> int:
+    while (status := command.wait(0.05)) is None:
+        if link.stop.is_set():
+            link.signalled.set()
+            command.end()
+            _say(watching.STOPPED)
+            return 1
+    return status
+
+
+def _watch(root: Path | None, relay: Relay | None, link: Link, settings: Settings) -> None:
+    if relay is None:
+        return
+    try:
+        Node(root or relay.spool / "folder", relay, link, settings, keeps=bool(root)).run()
+    except Exception as error:
+        _log.debug("the watcher failed", exc_info=True)
+        problem = f"cannot keep the records ({error})"
+        if not isinstance(error, OSError):
+            problem = f"the watcher failed ({error!r})"
+        spool.warn_once(relay.spool, problem)
+        relay.close()
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # Whoever reads the job's output may have gone.
+        print(text, file=sys.stderr, flush=True)

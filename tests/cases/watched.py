@@ -1,0 +1,126 @@
+"""A job for `distrepro watch`: `watched.py LAUNCHER STEP...` makes a world for each STEP, in turn.
+
+LAUNCHER is `spawn`, `torchrun`, or the number of the one rank that this process is.
+"""
+
+import atexit
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+ON_GPU = "DISTREPRO_VIRTUAL_GPUS" in os.environ
+
+
+def train(rank, steps=20):
+    device = torch.device("cuda", rank) if ON_GPU else "cpu"
+    weights = torch.full((4,), rank + 1234.5, device=device)
+    for step in range(steps):
+        dist.all_reduce(weights)
+        weights = weights.sqrt() + step
+    return weights
+
+
+def healthy(rank):
+    os.write(1, f"rank {rank} has {train(rank).tolist()}\n".encode())
+
+
+def hung(rank):
+    weights = train(rank)
+    if rank == 1:
+        dist.recv(weights, 0)
+    dist.barrier()
+
+
+def gate(name):
+    """Say that this point has been reached, and wait for the test to open it."""
+    Path(f"{name}.{dist.get_rank()}").touch()
+    while not Path(name).exists():
+        time.sleep(0.02)
+
+
+def gated(rank):
+    train(rank)
+    gate("gate")
+    healthy(rank)
+    gate("end")
+
+
+def slow(rank):
+    train(rank)
+    if rank == 1:
+        gate("gate")
+    healthy(rank)
+
+
+def hung_later(rank):
+    train(rank)
+    gate("gate")
+    hung(rank)
+
+
+def without_room(rank):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    healthy(rank)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def raising(rank):
+    train(rank)
+    if rank == 1:
+        raise ValueError("no more data")
+    train(rank)
+
+
+def killed(rank):
+    train(rank)
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    train(rank)
+
+
+def cancelled(rank):
+    train(rank)
+    if rank == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    gate("gate")
+    train(rank)
+
+
+def main(rank, steps, store):
+    if ON_GPU:
+        torch.cuda.set_device(rank)
+    for number, step in enumerate(steps):
+        meeting = f"file://{store}-{number}"
+        dist.init_process_group("nccl" if ON_GPU else "gloo", meeting, rank=rank, world_size=2)
+        globals()[step](rank)
+        dist.destroy_process_group()
+
+
+def make_up_for_a_warm_start():
+    """Such a process had imported torch before there was a watcher."""
+    from pytest_distrepro._attach import member, spool
+
+    init, folder = dist.init_process_group, os.environ[spool.VARIABLE]
+    dist.init_process_group = lambda *args, **kwargs: member.join(folder, init, args, kwargs)
+    atexit.register(member.leave)
+
+
+if __name__ == "__main__":
+    launcher, *steps = sys.argv[1:]
+    store = Path("store").absolute()
+    if launcher == "spawn":
+        torch.multiprocessing.spawn(main, (steps, store), nprocs=2)
+    elif launcher == "torchrun":
+        dist.init_process_group("gloo")
+        for step in steps:
+            globals()[step](dist.get_rank())
+    else:
+        make_up_for_a_warm_start()
+        main(int(launcher), steps, store)

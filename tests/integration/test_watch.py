@@ -1,0 +1,289 @@
+"""`distrepro watch` in front of real launchers, and of ranks that start warm."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from folders import CASES
+from sessions import users_environment, with_cases
+
+from pytest_distrepro import cli
+
+DISTREPRO = [sys.executable, "-c", "from pytest_distrepro.cli import main; exit(main())"]
+HANGS_AT = (CASES / "watched.py").read_text().splitlines().index(
+    "        dist.recv(weights, 0)"
+) + 1
+RESULTS = [f"rank {rank} has {[26.05502700805664] * 4}" for rank in (0, 1)]
+
+
+def wait_until(condition):
+    give_up = time.monotonic() + 40
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
+
+
+class Watch:
+    """Its output goes to files, which the job may go on writing once the watcher is dead."""
+
+    def __init__(self, folder, name, options, command, variables):
+        self.folder = folder
+        self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
+        with self._out.open("a") as out, self._err.open("a") as err:
+            self.process = psutil.Popen(
+                [*DISTREPRO, "watch", *options, "--", *command],
+                cwd=folder,
+                env=users_environment(GLOO_SOCKET_IFNAME="lo", TMPDIR=str(folder), **variables),
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+
+    out = property(lambda self: self._out.read_text())
+    err = property(lambda self: self._err.read_text())
+    findings = property(lambda self: json.loads(self.out)["findings"])
+
+    @property
+    def results(self):
+        return sorted(line for line in (self.out + self.err).splitlines() if " has [" in line)
+
+    def status(self):
+        return self.process.wait(90)
+
+    def reach(self, gate, ranks=(0, 1)):
+        wait_until(lambda: all((self.folder / f"{gate}.{rank}").exists() for rank in ranks))
+
+    def open(self, *gates):
+        for gate in gates:
+            (self.folder / gate).touch()
+
+
+@pytest.fixture
+def watch(tmp_path):
+    with_cases(tmp_path, "watched.py", "watched_suite.py")
+    started = []
+
+    def start(options, command, **variables):
+        started.append(Watch(tmp_path, len(started), options.split(), command, variables))
+        return started[-1]
+
+    yield start
+    for each in started:
+        with suppress(psutil.Error):
+            for process in each.process.children(recursive=True):
+                process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(each.process.pid, signal.SIGKILL)
+
+
+@pytest.fixture
+def ranks(warm_python):
+    """A launcher that starts its ranks and ignores how they end."""
+
+    def command(*steps, only=(0, 1)):
+        starts = (shlex.join([warm_python, "watched.py", str(rank), *steps]) for rank in only)
+        return ["sh", "-c", f"{' & '.join(starts)} & wait"]
+
+    return command
+
+
+def explain(folder, capsys):
+    status = cli.main(["explain", str(folder)])
+    return status, capsys.readouterr().out
+
+
+def assert_names_the_hang(findings):
+    (finding,) = findings
+    assert (finding["kind"], finding["proven"]) == ("p2p_deadlock", True)
+    lines = {site["rank"]: site["stack"][-1]["line"] for site in finding["sites"]}
+    assert lines == {0: HANGS_AT + 1, 1: HANGS_AT}
+
+
+LAUNCHERS = {
+    "torchrun": "-m torch.distributed.run --standalone --local-addr=127.0.0.1"
+    " --rdzv-conf=is_host=1 --nproc-per-node=2 watched.py torchrun healthy hung",
+    "mp.spawn": "watched.py spawn healthy hung",
+    "MultiProcessTestCase": "-m pytest -s -p no:cacheprovider watched_suite.py",
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_launcher_is_left_alone_until_it_hangs(watch, launcher):
+    command = [sys.executable, *LAUNCHERS[launcher].split()]
+    job = watch("--stop --json", command, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    assert job.status() == 1, job.err
+    assert_names_the_hang(job.findings)
+    assert f"watched.py:{HANGS_AT}  dist.recv(weights, 0)" in job.err
+    assert all(result in job.err for result in RESULTS)
+    assert not [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(job.folder)]
+
+
+def test_a_healthy_job_gets_no_word_and_leaves_private_records(watch, ranks, capsys):
+    job = watch("--dir records", ranks("healthy", "gated"))
+    job.reach("gate")
+    wait_until(lambda: "world 2" in explain(job.folder / "records", capsys)[1])
+    status, text = explain(job.folder / "records", capsys)
+    assert (status, text.count("No fault found")) == (0, 2)
+    assert "has not run to its end" in text
+    for path in (*job.folder.glob("distrepro-spool-*/**/*"), *job.folder.glob("records/**/*")):
+        with suppress(FileNotFoundError):
+            assert not path.stat().st_mode & 0o077, path
+
+    job.open("gate", "end")
+    assert (job.status(), job.err, job.results) == (0, "", sorted(RESULTS * 2))
+    status, text = explain(job.folder / "records", capsys)
+    assert (status, "No fault found in 80 calls of 2 ranks" in text) == (0, True)
+    assert not list(job.folder.glob("distrepro-spool-*"))
+
+
+def test_without_stop_a_hung_job_stays_until_it_is_signalled(watch, ranks, capsys):
+    job = watch("--dir records", ranks("hung"))
+    wait_until(lambda: "kept the evidence" in job.err)
+    status, text = explain(job.folder / "records", capsys)
+    assert (status, f"watched.py:{HANGS_AT}" in text, job.process.poll()) == (1, True, None)
+    job.process.terminate()
+    assert job.status() == 128 + signal.SIGTERM
+
+
+def test_a_stall_is_reported_and_withdrawn(watch, ranks):
+    job = watch("--stop --json --timeout 3", ranks("slow"))
+    wait_until(lambda: "rank 1 is stuck outside communication" in job.err)
+    job.open("gate")
+    assert (job.status(), job.results) == (0, RESULTS)
+    assert "moving again" in job.err
+    assert {(each["severity"], each["proven"]) for each in job.findings} == {("warning", False)}
+
+
+@pytest.mark.parametrize(("step", "kind"), [("raising", "rank_error"), ("killed", "rank_crash")])
+def test_a_failed_rank_is_a_fault_even_if_the_launcher_hides_it(watch, warm_python, step, kind):
+    def attempt(step):
+        return " & ".join(f"{warm_python} watched.py {rank} {step}" for rank in (0, 1)) + "; wait"
+
+    job = watch("--json --stop", ["sh", "-c", f"{attempt(step)}; rm store*; {attempt('healthy')}"])
+    assert (job.status(), job.results) == (1, RESULTS)
+    assert [(f["kind"], f["culprits"], f["world"]) for f in job.findings] == [(kind, [1], 1)]
+
+
+def test_a_cancelled_job_is_no_fault(watch, ranks):
+    job = watch("--json", ranks("cancelled"))
+    job.reach("gate", [0])
+    wait_until(lambda: len(list(job.folder.glob("distrepro-spool-*/*-*"))) == 1)
+    job.open("gate")
+    assert (job.status(), job.findings) == (0, [])
+
+
+def test_two_nodes_get_one_verdict(watch, ranks):
+    nodes = [watch("--dir records --stop --json", ranks("hung", only=[rank])) for rank in (0, 1)]
+    assert [node.status() for node in nodes] == [1, 1]
+    assert_names_the_hang(nodes[0].findings)
+    assert nodes[0].findings == nodes[1].findings
+    assert sum(node.err.count("p2p_deadlock") for node in nodes) == 1
+
+
+def test_a_silent_node_is_named_even_if_it_was_the_judge(watch, ranks):
+    judge = watch("--dir records", ranks("hung_later", only=[0]))
+    wait_until(lambda: list(judge.folder.glob("records/*/judge-1")))
+    other = watch("--dir records --stop --json --timeout 6", ranks("hung_later", only=[1]))
+    judge.reach("gate")
+    wait_until(
+        lambda: b"all_reduce" in (judge.folder / "records/job-1/node-0/reports.0").read_bytes()
+    )
+    judge.process.suspend()
+    judge.open("gate")
+    wait_until(lambda: "rank 0 is silent" in other.err)
+    assert "deadlock" not in other.err
+
+    judge.process.resume()
+    assert other.status() == 1
+    assert_names_the_hang(other.findings[-1:])
+
+
+def test_the_job_outlives_its_watcher(watch, ranks):
+    job = watch("", ranks("gated"))
+    job.reach("gate")
+    (shell,) = (child for child in job.process.children() if child.name() == "sh")
+    job.process.kill()
+    job.open("gate")
+    wait_until(lambda: not list(job.folder.glob("distrepro-spool-*")))
+    job.open("end")
+    wait_until(lambda: not shell.is_running() or shell.status() == psutil.STATUS_ZOMBIE)
+    assert job.results == RESULTS
+    assert job.err == "distrepro: warning: the watcher has died. The job goes on, unwatched.\n"
+
+
+def test_the_job_outlives_the_watchers_disk(watch, ranks):
+    job = watch("--dir records --json", ranks("gated"))
+    job.reach("gate")
+    job.process.rlimit(psutil.RLIMIT_FSIZE, (1000, 1000))
+    job.open("gate")
+    wait_until(lambda: "cannot keep the records" in job.err)
+    job.open("end")
+    assert (job.status(), job.results, job.err.count("distrepro:")) == (0, RESULTS, 1)
+    assert json.loads(job.out) == {"version": 1, "virtual": False, "watched": False, "findings": []}
+
+
+def test_the_job_outlives_a_ranks_disk(watch, ranks):
+    job = watch("", ["sh", "-c", f"{shlex.join(ranks('without_room'))} 2>&1 | cat"])
+    assert (job.status(), job.results, job.err) == (0, RESULTS, "")
+    assert job.out.count("distrepro:") == job.out.count("a rank cannot write its records") == 1
+
+
+COUNTS_SIGNALS = """
+import os, signal, sys, time
+got = []
+for number in (signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+    signal.signal(number, lambda number, _: got.append(number) or print(number, flush=True))
+print("ready", flush=True)
+while signal.SIGUSR2 not in got:
+    time.sleep(0.01)
+sys.exit(7)
+"""
+
+
+def test_each_signal_arrives_once_and_the_status_is_the_commands(watch):
+    job = watch("", [sys.executable, "-c", COUNTS_SIGNALS])
+    wait_until(lambda: job.out)
+    job.process.send_signal(signal.SIGUSR1)
+    wait_until(lambda: len(job.out.split()) == 2)
+    os.killpg(job.process.pid, signal.SIGINT)
+    wait_until(lambda: len(job.out.split()) == 3)
+    job.process.send_signal(signal.SIGUSR2)
+    assert job.status() == 7
+    numbers = signal.SIGUSR1, signal.SIGINT, signal.SIGUSR2
+    assert job.out.split() == ["ready", *map(str, numbers)]
+
+
+def test_other_python_processes_load_nothing_but_their_own_sitecustomize(watch, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    (own / "sitecustomize.py").write_text("print('own')")
+    code = "import sys, sitecustomize as s; print(s.__file__, sorted(sys.modules), sys.path)"
+    command = [sys.executable, "-c", code]
+    job = watch("", command, PYTHONPATH=str(own))
+    alone = subprocess.check_output(command, env=users_environment(PYTHONPATH=str(own)), text=True)
+    assert (job.status(), job.out) == (0, f"own\n{alone}")  # The first is the watcher's.
+    assert "nothing was checked" in job.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "give the job's command"),
+        (["--timeout=0", "--", "true"], "--timeout must be more than 0"),
+        (["--dir", f"{__file__}/below", "--", "true"], f"{Path(__file__).name} is a file"),
+        (["--virtual-gpus=0", "--", "true"], "from 1 to 127"),
+        (["--", "no-such-launcher"], "cannot run no-such-launcher: No such file"),
+    ],
+)
+def test_bad_input_is_named(arguments, complaint):
+    done = subprocess.run([*DISTREPRO, "watch", *arguments], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert complaint in done.stderr
