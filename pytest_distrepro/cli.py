@@ -15,7 +15,7 @@ _COMMANDS = {
     "run": "Run an unchanged torchrun script under the recorder, and diagnose it.",
     "watch": "Run any launcher's command, and diagnose the job while it runs.",
     "search": "Search LoRA configurations, or your own script's, and write reproducers.",
-    "explain": "Diagnose watchdog logs, flight-recorder dumps or kept artifacts.",
+    "explain": "Diagnose a job from its logs, dumps, kept records or live stacks.",
     "identify": "Say which LoRA configuration and unit sends a message.",
     "replay": "Write a torch-only script that reissues a recorded schedule.",
     "compare": "Show the outcomes and environments of two reports side by side.",

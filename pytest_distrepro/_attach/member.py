@@ -20,12 +20,13 @@ from typing import Any
 import torch.distributed as dist
 
 from .._model import backends
-from .._model.channel import Changed, EventWriter, Note
+from .._model.channel import MONITOR_THREAD, Changed, EventWriter, Note
 from .._model.records import Stack
 from .._model.run import Status
 from .._record import exceptions, hooks
 from .._record.environment import Hints
 from .._record.monitor import Monitor
+from .._record.recent import RecentRecords
 from .._record.recorder import Recorder
 from . import endings, spool
 from .rendezvous import rendezvous_of
@@ -113,18 +114,16 @@ class Member:
         self._lifeline = os.open(root / spool.LIFELINE, os.O_RDONLY | os.O_NONBLOCK)
         self._folder.mkdir(mode=0o700)
         self._events = _SpoolWriter(self._folder / spool.EVENTS, self.give_up)
-        self._recorder = Recorder(self._events)
+        self._recorder = Recorder(self._events, RecentRecords())
         self._monitor = Monitor(self._recorder, Hints())
         self._failed = False
         self._commands = self._open_commands()
         self._events.send(Note(spool.RENDEZVOUS, rendezvous))
         self._monitor.report_start()
         endings.report_to(self, self._folder)
-        threading.Thread(
-            target=self._answer_commands, name="distrepro monitor", daemon=True
-        ).start()
+        threading.Thread(target=self._answer_commands, name=MONITOR_THREAD, daemon=True).start()
         if self._events.tape:
-            hooks.attach(self._recorder)
+            hooks.attach(self._recorder, self._broke)
 
     def _open_commands(self) -> int:
         """The watcher takes a FIFO without a reader for a dead process, so it is named last."""

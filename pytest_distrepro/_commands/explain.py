@@ -1,4 +1,4 @@
-"""`distrepro explain`: the findings in a dead job's logs or dumps, or in kept artifacts."""
+"""`distrepro explain`: the findings in a job's logs, dumps, kept records or live stacks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from .._model.errors import InputError
 from .._model.run import Run, Status
 from .._model.verdicts import Verdict
 from .._readers import read_runs
+from .._readers.processes import read_processes
 from .._report import chrome, html
 from .._report.documents import save_new
 from .._report.json_report import VERSION, verdict_data
@@ -37,7 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         nargs="*",
         metavar="PATH",
-        help="logs, dumps, artifacts or folders of them; - or nothing reads standard input",
+        help="logs, dumps, artifacts, their folders or watch's; - or nothing reads standard input",
+    )
+    parser.add_argument(
+        "--pid", type=int, help="read the ranks below this live process instead, with py-spy"
     )
     parser.add_argument(
         "--ranks", type=int, metavar="N", help="the job's size, where the input does not show it"
@@ -49,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.paths and sys.stdin.isatty():
+    if not arguments.paths and arguments.pid is None and sys.stdin.isatty():
         raise InputError("give a log, a folder of dumps or an artifact, or - to paste a log")
     if arguments.report and arguments.report.suffix.lower() != ".html":
         raise InputError(f"--report needs a file that ends in .html, not {arguments.report}")
@@ -72,6 +76,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _runs(arguments: argparse.Namespace) -> list[tuple[str, Run]]:
+    if arguments.pid is not None:
+        if arguments.paths:
+            raise InputError("give either --pid or files, not both")
+        return [read_processes(arguments.pid, arguments.ranks)]
     paths = arguments.paths or ["-"]
     watched = [path for path in paths if is_watch_folder(Path(path))]
     runs = [run for path in watched for run in read_watch_folder(Path(path))]

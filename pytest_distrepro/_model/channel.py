@@ -29,6 +29,8 @@ DUMP_SIGNAL = signal.SIGURG  # Asks for stacks. Ignored by default, and no scrip
 MONITOR_FUNCTION = "_answer_commands"  # How a dump shows which thread is ours.
 MONITOR_THREAD = "distrepro monitor"
 CANNOT_WRITE = 114  # The exit status of a rank whose events do not fit on the disk.
+# Distinct records that a rank may repeat by number. Past this, keeping them would be a leak.
+MOST_REPEATABLE = 20_000
 _NUMBER = struct.Struct("<i")
 
 
@@ -219,13 +221,13 @@ class EventReader:
         self,
         shared: dict[Any, Any],
         load: Callable[[bytes], Any] = pickle.loads,
-        defined: list[Collective] | None = None,
+        defined: dict[int, Collective] | None = None,
         buffer: bytearray | None = None,
     ) -> None:
         """With the `defined` and the `buffer` of another reader, it goes on from there."""
         self._load = load
         self._shared = shared  # Equal records of all ranks become one object, and so do stacks.
-        self._defined = [] if defined is None else defined
+        self._defined = {} if defined is None else defined
         self._buffer = bytearray() if buffer is None else buffer
 
     def feed(self, data: bytes) -> Iterator[Event]:
@@ -251,5 +253,7 @@ class EventReader:
             value = getattr(event, name)
             object.__setattr__(event, name, self._shared.setdefault(value, value))
         record: Collective = self._shared.setdefault(event, event)
-        self._defined.append(record)
+        number = next(reversed(self._defined), -1) + 1
+        self._defined[number] = record
+        self._defined.pop(number - 2 * MOST_REPEATABLE, None)
         return record

@@ -32,7 +32,7 @@ from .._model.channel import (
     stream_path,
 )
 from .._model.findings import Finding, Kind
-from .._model.records import Meeting
+from .._model.records import Collective, Meeting
 from .._model.verdicts import error_for
 from .._record import exceptions, hooks
 from .._record.environment import Hints
@@ -60,11 +60,12 @@ class Rank:
         self._pid = os.getpid()
         self._backend = spec.semantics
         self._events = process.RankEvents(stream_path(start.folder, start.rank, "events"))
-        self.recorder = _recorder_for(start, self._events)
+        self._records: list[Collective] = []
+        self.recorder = _recorder_for(start, self._events, self._records)
         stdout = stream_path(start.folder, start.rank, "stdout")
         hints = Hints(self._backend, start.gpu, spec.env, start.folder, stdout)
         self._monitor = Monitor(self.recorder, hints)
-        self.trace = Trace(self.recorder.records, self._compare)
+        self.trace = Trace(self._records, self._compare)
         device = torch.device(self._backend.device)
         if self._backend.on_gpu:
             device = torch.device(device.type, start.gpu)
@@ -89,7 +90,7 @@ class Rank:
         """Report an exception. The first one is the rank's failure."""
         if self.is_forked_child:
             exiting.end_forked_child(error)
-        issued = len(self.recorder.records)
+        issued = len(self._records)
         failure = exceptions.failure_of(error, issued, when, text, can_skip=self.can_skip)
         if failure.gave_up:
             self.recorder.report_earlier(error)
@@ -107,7 +108,7 @@ class Rank:
         name, everyone = f"comparison {next(self._compared)}", tuple(range(self.world.size))
         meeting = Meeting("assert_same_on_all_ranks", name, everyone, user_stack(sys._getframe()))
         with self.recorder.groups.meeting(meeting):
-            self._events.send(Compared(list(view(self.recorder.records))))
+            self._events.send(Compared(list(view(self._records))))
             return self._comparisons.get()
 
     def _assert_replicated(self, value: object, group: object) -> None:
@@ -211,9 +212,9 @@ class Rank:
             threading.Event().wait()
 
 
-def _recorder_for(start: RankStart, events: EventWriter) -> Recorder:
+def _recorder_for(start: RankStart, events: EventWriter, records: list[Collective]) -> Recorder:
     spec = start.spec
-    recorder = Recorder(events, Identity(start.rank, spec.size))
+    recorder = Recorder(events, records, Identity(start.rank, spec.size))
     recorder.expects_absence = Kind.MISSING_RANK in spec.unchecked
     recorder.simulated = spec.semantics.simulated
     recorder.steps.enabled = (

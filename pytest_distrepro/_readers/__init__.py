@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from .._model.errors import InputError
@@ -21,7 +20,7 @@ from .logs.runs import split_runs
 from .logs.scan import scan
 from .together import together
 
-__all__ = ["read_runs", "read_stacks"]
+__all__ = ["read_runs"]
 
 
 def read_runs(
@@ -65,16 +64,6 @@ def read_runs(
     if not runs:
         raise InputError(dumps.damage() or shortened(unread[:1]) or _nothing_found(names, logs))
     return runs
-
-
-def read_stacks(stacks: Mapping[int, str], ranks: int | None = None) -> Run:
-    """A run from what py-spy or faulthandler printed for each rank."""
-    lines = (f"[rank{rank}]: {line}\n" for rank in stacks for line in stacks[rank].splitlines())
-    text = "".join(lines).encode(errors="replace")
-    stories = split_runs([scan(files.Source("stacks", b"", io.BytesIO(text)))])
-    if not stories:
-        raise InputError("there is no Python stack to read")
-    return log_evidence(stories[-1], ranks)
 
 
 def _nothing_found(names: list[str], logs: list[Log]) -> str:

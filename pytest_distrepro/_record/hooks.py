@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import fcntl
+import sys
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -20,63 +21,91 @@ from torch.optim.optimizer import (
 
 from .._torch_private import recording as private
 from .._torch_private.replicas import SHARDED_STATE
+from .guard import guarded
 from .operators import Operator
 from .recorder import Recorder
 
 _recorder: Recorder | None = None
+_give_up: Callable[[Exception], None] | None = None
 
 
-def attach(recorder: Recorder | None) -> None:
-    global _recorder
+def attach(recorder: Recorder | None, give_up: Callable[[Exception], None] | None = None) -> None:
+    """With `give_up`, the recorder's own errors go there, and not to the program."""
+    global _recorder, _give_up
     install()
-    _recorder = recorder
+    _recorder, _give_up = recorder, give_up
 
 
-def _hook(owner: Any, name: str, method: str) -> None:
-    """Send calls of `owner.name` through the recorder's `method`, a dotted path."""
+def _through(method: str) -> Callable[..., Any]:
+    """A hook that sends its calls through the recorder's `method`, a dotted path."""
     find = attrgetter(method)
 
     def hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if _recorder is None:
+        recorder, give_up = _recorder, _give_up
+        if recorder is None:
             return original(*args, **kwargs)
-        return find(_recorder)(original, *args, **kwargs)
+        if give_up is None:
+            return find(recorder)(original, *args, **kwargs)
+        return guarded(give_up, find(recorder), original, *args, **kwargs)
 
-    private.around(owner, name, hook)
+    return hook
+
+
+def _hook(owner: Any, name: str, method: str) -> None:
+    private.around(owner, name, _through(method))
 
 
 def _record(operator: Operator) -> Callable[..., Any]:
+    carry_on = operator.carry_on
+
     def kernel(keyset: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        if _recorder is None:
-            return operator.carry_on(keyset, *args)
-        return _recorder.dispatch(operator, keyset, args)
+        recorder, give_up = _recorder, _give_up
+        if recorder is None:
+            return carry_on(keyset, *args)
+        dispatch = partial(recorder.dispatch, operator, sys._getframe().f_back)
+        if give_up is None:
+            return dispatch(carry_on, keyset, *args)
+        return guarded(give_up, dispatch, carry_on, keyset, *args)
 
     return kernel
 
 
 def _watch_wait_tensor() -> None:
     operator = private.wait_tensor_operator()
-    carry_on = private.redispatcher(operator)
+    carry_on, hook = private.redispatcher(operator), _through("waiting.wait_on_tensor")
 
     def kernel(keyset: Any, tensor: Any) -> Any:
         __tracebackhide__ = True
-        if _recorder is None or private.is_weightless(tensor):
+        if private.is_weightless(tensor):
             return carry_on(keyset, tensor)
-        return _recorder.waiting.wait_on_tensor(carry_on, keyset, tensor)
+        return hook(carry_on, keyset, tensor)
 
     private.intercept(operator, kernel)
+
+
+def _tell(method: str, *args: Any) -> None:
+    """For a hook that stands in for no function."""
+    recorder, give_up = _recorder, _give_up
+    try:
+        if recorder is not None:
+            attrgetter(method)(recorder)(*args)
+    except Exception as error:
+        if give_up is None:
+            raise
+        give_up(error)
 
 
 def _watch_steps() -> None:
     # torch.compile inlines these hooks, and must find nothing in them to break its graph at.
     def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and _recorder is not None:
-            _recorder.steps.before_step(optimizer)
+        if not torch.compiler.is_compiling():
+            _tell("steps.before_step", optimizer)
 
     def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and _recorder is not None:
-            _recorder.steps.after_step(optimizer)
+        if not torch.compiler.is_compiling():
+            _tell("steps.after_step", optimizer)
 
     private.hide_from_dynamo(before)
     private.hide_from_dynamo(after)
@@ -85,11 +114,7 @@ def _watch_steps() -> None:
 
 
 def _ddp_dies(model: Any) -> None:
-    if _recorder is not None:
-        _recorder.units.report_unused(model)
-        _recorder.steps.last_look(model)
-        _recorder.wrappers.forget_ddp(model)
-        _recorder.groups.outlive(vars(model).get("process_group"))
+    _tell("lose_ddp", model)
 
 
 @cache

@@ -2,36 +2,16 @@
 
 from __future__ import annotations
 
-import atexit
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
-from .._model.channel import Changed, EventWriter, Look
+from .._model.channel import Changed, Look
 from .._model.run import Role, Status, ThreadState
-from . import environment, hooks
+from . import environment
 from .exceptions import being_handled
 from .gpu.progress import Progress
 from .recorder import Recorder
 from .threads import ThreadInspector
-
-
-def attach(events: Path) -> Monitor:
-    """Record this process from now until it exits, whoever started it.
-
-    The file gets its events, and its `Identity` once it joins a world. Any thread may call the
-    monitor's `look`, to add what the other threads are doing.
-    """
-    recorder = Recorder(EventWriter(events))
-    hooks.attach(recorder)
-    if dist.is_initialized():
-        recorder.groups.adopt_default()
-    monitor = Monitor(recorder, environment.Hints())
-    monitor.report_start()
-    atexit.register(monitor.report_end)
-    return monitor
 
 
 class Monitor:

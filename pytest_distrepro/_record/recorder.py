@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch.distributed as dist
 
 from .._model import backends
-from .._model.channel import EventWriter, Identity, Withdrawn
+from .._model.channel import MOST_REPEATABLE, EventWriter, Identity, Withdrawn
 from .._model.records import TRANSFERS, Collective, Group, Phase
 from .._torch_private import recording as private
 from .exceptions import gave_up, in_flight, report_earlier
@@ -23,6 +23,7 @@ from .gpu.cards import Cards
 from .gpu.streams import Streams
 from .groups import Groups, has_nccl
 from .operators import REDUCE_OPS, Arguments, Operator, flat
+from .recent import RecentRecords
 from .replicas.steps import StepWatcher
 from .replicas.wrappers import Wrappers
 from .resources import Resources
@@ -31,7 +32,6 @@ from .units import Purpose, UnitTracker
 from .waiting import Issued, Waiting
 
 _SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that soon gives up is left to do so.
-_MOST_CACHED = 50_000  # Distinct records. Past this, sizes vary so much that a cache is a leak.
 
 
 class Interference(Protocol):
@@ -81,9 +81,13 @@ class _ThisThread(threading.local):
 
 
 class Recorder:
-    def __init__(self, events: EventWriter, identity: Identity | None = None) -> None:
-        self.events = events
-        self.records: list[Collective] = []
+    def __init__(
+        self,
+        events: EventWriter,
+        records: list[Collective] | RecentRecords,
+        identity: Identity | None = None,
+    ) -> None:
+        self.events, self.records = events, records
         self.sites = CallSites()
         self.waiting = Waiting(events, self.records)
         self.resources = Resources(self.waiting)
@@ -102,7 +106,14 @@ class Recorder:
         self._lock = threading.RLock()  # Keeps an index and its event in the same order.
         self._thread = _ThisThread()
 
-    def dispatch(self, operator: Operator, keyset: Any, args: tuple[Any, ...]) -> Any:
+    def dispatch(
+        self,
+        operator: Operator,
+        caller: FrameType | None,
+        carry_on: Callable[..., Any],
+        keyset: Any,
+        *args: Any,
+    ) -> Any:
         """The body of each operator's kernel."""
         __tracebackhide__ = True
         assert operator.group is not None
@@ -110,20 +121,20 @@ class Recorder:
         group = self.groups.of(process_group)
         arguments = operator.read(args, len(group.ranks))
         if arguments.device == "meta" and not self.simulated:
-            return operator.carry_on(keyset, *args)  # Being traced, not run.
-        issued, stalls = self._issue(arguments, group, process_group, sys._getframe(1).f_back)
+            return carry_on(keyset, *args)  # Being traced, not run.
+        issued, stalls = self._issue(arguments, group, process_group, caller)
         tracked = (issued,) if group.paired else ()
         if stalls and self.interference:
             self.waiting.wait_for(tracked, self.interference.stall, issued.index)
         if arguments.op == "monitored_barrier":  # The one operator that waits before it returns.
             if self.expects_absence or args[3] <= _SHORT_WAIT:
                 tracked = ()
-            return self.waiting.wait_for(tracked, operator.carry_on, keyset, *args)
+            return self.waiting.wait_for(tracked, carry_on, keyset, *args)
         try:
             if tracked and backends.carrying(issued.record).host_runs_ahead:
-                result = self._enqueue(issued, operator.carry_on, keyset, *args)
+                result = self._enqueue(issued, carry_on, keyset, *args)
             else:
-                result = operator.carry_on(keyset, *args)
+                result = carry_on(keyset, *args)
         except (RuntimeError, ValueError, TypeError) as error:
             if not gave_up(error):
                 self._withdraw(issued)
@@ -179,7 +190,7 @@ class Recorder:
     def _define(
         self, call: _Circumstances, record: Collective, group: Group, process_group: Any
     ) -> None:
-        if len(self._cache) >= _MOST_CACHED:
+        if len(self._cache) >= MOST_REPEATABLE:
             self._cache.clear()
         self._cache[call] = self._defined, record
         self._defined += 1
@@ -244,6 +255,12 @@ class Recorder:
         """If a rank destroys its group in a handler, the only errors may be its peers'."""
         self.report_earlier(sys.exception())
         return leave(*args)
+
+    def lose_ddp(self, model: Any) -> None:
+        self.units.report_unused(model)
+        self.steps.last_look(model)
+        self.wrappers.forget_ddp(model)
+        self.groups.outlive(vars(model).get("process_group"))
 
     def start_thread(self, start: Callable[..., None], thread: threading.Thread) -> None:
         """A library's thread has no line of the user's but the one that started it."""

@@ -24,7 +24,7 @@ from .exceptions import gave_up
 from .sites import CallSite, Key
 
 _REMEMBERED = 2048  # Handle-less ops. A thread waits for recent ones, and forgetting costs a proof.
-_MOST_WAITS = 100_000  # Whose places are kept, for the prediction of what NCCL would do.
+_MOST_WAITS = 100_000  # That are owed, and whose places are kept to predict what NCCL would do.
 
 
 class Awaited(NamedTuple):
@@ -45,9 +45,9 @@ class Issued(NamedTuple):
 
 
 class Waiting:
-    def __init__(self, events: EventWriter, records: list[Collective]) -> None:
+    def __init__(self, events: EventWriter, records: Sequence[Collective]) -> None:
         self.threads: dict[int, Awaited] = {}
-        self.unwaited: set[int] = set()
+        self.unwaited: dict[int, str] = {}  # The op of each.
         self.waited_at: dict[int, int] = {}
         self.callbacks: dict[object, tuple[int, ...]] = {}  # Not run yet, and what each waits for.
         self._events, self._records = events, records
@@ -77,8 +77,9 @@ class Waiting:
 
     def track_new_work(self, work: object, issued: Issued) -> None:
         self.track(work, (issued,))
-        if issued.record.asynchronous and issued.record.issuer == "user":
-            self.unwaited.add(issued.index)
+        record = issued.record
+        if record.asynchronous and record.issuer == "user" and len(self.unwaited) < _MOST_WAITS:
+            self.unwaited[issued.index] = record.op
 
     def forget(self, identity: int, _: object) -> None:
         for index, record, _, _ in self._handles.pop(identity, ((),))[0]:
@@ -92,9 +93,8 @@ class Waiting:
     def never_waited(self) -> set[int]:
         """Less the sends whose handles lived through a later call, such as a barrier."""
         held = {call.index for calls, _ in list(self._handles.values()) for call in calls}
-        records = self._records
-        outlived = self._outlived | {index for index in held if index < len(records) - 1}
-        return {i for i in self.unwaited if records[i].op != "send" or i not in outlived}
+        outlived = self._outlived | {index for index in held if index < len(self._records) - 1}
+        return {i for i, op in list(self.unwaited.items()) if op != "send" or i not in outlived}
 
     def calls_behind(self, handle: object) -> tuple[Issued, ...]:
         return self._handles.get(id(handle), ((),))[0]
@@ -149,10 +149,8 @@ class Waiting:
 
     def _note_waited(self, calls: tuple[Issued, ...]) -> None:
         for call in calls:
-            if call.index in self.unwaited:
-                self.unwaited.discard(call.index)
-                if len(self.waited_at) < _MOST_WAITS:
-                    self.waited_at[call.index] = len(self._records)
+            if self.unwaited.pop(call.index, None) and len(self.waited_at) < _MOST_WAITS:
+                self.waited_at[call.index] = len(self._records)
 
     def wait_on_work(self, wait: Callable[..., Any], work: Any, timeout: Any = None) -> Any:
         __tracebackhide__ = True
@@ -179,14 +177,15 @@ class Waiting:
 
     def poll(self, is_completed: Callable[..., bool], work: Any) -> bool:
         if completed := is_completed(work):
-            self.unwaited.difference_update(call.index for call in self.calls_behind(work))
+            for call in self.calls_behind(work):
+                self.unwaited.pop(call.index, None)
         return completed
 
     def hand_over(self, method: Callable[..., Any], work: Any) -> Any:
         """`get_future` and its like: the wait is now another object's, perhaps in C++."""
         result, calls = method(work), self.calls_behind(work)
         for call in calls:
-            self.unwaited.discard(call.index)
+            self.unwaited.pop(call.index, None)
             if not backends.carrying(call.record).host_runs_ahead:
                 self._handleless.append((get_ident(), call))
         if result is not None:

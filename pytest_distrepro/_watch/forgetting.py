@@ -18,9 +18,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._analysis.ledger import Ledger
-from .._model.channel import Answered, Changed, Dropped, Event, Seen
-from .._model.run import ThreadState
+from .._analysis.ledger import FORGOTTEN, Ledger
+from .._model.channel import Abandoned, Answered, Changed, Dropped, Event, Seen
+from .._model.records import CardUse
+from .._model.run import GpuQueue
 
 # Agreed calls that stay in each group and channel. A host may run about 1,000 ahead of its GPU, and
 # a report looks back for where the ranks parted. Large worlds keep fewer, to keep pauses short.
@@ -47,6 +48,9 @@ class Numbering:
     def of(self, indices: Iterable[int]) -> tuple[int, ...]:
         return tuple(self.count(index) for index in indices if self.has(index))
 
+    def by_key(self, values: Mapping[int, Any]) -> dict[int, Any]:
+        return {self.count(index): value for index, value in values.items() if self.has(index)}
+
     def then(self, later: Numbering) -> Numbering:
         shift = self.horizon - len(self.kept)
         old = len(self.kept)
@@ -61,29 +65,44 @@ def translated(event: Event, numbering: Numbering) -> Event | None:
             if not numbering.has(record):
                 return None
             return event._replace(record=numbering.count(record))
+        case Abandoned(records):
+            return Abandoned(numbering.of(records))
+        case CardUse():
+            return _card(event, numbering)
         case Seen():
-            return event._replace(threads=_threads(event.threads, numbering))
+            return Seen(**_fields(event._asdict(), numbering))
         case Changed(fields):
             return Changed(_fields(fields, numbering))
     return event
 
 
-def _threads(threads: Iterable[ThreadState], numbering: Numbering) -> tuple[ThreadState, ...]:
-    return tuple(replace(thread, records=numbering.of(thread.records)) for thread in threads)
-
-
 def _fields(fields: Mapping[str, Any], numbering: Numbering) -> dict[str, Any]:
-    """Fields of a `RankLog`. Each that holds an index must be listed here."""
+    """Fields of a `RankLog`. Each that holds an index must be handled here."""
     new = dict(fields)
-    for name in new.keys() & {"unwaited", "dropped", "unfinished"}:
-        new[name] = type(new[name])(numbering.of(new[name]))
-    if sources := new.get("sources"):
-        new["sources"] = {numbering.count(i): sources[i] for i in sources if numbering.has(i)}
-    if threads := new.get("threads"):
-        new["threads"] = _threads(threads, numbering)
-    if failure := new.get("failure"):
-        new["failure"] = replace(failure, issued=numbering.count(failure.issued))
+    for name, value in fields.items():
+        match name:
+            case "unwaited" | "abandoned" | "dropped" | "unfinished" | "unstarted":
+                new[name] = type(value)(numbering.of(value))
+            case "sources":
+                new[name] = numbering.by_key(value)
+            case "waited_at":
+                new[name] = {i: numbering.count(at) for i, at in numbering.by_key(value).items()}
+            case "threads":
+                new[name] = tuple(replace(t, records=numbering.of(t.records)) for t in value)
+            case "queue":
+                behind = {i: numbering.of(on) for i, on in numbering.by_key(value.behind).items()}
+                new[name] = GpuQueue(behind, numbering.of(value.overflowing))
+            case "cards":
+                new[name] = [_card(use, numbering) for use in value]
+            case "failure" | "earlier" if value:
+                new[name] = replace(value, issued=numbering.count(value.issued))
     return new
+
+
+def _card(use: CardUse, numbering: Numbering) -> CardUse:
+    if use.record is None:
+        return use
+    return replace(use, record=numbering.count(use.record) if numbering.has(use.record) else None)
 
 
 def calls_kept(ranks: int) -> int:
@@ -120,4 +139,10 @@ def forget(ledger: Ledger, keep: int) -> tuple[Ledger, list[Numbering]]:
         numberings.append(numbering)
     shorter = Ledger(run)
     shorter.agreed.update(agreed)
+    for rank, first_uses in ledger.first_uses.items():  # Or NCCL would seem to connect anew.
+        numbering = numberings[rank]
+        shorter.first_uses[rank] = {
+            link: numbering.count(index) if numbering.has(index) else FORGOTTEN
+            for link, index in first_uses.items()
+        }
     return shorter, numberings

@@ -64,6 +64,28 @@ def hung_later(rank):
     hung(rank)
 
 
+def with_a_broken_recorder(rank):
+    """Once on the way into a call, and once on the way out."""
+    from pytest_distrepro._record import operators, waiting
+
+    train(rank)
+    if rank == 0:
+        operators.Operator.read = None
+    else:
+        waiting.Waiting.track_new_work = None
+    healthy(rank)
+
+
+def long(rank):
+    """So long that early calls are forgotten, while a transfer from before them is pending."""
+    early = dist.irecv(torch.empty(2), 0, tag=7) if rank == 1 else None
+    for _ in range(4500):
+        dist.all_reduce(torch.zeros(1))
+    if early:
+        early.wait()
+    dist.barrier()
+
+
 def without_room(rank):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
@@ -120,6 +142,7 @@ if __name__ == "__main__":
     elif launcher == "torchrun":
         dist.init_process_group("gloo")
         for step in steps:
+            assert "pytest" not in sys.modules  # The recorder needs none.
             globals()[step](dist.get_rank())
     else:
         make_up_for_a_warm_start()

@@ -237,6 +237,53 @@ def test_the_job_outlives_a_ranks_disk(watch, ranks):
     assert job.out.count("distrepro:") == job.out.count("a rank cannot write its records") == 1
 
 
+def test_the_job_outlives_its_recorder(watch, ranks):
+    job = watch("", ranks("with_a_broken_recorder"))
+    assert (job.status(), job.results) == (0, RESULTS)
+    assert job.err.count("distrepro:") == job.err.count("the recorder failed (TypeError(") == 1
+
+
+def test_a_hang_is_proven_after_early_calls_are_forgotten(watch, ranks, capsys):
+    job = watch("--dir records --stop --json", ranks("long"))
+    assert job.status() == 1
+    (finding,) = job.findings
+    actions = {site["rank"]: site["action"] for site in finding["sites"]}
+    assert (finding["kind"], actions[0]) == ("p2p_deadlock", "barrier")
+    assert actions[1].startswith("recv float32[2] from rank 0")
+    assert "were forgotten" in explain(job.folder / "records", capsys)[1]
+
+
+def test_a_job_that_nobody_watches_is_read_and_left_running(tmp_path, capsys):
+    with_cases(tmp_path, "watched.py")
+    command = [sys.executable, *LAUNCHERS["torchrun"].replace("healthy hung", "slow").split()]
+    variables = users_environment(GLOO_SOCKET_IFNAME="lo")
+    with subprocess.Popen(command, cwd=tmp_path, env=variables, stdout=subprocess.PIPE) as job:
+
+        def finding():
+            assert cli.main(["explain", "--json", f"--pid={job.pid}"]) == 1
+            return json.loads(capsys.readouterr().out)["findings"][0]
+
+        try:
+            wait_until((tmp_path / "gate.1").exists)
+            wait_until(lambda: "rank 0 waits" in finding()["message"])
+            found = finding()
+        finally:
+            (tmp_path / "gate").touch()
+        assert job.wait(90) == 0
+    assert (found["kind"], found["culprits"], found["proven"]) == ("stall", [1], False)
+    functions = {site["rank"]: site["stack"][-1]["function"] for site in found["sites"]}
+    assert functions == {0: "train", 1: "gate"}
+
+
+@pytest.mark.parametrize(
+    ("pid", "complaint"), [(2**30, "there is no process"), (None, "no rank runs at or below")]
+)
+def test_a_process_without_ranks_is_named(pid, complaint, capsys):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as idle:
+        assert cli.main(["explain", f"--pid={pid or idle.pid}"]) == 2
+    assert complaint in capsys.readouterr().err
+
+
 COUNTS_SIGNALS = """
 import os, signal, sys, time
 got = []

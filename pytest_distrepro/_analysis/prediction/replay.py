@@ -44,6 +44,8 @@ def predict(ledger: Ledger) -> Jam | None:
     run = ledger.run
     if len(ledger.lanes) < 2 and not ledger.channels:
         return None
+    if any(log.forgotten for log in run.ranks):
+        return None  # What is left of a long job would seem to use its groups for the first time.
     eager = DEFAULT_GROUP in run.groups and run.groups[DEFAULT_GROUP].eager
     modes = [eager] if eager or run.semantics.on_gpu else [False, True]
     left_out = _left_out(ledger)

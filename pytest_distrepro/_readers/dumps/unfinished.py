@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from ..._model import backends
-from ..._model.records import TRANSFERS, Collective
+from ..._model.records import TRANSFERS, UNKNOWN_OP, Collective
 from .file import DumpLoader, group_name
 
 
@@ -32,9 +32,9 @@ def unfinished_records(
     left = sum(map(len, entries.values()))
     positions: dict[int, int] = {}
     for index in reversed(range(len(records))):
-        if len(positions) == left:
-            break
         record = records[index]
+        if len(positions) == left or record.op == UNKNOWN_OP:  # All before it are forgotten too.
+            break
         queued = entries[record.group, record.op in TRANSFERS]
         if queued and backends.carrying(record).host_runs_ahead:
             positions[index] = queued.pop()

@@ -58,7 +58,6 @@ class Progress:
         if self._reader and self._reader.is_alive():
             return None
         dumps: list[str] = []
-        records = list(self._records)
         self._reader = threading.Thread(
             target=lambda: dumps.append(private.nccl_flight_recorder()),
             name=FLIGHT_RECORDER_THREAD,
@@ -68,7 +67,7 @@ class Progress:
         self._reader.join(_PATIENCE)
         if not any(dumps):
             return None
-        unfinished, started = unfinished_records(dumps[0].encode(), records, self._groups())
+        unfinished, started = unfinished_records(dumps[0].encode(), self._records, self._groups())
         unstarted = tuple(index for index in unfinished if index not in started)
         return Standing(dumps[0], unfinished, unstarted if _knows_starts() else ())
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..._attach import spool
 from ..._model.channel import Chunk, Event, EventReader, Note, Seen
 from ..._model.records import Collective
-from ..._model.run import Ending, RankLog, Run, Status
+from ..._model.run import Ending, GpuQueue, RankLog, Run, Status
 from .. import forgetting
 from ..builder import RunBuilder
 from .messages import STOPPED_RECORDING, UNEXPLAINED, load
@@ -22,7 +22,7 @@ class Progress:
 
     run: Run
     numberings: list[forgetting.Numbering]
-    definitions: list[list[Collective]]
+    definitions: list[dict[int, Collective]]
     partial_events: list[bytearray]
     seen_after: list[int]  # How many records each rank had issued when it was last looked at.
     exit_codes: dict[int, int] = field(default_factory=dict)  # Those that ranks have announced.
@@ -38,7 +38,7 @@ class Progress:
         return cls(
             run,
             numberings=[forgetting.Numbering() for _ in run.ranks],
-            definitions=[[] for _ in run.ranks],
+            definitions=[{} for _ in run.ranks],
             partial_events=[bytearray() for _ in run.ranks],
             seen_after=[0] * run.size,
         )
@@ -70,7 +70,7 @@ class JobBuilder(RunBuilder):
         for rank in {chunk.rank for chunk in chunks}:
             log = self.run.ranks[rank]
             if self._issued(log) > self.progress.seen_after[rank]:  # It has gone on since the look.
-                log.threads, log.still = (), False
+                log.threads, log.still, log.queue = (), False, GpuQueue()
         self._weigh_troubles()
         return progressed
 

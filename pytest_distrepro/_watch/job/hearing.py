@@ -149,5 +149,6 @@ class Hearing:
     def _resumed(self) -> News:
         self.world.stalled_at = None
         for log in self.run.ranks:  # What the last look found held only for that moment.
-            log.unused_parameters, log.unfinished = (), ()
+            log.unused_parameters, log.unfinished, log.unstarted = (), (), ()
+            log.earlier = log.ddp = None
         return News(Turn.RESUMED)

@@ -1,0 +1,79 @@
+"""Reads the stacks of a job that is still running, with py-spy."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import subprocess
+import sysconfig
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from .._model.errors import InputError
+from .._model.run import Run
+from .files import Source
+from .logs.evidence import log_evidence
+from .logs.runs import split_runs
+from .logs.scan import scan
+
+_PATIENCE = 60  # Seconds for one process.
+_REFUSED = (
+    "this user may not read the memory of process {}. Run the command with sudo; or set"
+    " kernel.yama.ptrace_scope to 0; or start the container with --cap-add=SYS_PTRACE"
+)
+
+
+def read_processes(pid: int, ranks: int | None) -> tuple[str, Run]:
+    """Of every torch process at or below `pid`. Each is paused for the moment that it is read."""
+    spy = _py_spy()
+    try:
+        root = psutil.Process(pid)
+        family = [root, *root.children(recursive=True)]
+    except (psutil.NoSuchProcess, ValueError, OverflowError):
+        raise InputError(f"there is no process {pid}") from None
+    text = "".join(_labelled_stacks(spy, process) for process in family)
+    name = f"the processes below {pid}"
+    stories = split_runs([scan(Source(name, b"", io.BytesIO(text.encode())))])
+    if not stories:
+        raise InputError(f"no rank runs at or below process {pid}: give the launcher's id")
+    return name, log_evidence(stories[-1], ranks)
+
+
+def _py_spy() -> str:
+    """It may be installed beside us, in an environment that is not active, as under sudo."""
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    if spy := shutil.which("py-spy", path=path):
+        return spy
+    raise InputError("--pid needs py-spy: pip install py-spy")
+
+
+def _labelled_stacks(spy: str, process: psutil.Process) -> str:
+    """Nothing, unless it is a live process that has loaded torch."""
+    try:
+        with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            if b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes():
+                rank = process.environ().get("RANK", "")
+                label = f"[rank{rank}]: " if rank.isdecimal() else ""
+                return "".join(f"{label}{line}\n" for line in _stacks(spy, process).splitlines())
+    except (psutil.AccessDenied, PermissionError):
+        raise InputError(_REFUSED.format(process.pid)) from None
+    return ""
+
+
+def _stacks(spy: str, process: psutil.Process) -> str:
+    command = [spy, "dump", "--full-filenames", f"--pid={process.pid}"]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE
+        )
+    except subprocess.TimeoutExpired:
+        raise InputError(f"py-spy could not read process {process.pid} in {_PATIENCE} s") from None
+    if done.returncode == 0 or not process.is_running():
+        return done.stdout
+    if "permission denied" in done.stderr.lower() or "not permitted" in done.stderr:
+        raise PermissionError
+    problem = done.stderr.strip().partition("\n")[0]
+    raise InputError(f"py-spy could not read process {process.pid}: {problem}")
