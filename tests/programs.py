@@ -5,14 +5,20 @@ A `# <- here` marks a line that the report must show. The labels are model-label
 
 import concurrent.futures
 import datetime
+import fcntl
+import inspect
 import io
 import multiprocessing.pool
+import os
 import queue
+import signal
 import tempfile
 import threading
 import time
 from dataclasses import dataclass
 
+import filelock
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
@@ -51,6 +57,11 @@ def bug(kind, culprits, says="", ranks=3):
 def healthy(function):
     HEALTHY[function.__name__] = Program(function, 3)
     return function
+
+
+def marked_lines(function):
+    lines, first = inspect.getsourcelines(function)
+    return {number for number, line in enumerate(lines, first) if "# <- here" in line}
 
 
 def on_this_rank(function):
@@ -438,6 +449,128 @@ def holding_the_gil(rank, size):
     if rank == 1:
         sum(range(10**14))  # <- here
     mean(1.0)
+
+
+@bug("collective_mismatch", [1], "the parts of a coalesced all_reduce")
+def coalesced_in_another_order(rank, size):
+    with dist._coalescing_manager():  # <- here
+        for count in (5, 3) if rank == 1 else (3, 5):
+            dist.all_reduce(torch.ones(count))
+
+
+@bug("collective_mismatch", [1], "layout")
+def sparse_on_one_rank(rank, size):
+    dist.all_reduce(torch.ones(4).to_sparse() if rank == 1 else torch.ones(4))  # <- here
+
+
+@bug("collective_mismatch", [], "a view with gaps")
+def column_of_a_matrix(rank, size):
+    dist.broadcast(torch.ones(4, 4)[:, 0], src=0)  # <- here
+
+
+def shared_path():
+    paths = [tempfile.mktemp()]
+    dist.broadcast_object_list(paths)
+    return paths[0]
+
+
+@bug("missing_rank", [1], "which rank 1 holds")
+def lock_held_across_a_barrier(rank, size):
+    with open(path := shared_path(), "w") as file:  # noqa: PTH123
+        if rank == 1:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        dist.barrier()
+        if rank == 1:
+            os.unlink(path)  # noqa: PTH108
+        fcntl.flock(file, fcntl.LOCK_EX)  # <- here
+        dist.barrier()  # <- here
+
+
+@bug("missing_rank", [0], "key 'ready'")
+def key_is_set_too_late(rank, size):
+    store = dist.distributed_c10d._get_default_store()
+    if rank == 0:
+        dist.barrier()  # <- here
+        store.set("ready", "")
+    else:
+        store.wait(["ready"])  # <- here
+        dist.barrier()
+
+
+@healthy
+def lock_taken_in_turns(rank, size):
+    with filelock.FileLock(shared_path()):
+        time.sleep(0.4)
+    mean(1.0)
+
+
+def join_anew(name, rank, size):
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    dist.init_process_group("gloo", store=dist.PrefixStore(name, store), rank=rank, world_size=size)
+    mean(1.0)
+
+
+def leave():
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@healthy
+def smaller_worlds_in_between(rank, size):
+    leave()
+    for smaller in (2, 1):
+        if rank < smaller:
+            join_anew(f"of {smaller}", rank, smaller)
+            leave()
+    join_anew("whole", rank, size)
+
+
+@healthy
+def ranks_swap_in_a_second_world(rank, size):
+    leave()
+    join_anew("swapped", [0, 2, 1][rank], size)
+
+
+@healthy
+def timeout_is_caught(rank, size):
+    group = dist.new_group(backend="gloo")
+    dist.all_reduce(torch.ones(1), group=group)
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)
+    if rank == 0:
+        with pytest.raises(RuntimeError):
+            dist.all_reduce(torch.ones(1), group=group)
+    mean(1.0)
+
+
+@healthy
+def callback_makes_the_call(rank, size):
+    slow, first, second = (
+        dist.new_group(pair, backend="gloo") for pair in ([0, 2], [0, 1], [0, 1])
+    )
+    if rank == 0:
+        work = dist.all_reduce(torch.ones(1), group=slow, async_op=True)
+        future = work.get_future().then(lambda _: dist.barrier(first))
+        dist.barrier(second)
+        future.wait()
+    elif rank == 1:
+        dist.barrier(first)
+        dist.barrier(second)
+    else:
+        time.sleep(1)
+        dist.all_reduce(torch.ones(1), group=slow)
+
+
+@healthy
+def signal_wakes_the_main_thread(rank, size):
+    group, woken = dist.new_group(backend="gloo"), threading.Event()
+    if rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: woken.set())
+        signal.setitimer(signal.ITIMER_REAL, 1)
+        threading.Thread(target=mean, args=[1.0]).start()
+        woken.wait()
+    dist.barrier(group)
+    if rank:
+        mean(1.0)
 
 
 @healthy

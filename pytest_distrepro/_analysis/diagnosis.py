@@ -94,7 +94,7 @@ def _warnings(case: Case) -> list[Finding]:
     if run.ending is not Ending.FINISHED or any(log.failure for log in run.ranks):
         return []
     checked = (found for found in _ask(Stage.WARNING, case) if found.kind not in run.unchecked)
-    return [replace(found, fatal=run.strict) for found in checked]
+    return [replace(found, fatal=found.fatal or run.strict) for found in checked]
 
 
 def _unexplained(failures: list[Finding], explained: frozenset[int]) -> list[Finding]:

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "DISTREPRO_SPOOL"
-STARTUP = Path(__file__).parent / "startup"
+BELOW_A_RANK = "DISTREPRO_BELOW_A_RANK"  # In its place, under pytest: see `_rank.children`.
+_STARTUP = Path(__file__).parent / "startup"
 LIFELINE, MAY_WARN = "lifeline", "may-warn"
 EVENTS, COMMANDS, FATAL, TERMINATED = "events", "commands", "fatal", "terminated"
 
@@ -41,6 +42,11 @@ class Rendezvous(NamedTuple):
         if self.network and other.network and self.network != other.network:
             return False
         return (self.place, self.job) == (other.place, other.job)
+
+
+def with_startup(python_path: str | None) -> str:
+    others = python_path.split(os.pathsep) if python_path else []
+    return os.pathsep.join(dict.fromkeys([str(_STARTUP), *others]))
 
 
 def warn_once(spool: Path, problem: str) -> None:

@@ -18,7 +18,7 @@ from .._model.channel import Again, Chunk, Command, RankStart
 from .._model.errors import InputError
 from .._model.spec import WorldSpec
 from .devices import variables as gpus
-from .devices.choice import Gpu, visible_gpus
+from .devices.choice import Gpu, may_have_cards, visible_gpus
 from .devices.leases import cores_for, gpus_for
 from .forkserver.client import Templates, TemplateSet, rank_variables
 from .forkserver.messages import Host, Preload
@@ -130,6 +130,9 @@ class Machine:
             if self._gpus:
                 own |= gpus.gpu_variables(share.ranks.index(rank), self._gpus, given)
                 own |= gpus.log_variables(folder / f"{rank}.nccl", given, spec.env)
+            elif not spec.virtual and not may_have_cards(spec.env):
+                # Without it, accelerate and all that builds on it train each rank alone.
+                own["ACCELERATE_USE_CPU"] = given.get("ACCELERATE_USE_CPU", "true")
             if spec.share_gpus:
                 own |= gpus.sharing_variables(rank, spec.env)
             gpu, variables = int(own["LOCAL_RANK"]), changed | own

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._model.errors import InputError
+from .._model.findings import Kind
 from .._report.trace import Trace, finished_traces
 from .outcome import Outcome
 
@@ -28,9 +29,9 @@ def results_of(outcome: Outcome) -> CallResults:
 
 
 def require_group(outcome: Outcome) -> None:
-    """A script that no rule could look into has not passed."""
-    if not outcome.errors and not any(group.paired for group in outcome.run.groups.values()):
-        raise InputError(
-            "nothing was checked: the script made no process group from torchrun's RANK and"
-            " WORLD_SIZE. Processes that it starts itself, as with mp.spawn, are not watched"
-        )
+    """A script that no rule could look into has not passed, and is no use to search."""
+    has_records = any(log.records for log in outcome.run.ranks)
+    has_group = any(group.paired for group in outcome.run.groups.values())
+    for verdict in outcome.verdicts:
+        if verdict.kind is Kind.NOT_CHECKED and not (has_group and has_records):
+            raise InputError(f"{verdict.headline}. {verdict.advice}")

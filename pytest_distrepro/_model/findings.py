@@ -34,6 +34,7 @@ class Kind(StrEnum):
     STREAM_RACE = "stream_race", errors.RaceError
     NCCL_HAZARD = "nccl_hazard", errors.HazardWarning
     UNWAITED_WORK = "unwaited_work", errors.HazardWarning
+    NOT_CHECKED = "not_checked", errors.HazardWarning
     REPLICA_DIVERGENCE = "replica_divergence", errors.DivergenceWarning
 
     raises: type[Exception]

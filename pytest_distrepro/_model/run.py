@@ -112,6 +112,7 @@ class RankLog:
     unfinished: tuple[int, ...] = ()  # What its GPU had yet to finish at the end, oldest first.
     unstarted: tuple[int, ...] = ()  # Those of them that it had not begun, where that is known.
     cards: list[CardUse] = field(default_factory=list)
+    unrecorded_children: bool = False  # A process below it has made a process group.
     silent: bool = False  # Its node's watcher cannot be heard, so it may be further than it seems.
     held: int | None = None  # The record at which an injected stall is to end the run.
     failure: Failure | None = None

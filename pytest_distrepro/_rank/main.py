@@ -43,6 +43,7 @@ from .._report.trace import Trace, View
 from .._report.wording import verdict_on_trace
 from .._virtual import races
 from . import exiting, joining, process, reuse
+from .children import Children
 from .injection import Injector
 from .replicated import members_of, values_in
 from .world import World
@@ -59,7 +60,9 @@ class Rank:
         self.can_skip = True  # A script cannot: any exception fails it.
         self._pid = os.getpid()
         self._backend = spec.semantics
-        self._events = process.RankEvents(stream_path(start.folder, start.rank, "events"))
+        self._children = Children(start.folder / f"{start.rank}.children")
+        events = stream_path(start.folder, start.rank, "events")
+        self._events = process.RankEvents(events, self._children)
         self._records: list[Collective] = []
         self.recorder = _recorder_for(start, self._events, self._records)
         stdout = stream_path(start.folder, start.rank, "stdout")
@@ -170,6 +173,7 @@ class Rank:
     def run(self, listener: int | None, keeps_group: bool = False) -> Again:
         """It returns only if the rank is handed on to another world."""
         process.report_sudden_exits(self.recorder)
+        self._children.watch()
         hooks.attach(self.recorder)
         if self.start.spec.virtual and Kind.STREAM_RACE not in self.start.spec.unchecked:
             races.watch(self._events)
@@ -197,17 +201,22 @@ class Rank:
         if leftovers is None or leftovers.obstacle:
             exiting.run_handlers()
             self.finish()
-        self._monitor.report_end()
+        self._report_end()
         answering.join()
         assert self._again is not None
         return self._again
+
+    def _report_end(self) -> None:
+        if self._children.have_made_groups():
+            self._events.send(Changed({"unrecorded_children": True}))
+        self._monitor.report_end()
 
     def close(self) -> None:
         races.stop()
         self._events.close()
 
     def finish(self) -> NoReturn:
-        self._monitor.report_end()
+        self._report_end()
         while True:  # Leaving would close its connections, and give slower peers a false error.
             threading.Event().wait()
 

@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy
@@ -19,14 +20,17 @@ from .._model.channel import (
     CANNOT_WRITE,
     DUMP_SIGNAL,
     Changed,
+    Event,
     EventWriter,
     RankStart,
     Stream,
     stream_path,
 )
+from .._model.records import Group
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from . import exiting
+from .children import Children
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _GENERATORS: dict[str, Any] = {"random": random, "numpy": numpy.random}
@@ -119,6 +123,15 @@ def _stop_dumping() -> None:
 
 class RankEvents(EventWriter):
     """With an event lost no verdict would hold, and the rank has only its exit status to say so."""
+
+    def __init__(self, path: Path, children: Children) -> None:
+        super().__init__(path)
+        self._children = children
+
+    def send(self, event: Event) -> None:
+        if type(event) is Group:
+            self._children.note_group()
+        super().send(event)
 
     def _write(self, data: bytes) -> None:
         try:

@@ -31,6 +31,8 @@ _TRANSPORT = re.compile(r"NCCL INFO .*\] via ((?:P2P|SHM|NET|COLLNET)/[^/\n]+)(?
 _PLUGIN_RELEASE = re.compile(r"NCCL INFO NET/\w+ (?:Initializing|Using) (\S*nccl\S* \S+)")
 _PLUGIN_INTERFACE = re.compile(r"NCCL INFO NET/Plugin:? Loaded net plugin (.+)")
 
+_plugins: set[str] = set()  # All that this process has ever been seen to have loaded.
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -89,16 +91,21 @@ def _gpu_name(index: int) -> str:
     return torch.cuda.get_device_name(index)
 
 
-def _libraries(*, on_nccl: bool) -> dict[str, str]:
+def note_plugins() -> None:
+    """NCCL unloads them with its last communicator, so this is also called before a group ends."""
     chosen = os.environ.get("NCCL_NET_PLUGIN", "")  # A suffix for "libnccl-net-", or any file.
     chosen = Path(chosen).resolve().name if ".so" in chosen else ""
     mapped = _mapped_files("libnccl", *filter(None, [chosen]))
-    libraries = [path for path in mapped if _LIBRARY.search(path)]
-    plugins = [path for path in mapped if _PLUGIN.search(path) or (chosen and chosen in path)]
+    _plugins.update(path for path in mapped if _PLUGIN.search(path) or (chosen and chosen in path))
+
+
+def _libraries(*, on_nccl: bool) -> dict[str, str]:
+    note_plugins()
+    libraries = [path for path in _mapped_files("libnccl") if _LIBRARY.search(path)]
     facts = {
         "nccl": ", ".join(filter(None, map(_nccl_version, libraries))),
         "nccl library": ", ".join(libraries),
-        "plugin": ", ".join(plugins),
+        "plugin": ", ".join(sorted(_plugins)),
     }
     if on_nccl and not libraries and torch.distributed.is_nccl_available():
         version = ".".join(map(str, torch.cuda.nccl.version()[:3]))
@@ -118,7 +125,7 @@ def _mapped_files(*words: str) -> list[str]:
     return _files_mapped_at(status.partition(b"VmLib:")[2].partition(b"\n")[0], words)
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def _files_mapped_at(code_size: bytes, words: tuple[str, ...]) -> list[str]:
     """Listing the maps takes milliseconds. Loading a library changes the size of the code."""
     maps = Path("/proc/self/maps").read_text(errors="replace")

@@ -18,6 +18,7 @@ from .._model import backends
 from .._model.channel import MOST_REPEATABLE, EventWriter, Identity, Withdrawn
 from .._model.records import TRANSFERS, Collective, Group, Phase
 from .._torch_private import recording as private
+from .environment import note_plugins
 from .exceptions import gave_up, in_flight, report_earlier
 from .gpu.cards import Cards
 from .gpu.streams import Streams
@@ -254,6 +255,7 @@ class Recorder:
     def before_leaving(self, leave: Callable[..., Any], *args: Any) -> Any:
         """If a rank destroys its group in a handler, the only errors may be its peers'."""
         self.report_earlier(sys.exception())
+        note_plugins()
         return leave(*args)
 
     def lose_ddp(self, model: Any) -> None:

@@ -23,7 +23,7 @@ def test_gpu_and_cpu_tensors(dist_world, collectives):
         dist.all_reduce(tensor)
         assert tensor.tolist() == [2] * 4
     assert [record.device for record in collectives] == ["cuda", "cpu"]
-    assert dist.group.WORLD.bound_device_id == dist_world.device
+    assert (dist.get_backend(), torch.cuda.current_device()) == ("nccl", dist_world.device.index)
 
 
 @on_nccl

@@ -7,6 +7,8 @@ import pytest
 import warm
 from sessions import run_pytest
 
+from pytest_distrepro._launch.launcher import Launcher
+
 # xdist hands out these files first. While one worker has the longest, the other has those whose
 # worlds would otherwise queue for the cores. The quick unit tests come last, and fill the gap.
 FIRST = [
@@ -29,6 +31,19 @@ def warm_python():
 @pytest.fixture(scope="session")
 def run_warm_pytest(warm_python):
     return partial(run_pytest, command=[warm_python, "-m", "pytest"])
+
+
+@pytest.fixture(scope="session")
+def shared_launcher():
+    with Launcher() as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def launcher(shared_launcher, monkeypatch):
+    """Its templates stay from test to test. With a hash seed there is one, in place of two."""
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    return shared_launcher
 
 
 @pytest.fixture

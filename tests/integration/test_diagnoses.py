@@ -1,6 +1,5 @@
 """Real bugs on real ranks get their right diagnosis, and their look-alikes get none."""
 
-import inspect
 from datetime import timedelta
 
 import programs
@@ -17,11 +16,6 @@ ERRORS = {
 }
 
 
-def marked_lines(function):
-    lines, first = inspect.getsourcelines(function)
-    return {number for number, line in enumerate(lines, first) if "# <- here" in line}
-
-
 @pytest.mark.parametrize("name", programs.BUGS)
 def test_bug(name, dist_run):
     bug = programs.BUGS[name]
@@ -34,7 +28,7 @@ def test_bug(name, dist_run):
     assert type(error) is ERRORS.get(bug.kind, DeadlockError)
     assert bug.says in " ".join(str(error).split())
     shown = {frame.line for site in error.findings[0].sites for frame in site.stack}
-    assert marked_lines(bug.function) <= shown, error
+    assert programs.marked_lines(bug.function) <= shown, error
 
 
 @pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")

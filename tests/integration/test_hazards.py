@@ -42,6 +42,22 @@ def first_batch_of_a_few(rank, size):
         wait_all(*dist.batch_isend_irecv(ops))
 
 
+def receive_crosses_a_collective(rank, size):
+    dist.monitored_barrier()
+    work = dist.irecv(torch.empty(1), 1) if rank == 0 else None
+    dist.all_reduce(torch.ones(1))
+    if rank == 0:
+        work.wait()
+    elif rank == 1:
+        dist.send(torch.ones(1), 0)
+
+
+def receive_batch_before_send_batch(rank, size):
+    receive = dist.P2POp(dist.irecv, torch.empty(1), (rank - 1) % size)
+    send = dist.P2POp(dist.isend, torch.ones(1), (rank + 1) % size)
+    wait_all(*dist.batch_isend_irecv([receive]), *dist.batch_isend_irecv([send]))
+
+
 def never_waited(rank, size):
     dist.all_reduce(torch.ones(1), async_op=True)
     dist.barrier()
@@ -54,6 +70,8 @@ def never_waited(rank, size):
         (both_send_first, "queued before the one its peer needs"),
         (matched_by_tag, "NCCL ignores tags"),
         (first_batch_of_a_few, "batch_isend_irecv without rank 2"),
+        (receive_crosses_a_collective, "a transfer and a collective in different orders"),
+        (receive_batch_before_send_batch, "a jam on NCCL is certain"),
         (never_waited, "never wait for an asynchronous operation"),
     ],
 )

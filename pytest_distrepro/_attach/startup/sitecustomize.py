@@ -1,7 +1,7 @@
 """Python runs this as it starts. It waits for `init_process_group`, and runs the user's own module.
 
-Every interpreter below `distrepro watch` pays for this file, and may be of any version. So it
-imports nothing that Python has not loaded already, until a process joins a world.
+Every interpreter below `distrepro watch` or below a rank pays for this file, and may be of any
+version. So it imports nothing that Python has not loaded already, until a process joins a world.
 """
 
 import os
@@ -10,6 +10,7 @@ import sys
 _C10D = "torch.distributed.distributed_c10d"
 _PACKAGE = "pytest_distrepro"
 _HERE = __file__.rpartition(os.sep)[0]
+_BELOW_A_RANK = "DISTREPRO_BELOW_A_RANK"
 _SPOOL = os.environ.get("DISTREPRO_SPOOL")
 
 
@@ -49,7 +50,9 @@ def _wait_for_a_world(c10d):
     @functools.wraps(original)
     def init_process_group(*args, **kwargs):
         __tracebackhide__ = True
-        if not loaded:
+        if os.environ.get(_BELOW_A_RANK):  # The plugin has a recorder of its own there.
+            _tell_the_rank()
+        elif not loaded:
             loaded.extend(_member_module())
         if not loaded:
             return original(*args, **kwargs)
@@ -58,6 +61,14 @@ def _wait_for_a_world(c10d):
     c10d.init_process_group = init_process_group
     # Registered this early, it runs after the program's own handlers, which may still communicate.
     atexit.register(lambda: loaded and loaded[0].leave())
+
+
+def _tell_the_rank():
+    try:
+        with open(os.environ[_BELOW_A_RANK], "a") as file:
+            print(os.getpid(), file=file)
+    except OSError:
+        return  # Its test is over.
 
 
 def _member_module():
@@ -84,7 +95,7 @@ def _start():
     # Whatever came before this folder on the path has run already, or has passed on to it.
     later = sys.path[sys.path.index(_HERE) + 1 :] if _HERE in sys.path else []
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-    if _SPOOL:
+    if _SPOOL or os.environ.get(_BELOW_A_RANK):
         sys.meta_path.insert(0, _C10dFinder)
     shadowed = _find_on([entry for entry in later if entry != _HERE], __name__)
     if shadowed and shadowed.loader:

@@ -34,12 +34,20 @@ class Gpu(NamedTuple):
 
 
 @cache
-def torch_build() -> dict[str, str | None]:
+def _torch_version() -> dict[str, str | None]:
     spec = find_spec("torch")
     assert spec is not None
     assert spec.origin is not None
-    names = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
-    return {"torch": names["__version__"], "cuda": names["cuda"]}
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+
+
+def torch_build() -> dict[str, str | None]:
+    return {"torch": _torch_version()["__version__"], "cuda": _torch_version()["cuda"]}
+
+
+def may_have_cards(env: Mapping[str, str]) -> bool:
+    """Of any maker. Only NVIDIA's are looked for."""
+    return bool(visible_gpus(env) or _torch_version().get("hip") or _torch_version().get("xpu"))
 
 
 @cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..._analysis.prediction.replay import Odds
 from ..._analysis.rules.nccl_hazard import Hazard, Risk
+from ..._analysis.rules.not_checked import NotChecked
 from ..._analysis.rules.unwaited_work import UnwaitedWork
 from ..._model.run import Run
 from ..._model.text import ranks_text
@@ -17,6 +18,23 @@ def _unwaited_work(work: UnwaitedWork, run: Run) -> Words:
     return Words(
         f"{ranks_do(ranks, 'never waits')} for an asynchronous operation",
         "Keep the handle and wait() on it: until then, its tensors are not safe to use.",
+    )
+
+
+@words.register
+def _not_checked(found: NotChecked, run: Run) -> Words:
+    if not found.parents:
+        return Words(
+            "nothing was checked: the ranks never joined one process group",
+            "Each ran alone. Call init_process_group with torchrun's RANK and WORLD_SIZE, or tell"
+            " the framework to train on several processes.",
+        )
+    what = "nothing was checked" if found.fatal else "not every call was checked"
+    return Words(
+        f"{what}: {ranks_text(found.parents)} started processes with groups of their own",
+        "Only the ranks are recorded. For code that starts its own, as mp.spawn and torch's"
+        " MultiProcessTestCase do, drop the dist marker and put `distrepro watch --` before the"
+        " command.",
     )
 
 

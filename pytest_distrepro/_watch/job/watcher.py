@@ -68,8 +68,8 @@ def watch(
 
 
 def _with_recorder(variables: Mapping[str, str], folder: Path) -> dict[str, str]:
-    path = [str(spool.STARTUP), *filter(None, [variables.get("PYTHONPATH")])]
-    return {**variables, spool.VARIABLE: str(folder), "PYTHONPATH": os.pathsep.join(path)}
+    path = spool.with_startup(variables.get("PYTHONPATH"))
+    return {**variables, spool.VARIABLE: str(folder), spool.BELOW_A_RANK: "", "PYTHONPATH": path}
 
 
 def _prepare_to_watch() -> None:

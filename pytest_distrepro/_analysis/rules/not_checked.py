@@ -1,0 +1,24 @@
+"""A run in which the other rules had nothing to look at has not shown that anything agrees."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..._model.findings import Finding, Kind
+from ..case import Case
+
+
+@dataclass(frozen=True, kw_only=True)
+class NotChecked(Finding):
+    kind: Kind = Kind.NOT_CHECKED
+    parents: tuple[int, ...]  # Ranks whose children made groups. If none, no rank joined a world.
+
+
+def find(case: Case) -> Iterator[NotChecked]:
+    run = case.run
+    if run.is_partial or run.simulated:
+        return
+    if parents := tuple(log.rank for log in run.ranks if log.unrecorded_children):
+        # A helper, such as one that saves checkpoints, may have a group beside the real work.
+        yield NotChecked(parents=parents, fatal=not any(log.records for log in run.ranks))
+    elif not any(group.paired for group in run.groups.values()):
+        yield NotChecked(parents=())

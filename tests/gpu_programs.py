@@ -1,0 +1,229 @@
+"""Small programs for NCCL, each with its right diagnosis, as `programs.py` has them for gloo.
+
+Each takes its rank, and starts in a lazy NCCL world on its own card, unless it has `init=False`.
+"""
+
+import threading
+
+import torch
+import torch.distributed as dist
+from programs import Program
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+LARGE = 1 << 19  # Elements, more than NCCL's buffers hold.
+BUGS, HEALTHY, OWN_INIT = {}, {}, set()
+
+
+def bug(kind, culprits, says="", ranks=2):
+    def register(function):
+        BUGS[function.__name__] = Program(function, ranks, kind, culprits, says)
+        return function
+
+    return register
+
+
+def healthy(function):
+    HEALTHY[function.__name__] = Program(function, 3)
+    return function
+
+
+def own_init(function):
+    OWN_INIT.add(function)
+    return function
+
+
+def join_eagerly(rank, backend="nccl"):
+    torch.cuda.set_device(rank)
+    dist.init_process_group(backend, device_id=torch.device("cuda", rank))
+
+
+def ones(count=4):
+    return torch.ones(count, device="cuda")
+
+
+def wait_all(*works):
+    for work in works:
+        work.wait()
+
+
+def exchange(rank, count=4):
+    ops = [dist.P2POp(op, ones(count), 1 - rank) for op in (dist.isend, dist.irecv)]
+    wait_all(*dist.batch_isend_irecv(ops))
+
+
+@bug("missing_rank", [], "rank 1 never joins")
+def hang_after_a_batch(rank):
+    exchange(rank)
+    with dist._coalescing_manager():
+        for _ in range(2):
+            dist.all_gather_into_tensor(ones(8), ones(4))
+    if rank == 0:
+        total = ones()
+        dist.all_reduce(total)  # <- here
+        total.tolist()  # <- here
+
+
+@bug("p2p_mismatch", [0], "rank 1 never receives")
+def buffered_send_after_a_batch(rank):
+    exchange(rank)
+    if rank == 0:
+        wait_all(*dist.batch_isend_irecv([dist.P2POp(dist.isend, ones(), 1)]))  # <- here
+
+
+@bug("p2p_deadlock", [], "through transfers")
+def large_sends_first(rank):
+    for sender in range(2):
+        (dist.send if rank == sender else dist.recv)(ones(), 1 - rank)
+    dist.send(ones(LARGE), 1 - rank)  # <- here
+    dist.recv(ones(LARGE), 1 - rank)
+
+
+@bug("p2p_deadlock", [], "through transfers and collectives")
+@own_init
+def transfer_crosses_a_collective(rank):
+    join_eagerly(rank)
+    dist.all_reduce(ones())
+    (dist.recv if rank == 0 else dist.send)(ones(), 1 - rank)
+    if rank == 0:
+        work = dist.irecv(ones(), 1)  # <- here
+        dist.all_reduce(ones())
+        work.wait()
+    else:
+        dist.all_reduce(ones())  # <- here
+        dist.send(ones(), 0)
+
+
+@bug("group_cycle", [2], "in different groups", ranks=3)
+def hosts_far_ahead_of_crossed_groups(rank):
+    groups = [dist.new_group() for _ in range(2)]
+    for group in groups:
+        dist.all_reduce(ones(), group=group)
+    for group in groups[:: -1 if rank == 2 else 1]:
+        dist.all_reduce(ones(), group=group)  # <- here
+    for _ in range(50):
+        dist.all_reduce(ones(), group=groups[0])
+
+
+@bug("missing_rank", [2], "with a batch of transfers", ranks=3)
+def first_batch_of_a_few(rank):
+    if rank < 2:
+        exchange(rank)  # <- here
+
+
+@bug("missing_rank", [1], "rank 1 never joins", ranks=3)
+def early_receive_is_not_to_blame(rank):
+    dist.all_reduce(ones())
+    if rank != 1:
+        (dist.recv if rank == 0 else dist.send)(ones(), 2 - rank)
+        early = dist.irecv(ones(), 2) if rank == 0 else None
+        total = ones()
+        dist.all_reduce(total)  # <- here
+        total.tolist()
+        early.wait() if early else dist.send(total, 0)
+
+
+@bug("group_creation", [2], "split", ranks=3)
+@own_init
+def eager_group_of_members_alone(rank):
+    join_eagerly(rank)
+    if rank < 2:
+        dist.new_group([0, 1])  # <- here
+
+
+@bug("group_creation", [2], "rank 2 never calls", ranks=3)
+@own_init
+def mesh_on_some_ranks(rank):
+    join_eagerly(rank)
+    if rank < 2:
+        init_device_mesh("cuda", (1, 3), mesh_dim_names=("replicas", "shards"))  # <- here
+
+
+@bug("p2p_mismatch", [], "NCCL ignores tags")
+def told_apart_by_tags(rank):
+    transfer, tags = (dist.isend, (1, 2)) if rank == 0 else (dist.irecv, (2, 1))
+    wait_all(*[transfer(ones(), 1 - rank, tag=tag) for tag in tags])  # <- here
+
+
+@bug("collective_mismatch", [], "device type")
+def one_tensor_stays_on_the_cpu(rank):
+    dist.all_reduce(ones() if rank else torch.ones(4))  # <- here
+
+
+@bug("wrong_device", [1], "rank 1 uses cuda:0, the GPU of rank 0; its own is cuda:1")
+@own_init
+def device_is_never_set(rank):
+    dist.init_process_group("nccl")
+    dist.all_gather_object([None, None], rank)  # <- here
+
+
+@bug("wrong_device", [1, 2], "Pass map_location", ranks=3)
+def loaded_onto_the_first_card(rank):
+    dist.all_reduce(ones())
+    dist.broadcast(torch.ones(4, device="cuda:0"), 0)  # <- here
+
+
+@bug("unwaited_work", [], "never wait")
+def never_waited(rank):
+    dist.all_reduce(ones(), async_op=True)  # <- here
+
+
+@bug("missing_rank", [], "rank 1 never joins")
+def hook_in_a_backward_on_another_thread(rank):
+    model = nn.Linear(4, 1, device="cuda")
+    dist.all_reduce(ones())
+    if rank == 0:
+        model.weight.register_hook(lambda gradient: dist.all_reduce(gradient))  # <- here
+
+    def train():
+        model(ones()).sum().backward()  # <- here
+
+    (thread := threading.Thread(target=train)).start()
+    thread.join()
+
+
+@healthy
+def groups_of_members_alone(rank):
+    if rank < 2:
+        dist.all_reduce(ones(), group=dist.new_group([0, 1], use_local_synchronization=True))
+        dist.all_reduce(ones(), group=dist.new_group([0, 1]))
+
+
+@healthy
+def gloo_beside_nccl(rank):
+    control = dist.new_group([0, 2], backend="gloo")
+    if rank != 1:
+        dist.monitored_barrier(control)
+    assert dist.get_backend() == "nccl"
+    assert dist.distributed_c10d._get_object_coll_device() == "cuda"
+    dist.barrier()
+
+
+@healthy
+@own_init
+def cpu_and_cuda_calls_in_either_order(rank):
+    join_eagerly(rank, "cpu:gloo,cuda:nccl")
+    dist.all_reduce(ones())
+    tensors = [ones(4), torch.ones(2)][:: -1 if rank else 1]
+    wait_all(*[dist.all_reduce(tensor, async_op=True) for tensor in tensors])
+
+
+@healthy
+@own_init
+def eager_mesh_and_a_first_batch_of_a_few(rank):
+    join_eagerly(rank)
+    if rank < 2:
+        exchange(rank)
+    mesh = init_device_mesh("cuda", (1, 3), mesh_dim_names=("replicas", "shards"))
+    dist.barrier(mesh.get_group("shards"))
+
+
+@healthy
+def large_exchange_and_a_straggler(rank):
+    dist.all_reduce(ones())
+    if rank == 1:
+        threading.Event().wait(1)
+    if rank < 2:
+        exchange(rank, LARGE)
+    dist.all_reduce(total := ones())
+    assert total.tolist() == [3] * 4

@@ -1,0 +1,85 @@
+"""Verdicts under NCCL's semantics, from real runs of torch's NCCL path on virtual GPUs."""
+
+import _ctypes
+import ctypes
+import os
+import shutil
+import threading
+from datetime import timedelta
+
+import gpu_programs
+import pytest
+import torch.distributed as dist
+from gpu_programs import ones
+from programs import marked_lines
+
+from pytest_distrepro import _virtual, faults
+from pytest_distrepro._launch.forkserver.messages import Job
+from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._rank.bodies import Call
+
+pytestmark = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
+
+
+@pytest.fixture
+def run(launcher):
+    def run(function, ranks=2, **options):
+        init = function not in gpu_programs.OWN_INIT
+        spec = WorldSpec(ranks, "nccl", init=init, virtual=True, **{"timeout": 120, **options})
+        return launcher.run(spec, Job(Call.of(lambda: function(int(os.environ["RANK"])))))
+
+    return run
+
+
+@pytest.mark.parametrize("name", gpu_programs.BUGS)
+def test_bug(name, run):
+    bug = gpu_programs.BUGS[name]
+    verdict = run(bug.function, bug.ranks).verdicts[0]
+    assert (verdict.kind, list(verdict.culprits)) == (bug.kind, bug.culprits), verdict.message
+    assert verdict.proven
+    assert bug.says in " ".join(verdict.message.split())
+    shown = {frame.line for site in verdict.sites for frame in site.stack}
+    assert marked_lines(bug.function) <= shown, verdict.message
+
+
+@pytest.mark.parametrize("name", gpu_programs.HEALTHY)
+def test_healthy(name, run):
+    outcome = run(gpu_programs.HEALTHY[name].function, 3)
+    assert [verdict.message for verdict in outcome.verdicts] == []
+    assert outcome.run.ranks[0].records
+
+
+def test_a_call_that_torch_timed_out_is_still_unfinished(run):
+    def with_a_short_timeout(rank):
+        group = dist.new_group(timeout=timedelta(seconds=0.5))
+        for count in (1, 2):
+            dist.all_reduce(ones(count), group=group)
+
+    outcome = run(with_a_short_timeout, timeout=4, faults=(faults.stall(ranks=1, numel=2),))
+    assert outcome.run.ranks[0].unfinished == (1,)
+    assert outcome.verdicts[0].kind == "transport_stall"
+
+
+def test_stacks_arrive_though_the_flight_recorder_blocks(run):
+    def blocked(rank):
+        from pytest_distrepro._torch_private import recording
+
+        recording.nccl_flight_recorder = threading.Event().wait
+        dist.all_reduce(ones())
+        threading.Event().wait(600)
+
+    outcome = run(blocked, timeout=2)
+    assert outcome.verdicts[0].kind == "stall"
+    assert [log.threads[0].stack[-1].function for log in outcome.run.ranks] == ["blocked"] * 2
+
+
+def test_a_plugin_is_reported_though_it_is_unloaded_with_the_group(run, tmp_path):
+    plugin = shutil.copy(_ctypes.__file__, tmp_path / "libnccl-net.so")  # Any library will do.
+
+    def with_a_plugin(rank):
+        loaded = ctypes.CDLL(str(plugin))
+        dist.all_reduce(ones())
+        dist.destroy_process_group()
+        _ctypes.dlclose(loaded._handle)
+
+    assert run(with_a_plugin).run.environment["plugin"] == str(plugin)
