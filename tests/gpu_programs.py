@@ -64,7 +64,7 @@ def hang_after_a_batch(rank):
         total.tolist()  # <- here
 
 
-@bug("p2p_mismatch", [0], "rank 1 never receives")
+@bug("p2p_mismatch", [], "rank 1 never receives")
 def buffered_send_after_a_batch(rank):
     exchange(rank)
     if rank == 0:
@@ -176,6 +176,7 @@ def hook_in_a_backward_on_another_thread(rank):
         model.weight.register_hook(lambda gradient: dist.all_reduce(gradient))  # <- here
 
     def train():
+        torch.cuda.set_device(rank)
         model(ones()).sum().backward()  # <- here
 
     (thread := threading.Thread(target=train)).start()

@@ -535,7 +535,7 @@ def ranks_swap_in_a_second_world(rank, size):
 def timeout_is_caught(rank, size):
     group = dist.new_group(backend="gloo")
     dist.all_reduce(torch.ones(1), group=group)
-    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)
+    group.set_timeout(datetime.timedelta(seconds=1))
     if rank == 0:
         with pytest.raises(RuntimeError):
             dist.all_reduce(torch.ones(1), group=group)
@@ -668,6 +668,7 @@ def uneven_exchanges(rank, size):
 @healthy
 def wait_with_a_plan_b(rank, size):
     side = dist.new_group(backend="gloo")
+    mean(1.0)  # On NCCL, a group's first call blocks even if it is asynchronous.
     if rank == 0:
         work = dist.all_reduce(torch.ones(1), async_op=True)
         try:

@@ -63,18 +63,18 @@ def vain_waits(standstill: Standstill | None) -> list[Wait]:
     return []
 
 
-def follow(ledger: Ledger, waits: Waits) -> Standstill | None:
-    """None if no rank waits."""
+def follow(ledger: Ledger, waits: Waits, *, predicted: bool = False) -> Standstill | None:
+    """None if no rank waits. In a `predicted` wait, a rank has yet to get to its end."""
     blocked = {rank: wait for rank, wait in waits.items() if wait.absent}
     if not blocked:
         return _unfinished(ledger, waits) if waits else None
     logs = ledger.run.ranks
     # A rank that is over ends a chain of waits, unless it was only tired of waiting itself.
     left = {log.rank for log in logs if log.over and not (log.failure and log.failure.gave_up)}
-    chained = blocked.keys() - left
+    chained = blocked.keys() if predicted else blocked.keys() - left
     # Ranks in one call share its set of absentees, so each set is looked at once.
     sharing = Counter(wait.absent for wait in blocked.values())
-    ends = {absent: absent - chained for absent in sharing}
+    ends = {absent: absent.difference(chained) for absent in sharing}
     last = [wait for wait in blocked.values() if ends[wait.absent]]
     if not last:
         return _cycle(blocked)

@@ -153,7 +153,8 @@ class Member:
             return True
 
     def _clear_away(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for folder in (self._folder, self._root / spool.OWN_FOLDER):
+            shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):  # The last rank to get here succeeds.
             (self._root / spool.LIFELINE).unlink(missing_ok=True)
             self._root.rmdir()

@@ -2,6 +2,7 @@
 
     lifeline        a FIFO that the watcher holds open, so that a rank sees it die
     may-warn        whoever removes this file gives the node's one warning
+    folder/         what would go to --dir, if that is not given
     STAMP-PID/      one process in one world
         events.N    a tape of the events in `_model.channel`
         commands    a FIFO that the process holds open, so that the watcher sees it die
@@ -21,7 +22,7 @@ from typing import NamedTuple
 VARIABLE = "DISTREPRO_SPOOL"
 BELOW_A_RANK = "DISTREPRO_BELOW_A_RANK"  # In its place, under pytest: see `_rank.children`.
 _STARTUP = Path(__file__).parent / "startup"
-LIFELINE, MAY_WARN = "lifeline", "may-warn"
+LIFELINE, MAY_WARN, OWN_FOLDER = "lifeline", "may-warn", "folder"
 EVENTS, COMMANDS, FATAL, TERMINATED = "events", "commands", "fatal", "terminated"
 
 # The topics of a member's notes.

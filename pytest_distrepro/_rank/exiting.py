@@ -23,7 +23,7 @@ from types import FunctionType
 from typing import Any, NoReturn
 
 from .._model.frames import is_library
-from .._record.stacks import user_stack
+from .._record.stacks import other_threads, user_stack, without_collection
 
 _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
@@ -90,9 +90,8 @@ def _anchor_in(namespace: dict[str, Any]) -> weakref.ref[FunctionType]:
 
 
 def _daemon_runs_users_code() -> bool:
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    stacks = map(user_stack, frames.values())
+    with without_collection():
+        stacks = list(map(user_stack, other_threads().values()))
     return any(not is_library(frame.file) for stack in stacks for frame in stack)
 
 

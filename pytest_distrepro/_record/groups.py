@@ -228,6 +228,11 @@ class Groups:
         with self.meeting(_meeting("init_process_group", name, tuple(range(size)))):
             return make_store(*args, **kwargs)
 
+    def set_timeout(self, change: Callable[..., None], process_group: Any, timeout: Any) -> None:
+        __tracebackhide__ = True
+        change(process_group, timeout)
+        self.timeouts[self.of(process_group).name] = timeout.total_seconds()
+
     def destroy(self, shutdown: Callable[..., Any], process_group: Any) -> Any:
         """NCCL first waits for the group's calls to end."""
         __tracebackhide__ = True

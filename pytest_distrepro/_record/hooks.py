@@ -146,6 +146,7 @@ def install() -> None:
     _hook(dist.ProcessGroup, "shutdown", "groups.destroy")
     _hook(dist.ProcessGroup, "shutdown", "before_leaving")
     _hook(dist.ProcessGroup, "abort", "groups.abort")
+    _hook(dist.ProcessGroup, "set_timeout", "groups.set_timeout")
     _hook(dist.ProcessGroup, "split_group", "groups.split")
 
     _hook(fcntl, "flock", "resources.lock")

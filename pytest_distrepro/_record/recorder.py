@@ -29,10 +29,12 @@ from .replicas.steps import StepWatcher
 from .replicas.wrappers import Wrappers
 from .resources import Resources
 from .sites import CallSite, CallSites, runs_backward
+from .stacks import other_threads
 from .units import Purpose, UnitTracker
 from .waiting import Issued, Waiting
 
 _SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that soon gives up is left to do so.
+_CALLBACK_THREAD = "callback"  # A backend's own, which runs a future's callbacks.
 
 
 class Interference(Protocol):
@@ -224,7 +226,7 @@ class Recorder:
             caller,
             in_backward,
             purpose,
-            thread.name,
+            _CALLBACK_THREAD if thread.is_native and not in_backward else thread.name,
             handling,
             opens_batch,
             thread.batch is not None,
@@ -299,8 +301,7 @@ class Recorder:
 
 def _frame_that_ran_backward() -> FrameType | None:
     """On GPUs, backward runs on torch's own thread, and the user's line is on another."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
+    frames = other_threads()
     main = frames.get(threading.main_thread().ident or 0)
     in_backward = (frame for frame in (main, *frames.values()) if runs_backward(frame))
     return next(in_backward, main)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import ast
+import gc
 import linecache
-from collections.abc import Iterable
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -44,6 +48,32 @@ def split(places: Iterable[Place]) -> tuple[Stack, Stack]:
 def _is_decorator_of(outer: Place, inner: Place) -> bool:
     """Hypothesis's wrapper poses as the test function, on the line of a decorator."""
     return outer[::2] == inner[::2] and frame_at(*outer).code.startswith(("@", "def "))
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """For reading other threads' frames.
+
+    Python 3.11 may collect garbage while it makes a frame's object. A finalizer then lets that
+    frame's thread run on and return, and the process crashes.
+    """
+    thresholds = gc.get_threshold()
+    if thresholds[0] == 0:  # The program's choice, or another thread is in here.
+        yield
+        return
+    gc.set_threshold(0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def other_threads() -> dict[int, FrameType]:
+    """The innermost frame of each, by its id."""
+    with without_collection():
+        frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
 
 
 def frames_of(frame: FrameType | None) -> list[FrameType]:

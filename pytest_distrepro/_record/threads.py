@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import signal
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +21,7 @@ from .gpu.streams import place_of
 from .recorder import Recorder, is_native
 from .resources import polled_lock
 from .sites import runs_backward
-from .stacks import catches_errors, places_of, split
+from .stacks import catches_errors, other_threads, places_of, split, without_collection
 from .waiting import Awaited
 
 _TASKS = Path("/proc/self/task")
@@ -56,13 +55,13 @@ class ThreadInspector:
 
     def look(self) -> Seen:
         recorder = self._recorder
-        threads, still = self._threads()
+        with without_collection():
+            threads, still = self._threads()
         return Seen(threads, still, GpuQueue(recorder.streams.behind()), recorder.resources.held())
 
     def _threads(self) -> tuple[tuple[ThreadState, ...], bool]:
         known = {thread.ident: thread for thread in threading.enumerate()}
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
+        frames = other_threads()
         main = threading.main_thread().ident
         states: list[ThreadState] = []
         watched, ignored = set[int](), {threading.get_native_id()}

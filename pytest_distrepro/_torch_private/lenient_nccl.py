@@ -47,7 +47,10 @@ def _add_gloo(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         else:
             options._devices = [gloo.create_default_device(lazy_init=True)]
         backend = gloo(dist.PrefixStore("cpu/", store), group.rank(), group.size(), options)
+        name, description = group.group_name, group.group_desc
         group._register_backend(_CPU, dist.ProcessGroup.BackendType.GLOO, backend)
+        group._set_group_name(name)  # A group reads these from any one of its backends.
+        group._set_group_desc(description)
     return group, store
 
 

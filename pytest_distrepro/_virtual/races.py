@@ -11,7 +11,7 @@ from typing import Any
 from .._model.channel import Changed, EventWriter
 from .._model.records import Access, Memory, Race, Runner, Stack
 from .._record.operators import plain_name
-from .._record.stacks import split, user_stack
+from .._record.stacks import split, user_stack, without_collection
 from .._torch_private.recording import hide_from_dynamo
 from . import KERNELS_VARIABLE
 
@@ -74,7 +74,8 @@ class _Watcher:
         self.library.reportRacesTo(ctypes.byref(self._callbacks))
 
     def _number_pass(self) -> int:
-        caller = user_stack(sys._current_frames().get(threading.main_thread().ident or 0))
+        with without_collection():
+            caller = user_stack(sys._current_frames().get(threading.main_thread().ident or 0))
         return self._backward_calls.setdefault(caller, len(self._backward_calls))
 
     def _report(self, first: Any, second: Any, memory: int) -> None:

@@ -61,7 +61,8 @@ def skeleton(model: str, depth: int | None = None, vocab: int | None = None) -> 
         if depth or vocab:
             config = _parsed(settings | _resized(config, settings, depth, vocab))
         config.use_cache = False
-        _keep_tokens_in_vocabulary(config)
+        for key in _tokens_beyond(config, getattr(config, "vocab_size", None)):
+            setattr(config, key, 0)
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             return _built(config)
 
@@ -81,6 +82,7 @@ def _resized(
     changed: dict[str, Any] = {}
     if vocab:
         changed |= dict.fromkeys(spellings("vocab_size"), vocab)
+        changed |= dict.fromkeys(_tokens_beyond(config, vocab), 0)
     if depth:
         stacks = filter(_STACK_DEPTH.fullmatch, config.to_dict())
         changed |= dict.fromkeys([*spellings("num_hidden_layers"), *stacks], depth)
@@ -91,11 +93,12 @@ def _resized(
     return changed
 
 
-def _keep_tokens_in_vocabulary(config: Any) -> None:
-    for key, value in config.to_dict().items():
-        is_token = key.endswith("_token_id") and isinstance(value, int)
-        if is_token and value >= getattr(config, "vocab_size", value + 1):
-            setattr(config, key, 0)
+def _tokens_beyond(config: Any, vocab: int | None) -> list[str]:
+    """The settings that name a special token which such a vocabulary lacks."""
+    tokens = {key: value for key, value in config.to_dict().items() if key.endswith("_token_id")}
+    return [
+        key for key, value in tokens.items() if vocab and isinstance(value, int) and value >= vocab
+    ]
 
 
 def _built(config: Any) -> Any:

@@ -4,11 +4,12 @@ import json
 
 import pytest
 from folders import DATA
-from pytest_distrepro._search.senders import Match, MessageSize
 
 from pytest_distrepro._launch.launcher import Launcher
-from pytest_distrepro._search import senders
+from pytest_distrepro._search.identify import senders
+from pytest_distrepro._search.identify.senders import Match, MessageSize
 from pytest_distrepro.cli import main
+from pytest_distrepro.lora import LoraCase
 from pytest_distrepro.lora._geometry import BUILT_IN
 
 pytestmark = pytest.mark.usefixtures("warm_starts")
@@ -53,14 +54,13 @@ def test_the_incidents_message_is_confirmed_by_simulation(identify):
 
 
 def test_calculation_agrees_with_fsdp2_where_everything_is_padded():
-    geometry, ranks = BUILT_IN["tiny"], 7
-    sizes = senders.llama_sizes(geometry, ranks)
-    everything = MessageSize(ranks, None, None, None)
-    found = senders.matches(everything, geometry, sizes, [("attn", "down", "unembed")])
+    case, ranks = LoraCase(), 7
+    scales = senders.llama_scales(case, BUILT_IN["tiny"], [("attn", "down"), ("unembed",)])
+    found = senders.matches(MessageSize(ranks, None, None, None), scales)
     some = [match for match in found if match.r in (None, 9)]
     assert len(some) == 10
     with Launcher() as launcher:
-        simulator = senders.Simulator(launcher, "tiny")
+        simulator = senders.Simulator(launcher, case)
         assert all(map(simulator.confirms, some))
         assert not simulator.confirms(Match(10, some[0].targets, some[0].unit, some[0].message))
 

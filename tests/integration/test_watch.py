@@ -176,7 +176,7 @@ def test_a_failed_rank_is_a_fault_even_if_the_launcher_hides_it(watch, warm_pyth
 def test_a_cancelled_job_is_no_fault(watch, ranks):
     job = watch("--json", ranks("cancelled"))
     job.reach("gate", [0])
-    wait_until(lambda: len(list(job.folder.glob("distrepro-spool-*/*-*"))) == 1)
+    wait_until(lambda: len(list(job.folder.glob("distrepro-spool-*/[0-9]*"))) == 1)
     job.open("gate")
     assert (job.status(), job.findings) == (0, [])
 

@@ -46,7 +46,7 @@ def test_the_first_example_is_the_smallest():
 def test_every_axis_but_the_model_and_routing_varies():
     cases = sample(lora_cases(), 100)
     constant = {f.name for f in fields(LoraCase) if len({getattr(c, f.name) for c in cases}) == 1}
-    assert constant == {"model", "vocab", "routing"}
+    assert constant == {"model", "vocab", "routing", "dora", "modules_to_save"}
     assert cases[0].routing is None
     assert {target for case in cases for target in case.targets} > {"attn", "mlp", "unembed"}
     assert any(not case.targets for case in cases)

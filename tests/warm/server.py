@@ -18,7 +18,6 @@ import socket
 import sys
 import tempfile
 import threading
-import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -128,7 +127,8 @@ def exit_after(function, *arguments):
     except SystemExit as leaving:
         status = leaving.code or 0
     except BaseException:
-        status = traceback.format_exc()
+        sys.excepthook(*sys.exc_info())
+        status = 1
     if not isinstance(status, int):
         print(status, file=sys.stderr)
         status = 1

@@ -1,7 +1,7 @@
 """Replays a finished run as NCCL would run it, to see whether it would jam.
 
 There are two replays. The lenient one has unlimited send buffers, and orders only what NCCL must:
-what jams there always jams. In the strict one each call blocks the host until its peers are in it:
+what jams there always jams. In the strict one each call waits for the last to end, unbuffered:
 what jams only there depends on sizes, transports and syncs that a CPU run does not show.
 
 A CPU run cannot pass `device_id` either, so it is replayed with both lazy and eager groups.
@@ -151,6 +151,7 @@ class _Replay:
         stream: list[int] = []  # What holds up the current stream.
         latest: dict[backends.Communicator, list[int]] = {}
         unwaited: list[int] = []
+        previous: list[Step] = []  # In the strict replay, the end of the GPU's last call.
         for call in self._calls(log, indices):
             record = log.records[call[0]]
             on_gpu = backends.carrying(record).host_runs_ahead
@@ -160,6 +161,8 @@ class _Replay:
                     stream.append(index)
                 else:
                     host.append(ends(rank, index))
+            if on_gpu:
+                host += previous
             reached = [playout.all_of(reaches(rank, index), host) for index in call]
             host = [reached[0], self._queues.connects(rank, call)]
             behind = []
@@ -171,8 +174,10 @@ class _Replay:
             for index in call:
                 self._queues.add(rank, index, behind, after=host, buffered=not self._strict)
             unwaited += (index for index in call if index in log.waited_at)
+            if on_gpu and self._strict:
+                previous = [ends(rank, index) for index in call]
             blocking = not record.asynchronous
-            if self._strict or (blocking and (record.op == "barrier" or not on_gpu)):
+            if blocking and (record.op == "barrier" or not on_gpu):
                 host = [*host, *(ends(rank, index) for index in call)]
             elif blocking and record.issuer == "user":
                 stream = list(call)

@@ -53,7 +53,7 @@ def _hazard(
 def jams(case: Case) -> Iterator[Hazard]:
     if (jam := predict(case.ledger)) is None:
         return
-    standstill = follow(jam.ledger, jam.waits)
+    standstill = follow(jam.ledger, jam.waits, predicted=True)
     if not (waits := vain_waits(standstill)):
         return
     first = max(waits, key=lambda wait: wait.lacks_bystanders)

@@ -94,7 +94,8 @@ def _watch(root: Path | None, relay: Relay | None, link: Link, settings: Setting
     if relay is None:
         return
     try:
-        Node(root or relay.spool / "folder", relay, link, settings, keeps=bool(root)).run()
+        folder = root or relay.spool / spool.OWN_FOLDER
+        Node(folder, relay, link, settings, keeps=bool(root)).run()
     except Exception as error:
         _log.debug("the watcher failed", exc_info=True)
         problem = f"cannot keep the records ({error})"

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.o
 def run(launcher):
     def run(function, ranks=2, **options):
         init = function not in gpu_programs.OWN_INIT
-        spec = WorldSpec(ranks, "nccl", init=init, virtual=True, **{"timeout": 120, **options})
+        spec = WorldSpec(ranks, "nccl", init=init, virtual=True, **{"timeout": 60, **options})
         return launcher.run(spec, Job(Call.of(lambda: function(int(os.environ["RANK"])))))
 
     return run

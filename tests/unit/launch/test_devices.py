@@ -32,6 +32,7 @@ def four_cards(monkeypatch, tmp_path):
         ("1,7,2", [1]),
         ("GPU-bb,GPU-aa1", [2, 0]),
         ("GPU-aa", []),
+        ("MIG-aa1", []),
     ],
 )
 def test_visible_devices_are_read_as_cuda_reads_them(monkeypatch, chosen, cards):

@@ -8,7 +8,8 @@ import torch
 
 from pytest_distrepro import lora
 from pytest_distrepro.lora import LoraCase
-from pytest_distrepro.lora._geometry import BUILT_IN, MAX_CONFIG_BYTES, geometry_of
+from pytest_distrepro.lora._config import MAX_CONFIG_BYTES
+from pytest_distrepro.lora._geometry import BUILT_IN, geometry_of
 
 CONFIG = {
     "model_type": "llama",
@@ -176,4 +177,4 @@ def test_peft_trains_the_same_shapes_as_the_built_in_model(config, targets):
 def test_a_model_without_a_target_is_refused(config):
     config.write_text(json.dumps(CONFIG | {"model_type": "phi3"}))
     with pytest.raises(ValueError, match="has no k_proj, q_proj, v_proj to adapt"):
-        lora.build(LoraCase(model=config, targets="attn", vocab=64), sharded=False)
+        lora.build(LoraCase(model=config, targets="q,k,v", vocab=64), sharded=False)

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from pytest_distrepro._search.lora import LoraWorkload
 
 from pytest_distrepro import _virtual, faults
 from pytest_distrepro._commands import search as command
@@ -24,6 +23,7 @@ from pytest_distrepro._search.boundary import search_boundary
 from pytest_distrepro._search.journal import Journal, Probe
 from pytest_distrepro._search.probes import run_case
 from pytest_distrepro._search.shrinking import search_at_random
+from pytest_distrepro._search.workloads.lora import LoraWorkload
 from pytest_distrepro.cli import main
 from pytest_distrepro.lora import LoraCase
 
@@ -135,7 +135,8 @@ def test_the_size_is_that_of_a_block_in_either_model(block):
     records = [Collective("reduce_scatter", numel_in=n, unit=unit) for unit, n in units.items()]
     outcome = Outcome(WorldSpec(2), Run([RankLog(0, records=records)]), [], [], 0)
     launcher = SimpleNamespace(run=lambda *_, **__: outcome)
-    probe, _ = run_case(launcher, WorldSpec(2), LoraCase(), job=None, allow_frozen=False)
+    workload = LoraWorkload({"model": ["tiny"]})
+    probe, _ = run_case(launcher, WorldSpec(2), LoraCase(), workload=workload)
     assert (probe.outcome, probe.numel) == ("pass", 3)
 
 
@@ -281,7 +282,7 @@ def test_axes_and_faults_are_read_as_people_write_them():
         ("--ranks 1", "fewer than 2 ranks"),
         ("--ranks 2,999", "over the limit of 256"),
         ("--targets atn", "unknown target 'atn'"),
-        ("--targets all-linear", "or none for no LoRA"),
+        ("--targets qkv_proj", "or none for no LoRA"),
         ("--routing moe", "must be 'off', 'adapter' or"),
         ("--targets ,", "the value is empty"),
         ("--model nowhere", "--model: cannot read nowhere"),

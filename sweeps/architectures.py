@@ -1,6 +1,19 @@
-"""Tiny configurations of any transformers architecture, for the tests and for the sweep."""
+"""Searches a tiny model of each architecture: python sweeps/architectures.py [MODEL_TYPE...]
+
+Each search is of a healthy step, so it must run its cases and find nothing.
+"""
 
 import json
+import sys
+import tempfile
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from unittest.mock import patch
+
+from pytest_distrepro import cli
+from pytest_distrepro._commands import search
+from pytest_distrepro._launch.launcher import Launcher
 
 # Between them: fused projections, Conv1D, experts, tied embeddings, encoders and decoders.
 NAMED = (
@@ -44,3 +57,28 @@ def write_config(folder, model_type, depth=2):
     path = folder / f"{model_type}.json"
     path.write_text(json.dumps(tiny_config(model_type, depth)))
     return path
+
+
+def searched(launcher, folder, model_type, *options):
+    """The exit status, the result if there is one, and the last line of standard error."""
+    arguments = [f"--model={write_config(folder, model_type)}", f"--out={folder}", *options]
+    with (
+        patch.object(search, "launch", lambda work, multinode: work(launcher)),
+        redirect_stdout(StringIO()) as out,
+        redirect_stderr(StringIO()) as err,
+    ):
+        status = cli.main(["search", "--json", "--allow-frozen", "--no-reproducers", *arguments])
+    return status, json.loads(out.getvalue() or "{}"), err.getvalue().strip().rpartition("\n")[2]
+
+
+if __name__ == "__main__":
+    statuses = []
+    with tempfile.TemporaryDirectory() as scratch, Launcher() as shared:
+        for name in sys.argv[1:] or NAMED:
+            options = "--examples=4", "--seed=0", "--ranks=2,3"
+            status, found, last_line = searched(shared, Path(scratch), name, *options)
+            outcomes = [row["outcome"] for row in found.get("rows", ())]
+            failures = [each["message"] for each in found.get("failures", ())]
+            print(f"{name:16} status {status}  {outcomes or last_line}", *failures, flush=True)
+            statuses.append(status)
+    sys.exit(any(statuses))
