@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import io
+import linecache
 import os
 import shutil
 import subprocess
 import sysconfig
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from .._model.errors import InputError
+from .._model.events import Event
 from .._model.run import Run
 from .files import Source
 from .logs.evidence import log_evidence
@@ -39,7 +42,15 @@ def read_processes(pid: int, ranks: int | None) -> tuple[str, Run]:
     stories = split_runs([scan(Source(name, b"", io.BytesIO(text.encode())))])
     if not stories:
         raise InputError(f"no rank runs at or below process {pid}: give the launcher's id")
-    return name, log_evidence(stories[-1], ranks)
+    run = log_evidence(stories[-1], ranks)
+    run.evidence.events[:] = map(_with_source, run.evidence.events)
+    return name, run
+
+
+def _with_source(event: Event) -> Event:
+    """Unlike a log's, these files are on this machine."""
+    stack = (f._replace(code=linecache.getline(f.file, f.line).strip()) for f in event.stack)
+    return replace(event, stack=tuple(stack))
 
 
 def _py_spy() -> str:

@@ -29,7 +29,7 @@ _TASKS = Path("/proc/self/task")
 _SERVICES = re.compile(
     r"/(tqdm|rich|wandb|mlflow|tensorboardX?|torch/_inductor/compile_worker|filelock)/"
     r"|/(multiprocessing/(queues|resource_sharer)|logging/handlers|_utils/pin_memory)\.py"
-    r"|/torch/_inductor/async_compile\.py"
+    r"|/torch/(_inductor/async_compile|testing/_internal/common_distributed)\.py"
 )
 _STATUS = re.compile(r"Name:\t(.*?)\n.*?State:\t(.).*?\nvoluntary_ctxt_switches:\t(\d+)", re.DOTALL)
 # Innermost only while they wait on a queue of this process.

@@ -265,7 +265,7 @@ def test_a_job_that_nobody_watches_is_read_and_left_running(tmp_path, capsys):
 
         try:
             wait_until((tmp_path / "gate.1").exists)
-            wait_until(lambda: "rank 0 waits" in finding()["message"])
+            wait_until(lambda: "holds up rank 0" in finding()["message"])
             found = finding()
         finally:
             (tmp_path / "gate").touch()
@@ -273,6 +273,7 @@ def test_a_job_that_nobody_watches_is_read_and_left_running(tmp_path, capsys):
     assert (found["kind"], found["culprits"], found["proven"]) == ("stall", [1], False)
     functions = {site["rank"]: site["stack"][-1]["function"] for site in found["sites"]}
     assert functions == {0: "train", 1: "gate"}
+    assert "dist.all_reduce(weights)" in found["message"]
 
 
 @pytest.mark.parametrize(
