@@ -37,7 +37,7 @@ def sweep(trial, count, description):
     options = parser.parse_args()
     seeds = range(options.first, options.first + options.count)
     shares = [seeds[start :: options.jobs] for start in range(options.jobs)]
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
         results = sum(pool.map(_share, [trial] * options.jobs, shares), Counter())
     for label, times in sorted(results.items()):
         print(f"{times:6}  {label}")

@@ -24,6 +24,11 @@ class Call(NamedTuple):
     parts: tuple = ()  # Of a batch.
     waited_after: int | None = None  # So many further calls. None is a blocking call.
 
+    def __repr__(self):
+        what = self.parts or f"{self.peer}, {'large' if self.size == LARGE else 'small'}"
+        wait = "" if self.waited_after is None else f" wait +{self.waited_after}"
+        return f"{self.op}(g{self.group}: {what}){wait}"
+
 
 @dataclass
 class Program:
