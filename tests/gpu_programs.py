@@ -3,10 +3,12 @@
 Each takes its rank, and starts in a lazy NCCL world on its own card, unless it has `init=False`.
 """
 
+import tempfile
 import threading
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from programs import Program
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -107,6 +109,7 @@ def hosts_far_ahead_of_crossed_groups(rank):
 
 @bug("missing_rank", [2], "with a batch of transfers", ranks=3)
 def first_batch_of_a_few(rank):
+    dist.barrier(dist.new_group())  # Its wait for the GPU must not be taken for the next one.
     if rank < 2:
         exchange(rank)  # <- here
 
@@ -217,6 +220,15 @@ def eager_mesh_and_a_first_batch_of_a_few(rank):
         exchange(rank)
     mesh = init_device_mesh("cuda", (1, 3), mesh_dim_names=("replicas", "shards"))
     dist.barrier(mesh.get_group("shards"))
+
+
+@healthy
+def checkpoint_is_saved_in_the_background(rank):
+    folder = [tempfile.mkdtemp()]
+    dist.broadcast_object_list(folder)
+    saving = dcp.async_save({"weight": ones()}, checkpoint_id=folder[0])
+    dist.all_reduce(ones())
+    saving.result()
 
 
 @healthy

@@ -120,7 +120,11 @@ def _unfinished(ledger: Ledger, waits: Waits) -> Unfinished:
     sharing = Counter(group for group, _ in places.values())
     # A call that some members have only queued, behind another, is no cause.
     inside_each = Counter(places.values())
-    whole = [at for at, n in inside_each.items() if at[1] and n == len(ledger.members(at[0]))]
+    whole = [
+        (group, number)
+        for (group, number), count in inside_each.items()
+        if number and count == len(ledger.members(group)) + ledger.run.unlisted(group)
+    ]
     group, number = min(whole or places.values(), key=lambda place: (-sharing[place[0]], place))
     inside = tuple(rank for rank, place in places.items() if place == (group, number))
     return Unfinished(waits[inside[0]], inside, group or None, number or None)

@@ -158,6 +158,7 @@ class Recorder:
         batch = self._thread.batch
         if batch is None:
             return self._launch((issued,), issue, *args)
+        self.streams.end_sync()
         result = self.waiting.issue((issued,), issue, *args)
         batch.append(issued)
         return result

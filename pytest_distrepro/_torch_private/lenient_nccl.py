@@ -8,11 +8,13 @@ as it does there, and only what would raise is added.
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,8 @@ from torch.distributed import distributed_c10d as c10d
 from .recording import NEW_GROUP, around
 
 _CPU = torch.device("cpu")
+_DEVICE_TYPES = vars(dist.ProcessGroup)["_device_types"]
+_mixed: WeakSet[Any] = WeakSet()  # Groups that the program has shown to be `cpu:gloo,cuda:nccl`.
 
 
 @cache
@@ -28,6 +32,7 @@ def install() -> None:
     around(*NEW_GROUP, _add_gloo)
     around(c10d, "_get_object_coll_device", _device_for_objects)
     around(dist, "split_group", _split)
+    setattr(dist.ProcessGroup, "_device_types", property(_device_types))  # noqa: B010
     vars(c10d)["warnings"] = SimpleNamespace(**{**vars(warnings), "warn": _warn})
 
 
@@ -54,8 +59,16 @@ def _add_gloo(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return group, store
 
 
+def _device_types(group: Any) -> Any:
+    """`async_save` refuses plain NCCL, and counts on its thread's objects going over gloo."""
+    if sys._getframe(1).f_code.co_name == "async_save":
+        _mixed.add(group)
+    return _DEVICE_TYPES.__get__(group)
+
+
 def _device_for_objects(choose: Callable[..., str], group: Any = None) -> str:
-    return "cuda" if _is_plain_nccl(group or dist.group.WORLD) else choose(group)
+    group = group or dist.group.WORLD
+    return "cuda" if _is_plain_nccl(group) and group not in _mixed else choose(group)
 
 
 def _split(split: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -69,6 +69,7 @@ class RunBuilder:
                         log.records.append(event)
                     else:
                         self._apply(log, event)
+                        _wake_from_withdrawn_calls(log)
                         withdrawn |= type(event) is Withdrawn
                     progressed |= type(event) not in (Seen, Roster, Snapshot)
             elif stream == "faults":
@@ -154,3 +155,10 @@ class RunBuilder:
         for (rank, stream), rest in self._partial_lines.items():
             if rest:
                 self._echo(rank, stream, rest)
+
+
+def _wake_from_withdrawn_calls(log: RankLog) -> None:
+    """A thread may be seen in a call that the backend refuses a moment later."""
+    if any(index >= len(log.records) for index in log.waits_in):
+        log.threads = tuple(ThreadState(t.name, Role.ACTIVE, t.stack) for t in log.threads)
+        log.still = False

@@ -106,7 +106,7 @@ class Streams:
     ) -> Any:
         """Around the call that hands records to NCCL."""
         __tracebackhide__ = True
-        self._end_sync()
+        self.end_sync()
         issuing = self._issuing
         issuing.calls, issuing.events = (record, indices), []
         try:
@@ -170,12 +170,12 @@ class Streams:
         return {key: launches[-1] for key, launches in list(self._launches.items()) if launches}
 
     def _begin_sync(self, frontier: Frontier, caller: FrameType | None) -> None:
-        self._end_sync()
+        self.end_sync()
         if unended := dict(self._unended(frontier)):
             sync = Sync(unended, place_of(caller), threading.get_native_id())
             self.syncs[threading.get_ident()] = sync
 
-    def _end_sync(self) -> None:
+    def end_sync(self) -> None:
         """This thread has got past its last sync, so what that waited for has ended."""
         if sync := self.syncs.pop(threading.get_ident(), None):
             for communicator, launch in self._unended(sync.frontier):

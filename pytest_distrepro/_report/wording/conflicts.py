@@ -106,6 +106,8 @@ def _wrong_device(wrong: WrongDevice, run: Run) -> Words:
             "Give each rank its own GPU: check CUDA_VISIBLE_DEVICES and the ranks on each node.",
         )
     notes = [sentence(f"so {ranks_do(wrong.alike, 'does', 'do')}")] if wrong.alike else []
+    if wrong.use.call and wrong.use.call.thread:
+        notes.append("Each new thread starts on cuda:0, whatever the main thread has set.")
     return Words(
         f"{headline}; its own is cuda:{own}",
         "Call torch.cuda.set_device(local_rank) before anything uses a GPU: `.cuda()` and object"
