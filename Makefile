@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 # The tests start pytest many times, and each start would otherwise rewrite every plugin's asserts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: repros test test-unit test-virtual test-gpu lint test-torch-versions benchmarks sweep-operators
+.PHONY: repros test test-unit test-virtual test-gpu lint test-torch-versions benchmarks sweeps
 
 # On gloo, then on NCCL with virtual GPUs.
 repros: $(VENV)/ready
@@ -41,9 +41,11 @@ test-torch-versions:
 benchmarks: $(VENV)/ready
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit; done
 
-# torch's OpInfo operators on a virtual GPU, against the CPU.
-sweep-operators: $(VENV)/ready
-	$(BIN)/python sweeps/operators.py $(ARGS)
+# Each takes minutes, and `make test` has a sample of it.
+sweeps: sweep-operators sweep-jams sweep-stress sweep-architectures
+
+sweep-%: $(VENV)/ready
+	$(BIN)/python sweeps/$*.py $(ARGS)
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,71 +1,80 @@
-"""What recording costs: per collective, per FSDP2 step, over a million calls, and when unused."""
+"""What recording costs, against processes with no hooks at all; and what loading the plugin costs.
 
-import random
-import resource
+Two worlds of two ranks take turns, a step at a time, so a drifting machine affects both alike.
+"""
+
+import multiprocessing
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
+import _peers  # noqa: F401  It sets the variables that torchrun would.
 import torch
+import torch._dynamo  # FSDP2 imports it on first use, on both sides.
 import torch.distributed as dist
-from _peers import bare_world
 
 from pytest_distrepro import lora
-from pytest_distrepro._launch.forkserver.messages import Job
-from pytest_distrepro._launch.launcher import Launcher
-from pytest_distrepro._launch.results import results_of
-from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._rank.bodies import Call
-from pytest_distrepro._record import hooks
 
-ROUNDS = 31  # Timings of one world swing by a tenth, which is more than what is measured.
-STEP_PAIRS = 1000
+WORLDS, WARM_UP, TURNS = 5, 10, 120
+CALLS = 50  # All-reduces in a turn.
 
 
-def seconds_each(act, count):
-    for _ in range(count // 5):
-        act()
-    start = time.perf_counter()
-    for _ in range(count):
-        act()
-    return (time.perf_counter() - start) / count
-
-
-def all_reduce():
+def all_reduces():
     tensor = torch.zeros(16)
-    return seconds_each(lambda: dist.all_reduce(tensor), 1000)
+    return lambda: [dist.all_reduce(tensor) for _ in range(CALLS)]
 
 
 def fsdp2_step():
     model = lora.build(lora.LoraCase(depth=4))
-    return seconds_each(lambda: lora.train_step(model), 20)
+    return lambda: lora.train_step(model)
 
 
-def fsdp2_step_switched():
-    """The recorder on and off within one world: less noise, but its idle hooks stay in place."""
-    model, recorder = lora.build(lora.LoraCase(depth=4)), hooks._recorder
-    seconds = {recorder: [], None: []}
-    order = random.Random(0)
-    for _ in range(STEP_PAIRS):  # Neighbours are compared, because the machine's speed drifts.
-        for attached in order.sample(list(seconds), 2):
-            hooks.attach(attached)
-            seconds[attached].append(seconds_each(lambda: lora.train_step(model), 1))
-    hooks.attach(recorder)
-    pairs = list(zip(*seconds.values(), strict=True))
-    added = statistics.median(on - off for on, off in pairs) * STEP_PAIRS / len(recorder.records)
-    return statistics.median(on / off for on, off in pairs), added
+def record(file):
+    """As under `distrepro watch`, which guards each hook."""
+    from pytest_distrepro._model.channel import EventWriter
+    from pytest_distrepro._record import hooks
+    from pytest_distrepro._record.recent import RecentRecords
+    from pytest_distrepro._record.recorder import Recorder
+
+    recorder = Recorder(EventWriter(file), RecentRecords())
+    hooks.attach(recorder, sys.exit)
+    return recorder.records
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def serve_turns(work, recorded, rank, folder, pipe):
+    records = record(folder / f"events{rank}") if recorded else ()
+    dist.init_process_group("gloo", f"file://{folder}/store{recorded}", rank=rank, world_size=2)
+    step = work()
+    while pipe.recv():
+        before, start = len(records), time.perf_counter()
+        step()
+        pipe.send((time.perf_counter() - start, len(records) - before))
 
 
-def many(count):
-    tensor, start = torch.zeros(1), time.perf_counter()
-    for _ in range(count):
-        dist.all_reduce(tensor)
-    return time.perf_counter() - start, peak_megabytes()
+def turns(work):
+    """For each turn: the recorded seconds, the bare seconds, and how many collectives it had."""
+    context, pipes, ranks = multiprocessing.get_context("fork"), {True: [], False: []}, []
+
+    def turn(recorded):
+        for pipe in pipes[recorded]:
+            pipe.send(True)
+        return max(pipe.recv() for pipe in pipes[recorded])
+
+    with tempfile.TemporaryDirectory() as folder:
+        for recorded in pipes:
+            for rank in range(2):
+                ours, theirs = context.Pipe()
+                arguments = work, recorded, rank, Path(folder), theirs
+                ranks.append(context.Process(target=serve_turns, args=arguments))
+                ranks[-1].start()
+                pipes[recorded].append(ours)
+        pairs = [(turn(True), turn(False)) for _ in range(WARM_UP + TURNS)][WARM_UP:]
+        for process in ranks:
+            process.kill()
+    return [(ours, bare, count) for (ours, count), (bare, _) in pairs]
 
 
 def loading_seconds():
@@ -83,29 +92,16 @@ print(time.perf_counter() - start)
 
 
 def main():
-    import torch._dynamo  # noqa: F401  As a template has it, so that both sides fork the same.
-
-    with Launcher() as launcher:
-
-        def recorded(function, *args, size=2):
-            outcome = launcher.run(WorldSpec(size), Job(Call.of(function, *args)))
-            assert not outcome.findings, outcome.report
-            return results_of(outcome).values[0]
-
-        for function in (all_reduce, fsdp2_step):
-            pairs = [(recorded(function), bare_world(function, 2)) for _ in range(ROUNDS)]
-            ours, bare = (statistics.median(side) for side in zip(*pairs, strict=True))
-            times = f"{ours * 1e6:.0f} us against {bare * 1e6:.0f}"
-            low, ratio, high = statistics.quantiles(ours / bare for ours, bare in pairs)
-            print(f"{function.__name__}: {times}, {ratio:.3f} x (quartiles {low:.2f}-{high:.2f})")
-        ratio, added = recorded(fsdp2_step_switched)
-        print(f"fsdp2_step in one world: {ratio:.3f} x, {added * 1e6:.0f} us a collective")
-        for count in () if "--quick" in sys.argv else (100_000, 1_000_000):
-            seconds, megabytes = recorded(many, count, size=1)
-            print(
-                f"{count} collectives: {seconds / count * 1e6:.0f} us each;"
-                f" peak {megabytes:.0f} MB in a rank, {peak_megabytes():.0f} MB in the supervisor"
-            )
+    for work in (all_reduces, fsdp2_step):
+        worlds = [turns(work) for _ in range(WORLDS)]
+        ratios = sorted(statistics.median(ours / bare for ours, bare, _ in each) for each in worlds)
+        every = [turn for each in worlds for turn in each]
+        added = statistics.median((ours - bare) / count for ours, bare, count in every)
+        bare = statistics.median(bare for _, bare, _ in every)
+        print(
+            f"{work.__name__}: {bare * 1000:.1f} ms bare, {statistics.median(ratios):.3f} x"
+            f" (worlds from {ratios[0]:.2f} to {ratios[-1]:.2f}), {added * 1e6:.0f} us a collective"
+        )
     print(f"loading the plugin: {loading_seconds() * 1000:.0f} ms")
 
 

@@ -1,6 +1,7 @@
-"""Searches and simulations: python benchmarks/search.py [rate] [simulation] [defaults] [boundary]
+"""Searches and simulations: python benchmarks/search.py [NAME...]
 
-The first two run by default. `defaults` times whole searches with no hint, reproducers included.
+`rate`, `script` and `simulation` run by default. `script` also checks that a planted bug is shrunk,
+and that its test passes after the fix. `defaults` times whole searches with no hint.
 `boundary` finds the edges of an injected stall at agpt-2b's widths on 8 ranks, in some minutes.
 """
 
@@ -66,6 +67,35 @@ def rate(folder):
     )
 
 
+def script(folder):
+    source = (Path(__file__).parents[1] / "tests/cases/planted_trainer.py").read_text()
+    (folder / "train.py").write_text(source)
+    command = "--", "train.py", "--lora-r", "{r}", "--targets", "{targets}"
+    seconds, found, text = search(folder, "--seed=0", *command)
+    (failure,), (written,) = found["failures"], found["reproducers"]
+    assert failure["case"] == "train.py --lora-r 5 --targets gate_proj on 2 ranks", text
+    assert written["confirmed"], text
+    ours = 60 * len(found["rows"]) / seconds
+
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    variables = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK}
+    start = time.perf_counter()
+    python(folder, *torchrun, "--nproc-per-node=2", "train.py", env=variables)
+    peer = 60 / (time.perf_counter() - start)
+    print(
+        f"cases a minute of a Trainer script: search {ours:.1f} ({len(found['rows'])} of them,"
+        f" start-up and reproducer included); torchrun {peer:.1f}; ratio {ours / peer:.1f}"
+    )
+    fixed = source.replace("[args.process_index :: args.world_size]", "")
+    (folder / "train.py").write_text(fixed)
+    python(folder, "-m", "pytest", "distrepro-search")
+
+
+def python(folder, *arguments, env=None):
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=env, capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+
+
 def simulated_step(case):
     model = lora.build(case)
     lora.train_step(model)
@@ -122,7 +152,7 @@ def boundary(folder):
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (rate, simulation, defaults, boundary)}
-    for name in sys.argv[1:] or ("rate", "simulation"):
+    benchmarks = {each.__name__: each for each in (rate, script, simulation, defaults, boundary)}
+    for name in sys.argv[1:] or ("rate", "script", "simulation"):
         with tempfile.TemporaryDirectory() as scratch:
             benchmarks[name](Path(scratch))

@@ -15,7 +15,7 @@ from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._rank.bodies import Call
 
 ROUNDS, RECORDS = 5, 2000
-GLOO_TIMEOUT = 1800  # Seconds until torch itself would say something.
+TIMEOUTS = {"gloo": 1800, "nccl": 600}  # Seconds until torch itself would say something.
 
 
 def one_rank_too_many():
@@ -25,12 +25,25 @@ def one_rank_too_many():
         dist.all_reduce(torch.ones(1))
 
 
-def verdict_seconds(launcher, size):
+def crossed_groups():
+    """Every host runs ahead to its end, so only the order on the GPUs shows the hang."""
+    groups = [dist.new_group() for _ in range(2)]
+    for group in groups + groups[:: -1 if dist.get_rank() == 0 else 1]:
+        dist.all_reduce(torch.ones(1, device="cuda"), group=group)
+    print(time.monotonic())
+
+
+def many_groups(count):
+    for _ in range(count):
+        dist.all_reduce(torch.ones(1), group=(group := dist.new_group()))
+        dist.destroy_process_group(group)
+
+
+def verdict_seconds(launcher, spec, program, kind):
     """From the last rank's last collective until the verdict is in hand and the ranks are gone."""
     times = []
-    job = Job(Call.of(one_rank_too_many))
-    outcome = launcher.run(WorldSpec(size), job, lambda _, __, line: times.append(float(line)))
-    assert outcome.findings[0].kind == "missing_rank"
+    outcome = launcher.run(spec, Job(Call.of(program)), lambda *said: times.append(float(said[2])))
+    assert outcome.findings[0].kind == kind
     return time.monotonic() - max(times)
 
 
@@ -52,10 +65,21 @@ def large_run(size):
 
 def main():
     with Launcher() as launcher:
-        for size in (8, 32):
-            seconds = statistics.median(verdict_seconds(launcher, size) for _ in range(ROUNDS))
-            share = f"1/{GLOO_TIMEOUT / seconds:.0f} of gloo's timeout"
-            print(f"{size} ranks: verdict in {seconds:.2f} s, {share}")
+        for spec, *bug in (
+            (WorldSpec(8), one_rank_too_many, "missing_rank"),
+            (WorldSpec(32), one_rank_too_many, "missing_rank"),
+            (WorldSpec(8, "nccl", virtual=True), crossed_groups, "group_cycle"),
+        ):
+            seconds = statistics.median(
+                verdict_seconds(launcher, spec, *bug) for _ in range(ROUNDS)
+            )
+            share = f"1/{TIMEOUTS[spec.backend] / seconds:.0f} of torch's timeout"
+            where = "virtual GPUs" if spec.virtual else spec.backend
+            print(f"{spec.size} ranks on {where}: verdict in {seconds:.2f} s, {share}")
+        for count in (50, 500, 2000):
+            start = time.process_time()
+            assert not launcher.run(WorldSpec(2), Job(Call.of(many_groups, count))).findings
+            print(f"{count} groups: {time.process_time() - start:.2f} s of the supervisor's CPU")
     for size in (256, 512, 1024):
         run = large_run(size)
         start = time.perf_counter()

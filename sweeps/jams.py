@@ -13,6 +13,7 @@ from pytest_distrepro._model.spec import WorldSpec
 
 SMALL, LARGE = 4, 300_000  # Elements. NCCL's buffers hold the first, and not the second.
 COLLECTIVES = ("all_reduce", "all_reduce", "broadcast", "reduce", "barrier")
+PROVEN = DEADLOCKS | MISMATCHES  # Two halves of a transfer in different groups are a mismatch.
 JAMMED = 1.5  # Seconds without progress, after which a program of milliseconds has jammed.
 
 
@@ -146,13 +147,13 @@ def trial(launcher, seed):
 
     jams = bool(nccl.errors)
     if jams:
-        assert nccl.errors[0].kind in DEADLOCKS | MISMATCHES, f"it is not proven\n{story}"
-        unproven = replace(on_nccl, timeout=JAMMED, unchecked=DEADLOCKS | MISMATCHES)
+        assert nccl.errors[0].kind in PROVEN, f"it is not proven\n{story}"
+        unproven = replace(on_nccl, timeout=JAMMED, unchecked=PROVEN)
         again = run_world(launcher, unproven, run_program, program, "nccl")
         assert again.run.ending is Ending.TIMEOUT, f"it completes, and was called stuck\n{story}"
     result = "jams" if jams else "completes"
     if gloo.errors:
-        assert gloo.errors[0].kind in DEADLOCKS, f"it is not proven on gloo\n{story}"
+        assert gloo.errors[0].kind in PROVEN, f"it is not proven on gloo\n{story}"
         return f"deadlocks on gloo, {result} on virtual GPUs"
 
     hazards = (f for f in gloo.findings if f.kind is Kind.NCCL_HAZARD)

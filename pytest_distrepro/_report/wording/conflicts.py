@@ -80,6 +80,8 @@ def _transfer_mismatch(mismatch: TransferMismatch, run: Run) -> Words:
             "Put both sides in a batch_isend_irecv, or neither. Without device_id, NCCL gives"
             " unbatched transfers a communicator of their own."
         )
+    elif field == "group":
+        advice = "Give both sides the same group. If both are meant, use them in the same order."
     elif isinstance(send.act, Collective) and not backends.carrying(send.act).matches_tags:
         advice = f"Give both sides the same {field}. NCCL pairs sends with receives in order."
         if field == "tag":

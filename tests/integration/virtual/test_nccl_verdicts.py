@@ -15,8 +15,11 @@ from programs import marked_lines
 
 from pytest_distrepro import _virtual, faults
 from pytest_distrepro._launch.forkserver.messages import Job
+from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._rank.bodies import Call
+from pytest_distrepro._readers import read_runs
+from pytest_distrepro._report.wording import explain
 
 pytestmark = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
 
@@ -31,15 +34,31 @@ def run(launcher):
     return run
 
 
+def verdicts_from_dumps(run, folder):
+    for log in run.ranks:
+        (folder / f"rank_{log.rank}.json").write_text(log.files["flight_recorder.json"])
+    try:
+        return [verdict for _, dumped in read_runs([folder]) for verdict in explain(dumped)]
+    except InputError:  # No call had got as far as the flight recorder.
+        return []
+
+
 @pytest.mark.parametrize("name", gpu_programs.BUGS)
-def test_bug(name, run):
+def test_bug(name, run, tmp_path):
     bug = gpu_programs.BUGS[name]
-    verdict = run(bug.function, bug.ranks).verdicts[0]
+    outcome = run(bug.function, bug.ranks)
+    verdict = outcome.verdicts[0]
     assert (verdict.kind, list(verdict.culprits)) == (bug.kind, bug.culprits), verdict.message
     assert verdict.proven
     assert bug.says in " ".join(verdict.message.split())
     shown = {frame.line for site in verdict.sites for frame in site.stack}
     assert marked_lines(bug.function) <= shown, verdict.message
+
+    # torch's own dumps say less. What they do say must not contradict the live verdict.
+    for from_dumps in verdicts_from_dumps(outcome.run, tmp_path):
+        assert not from_dumps.proven or from_dumps.kind != "transport_stall", from_dumps.message
+        if bug.culprits:
+            assert set(from_dumps.culprits) <= set(bug.culprits), from_dumps.message
 
 
 @pytest.mark.parametrize("name", gpu_programs.HEALTHY)
