@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -21,7 +22,7 @@ _COMMANDS = {
     "compare": "Show the outcomes and environments of two reports side by side.",
     "env": "Show what a rank really loads.",
 }
-_STATUSES = "Exit status: 0 nothing wrong, 1 a fault was found or nothing matched, 2 bad input."
+_STATUSES = "Exit status: 0 nothing wrong, 1 a finding (for identify: no match), 2 bad input."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -41,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.getLogger(__package__).setLevel(logging.DEBUG)
     try:
         status: int = module.run(arguments)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        return 128 + signal.SIGPIPE
     except (InputError, OSError) as error:
         print(f"distrepro {arguments.command}: {error}", file=sys.stderr)
         return 2

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
-from ..._model.run import Status
+from ..._model.run import Run, Status
 from ..case import Case
 from ..events import aftermath, ranks_of, sites_of
 
@@ -22,6 +22,8 @@ def find(case: Case) -> Iterator[StuckWatchdog]:
     awaited = frozenset[int]().union(*{wait.absent for wait in case.waits.values()})
 
     def may_be_cause(event: Event) -> bool:
+        if _stuck_only_after_a_timeout(event, run):
+            return False
         if event.rank is None:
             return not case.waits
         # Some versions say the same of a rank that was told to dump, and has reported on that.
@@ -38,3 +40,11 @@ def find(case: Case) -> Iterator[StuckWatchdog]:
             doubts=(Remark(Caveat.WATCHDOG_MAY_BE_A_VICTIM),),
             events=events,
         )
+
+
+def _stuck_only_after_a_timeout(event: Event, run: Run) -> bool:
+    """The message is printed minutes after the watchdog stopped, and says how many."""
+    began = run.evidence.began.values()
+    if event.time is None or "seconds" not in event.values or not began:
+        return False
+    return event.time - int(event.values["seconds"]) >= min(began) + run.timeout - 1

@@ -21,8 +21,8 @@ WORDS = (
 _GAP = r"(?s:.{0,140}?)"
 _PATTERNS = {
     # torch/distributed/elastic/multiprocessing/errors/__init__.py
-    "failure": r"`time :`\d{4}-(?P<month>\d\d)-(?P<day>\d\d)_(?P<h>\d\d):(?P<m>\d\d):(?P<s>\d\d)"
-    rf"{_GAP}`host :`(?P<host>[\w.-]{{0,80}}){_GAP}`rank :`%rank%`(local_rank:`%local%`)`"
+    "failure": r"(?:`time :`\d{4}-(?P<month>\d\d)-(?P<day>\d\d)_(?P<h>\d\d):(?P<m>\d\d):(?P<s>\d\d)"
+    rf"{_GAP})?(?:`host :`(?P<host>[\w.-]{{0,80}}){_GAP})?`rank :`%rank%`(local_rank:`%local%`)`"
     rf"{_GAP}`exitcode :`%code%`(pid:`%pid%`)`",
     "start": r"Setting\s+OMP_NUM_THREADS|attempts\s+left;\s+will\s+restart",
     "stopping": r"Sending\s+process\s+(?P<pid>\d{1,9})\s+closing\s+signal",
@@ -51,10 +51,9 @@ class LauncherReader:
         )
         before = match.string[max(0, match.start() - 250) : match.start()]
         first = bool(_ROOT_CAUSE.search(before.rpartition("exitcode")[2]))
-        event = Event(
-            Sign.EXITED, exit_code=unwrapped(code), time=seconds(match), noticed_first=first
-        )
-        speaker = Speaker(rank if rank >= 0 else None, local=local, pid=pid, host=match["host"])
+        time, host = seconds(match) if match["month"] else None, match["host"] or ""
+        event = Event(Sign.EXITED, exit_code=unwrapped(code), time=time, noticed_first=first)
+        speaker = Speaker(rank if rank >= 0 else None, local=local, pid=pid, host=host)
         self._log.note(Said(event, speaker))
 
     def _on_start(self, match: re.Match[str]) -> None:

@@ -124,7 +124,14 @@ LINES = (
         r"dump signal due to a collective timeout from (?:rank (?P<named>\d{1,9})|(?P<own>this))",
     ),
     _message(Sign.DUMP_SIGNAL, "Received a global ", r"Received a global (?:dump|timeout)"),
+    # c10d/ProcessGroupWrapper.cpp
+    _message(Sign.CALLS_DIFFER, "Detected mismatch", r"Detected mismatch between collectives"),
     # ProcessGroupGloo.cpp
+    _message(
+        Sign.LOST_PEER,
+        "monitoredBarrier",
+        r"Rank (?P<place>\d{1,9}) successfully reached monitoredBarrier",
+    ),
     _message(
         Sign.BARRIER_MISSED,
         "monitoredBarrier",
@@ -140,7 +147,12 @@ LINES = (
     # gloo/transport/tcp
     _message(Sign.SIZES_DIFFER, "op.preamble", r"op\.nbytes\. (?P<sent>\d+) vs (?P<expected>\d+)"),
     _message(Sign.TIMED_OUT, "gloo/transport", r"gloo/transport\S* Timed out waiting"),
-    # NCCL: transport/net_ib, and the plugin for libfabric
+    # NCCL: init.cc, transport/net_ib, and the plugin for libfabric
+    _message(
+        Sign.SHARED_GPU,
+        "Duplicate GPU",
+        r"Duplicate GPU detected\s*: rank (?P<place>\d{1,9}) and rank (?P<named>\d{1,9})",
+    ),
     _message(
         Sign.NETWORK_ERROR,
         "Got completion",
@@ -168,8 +180,7 @@ EXCEPTIONS = (
         r"Command '\[[^,]*(?:python|torchrun|deepspeed|accelerate).*?\]' (?:died with"
         rf" <Signals\.(?P<signal>SIG\w+)|returned non-zero exit status {_CODE})",
     ),
-    # c10d/ProcessGroupWrapper.cpp and reducer.cpp
-    _message(Sign.CALLS_DIFFER, "Detected mismatch", r"Detected mismatch between collectives"),
+    # c10d/reducer.cpp
     _message(
         Sign.UNUSED_PARAMETERS,
         "finished reduction",
@@ -178,12 +189,6 @@ EXCEPTIONS = (
         r" (?P<names>[\w.]+(?:, [\w.]+)*))?"
         r"(?:.*?indices which did not receive grad for rank (?P<place>\d{1,9}):"
         r"(?P<indices>(?: \d+)*))?",
-    ),
-    # ProcessGroupGloo.cpp
-    _message(
-        Sign.LOST_PEER,
-        "monitoredBarrier",
-        r"Rank (?P<place>\d{1,9}) successfully reached monitoredBarrier",
     ),
     # ProcessGroupNCCL.cpp. A pair's key is "low:high", and the lower of the two makes the id.
     _message(
@@ -214,12 +219,7 @@ EXCEPTIONS = (
     _message(Sign.STORE_UNREACHABLE, "connect() timed out"),
     _message(Sign.STORE_TIMEOUT, "wait timeout", r"wait timeout after \d+ms, keys: (?P<key>\S+)"),
     _message(Sign.STORE_TIMEOUT, "Socket Timeout"),
-    # NCCL: init.cc and misc/socket.cc. gloo: transport/tcp
-    _message(
-        Sign.SHARED_GPU,
-        "Duplicate GPU",
-        r"Duplicate GPU detected\s*: rank (?P<place>\d{1,9}) and rank (?P<named>\d{1,9})",
-    ),
+    # NCCL: misc/socket.cc. gloo: transport/tcp
     _message(
         Sign.NETWORK_ERROR,
         "onnect",

@@ -137,10 +137,11 @@ def _peers(events: Sequence[Event]) -> str:
 @words.register
 def _broken_link(link: BrokenLink, run: Run) -> Words:
     first = link.events[0]
+    reporter = f"{who(link.events)} on {first.host}" if first.host else who(link.events)
     return Words(
-        f"the network failed between {who(link.events)} and {_peers(link.events) or 'a peer'}",
-        "The rank that reports it is not at fault. Check that host, its link and the interface that"
-        " the job uses; then try other nodes.",
+        f"the network failed between {reporter} and {_peers(link.events) or 'a peer'}",
+        "Either end may be at fault. Check both hosts, their links and the interface that the job"
+        " uses; then try other nodes.",
         [first.context or first.text],
     )
 
