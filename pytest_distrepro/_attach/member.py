@@ -25,7 +25,7 @@ from .._model.records import Stack
 from .._model.run import Status
 from .._record import exceptions, hooks
 from .._record.environment import Hints
-from .._record.monitor import Monitor
+from .._record.looking.monitor import Monitor
 from .._record.recent import RecentRecords
 from .._record.recorder import Recorder
 from . import endings, spool

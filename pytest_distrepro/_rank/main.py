@@ -36,7 +36,7 @@ from .._model.records import Collective, Meeting
 from .._model.verdicts import error_for
 from .._record import exceptions, hooks
 from .._record.environment import Hints
-from .._record.monitor import Monitor
+from .._record.looking.monitor import Monitor
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from .._report.trace import Trace, View

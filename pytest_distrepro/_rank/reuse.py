@@ -18,8 +18,8 @@ from .._model.channel import MONITOR_THREAD, Again, Leftovers
 from .._model.frames import is_library
 from .._model.run import Role
 from .._record import hooks
+from .._record.looking.threads import ThreadInspector
 from .._record.recorder import Recorder
-from .._record.threads import ThreadInspector
 from .._torch_private import reuse as private
 from . import joining, process
 

@@ -106,7 +106,7 @@ def pinned_world(spec: WorldSpec) -> dict[str, Any]:
     }
     pinned = always | {name: value for name, value in if_set.items() if value}
     if spec.virtual:
-        pinned["backend"] = AUTO  # See needs_gpus.py.jinja.
+        pinned["backend"] = AUTO  # See python/needs_gpus.py.jinja.
     if not spec.init:
         pinned["init"] = False
     return pinned

@@ -48,7 +48,9 @@ class LoraRepro:
 
     def pytest_source(self) -> str:
         config = None if self.case.model in BUILT_IN else read_config(self.case.model)
-        return self._filled("lora_test.py.jinja", world=pinned_world(self.spec), config=config)
+        return self._filled(
+            "python/lora_test.py.jinja", world=pinned_world(self.spec), config=config
+        )
 
     def script_source(self) -> str:
         reference = files("pytest_distrepro.lora").joinpath("_reference.py").read_text("utf-8")
@@ -58,7 +60,11 @@ class LoraRepro:
         command.append(f"torchrun --standalone --nproc-per-node {self.spec.size} THIS_FILE")
         plan = self.case._plan(self.spec.size)
         return self._filled(
-            "lora_script.py.jinja", " ".join(command), model=model, plan=plan, variables=variables
+            "python/lora_script.py.jinja",
+            " ".join(command),
+            model=model,
+            plan=plan,
+            variables=variables,
         )
 
     def _filled(self, template: str, command: str = "", **values: Any) -> str:

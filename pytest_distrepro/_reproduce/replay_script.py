@@ -42,7 +42,7 @@ def replay_script(schedule: Schedule, remarks: Sequence[str]) -> str:
         )
     head = [textwrap.wrap(one_line(remark), _WIDTH) for remark in remarks]
     body, virtual = "\n".join(lines), schedule.run.virtual
-    return render("replay.py.jinja", size=writer.size, head=head, body=body, virtual=virtual)
+    return render("python/replay.py.jinja", size=writer.size, head=head, body=body, virtual=virtual)
 
 
 def one_line(text: str) -> str:

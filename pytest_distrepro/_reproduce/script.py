@@ -52,7 +52,7 @@ def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
     name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in stem)
     name = f"test_{name}_{repro.symptom.kind}"
     test = text_of(
-        "script_test.py.jinja",
+        "python/script_test.py.jinja",
         source=source,
         spec=spec,
         name=name,

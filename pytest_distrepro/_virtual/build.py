@@ -83,7 +83,7 @@ def _build(torch: Torch, folder: Path) -> None:
     device = [f"-Wl,-soname,{_DRIVER}", f"-Wl,--version-script={_SOURCES / 'exports.map'}", "-ldl"]
     kernels = ["-O1", "-fvisibility=hidden", f"-L{torch.folder / 'lib'}"]
     kernels += ["-lc10", "-lc10_cuda", "-ltorch_cpu"]
-    device_sources = _files("device/*.cpp", "cuda/*.cpp", "nccl/*.cpp", "races/*.cpp")
+    device_sources = _files("device/*.cpp", "cuda/*.cpp", "nccl/**/*.cpp", "races/*.cpp")
     with ThreadPoolExecutor() as pool:
         builds = [
             pool.submit(_compile, torch, folder / DEVICE_LIBRARY, device_sources, device),

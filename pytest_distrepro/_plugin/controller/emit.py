@@ -80,7 +80,7 @@ def _write(
     spec, environment = attempt.outcome.spec, attempt.outcome.run.ranks[0].environment
     title = f"Reproduces a failure of {item.nodeid}."
     whereabouts = _whereabouts(item, folder)
-    code = text_of("emitted.py.jinja", spec=spec, source=source, test=test, **whereabouts)
+    code = text_of("python/emitted.py.jinja", spec=spec, source=source, test=test, **whereabouts)
     text = files.file_text(files.description(title, spec, symptom, environment), source, code)
     # The seed differs from run to run, and would otherwise leave a file for each.
     subject = item.nodeid + files.formatted(test).replace(f"seed={spec.seed}", "")
@@ -116,7 +116,7 @@ def _whole_test(
     carried = [mark for mark in item.iter_markers() if mark.name not in _DROPPED_MARKS]
     pinned = {key: value for key, value in parameters(item).items() if key != SIZE_FIXTURE}
     return text_of(
-        "emitted_test.py.jinja",
+        "python/emitted_test.py.jinja",
         name=name,
         source=source,
         world=world,

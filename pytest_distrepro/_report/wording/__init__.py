@@ -14,8 +14,6 @@ from ..._model.verdicts import Verdict
 from . import (  # noqa: F401  They register words.
     assertions,
     conflicts,
-    dead_jobs,
-    deaths,
     divergence,
     failures,
     hangs,
@@ -23,6 +21,7 @@ from . import (  # noqa: F401  They register words.
     watching,
 )
 from .caveats import REUSED, next_step, remark_text
+from .postmortem import dead_jobs, deaths  # noqa: F401  So do these.
 from .tables import table_of, thread_stacks
 from .words import words
 

@@ -12,7 +12,7 @@
 #include "device/streams.h"
 #include "nccl/api.h"
 #include "nccl/task.h"
-#include "nccl/transport.h"
+#include "nccl/wire/transport.h"
 
 namespace vgpu {
 

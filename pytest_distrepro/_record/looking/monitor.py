@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from .._model.channel import Changed, Look
-from .._model.run import Role, Status, ThreadState
-from . import environment
-from .exceptions import being_handled
-from .gpu.progress import Progress
-from .recorder import Recorder
+from ..._model.channel import Changed, Look
+from ..._model.run import Role, Status, ThreadState
+from .. import environment
+from ..exceptions import being_handled
+from ..gpu.progress import Progress
+from ..recorder import Recorder
 from .threads import ThreadInspector
 
 

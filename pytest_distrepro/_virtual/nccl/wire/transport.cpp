@@ -1,4 +1,4 @@
-#include "nccl/transport.h"
+#include "nccl/wire/transport.h"
 
 #include <pthread.h>
 #include <sys/epoll.h>

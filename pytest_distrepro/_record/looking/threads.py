@@ -11,18 +11,18 @@ from threading import Thread
 from types import FrameType
 from typing import NamedTuple
 
-from .._model import backends
-from .._model.channel import Seen
-from .._model.frames import is_machinery, package_folder
-from .._model.records import Stack
-from .._model.run import GpuQueue, Role, ThreadState
-from .gpu.progress import FLIGHT_RECORDER_THREAD
-from .gpu.streams import place_of
-from .recorder import Recorder, is_native
-from .resources import polled_lock
-from .sites import runs_backward
-from .stacks import catches_errors, other_threads, places_of, split, without_collection
-from .waiting import Awaited
+from ..._model import backends
+from ..._model.channel import Seen
+from ..._model.frames import is_machinery, package_folder
+from ..._model.records import Stack
+from ..._model.run import GpuQueue, Role, ThreadState
+from ..gpu.progress import FLIGHT_RECORDER_THREAD
+from ..gpu.streams import place_of
+from ..recorder import Recorder, is_native
+from ..resources import polled_lock
+from ..sites import runs_backward
+from ..stacks import catches_errors, other_threads, places_of, split, without_collection
+from ..waiting import Awaited
 
 _TASKS = Path("/proc/self/task")
 # Libraries whose threads neither communicate nor run the user's code.

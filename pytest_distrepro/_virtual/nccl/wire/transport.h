@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "nccl/sockets.h"
+#include "nccl/wire/sockets.h"
 
 namespace vgpu {
 

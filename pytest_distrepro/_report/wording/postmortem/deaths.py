@@ -5,21 +5,21 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from ..._analysis.rules.broken_link import BrokenLink
-from ..._analysis.rules.failed_start import FailedStart
-from ..._analysis.rules.first_cause import Death, OwnFault
-from ..._analysis.rules.last_words import OnlyAftermath, Stopped, TimeoutElsewhere
-from ..._analysis.rules.lost_peer import LostPeer
-from ..._analysis.rules.named_absent import NamedAbsent
-from ..._analysis.rules.reported_mismatch import CallsDiffer, SizesDiffer
-from ..._analysis.rules.stuck_watchdog import StuckWatchdog
-from ..._analysis.rules.whereabouts import Shape, Whereabouts
-from ..._model.events import Event, Sign
-from ..._model.run import Run
-from ..._model.text import ranks_text, shortened
-from ..phrases import ranks_do, sentence
+from ...._analysis.rules.broken_link import BrokenLink
+from ...._analysis.rules.failed_start import FailedStart
+from ...._analysis.rules.first_cause import Death, OwnFault
+from ...._analysis.rules.last_words import OnlyAftermath, Stopped, TimeoutElsewhere
+from ...._analysis.rules.lost_peer import LostPeer
+from ...._analysis.rules.named_absent import NamedAbsent
+from ...._analysis.rules.reported_mismatch import CallsDiffer, SizesDiffer
+from ...._analysis.rules.stuck_watchdog import StuckWatchdog
+from ...._analysis.rules.whereabouts import Shape, Whereabouts
+from ...._model.events import Event, Sign
+from ...._model.run import Run
+from ...._model.text import ranks_text, shortened
+from ...phrases import ranks_do, sentence
+from ..words import SAME_CALLS, Words, blaming, words
 from .events import end_text, nameless_rows, who
-from .words import SAME_CALLS, Words, blaming, words
 
 _LONGEST_HEADLINE = 140
 _ADVICE = {

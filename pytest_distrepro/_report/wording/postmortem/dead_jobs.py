@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from ..._analysis.rules.late_arrival import LateArrival
-from ..._analysis.rules.left_behind import LeftBehind
-from ..._analysis.rules.queued_behind import QueuedBehind
-from ..._analysis.rules.root_of_waits import RootOfWaits
-from ..._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
-from ..._analysis.rules.unlisted_members import UnlistedMembers
-from ..._model.run import Run
-from ..._model.text import ranks_text
-from ..phrases import call_text, group_text, ranks_do
-from .words import Words, words
+from ...._analysis.rules.late_arrival import LateArrival
+from ...._analysis.rules.left_behind import LeftBehind
+from ...._analysis.rules.queued_behind import QueuedBehind
+from ...._analysis.rules.root_of_waits import RootOfWaits
+from ...._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
+from ...._analysis.rules.unlisted_members import UnlistedMembers
+from ...._model.run import Run
+from ...._model.text import ranks_text
+from ...phrases import call_text, group_text, ranks_do
+from ..words import Words, words
 
 
 @words.register

@@ -6,9 +6,9 @@ import signal
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..._model.events import DEATHS, OWN_FAULTS, Event, Fingerprint, Sign
-from ..._model.frames import own_frames
-from ..._model.text import place_text, ranks_text, shortened, table
+from ...._model.events import DEATHS, OWN_FAULTS, Event, Fingerprint, Sign
+from ...._model.frames import own_frames
+from ...._model.text import place_text, ranks_text, shortened, table
 
 _SIGNALS = {known.value: known.name for known in signal.Signals}
 _MOST_ROWS = 6

@@ -1,4 +1,4 @@
-#include "nccl/sockets.h"
+#include "nccl/wire/sockets.h"
 
 #include <sys/socket.h>
 #include <sys/un.h>

@@ -1,0 +1,1 @@
+"""Answers a supervisor that asks where this process's threads are."""

@@ -1,0 +1,1 @@
+"""Words for what only a dead job's files show."""
