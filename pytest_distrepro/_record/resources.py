@@ -79,7 +79,8 @@ def polled_lock(frame: FrameType) -> Awaited | None:
 
 
 def _lock_on(path: str) -> Resource:
-    return Resource("lock", os.path.realpath(path))
+    """A lock outlasts its file's name, and one rank may look before an unlink, another after."""
+    return Resource("lock", os.path.realpath(path).removesuffix(" (deleted)"))
 
 
 def _keys_in(args: tuple[Any, ...]) -> list[str]:

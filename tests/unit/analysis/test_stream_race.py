@@ -20,7 +20,8 @@ def verdicts(*races, failure=None, **options):
         RankLog(rank, Status.FINISHED, race=each, failure=failure)
         for rank, each in enumerate(races)
     ]
-    return explain(Run(logs, backend="nccl", **options))
+    groups = {"default": Group("default", tuple(range(len(logs))))}
+    return explain(Run(logs, groups, backend="nccl", **options))
 
 
 def test_ranks_with_the_same_race_share_a_finding():
