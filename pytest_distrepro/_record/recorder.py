@@ -128,7 +128,7 @@ class Recorder:
         issued, stalls = self._issue(arguments, group, process_group, caller)
         tracked = (issued,) if group.paired else ()
         if stalls and self.interference:
-            self.waiting.wait_for(tracked, self.interference.stall, issued.index)
+            self.waiting.hold(tracked, self.interference.stall, issued.index)
         if arguments.op == "monitored_barrier":  # The one operator that waits before it returns.
             if self.expects_absence or args[3] <= _SHORT_WAIT:
                 tracked = ()

@@ -124,6 +124,11 @@ class Waiting:
         __tracebackhide__ = True
         return self._block(Awaited(_indices(calls), gpu="issuing"), issue, *args)
 
+    def hold(self, calls: tuple[Issued, ...], stall: Callable[..., Any], *args: Any) -> Any:
+        """An injected stall holds the host inside the call, on any backend."""
+        __tracebackhide__ = True
+        return self._block(Awaited(_indices(calls)), stall, *args) if calls else stall(*args)
+
     def wait_for(self, calls: tuple[Issued, ...], wait: Callable[..., Any], *args: Any) -> Any:
         __tracebackhide__ = True
         self._note_waited(calls)
