@@ -5,6 +5,7 @@ import json
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.utils import counters
 
 
@@ -21,7 +22,8 @@ def compile_and_count():
     compiled = torch.compile(step, backend="aot_eager")
     values = [compiled(torch.ones(2)).tolist() for _ in range(2)]
     breaks = sum(counters["graph_break"].values())
-    return [values, dict(counters["frames"]), dict(counters["stats"]), breaks]
+    traced = [code().co_qualname for code in input_codes.seen if code()]
+    return [values, traced, dict(counters["frames"]), dict(counters["stats"]), breaks]
 
 
 if __name__ == "__main__":

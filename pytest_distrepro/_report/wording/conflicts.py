@@ -107,7 +107,7 @@ def _wrong_device(wrong: WrongDevice, run: Run) -> Words:
             f"{headline}, and NCCL needs a GPU for each rank",
             "Give each rank its own GPU: check CUDA_VISIBLE_DEVICES and the ranks on each node.",
         )
-    notes = [sentence(f"so {ranks_do(wrong.alike, 'does', 'do')}")] if wrong.alike else []
+    notes = [sentence(f"{ranks_do(wrong.alike, 'does', 'do')} the same")] if wrong.alike else []
     if wrong.use.call and wrong.use.call.thread:
         notes.append("Each new thread starts on cuda:0, whatever the main thread has set.")
     return Words(
