@@ -122,7 +122,7 @@ def install() -> None:
     """Once in a process. A template does it ahead, which spares each of its ranks the time."""
     for name, overload in private.c10d_operators():
         operator = Operator(name, overload)
-        if operator.group is not None:
+        if operator.has_group:
             private.intercept(overload, _record(operator))
     _watch_wait_tensor()
 

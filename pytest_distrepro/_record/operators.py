@@ -29,6 +29,7 @@ _PLAIN_NAMES = {
     "recv": "recv",
 }
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
+_ABSENT = -1  # Where an argument is that the operator lacks: each list of them gets a last None.
 _NOTHING = torch.empty(0)
 REDUCE_OPS: dict[int | None, str] = {
     op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()
@@ -76,15 +77,16 @@ class Operator:
         names = private.argument_names(operator)
         self.op = plain_name(name)
         self.carry_on: Callable[..., Any] = private.redispatcher(operator)
-        self._defaults = private.argument_defaults(operator)
+        self._defaults = (*private.argument_defaults(operator), None)
         self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")
         self._coalesces = "coalesced" in name
 
-        def find(*starts: str) -> int | None:
-            return next((i for i, each in enumerate(names) if each.startswith(starts)), None)
+        def find(*starts: str, default: int = _ABSENT) -> int:
+            return next((i for i, each in enumerate(names) if each.startswith(starts)), default)
 
         self.group = find("process_group")
-        self._input = find("input") or 0
+        self.has_group = self.group != _ABSENT
+        self._input = find("input", default=0)
         self._reduce_op, self._root = find("reduce_op"), find("root_rank")
         self._peer, self._tag = find("src", "dst"), find("tag")
         self._async_op, self._device_ids = find("async_op"), find("device_ids")
@@ -98,7 +100,7 @@ class Operator:
         sent = [tensor.numel() for tensor in inputs] if self._input else received
 
         numel_in = numel_out = dtype = splits = reduce_op = None
-        if self._device_ids is None:  # A barrier's tensor only stands for its device.
+        if self._device_ids == _ABSENT:  # A barrier's tensor only stands for its device.
             dtype = sample.dtype
             if sent and self.op != "recv":
                 numel_in = sum(sent)
@@ -106,12 +108,12 @@ class Operator:
                 numel_out = sum(received)
         if self._by_part:
             splits = _uneven(sent, received, members)
-        elif self._splits is not None and (args[self._splits] or args[self._splits + 1]):
+        elif self._splits != _ABSENT and (args[self._splits] or args[self._splits + 1]):
             splits = Splits(
                 _elements(inputs[0], args[self._splits + 1], members),
                 _elements(outputs[0], args[self._splits], members),
             )
-        if self._reduce_op is not None:
+        if self._reduce_op != _ABSENT:
             reduce_op = args[self._reduce_op].op()
         device, card = _place(sample.device)
         return Arguments(
@@ -122,19 +124,15 @@ class Operator:
             device=device,
             card=card,
             reduce_op=reduce_op,
-            root=_at(args, self._root),
-            peer=_at(args, self._peer),
-            tag=_at(args, self._tag),
+            root=args[self._root],
+            peer=args[self._peer],
+            tag=args[self._tag],
             splits=splits,
-            asynchronous=self.op in TRANSFERS or bool(_at(args, self._async_op)),
-            names_device=bool(_at(args, self._device_ids)),
+            asynchronous=self.op in TRANSFERS or bool(args[self._async_op]),
+            names_device=bool(args[self._device_ids]),
             parts=tuple(sent) if self._coalesces else (),
             layout=_layout(sample) if self.op in _IN_PLACE and not self._coalesces else None,
         )
-
-
-def _at(args: Sequence[Any], position: int | None) -> Any:
-    return None if position is None else args[position]
 
 
 @cache

@@ -119,7 +119,6 @@ class Recorder:
     ) -> Any:
         """The body of each operator's kernel."""
         __tracebackhide__ = True
-        assert operator.group is not None
         process_group = dist.ProcessGroup.unbox(args[operator.group])
         group = self.groups.of(process_group)
         arguments = operator.read(args, len(group.ranks))
@@ -133,8 +132,9 @@ class Recorder:
             if self.expects_absence or args[3] <= _SHORT_WAIT:
                 tracked = ()
             return self.waiting.wait_for(tracked, carry_on, keyset, *args)
+        host_runs_ahead = backends.carrying(issued.record).host_runs_ahead
         try:
-            if tracked and backends.carrying(issued.record).host_runs_ahead:
+            if tracked and host_runs_ahead:
                 result = self._enqueue(issued, carry_on, keyset, *args)
             else:
                 result = carry_on(keyset, *args)
@@ -146,7 +146,7 @@ class Recorder:
             return result
         if self._thread.in_python_method:
             self._thread.last = issued
-        elif not backends.carrying(issued.record).host_runs_ahead:
+        elif not host_runs_ahead:
             outputs = [tensor.data_ptr() for tensor in flat(args[0]) if not tensor.is_sparse]
             self.waiting.track_handleless(issued, outputs)
         if self.interference:

@@ -77,7 +77,7 @@ class UnitTracker:
 
     def _model_of(self, unit: Any) -> int:
         """The number of the first-made unit of the same model."""
-        if unit not in self._models:
+        if (first := self._models.get(unit)) is None:
             group = private.unit_group(unit)
             siblings = {
                 other: serial
@@ -86,7 +86,7 @@ class UnitTracker:
             }
             first = min(siblings.values(), default=0)
             self._models.update(dict.fromkeys([unit, *siblings], first))
-        return self._models[unit]
+        return first
 
     def make_unit(self, init: Callable[..., None], unit: Any, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
@@ -97,12 +97,12 @@ class UnitTracker:
 
     def gather(self, unshard: Callable[..., Any], unit: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        purpose = Purpose(private.unit_name(unit), self._model_of(unit))
+        name, model = private.unit_name(unit), self._model_of(unit)
         if private.in_backward_task() == -1:
-            purpose = purpose._replace(forward=private.unit_runs_forward(unit))
+            purpose = Purpose(name, model, forward=private.unit_runs_forward(unit))
         else:
             syncs, frozen = private.unit_syncs_gradients(unit), private.unit_is_frozen(unit)
-            purpose = purpose._replace(gradients=_gradients(syncs=syncs, frozen=frozen))
+            purpose = Purpose(name, model, gradients=_gradients(syncs=syncs, frozen=frozen))
         return self._serving(purpose, unshard, unit, *args, **kwargs)
 
     def finish_unit(self, post_backward: Callable[..., Any], unit: Any, *args: Any) -> Any:

@@ -11,7 +11,6 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import partial
 from threading import get_ident
 from typing import Any, Literal, NamedTuple
@@ -160,7 +159,7 @@ class Waiting:
     def wait_on_work(self, wait: Callable[..., Any], work: Any, timeout: Any = None) -> Any:
         __tracebackhide__ = True
         calls = self.calls_behind(work)
-        if timeout in (None, timedelta(0)):
+        if not timeout:
             result = self.wait_for(calls, wait, work)
         else:  # The user has a plan for when it does not finish, so it proves nothing.
             self._note_waited(calls)
