@@ -9,10 +9,12 @@ import threading
 from typing import Any
 
 from .._model.channel import Changed, EventWriter
+from .._model.frames import is_library, is_machinery
 from .._model.records import Access, Memory, Race, Runner, Stack
 from .._record.operators import plain_name
-from .._record.stacks import split, user_stack, without_collection
-from .._torch_private.recording import hide_from_dynamo
+from .._record.replicas import digests
+from .._record.stacks import Place, split, user_stack, without_collection
+from .._torch_private.recording import DDP_FILE, hide_from_dynamo
 from . import KERNELS_VARIABLE
 
 # These two are no operators, and the device knows them by one that both call.
@@ -79,19 +81,38 @@ class _Watcher:
         return self._backward_calls.setdefault(caller, len(self._backward_calls))
 
     def _report(self, first: Any, second: Any, memory: int) -> None:
+        earlier, later = _places(first.contents), _places(second.contents)
+        if _is_digest(earlier) or _is_digest(later) or _is_librarys_ddp_start(earlier):
+            return
         race = Race(self._read(first.contents), self._read(second.contents), list(Memory)[memory])
         if race.second.stack:  # Or it is pytest, say, printing the tensors of a failed test.
             stop()
             self._events.send(Changed({"race": race}))
 
     def _read(self, access: _Access) -> Access:
-        frames = reversed(access.frames[: access.frame_count])
-        stack, _ = split((os.fsdecode(f.file), f.line, f.function.decode()) for f in frames)
+        stack, _ = split(_places(access))
         if not stack and access.backward_pass >= 0:
             stack = list(self._backward_calls)[access.backward_pass]
         namespace, _, name = access.op.decode().rpartition("::")
         op = plain_name(name) if namespace == "c10d" else _CONVERSION.get(name, name)
         return Access(op, access.writes, list(Runner)[access.runner], stack)
+
+
+def _places(access: _Access) -> list[Place]:
+    frames = reversed(access.frames[: access.frame_count])
+    return [(os.fsdecode(frame.file), frame.line, frame.function.decode()) for frame in frames]
+
+
+def _is_digest(places: list[Place]) -> bool:
+    """Our own reads of the parameters are no part of the program."""
+    return any(file == digests.__file__ for file, _, _ in places)
+
+
+def _is_librarys_ddp_start(places: list[Place]) -> bool:
+    """Frameworks make DDP on a side stream and never wait for it, which no user can mend."""
+    constructing = any((file, name) == (DDP_FILE, "__init__") for file, _, name in places)
+    callers = [file for file, _, _ in places if not is_machinery(file)]
+    return constructing and bool(callers) and is_library(callers[-1])
 
 
 def _is_programs_thread() -> bool:

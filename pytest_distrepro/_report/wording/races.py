@@ -77,7 +77,8 @@ def _missing_wait(race: Race) -> str:
     waiter = "torch.cuda.current_stream()"
     if second.runner is Runner.SIDE_STREAM:
         waiter = "other_side" if first.runner is Runner.SIDE_STREAM else "side"
-    return f"Between {after} and {before}, add `{waiter}.wait_stream({awaited})`, or an event."
+    where = f"Between {after} and {before}" if after != before else "Between the two"
+    return f"{where}, add `{waiter}.wait_stream({awaited})`, or an event."
 
 
 def _line(access: Access, otherwise: str) -> str:

@@ -130,3 +130,37 @@ def test_no_alarm(on_ranks, parallelism):
             unordered = torch.ones(1, device="cuda")
         unordered.item()
         assert found
+
+
+WRAP = """
+with torch.cuda.stream(torch.cuda.Stream()):
+    model = torch.nn.parallel.DistributedDataParallel(model)
+"""
+
+
+@pytest.mark.parametrize(("file", "alarm"), [("train.py", True), ("site-packages/fit.py", False)])
+def test_ddp_made_on_a_side_stream_is_a_race_only_where_the_user_can_mend_it(on_ranks, file, alarm):
+    @on_ranks(2)
+    def _(rank, store):
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=2)
+        names, found = {"torch": torch, "model": blocks()}, []
+        races.watch(SimpleNamespace(send=found.append))
+        exec(compile(WRAP, file, "exec"), names)
+        train(names["model"])
+        assert bool(found) == alarm
+
+
+def test_our_own_digests_race_with_nothing(on_a_card):
+    @on_a_card
+    def _():
+        from pytest_distrepro._record.replicas.digests import Digests
+
+        found = []
+        races.watch(SimpleNamespace(send=found.append))
+        with torch.cuda.stream(torch.cuda.Stream()):
+            unordered = torch.ones(8, device="cuda")
+        Digests([unordered])
+        assert not found, found[0]
+        unordered.sum()
+        assert found

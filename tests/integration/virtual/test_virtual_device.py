@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -156,6 +158,32 @@ def test_triton_is_refused(on_a_card):
 
         with pytest.raises(RuntimeError, match=r"Triton kernels, such as .*sigmoid"):
             sigmoid[(1,)](torch.ones(1, device="cuda"))
+
+
+INTERPRETED = """
+import pytest, torch, triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+@triton.jit
+def apply(values, function: tl.constexpr):
+    places = values + tl.arange(0, 4)
+    tl.store(places, function(tl.load(places)) + function(tl.load(values)))
+
+values = torch.arange(1.0, 5.0, device="cuda")
+expected = values.expm1() + values[0].expm1()
+apply[(1,)](values, libdevice.expm1)
+torch.testing.assert_close(values, expected)
+with pytest.raises(Exception, match="do not support Triton's libdevice.erfcx"):
+    apply[(1,)](values, libdevice.erfcx)
+"""
+
+
+def test_interpreted_triton_computes_or_says_what_it_cannot(environment_with, tmp_path):
+    pytest.importorskip("triton")
+    (script := tmp_path / "kernel.py").write_text(INTERPRETED)
+    environment = environment_with(1, TRITON_INTERPRET="1")
+    subprocess.run([sys.executable, script], env=environment, check=True, timeout=120)
 
 
 def test_the_drivers_names_all_lead_to_the_virtual_one(on_a_card):

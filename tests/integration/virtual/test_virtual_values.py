@@ -165,6 +165,9 @@ def test_products_with_a_wider_result(on_a_card):
         row = torch.ones(1, 257, device="cuda", dtype=torch.bfloat16)
         assert torch.mm(row, row.T, torch.float32).item() == 257
         assert torch.addmm(row[:, :1], row, row.T, torch.float32, beta=2).item() == 259
+        total = torch.ones(1, 1, device="cuda")
+        torch.addmm(total, row, row.T, torch.float32, out=total)
+        assert total.item() == 258
 
 
 def test_sync_batch_norm_and_sharded_attention(on_ranks):

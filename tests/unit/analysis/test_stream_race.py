@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_distrepro._model.findings import Kind
-from pytest_distrepro._model.records import Access, Frame, Memory, Race, Runner
+from pytest_distrepro._model.records import Access, Frame, Group, Memory, Race, Runner
 from pytest_distrepro._model.run import Failure, RankLog, Run, Status
 from pytest_distrepro._report.wording import explain
 

@@ -10,10 +10,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .triton_kernels import adapt_launches, adapt_libdevice
+
 
 def watch_imports() -> None:
     sys.meta_path.insert(0, _AfterImport("torch", _adapt_torch))
-    sys.meta_path.insert(0, _AfterImport("triton.runtime.jit", _adapt_triton))
+    sys.meta_path.insert(0, _AfterImport("triton.runtime.jit", adapt_launches))
+    sys.meta_path.insert(0, _AfterImport("triton.language.extra.libdevice", adapt_libdevice))
 
 
 class _AfterImport:
@@ -62,17 +65,3 @@ def _adapt_torch(torch: ModuleType) -> None:
     from . import attention, compilers, norms, operators  # noqa: F401  They register kernels.
 
     compilers.adapt()
-
-
-def _adapt_triton(jit: ModuleType) -> None:
-    launcher_for = jit.KernelInterface.__getitem__
-
-    def refuse_unless_interpreted(kernel: Any, grid: Any) -> Any:
-        if os.environ.get("TRITON_INTERPRET") == "1":
-            return launcher_for(kernel, grid)
-        raise RuntimeError(
-            f"Virtual GPUs do not support Triton kernels, such as {kernel}: "
-            "use torch's own operators, or set TRITON_INTERPRET=1."
-        )
-
-    jit.KernelInterface.__getitem__ = refuse_unless_interpreted

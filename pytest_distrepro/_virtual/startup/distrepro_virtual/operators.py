@@ -29,13 +29,17 @@ def _log_sigmoid_backward(grad: Tensor, values: Tensor, _buffer: Tensor) -> Tens
     return (grad * torch.sigmoid(-widened(values))).to(values.dtype)
 
 
-def _with_result_type(product: Callable[..., Tensor], *args: Any, **factors: Any) -> Tensor:
+def _with_result_type(
+    product: Callable[..., Tensor], *args: Any, out: Tensor | None = None, **factors: Any
+) -> Tensor:
     *matrices, dtype = args
-    return product(*map(widened, matrices), **factors).to(dtype)
+    result = product(*map(widened, matrices), **factors).to(dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
 
 
 for _name in ("mm", "bmm", "addmm", "baddbmm"):
-    kernel(f"{_name}.dtype")(partial(_with_result_type, getattr(torch, _name)))
+    for _overload in ("dtype", "dtype_out"):
+        kernel(f"{_name}.{_overload}")(partial(_with_result_type, getattr(torch, _name)))
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
