@@ -110,9 +110,9 @@ def _entry(result: Explained) -> html.Entry:
     return html.Entry(name, outcome, [(recorded, found)], notes, environment=settings)
 
 
-def _process(result: Explained) -> chrome.Process:
+def _process(result: Explained) -> chrome.TraceProcess:
     timeline = Timeline(result.run)
-    return chrome.Process(result.name, timeline, result.verdicts, range(timeline.length))
+    return chrome.TraceProcess(result.name, timeline, result.verdicts, range(timeline.length))
 
 
 def _data(results: Sequence[Explained]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from .._launch.launcher import print_notice
 from .._model.errors import InputError
 from .._model.spec import checked_amount
 from .._report.json_report import VERSION
-from .._watch.job.hearing import Settings
+from .._watch.job.hearing import WatchSettings
 from .._watch.job.watcher import watch
 from .options import add_strict, add_timeout
 
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     root: Path | None = arguments.dir and arguments.dir.expanduser().absolute()
     if root and (file := next(filter(os.path.isfile, (root, *root.parents)), None)):
         raise InputError(f"--dir needs a folder, and {file} is a file")
-    settings = Settings(
+    settings = WatchSettings(
         checked_amount(arguments.timeout, "--timeout", "seconds"),
         stop=arguments.stop,
         strict=arguments.strict,

@@ -24,7 +24,7 @@ from .cluster.world import ClusterWorld
 from .forkserver.messages import Host, Job, plain_host
 from .machine import Machine
 from .outcome import Outcome
-from .reuse import IdleRanks
+from .reuse import SpareRanks
 
 _log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Launcher:
         self._machine = Machine(host, cwd, say, core_locks)
         self._cluster = cluster or Cluster(cwd)
         self._say, self._reuse = say, reuse
-        self._idle: IdleRanks | None = None
+        self._idle: SpareRanks | None = None
 
     def warm_up(self, spec: WorldSpec | None = None) -> None:
         """Start importing torch in the background, for worlds like this one."""
@@ -100,7 +100,7 @@ class Launcher:
             outcome = Outcome(spec, run, findings, builder.notes, time.monotonic() - started)
             if self._can_hand_on(outcome, builder):
                 last_words = world.pause()
-                self._idle = IdleRanks(world, spec, job.preload, reuse.group_is_intact(outcome))
+                self._idle = SpareRanks(world, spec, job.preload, reuse.group_is_intact(outcome))
             else:
                 last_words = world.end()
             builder.take([each for each in last_words if each.stream in ("stdout", "stderr")])
@@ -168,7 +168,7 @@ def _builder_for(
     return RunBuilder(run, echo)
 
 
-def _resumed(idle: IdleRanks, spec: WorldSpec, job: Job, builder: RunBuilder) -> bool:
+def _resumed(idle: SpareRanks, spec: WorldSpec, job: Job, builder: RunBuilder) -> bool:
     """Whether the ranks have taken up the job. Trouble on the way there is not the test's."""
     world, logs = idle.world, builder.run.ranks
     if not world.can_resume(spec, job):

@@ -18,7 +18,7 @@ _MAY_BREAK_A_GROUP = TRANSFERS | {"monitored_barrier"}
 
 
 @dataclass(frozen=True)
-class IdleRanks:
+class SpareRanks:
     """The ranks of a world that has passed."""
 
     world: ClusterWorld

@@ -165,7 +165,7 @@ class Look(NamedTuple):
     last: bool = False  # The rank is about to be ended, so looking may disturb it.
 
 
-class Comparison(NamedTuple):
+class ReplicaCheck(NamedTuple):
     finding: Finding | None
 
 
@@ -178,7 +178,7 @@ class Again(NamedTuple):
     preload: bytes | None  # A pickled function that does the imports which this world adds.
 
 
-Command = Look | Comparison | Again
+Command = Look | ReplicaCheck | Again
 
 
 def framed(pickled: bytes) -> bytes:

@@ -23,12 +23,12 @@ from .._model.channel import (
     Asserted,
     Changed,
     Compared,
-    Comparison,
     EventWriter,
     Identity,
     Look,
     Note,
     RankStart,
+    ReplicaCheck,
     stream_path,
 )
 from .._model.findings import Finding, Kind
@@ -134,7 +134,7 @@ class Rank:
         with stream_path(self.start.folder, self.start.rank, "commands").open("rb") as commands:
             while commands.peek(1):
                 match pickle.load(commands):
-                    case Comparison(finding):
+                    case ReplicaCheck(finding):
                         self._comparisons.put(finding)
                     case Look() as look:
                         self._monitor.look(look)

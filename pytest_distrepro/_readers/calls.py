@@ -89,7 +89,7 @@ def world_size(needed: int, given: int | None) -> int:
     return given or needed
 
 
-class History:
+class CallHistory:
     """Builds a rank's log from numbered calls. Numbers that were skipped become unknown ops."""
 
     def __init__(self, rank: int) -> None:

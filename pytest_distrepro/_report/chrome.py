@@ -20,7 +20,7 @@ _STEP = 1000  # Microseconds.
 _DURATION = 900
 
 
-class Process(NamedTuple):
+class TraceProcess(NamedTuple):
     """One run, or a span of its steps. Each rank is a thread."""
 
     name: str
@@ -29,7 +29,7 @@ class Process(NamedTuple):
     span: range
 
 
-def chrome_trace(processes: Sequence[Process]) -> bytes:
+def chrome_trace(processes: Sequence[TraceProcess]) -> bytes:
     # Event by event, since a million dicts at once would take many times the file's size.
     events = b",\n".join(
         msgspec.json.encode(event)
@@ -40,7 +40,7 @@ def chrome_trace(processes: Sequence[Process]) -> bytes:
     return b"".join([OPENING, about.encode(), events, b"\n]}\n"])
 
 
-def _events(pid: int, process: Process) -> Iterator[dict[str, Any]]:
+def _events(pid: int, process: TraceProcess) -> Iterator[dict[str, Any]]:
     name, timeline, verdicts, span = process
     culprits = verdicts[0].culprits if verdicts else ()
 

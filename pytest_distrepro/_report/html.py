@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from .._analysis.assertions import Unit, balances
 from .._model.run import Run
 from .._model.verdicts import Verdict
-from .chrome import Process, chrome_trace
+from .chrome import TraceProcess, chrome_trace
 from .documents import render
 from .environment import holders
 from .html_lanes import lanes_of
@@ -125,7 +125,7 @@ def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any
     lanes = lanes_of(timeline, first)
     reach = max(2, _TRACE_EVENTS // len(run.ranks))
     span = timeline.around(lanes.focus, reach * 3 // 4, reach // 4)
-    trace = gzip.compress(chrome_trace([Process(name, timeline, verdicts, span)]), mtime=0)
+    trace = gzip.compress(chrome_trace([TraceProcess(name, timeline, verdicts, span)]), mtime=0)
     units = _unit_rows(run)
     outputs = _folded(
         (f"{log.stdout}{log.stderr}".rstrip(), log.rank) for log in run.ranks if verdicts

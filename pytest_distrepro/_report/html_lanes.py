@@ -36,7 +36,7 @@ class Cell(NamedTuple):
         return LETTERS.get(self.op, "?")
 
 
-class Lane(NamedTuple):
+class DrawnLane(NamedTuple):
     label: str
     culprit: bool
     cells: tuple[Cell, ...]
@@ -51,8 +51,8 @@ class Column(NamedTuple):
 @dataclass(frozen=True)
 class Lanes:
     columns: list[Column]
-    lanes: list[Lane]  # In a large world, like ranks share one.
-    unfolded: list[Lane]  # Then these are a lane per rank.
+    lanes: list[DrawnLane]  # In a large world, like ranks share one.
+    unfolded: list[DrawnLane]  # Then these are a lane per rank.
     legend: dict[str, str]
     focus: int
     remarks: list[str]
@@ -85,7 +85,7 @@ def lanes_of(timeline: Timeline, verdict: Verdict | None) -> Lanes:
         text = record_text(record, with_peer=with_peer)
         return Cell(record.op, text, where, line_text(record.stack), "named" if is_named else "")
 
-    def lane(log: RankLog, with_peer: bool) -> Lane:
+    def lane(log: RankLog, with_peer: bool) -> DrawnLane:
         cells = []
         for step in steps:
             if indices := timeline.indices(log.rank, range(step, step + 1)):
@@ -98,10 +98,10 @@ def lanes_of(timeline: Timeline, verdict: Verdict | None) -> Lanes:
                 cells.append(Cell())
         site = sites.get(log.rank)
         state = site.action if site and site.record is None else _state(log)
-        return Lane(f"rank {log.rank}", log.rank in culprits, tuple(cells), state)
+        return DrawnLane(f"rank {log.rank}", log.rank in culprits, tuple(cells), state)
 
     lanes = [lane(log, True) for log in run.ranks[:_MOST_LANES]]
-    unfolded: list[Lane] = []
+    unfolded: list[DrawnLane] = []
     remarks = []
     if verdict and verdict.cycle:
         remarks.append(
@@ -110,7 +110,7 @@ def lanes_of(timeline: Timeline, verdict: Verdict | None) -> Lanes:
     if len(steps) < timeline.length:
         remarks.append(f"Only {len(steps)} of {timeline.length:,} steps are shown, those {part}.")
     if len(run.ranks) > _FOLD_ABOVE:
-        alike: dict[Lane, list[int]] = {}
+        alike: dict[DrawnLane, list[int]] = {}
         for log in run.ranks:
             alike.setdefault(lane(log, False)._replace(label=""), []).append(log.rank)
         rarest = sorted(alike, key=lambda each: (not each.culprit, len(alike[each])))

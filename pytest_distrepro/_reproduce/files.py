@@ -19,7 +19,7 @@ from .._model.spec import AUTO, WorldSpec
 from .._model.text import shown_value
 from .._report.prose import text_of
 from .confirm import Symptom
-from .source import Source
+from .source import SourceWriter
 
 NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "FI_", "OFI_NCCL_", "UCX_")
 _FOOTER = "# distrepro reproducer, format 1, checksum "
@@ -37,7 +37,7 @@ def formatted(code: str) -> str:
     return code
 
 
-def file_text(about: str, source: Source, code: str) -> str:
+def file_text(about: str, source: SourceWriter, code: str) -> str:
     return formatted("\n".join([docstring(about), "", *source.imports, code]))
 
 

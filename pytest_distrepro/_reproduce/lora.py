@@ -18,7 +18,7 @@ from ..lora._config import read_config
 from ..lora._geometry import BUILT_IN
 from .confirm import Reproducer, Symptom, confirm_script, confirm_tests
 from .files import description, file_text, pinned_variables, pinned_world, write_source
-from .source import Source
+from .source import SourceWriter
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class LoraRepro:
         )
 
     def _filled(self, template: str, command: str = "", **values: Any) -> str:
-        source = Source()
+        source = SourceWriter()
         code = text_of(template, repro=self, spec=self.spec, source=source, **values)
         title = text_of("lora_title.txt.jinja", repro=self, command=command)
         about = description(

@@ -15,7 +15,7 @@ from .._rank.bodies import Module, Program
 from .._report.prose import text_of
 from .confirm import Reproducer, Symptom, confirm_tests
 from .files import description, file_text, pinned_world, write_source
-from .source import Source
+from .source import SourceWriter
 
 
 class ScriptRepro(NamedTuple):
@@ -36,7 +36,7 @@ def write_script_tests(repros: Sequence[ScriptRepro], folder: Path) -> list[Repr
 
 def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
     """`secrets` gains the variable that stands for each argument that must not be committed."""
-    program, spec, source = repro.program, repro.spec, Source()
+    program, spec, source = repro.program, repro.spec, SourceWriter()
     script, places = _whereabouts(program, folder.resolve())
     shown, code = [], []
     for argument in map(_portable, program.arguments):

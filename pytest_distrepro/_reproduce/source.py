@@ -26,7 +26,7 @@ class UnwritableError(ValueError):
     """A value has no source that would make it again."""
 
 
-class Source:
+class SourceWriter:
     """Turns values into code, and keeps track of the imports that the code needs.
 
     What the module `home` holds is reached through the expression `home_name`, since the user's

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .._analysis import diagnosis
 from .._analysis.assertions import sequence_difference, value_difference
 from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
-from .._model.channel import Comparison, Look
+from .._model.channel import Look, ReplicaCheck
 from .._model.findings import DEADLOCKS, Finding
 from .._model.run import Ending, RankLog, Role, Status
 from .._model.spec import TimeLimit
@@ -74,13 +74,13 @@ class Supervisor:
     def _answer_comparisons(self) -> None:
         compared = self._builder.compared
         if all(compared):
-            answer = Comparison(sequence_difference([each.popleft() for each in compared]))
+            answer = ReplicaCheck(sequence_difference([each.popleft() for each in compared]))
             for log in self._run.ranks:
                 self._ranks.tell(log.rank, answer)
             self._progressed = time.monotonic()
         for name, asserted in list(self._builder.asserted.items()):
             if len(asserted) == len(next(iter(asserted.values())).meeting.ranks):
-                answer = Comparison(value_difference(self._builder.asserted.pop(name)))
+                answer = ReplicaCheck(value_difference(self._builder.asserted.pop(name)))
                 for rank in asserted:
                     self._ranks.tell(rank, answer)
                 self._progressed = time.monotonic()

@@ -20,7 +20,7 @@ from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._reproduce.confirm import Symptom
 from pytest_distrepro._reproduce.files import file_text
 from pytest_distrepro._reproduce.lora import LoraRepro
-from pytest_distrepro._reproduce.source import Source
+from pytest_distrepro._reproduce.source import SourceWriter
 from pytest_distrepro.lora import LoraCase
 
 THIS = sys.modules[__name__]
@@ -70,7 +70,7 @@ def ruff(folder, *command):
 
 
 def test_values_are_laid_out_as_ruff_would(tmp_path):
-    source = Source(THIS, "home")
+    source = SourceWriter(THIS, "home")
     code = "".join(f"value = {source.value(value)}\n" for value in VALUES)
     (tmp_path / "values.py").write_text(file_text("Values.", source, code))
     ruff(tmp_path, "format", "--diff")

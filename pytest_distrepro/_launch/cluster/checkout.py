@@ -36,7 +36,7 @@ def foundations() -> dict[str, object]:
     return {"Python": sys.version_info[:2], "pytest-distrepro": digests}
 
 
-class Survey:
+class ModuleSurvey:
     """The user's modules that this process has imported, and their neighbours, which a rank may."""
 
     def __init__(self, root: Path) -> None:

@@ -26,7 +26,7 @@ class NodeError(InputError):
     """The job's nodes cannot go on together, so the run must end."""
 
 
-class Link:
+class NodeLink:
     """A `multiprocessing` connection that gives up on a silent peer, and says which it lost."""
 
     def __init__(self, connection: socket.socket, name: str, patience: float) -> None:

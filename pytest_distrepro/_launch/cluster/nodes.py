@@ -18,7 +18,7 @@ from ..._model.text import shortened
 from ..devices import choice as devices
 from ..machine import Machine
 from . import checkout
-from .link import Link, NodeError, interfaces_for, is_loopback
+from .link import NodeError, NodeLink, interfaces_for, is_loopback
 from .rendezvous import Seat, connect
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class Refusal(NamedTuple):
 class Peer:
     """Another node, as node 0 sees it. It answers calls in their order."""
 
-    def __init__(self, link: Link, hello: dict[str, Any], root: Path) -> None:
+    def __init__(self, link: NodeLink, hello: dict[str, Any], root: Path) -> None:
         self.link, self.host = link, hello["host"]
         self.root, self._our_root = Path(hello["root"]), root
         self._owed = 0
@@ -73,7 +73,7 @@ class Cluster:
         if len(set(hosts)) < len(hosts):
             hosts = [f"{host} (node {node})" for node, host in enumerate(hosts)]
         self.hosts = hosts
-        self._survey = checkout.Survey(root)
+        self._survey = checkout.ModuleSurvey(root)
         self._disagreement: NodeError | None = None
 
     @property
@@ -105,7 +105,7 @@ class Cluster:
         _dismiss([peer.link for peer in self.peers], status, self.failure)
 
 
-def _dismiss(links: Sequence[Link], status: int, failure: NodeError | None) -> None:
+def _dismiss(links: Sequence[NodeLink], status: int, failure: NodeError | None) -> None:
     for link in links:
         with suppress(NodeError):
             link.send(("finish", (int(status), str(failure or ""))))
@@ -116,7 +116,7 @@ def _dismiss(links: Sequence[Link], status: int, failure: NodeError | None) -> N
         link.close()
 
 
-def _links(seat: Seat, timeout: float) -> list[Link]:
+def _links(seat: Seat, timeout: float) -> list[NodeLink]:
     agent = os.getppid()
     if seat.nodes == 1:
         return []
@@ -170,7 +170,7 @@ def follow(seat: Seat, root: Path, timeout: float, machine: Machine) -> tuple[in
     return status, reason or f"the run ended with status {status}. Node 0 has the report"
 
 
-def _serve(link: Link, machine: Machine) -> tuple[int, str]:
+def _serve(link: NodeLink, machine: Machine) -> tuple[int, str]:
     busy = threading.Event()
 
     def pulse() -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from ..._model.errors import InputError
 from ..._model.text import shortened
-from .link import Link, NodeError, is_loopback
+from .link import NodeError, NodeLink, is_loopback
 
 _GREETING = 5  # Seconds for a caller to show the key.
 _SLURM_PORTS = range(20000, 30000)  # Below those that Linux hands out at random.
@@ -78,7 +78,7 @@ def listen(address: str) -> socket.socket:
     return socket.create_server((where, 0), family=family, backlog=1024)
 
 
-def connect(seat: Seat, time_to_join: float, patience: float) -> list[Link]:
+def connect(seat: Seat, time_to_join: float, patience: float) -> list[NodeLink]:
     """On node 0, a link to each other node, in order. On the others, one to node 0."""
     from torch.distributed import DistError, TCPStore
 
@@ -91,7 +91,7 @@ def connect(seat: Seat, time_to_join: float, patience: float) -> list[Link]:
         if seat.node:
             port, key = store.get(name).split()
             connection = socket.create_connection((seat.address, int(port)), time_to_join)
-            link = Link(connection, "node 0", patience)
+            link = NodeLink(connection, "node 0", patience)
             link.authenticate(key, time_to_join, is_caller=True)
             link.send(seat.node)
             return [link]
@@ -108,8 +108,8 @@ def connect(seat: Seat, time_to_join: float, patience: float) -> list[Link]:
 
 def _admit(
     listener: socket.socket, key: bytes, nodes: int, time_to_join: float, patience: float
-) -> list[Link]:
-    joined: dict[int, Link] = {}
+) -> list[NodeLink]:
+    joined: dict[int, NodeLink] = {}
     give_up = time.monotonic() + time_to_join
     while absent := [str(node) for node in range(1, nodes) if node not in joined]:
         if (left := give_up - time.monotonic()) <= 0:
@@ -119,7 +119,7 @@ def _admit(
             )
         listener.settimeout(left)
         with suppress(OSError, NodeError):
-            link = Link(listener.accept()[0], "a caller", patience)
+            link = NodeLink(listener.accept()[0], "a caller", patience)
             link.authenticate(key, _GREETING, is_caller=False)
             node = link.receive()
             link.name, joined[node] = f"node {node}", link

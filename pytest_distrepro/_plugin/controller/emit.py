@@ -18,7 +18,7 @@ from ..._model.spec import WorldSpec
 from ..._report.prose import text_of
 from ..._reproduce import files
 from ..._reproduce.confirm import Symptom, confirm_tests
-from ..._reproduce.source import Source, UnwritableError, python_name
+from ..._reproduce.source import SourceWriter, UnwritableError, python_name
 from .. import compat
 from ..marker import SIZE_FIXTURE, parameters
 from .given import is_given
@@ -66,13 +66,13 @@ def _write(
     name = f"{item.originalname}_{symptom.kind}"
     if not name.startswith("test"):
         name = f"test_{name}"
-    source = Source(item.module, "ORIGINAL.module")
+    source = SourceWriter(item.module, "ORIGINAL.module")
     try:
         test = _whole_test(name, item, error, attempt, source)
     except UnwritableError as problem:
         if attempt.call is None:
             raise
-        source = Source(item.module, "ORIGINAL.module")
+        source = SourceWriter(item.module, "ORIGINAL.module")
         try:
             test = _failing_call(name, attempt.call, attempt.outcome.spec, source)
         except UnwritableError:
@@ -105,7 +105,7 @@ def _whereabouts(item: pytest.Function, folder: Path) -> dict[str, Any]:
 
 
 def _whole_test(
-    name: str, item: pytest.Function, error: BaseException, attempt: Attempt, source: Source
+    name: str, item: pytest.Function, error: BaseException, attempt: Attempt, source: SourceWriter
 ) -> str:
     """Also with `dist_run`, since its function may be local and the bug in its arguments."""
     world, example = files.pinned_world(attempt.outcome.spec), attempt.example
@@ -128,14 +128,14 @@ def _whole_test(
     )
 
 
-def _failing_call(name: str, call: tuple[Any, Any], spec: WorldSpec, source: Source) -> str:
+def _failing_call(name: str, call: tuple[Any, Any], spec: WorldSpec, source: SourceWriter) -> str:
     function, args = call
     arguments = [source.value(each) for each in (function, *args)]
     arguments += source.keywords(files.pinned_world(spec))
     return f"def {name}(dist_run): dist_run({', '.join(arguments)})"
 
 
-def _mark_code(mark: pytest.Mark, source: Source) -> str:
+def _mark_code(mark: pytest.Mark, source: SourceWriter) -> str:
     written = partial(source.named_value, f"the mark {mark.name!r}")
     arguments = [written(value) for value in mark.args]
     arguments += [f"{python_name(key)}={written(value)}" for key, value in mark.kwargs.items()]

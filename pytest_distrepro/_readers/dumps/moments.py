@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from ..._model.findings import Caveat, Remark
 from ..._model.records import TRANSFERS
 from ..._model.run import RankLog, Run, Status
-from ..calls import History
+from ..calls import CallHistory
 
 _SURELY_AHEAD = 8  # Calls of unknown kind. So many do not all finish without a member.
 
 
-def compare_moments(run: Run, histories: Mapping[int, History]) -> None:
+def compare_moments(run: Run, histories: Mapping[int, CallHistory]) -> None:
     """Weigh a rank that is done with a collective of which another's dump knows nothing.
 
     Either the other dump is older and the job was running; or, on gloo, the call timed out or

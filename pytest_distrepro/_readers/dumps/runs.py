@@ -13,7 +13,7 @@ from ..._model.findings import Caveat, Remark
 from ..._model.records import DEFAULT_GROUP, TRANSFERS, Collective, Group
 from ..._model.run import Ending, Evidence, RankLog, Run, Status
 from ..._model.text import ranks_text, shortened
-from ..calls import History, implied_size, world_size
+from ..calls import CallHistory, implied_size, world_size
 from ..files import Source
 from .file import Dump, DumpLoader
 from .moments import compare_moments
@@ -179,8 +179,8 @@ def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | N
             run.evidence.sizes[name] = size
 
 
-def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> History:
-    history = History(rank)
+def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> CallHistory:
+    history = CallHistory(rank)
     # Up to torch 2.5, transfers use up numbers too, so there the collectives must be counted.
     mixed = {record.group for record in dump.distinct.values() if record.op in TRANSFERS}
     placed: dict[tuple[int, bool], Collective] = {}
@@ -216,7 +216,7 @@ def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> History:
     return history
 
 
-def _start_over(history: History, record: Collective, number: int) -> int | None:
+def _start_over(history: CallHistory, record: Collective, number: int) -> int | None:
     """The numbers jumped, as when the job destroyed its groups and made them again."""
     history.log.records.clear()
     history.log.forgotten.update(history.last)

@@ -11,11 +11,13 @@ from collections.abc import Mapping
 
 from ..._model.records import DEFAULT_GROUP
 from ..._model.run import Run
-from ..calls import History
+from ..calls import CallHistory
 from .file import Dump
 
 
-def add_summaries(run: Run, dumps: Mapping[int, Dump], histories: Mapping[int, History]) -> None:
+def add_summaries(
+    run: Run, dumps: Mapping[int, Dump], histories: Mapping[int, CallHistory]
+) -> None:
     # The last call of such a group may have been a transfer, and those are counted apart.
     mixed = {group for dump in dumps.values() for group in dump.mixed}
     usual: dict[str, set[int]] = {}

@@ -16,7 +16,7 @@ from ..._model.findings import Caveat, Remark
 from ..._model.records import DEFAULT_GROUP, TRANSFERS, UNKNOWN_OP, Collective, Group
 from ..._model.run import Ending, Evidence, RankLog, Run, Status
 from ..._model.text import shortened
-from ..calls import History, call, implied_size, world_size
+from ..calls import CallHistory, call, implied_size, world_size
 from .events import events_of, workers_seen
 from .facts import Report
 from .runs import Story
@@ -105,7 +105,7 @@ def log_evidence(story: Story, given_size: int | None) -> Run:
     run.size = world_size(max(max(seen, default=0) + 1, stated, largest), given_size)
     certain = given_size is not None or stated == run.size
 
-    histories: dict[int, History] = {}
+    histories: dict[int, CallHistory] = {}
     for circle in circles:
         if _is_world(circle, circles, run.size):
             members = {rank: rank for rank in range(run.size)}
@@ -263,7 +263,7 @@ def _record(report: Report, group: str) -> Collective:
 
 
 def _add_group(
-    run: Run, circle: _Circle, members: dict[int, int], histories: dict[int, History]
+    run: Run, circle: _Circle, members: dict[int, int], histories: dict[int, CallHistory]
 ) -> None:
     name = circle.name
     label = next((report.label for report in circle.reports if report.label), "")
@@ -295,7 +295,7 @@ def _add_group(
             if reached > latest or (overtaken and reached == latest):
                 doubted.append(rank)
                 report = replace(report, stuck=None, issued=earliest - 1)
-        history = histories.setdefault(rank, History(rank))
+        history = histories.setdefault(rank, CallHistory(rank))
         record = _record(report, name)
         if transfers and not report.timed_out:
             continue

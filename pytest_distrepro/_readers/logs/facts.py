@@ -68,7 +68,7 @@ class Warned(NamedTuple):
 
 
 @dataclass
-class Launch:
+class StartUp:
     """What a job printed as it started."""
 
     settings: dict[str, dict[str, None]] = field(default_factory=dict)
@@ -89,15 +89,15 @@ class Log:
     reports: list[Report] = field(default_factory=list)
     said: list[Said] = field(default_factory=list)
     # By the number of reports before them, and by attempt.
-    launches: dict[tuple[int, int], Launch] = field(default_factory=dict)
+    launches: dict[tuple[int, int], StartUp] = field(default_factory=dict)
     warnings: dict[tuple[int, int], Warned] = field(default_factory=dict)  # By position and launch.
     attempt: int = 0  # So far, while it is being read.
 
-    def launch(self) -> Launch:
+    def launch(self) -> StartUp:
         """Where to note what the job says about itself at this point."""
         key = len(self.reports), self.attempt
         if key not in self.launches:
-            self.launches[key] = Launch(attempt=self.attempt)
+            self.launches[key] = StartUp(attempt=self.attempt)
         return self.launches[key]
 
     def note(self, said: Said) -> Said:

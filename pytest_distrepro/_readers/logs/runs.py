@@ -15,7 +15,7 @@ from itertools import groupby
 
 from ..._model.run import longest_lag
 from ..._model.text import shortened
-from .facts import Launch, Log, Report, Said, Warned
+from .facts import Log, Report, Said, StartUp, Warned
 
 _OPEN_RUNS = 64  # A piece is offered to this many of the latest runs.
 _DEFAULT_TIMEOUT = 600
@@ -30,7 +30,7 @@ class Story:
     files: dict[str, None] = field(default_factory=dict)
     reports: list[Report] = field(default_factory=list)
     said: list[Said] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[StartUp] = field(default_factory=list)
     warnings: list[Warned] = field(default_factory=list)
     hangs: dict[int | None, set[tuple[object, ...]]] = field(default_factory=dict)  # By rank.
     numbers: set[int | None] = field(default_factory=set)
@@ -142,7 +142,7 @@ def _place_episodes(logs: Sequence[Log], runs: list[Story]) -> None:
 
 def _episodes(log: Log) -> Iterator[Story]:
     """The events of each attempt, cut wherever their times are far apart."""
-    launches: dict[int, list[Launch]] = {}
+    launches: dict[int, list[StartUp]] = {}
     for launch in log.launches.values():
         launches.setdefault(launch.attempt, []).append(launch)
     for attempt, some in groupby(log.said, key=lambda said: said.attempt):

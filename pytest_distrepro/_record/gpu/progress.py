@@ -22,7 +22,7 @@ _OVERFLOW = 0.3  # A call that only had to fill NCCL's buffers would have ended 
 _LONGEST_PAUSE = 5.0
 
 
-class Standing(NamedTuple):
+class DeviceStanding(NamedTuple):
     dump: str
     unfinished: tuple[int, ...]
     unstarted: tuple[int, ...]
@@ -53,7 +53,7 @@ class Progress:
         self._running, self._due = running, time.monotonic() + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
-    def read(self) -> Standing | None:
+    def read(self) -> DeviceStanding | None:
         """On a thread that may be lost."""
         if self._reader and self._reader.is_alive():
             return None
@@ -69,7 +69,7 @@ class Progress:
             return None
         unfinished, started = unfinished_records(dumps[0].encode(), self._records, self._groups())
         unstarted = tuple(index for index in unfinished if index not in started)
-        return Standing(dumps[0], unfinished, unstarted if _knows_starts() else ())
+        return DeviceStanding(dumps[0], unfinished, unstarted if _knows_starts() else ())
 
 
 def _knows_starts() -> bool:

@@ -17,7 +17,7 @@ _MOST_SHARED = 100_000  # Distinct records, stacks and names.
 
 
 @dataclass
-class Progress:
+class BuildState:
     """All that a builder needs to go on where another has left off."""
 
     run: Run
@@ -34,7 +34,7 @@ class Progress:
     lost: bool = False  # A rank no longer records.
 
     @classmethod
-    def at_start(cls, run: Run) -> Progress:
+    def at_start(cls, run: Run) -> BuildState:
         return cls(
             run,
             numberings=[forgetting.Numbering() for _ in run.ranks],
@@ -45,7 +45,7 @@ class Progress:
 
 
 class JobBuilder(RunBuilder):
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: BuildState) -> None:
         super().__init__(progress.run, echo=print)
         self.progress = progress
         self._shared: dict[object, object] = {}

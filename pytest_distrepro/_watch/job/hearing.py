@@ -14,8 +14,8 @@ from ..._model.findings import Finding
 from ..._model.run import Ending, Status
 from ..supervisor import Pace, Supervisor
 from .building import JobBuilder
-from .messages import DumpStacks, Order, Tell
-from .roster import World
+from .messages import AskForStacks, Order, Tell
+from .roster import WatchedWorld
 
 # A healthy step has pauses too, and each look takes the GIL from it for a few milliseconds.
 _PACE = Pace(shortest_gap=0.2, longest_gap=5.0, start_up=0)
@@ -24,7 +24,7 @@ _MOST_RECORDS = 20_000_000  # That cannot be forgotten, for want of a silent ran
 
 
 @dataclass(frozen=True)
-class Settings:
+class WatchSettings:
     timeout: float
     stop: bool = False
     strict: bool = False
@@ -57,7 +57,7 @@ class News(NamedTuple):
 class Hearing:
     """It is the supervisor's `Ranks`, and answers for those that cannot."""
 
-    def __init__(self, world: World, line: Line, settings: Settings) -> None:
+    def __init__(self, world: WatchedWorld, line: Line, settings: WatchSettings) -> None:
         self.world, self.run = world, world.progress.run
         self._line, self._timeout = line, settings.timeout
         self._builder = JobBuilder(world.progress)
@@ -82,7 +82,7 @@ class Hearing:
     def dump_stacks(self, rank: int) -> None:
         if self._can_answer(rank):
             node, process = self.world.members[rank]
-            self._line.send(node, DumpStacks(process))
+            self._line.send(node, AskForStacks(process))
 
     def _can_answer(self, rank: int) -> bool:
         log, world = self.run.ranks[rank], self.world

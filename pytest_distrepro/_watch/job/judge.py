@@ -15,7 +15,7 @@ from ..._report import wording
 from ..._report.json_report import verdict_data
 from ..._report.wording import watching
 from .folder import JobFolder
-from .hearing import Hearing, News, Settings, Turn
+from .hearing import Hearing, News, Turn, WatchSettings
 from .messages import (
     SILENCE,
     Dismissed,
@@ -30,7 +30,7 @@ from .messages import (
     Stop,
     load,
 )
-from .roster import NodeEntry, Roster, World
+from .roster import JobRoster, NodeEntry, WatchedWorld
 
 _log = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ class Deposed(Exception):
     """Another node took this one for dead, and has become the judge."""
 
 
-def saved_roster(folder: JobFolder) -> Roster:
+def saved_roster(folder: JobFolder) -> JobRoster:
     state = folder.state()
-    roster: Roster = load(state) if state else Roster()
+    roster: JobRoster = load(state) if state else JobRoster()
     return roster
 
 
@@ -56,7 +56,7 @@ class Judge:
         folder: JobFolder,
         term: int,
         node: int,
-        settings: Settings,
+        settings: WatchSettings,
         exchange: Callable[[], None],
         keeps: bool,
     ) -> None:
@@ -171,7 +171,7 @@ class Judge:
                 self.send(self._node, Say(text(names)))
         self._silent = silent
 
-    def _announce(self, world: World, news: News) -> None:
+    def _announce(self, world: WatchedWorld, news: News) -> None:
         run = world.progress.run
         _log.debug("world %d: %s, with %d findings", world.number, news.turn, len(news.findings))
         verdicts = wording.verdicts(news.findings, run)
@@ -198,13 +198,13 @@ class Judge:
             if text := watching.unchecked(run):
                 self._say(world, text)
 
-    def _withdraw_stall(self, world: World) -> None:
+    def _withdraw_stall(self, world: WatchedWorld) -> None:
         self._folder.drop_world(world.number)
         self._say(world, watching.RESUMED)
         for node in world.nodes:
             self.send(node, Resumed(world.number))
 
-    def _keep_sound(self, world: World) -> None:
+    def _keep_sound(self, world: WatchedWorld) -> None:
         if self._keeps:
             self._folder.keep_world(self._term, world.number, world.progress.run, [])
             sound = self._roster.sound_worlds
@@ -212,15 +212,15 @@ class Judge:
             if len(sound) > _MOST_SOUND_WORLDS:
                 self._folder.drop_world(sound.pop(0))
 
-    def _speaker(self, world: World) -> int:
+    def _speaker(self, world: WatchedWorld) -> int:
         """A scheduler merges the nodes' output, so only one of them prints."""
         able = {node for node in world.nodes if node in self._inboxes and not self.is_silent(node)}
         return self._node if self._node in able else min(able, default=self._node)
 
-    def _say(self, world: World, text: str) -> None:
+    def _say(self, world: WatchedWorld, text: str) -> None:
         self.send(self._speaker(world), Say(text))
 
-    def _report(self, world: World, verdicts: list[Verdict]) -> None:
+    def _report(self, world: WatchedWorld, verdicts: list[Verdict]) -> None:
         kept = self._folder.world(world.number) if self._keeps else None
         is_stall = verdicts[0].kind in STALLS
         findings = [verdict_data(verdict) | {"world": world.number} for verdict in verdicts]
@@ -235,7 +235,7 @@ class Judge:
         if kept:
             self._folder.keep_world(self._term, world.number, world.progress.run, verdicts)
 
-    def _stop(self, world: World, verdict: Verdict) -> None:
+    def _stop(self, world: WatchedWorld, verdict: Verdict) -> None:
         """A launcher has its own plans for a rank that failed: a restart, or the next test."""
         if verdict.kind in STALLS:
             return

@@ -62,7 +62,7 @@ class Tell(NamedTuple):
     command: Command
 
 
-class DumpStacks(NamedTuple):
+class AskForStacks(NamedTuple):
     process: int
 
 
@@ -95,7 +95,7 @@ class Resigned(NamedTuple):
     """The judge has saved its state, and is leaving."""
 
 
-Order = Tell | DumpStacks | Say | Found | Resumed | Stop | Dismissed | Resigned
+Order = Tell | AskForStacks | Say | Found | Resumed | Stop | Dismissed | Resigned
 Message = TypeVar("Message", Report, Order)
 
 

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from .folder import JobFolder
-from .hearing import Settings
+from .hearing import WatchSettings
 from .judge import LINGER, Deposed, Judge
 from .messages import (
     SILENCE,
+    AskForStacks,
     Dismissed,
-    DumpStacks,
     Found,
     Hello,
     Inbox,
@@ -33,7 +33,7 @@ from .messages import (
     Stop,
     Tell,
 )
-from .relay import Relay
+from .relay import SpoolRelay
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ LONGEST_FAREWELL = 2 * SILENCE + LINGER + 10  # To find the job, replace a judge
 
 
 @dataclass
-class Link:
+class Shared:
     """What the thread that runs the command and the thread that watches it share."""
 
     say: Callable[[str], None]
@@ -59,7 +59,7 @@ class Link:
 
 class Node:
     def __init__(
-        self, root: Path, relay: Relay, link: Link, settings: Settings, *, keeps: bool
+        self, root: Path, relay: SpoolRelay, link: Shared, settings: WatchSettings, *, keeps: bool
     ) -> None:
         self._relay, self._link, self._settings, self._keeps = relay, link, settings, keeps
         self._folder = JobFolder.current(root)
@@ -142,7 +142,7 @@ class Node:
             case Tell(process, command):
                 self._looked = time.monotonic()
                 self._relay.tell(process, command)
-            case DumpStacks(process):
+            case AskForStacks(process):
                 if pid := self._relay.expect_stacks(process):
                     link.dump_stacks(pid)
             case Say(text):

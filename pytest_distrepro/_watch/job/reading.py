@@ -16,7 +16,7 @@ from .building import JobBuilder
 from .folder import JobFolder
 from .judge import saved_roster
 from .messages import Inbox, Report
-from .roster import NodeEntry, World
+from .roster import NodeEntry, WatchedWorld
 
 _MOST_LINES = 6
 _ATTEMPTS = 5  # A judge that is at work may trim what is about to be read.
@@ -74,7 +74,7 @@ def _followed(folder: JobFolder) -> dict[int, Run]:
         ) from None
 
 
-def _catch_up(folder: JobFolder) -> list[World]:
+def _catch_up(folder: JobFolder) -> list[WatchedWorld]:
     roster = saved_roster(folder)
     for node in folder.nodes():
         entry = roster.nodes.setdefault(node, NodeEntry())
@@ -87,7 +87,7 @@ def _catch_up(folder: JobFolder) -> list[World]:
     return list(roster.worlds.values())
 
 
-def _as_it_stands(world: World) -> Run:
+def _as_it_stands(world: WatchedWorld) -> Run:
     """Only the judge can prove a hang, since only it has looked at all ranks at once."""
     builder = JobBuilder(world.progress)
     builder.take(world.take_unread())

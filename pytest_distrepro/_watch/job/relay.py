@@ -81,7 +81,7 @@ class _Process:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-class Relay:
+class SpoolRelay:
     def __init__(self) -> None:
         self.spool = Path(tempfile.mkdtemp(prefix="distrepro-spool-"))
         self.has_heard = False

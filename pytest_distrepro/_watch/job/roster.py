@@ -16,7 +16,7 @@ from ..._attach.spool import Rendezvous
 from ..._model.channel import Chunk, EventReader, Identity, Note
 from ..._model.run import RankLog, Run
 from ..._model.spec import MOST_SIMULATED_RANKS
-from .building import Progress
+from .building import BuildState
 from .messages import Bookmark, Gone, Hello, Leaving, Output, Report, Signalled, load
 
 
@@ -26,10 +26,10 @@ class Process(NamedTuple):
 
 
 @dataclass
-class World:
+class WatchedWorld:
     number: int
     rendezvous: Rendezvous
-    progress: Progress
+    progress: BuildState
     members: dict[int, Process] = field(default_factory=dict)  # By rank.
     gone: set[int] = field(default_factory=set)
     unread: list[Chunk] = field(default_factory=list)
@@ -63,9 +63,9 @@ class NodeEntry:
 
 
 @dataclass
-class Roster:
+class JobRoster:
     nodes: dict[int, NodeEntry] = field(default_factory=dict)
-    worlds: dict[int, World] = field(default_factory=dict)  # Those that are still followed.
+    worlds: dict[int, WatchedWorld] = field(default_factory=dict)  # Those that are still followed.
     worlds_seen: int = 0
     sound_worlds: list[int] = field(default_factory=list)  # Kept, though without a finding.
     seats: dict[Process, tuple[int, int]] = field(default_factory=dict)  # A world and a rank.
@@ -90,10 +90,10 @@ class Roster:
                 for world in self.worlds_on(node):  # Nobody relays for a rank that is still there.
                     world.progress.cancelled |= not world.ranks_on(node) <= world.gone
 
-    def worlds_on(self, node: int) -> list[World]:
+    def worlds_on(self, node: int) -> list[WatchedWorld]:
         return [world for world in self.worlds.values() if node in world.nodes]
 
-    def _seat(self, process: Process) -> tuple[World, int] | None:
+    def _seat(self, process: Process) -> tuple[WatchedWorld, int] | None:
         number, rank = self.seats.get(process, (0, 0))
         return (self.worlds[number], rank) if number in self.worlds else None
 
@@ -121,7 +121,7 @@ class Roster:
         else:
             self.seats[process] = 0, 0  # In no world: torch refuses such a rank.
 
-    def _world_for(self, node: int, rendezvous: Rendezvous, identity: Identity) -> World:
+    def _world_for(self, node: int, rendezvous: Rendezvous, identity: Identity) -> WatchedWorld:
         for world in self.worlds.values():
             if world.has_room_for(node, rendezvous, identity):
                 if rendezvous.network:  # No other host's loopback can lead to this store.
@@ -129,6 +129,6 @@ class Roster:
                 return world
         self.worlds_seen += 1
         run = Run([RankLog(rank) for rank in range(identity.size)])
-        world = World(self.worlds_seen, rendezvous, Progress.at_start(run))
+        world = WatchedWorld(self.worlds_seen, rendezvous, BuildState.at_start(run))
         self.worlds[world.number] = world
         return world

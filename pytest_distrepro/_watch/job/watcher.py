@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from ..._attach import spool
 from ..._report.wording import watching
 from .command import Command
-from .hearing import Settings
-from .node import LONGEST_FAREWELL, Link, Node
-from .relay import Relay
+from .hearing import WatchSettings
+from .node import LONGEST_FAREWELL, Node, Shared
+from .relay import SpoolRelay
 
 _log = logging.getLogger(__name__)
 
@@ -33,16 +33,16 @@ def watch(
     arguments: Sequence[str],
     variables: Mapping[str, str],
     root: Path | None,
-    settings: Settings,
+    settings: WatchSettings,
     stdout: int | None = None,
 ) -> Watched:
     """Without a `root` to share, the node is alone and nothing is kept."""
     try:
-        relay = Relay()
+        relay = SpoolRelay()
     except OSError as error:
         spool.warn(f"there is no room for the ranks' records ({error})")
         relay = None
-    link = Link(_say, lambda pid: command.dump_stacks(pid))
+    link = Shared(_say, lambda pid: command.dump_stacks(pid))
     try:
         if relay:
             variables = _with_recorder(variables, relay.spool)
@@ -80,7 +80,7 @@ def _prepare_to_watch() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _run_to_its_end(command: Command, link: Link) -> int:
+def _run_to_its_end(command: Command, link: Shared) -> int:
     while (status := command.wait(0.05)) is None:
         if link.stop.is_set():
             link.signalled.set()
@@ -90,7 +90,9 @@ def _run_to_its_end(command: Command, link: Link) -> int:
     return status
 
 
-def _watch(root: Path | None, relay: Relay | None, link: Link, settings: Settings) -> None:
+def _watch(
+    root: Path | None, relay: SpoolRelay | None, link: Shared, settings: WatchSettings
+) -> None:
     if relay is None:
         return
     try:

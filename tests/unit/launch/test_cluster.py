@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_distrepro._launch.cluster import checkout
-from pytest_distrepro._launch.cluster.link import Link
+from pytest_distrepro._launch.cluster.link import NodeLink
 from pytest_distrepro._launch.cluster.rendezvous import NodeError, Seat, find_seat, first_host
 from pytest_distrepro._model.errors import InputError
 
@@ -17,7 +17,7 @@ def test_a_file_may_be_absent_unless_it_was_imported(tmp_path, monkeypatch):
         (tmp_path / f"{name}.py").write_text("")
     module = SimpleNamespace(__file__=str(tmp_path / "imported_here.py"))
     monkeypatch.setitem(sys.modules, "imported_here", module)
-    survey = checkout.Survey(tmp_path)
+    survey = checkout.ModuleSurvey(tmp_path)
     sources = survey.news()
     assert checkout.differing(sources) == []
     for path in tmp_path.glob("*.py"):
@@ -31,7 +31,7 @@ def test_a_silent_node_is_lost():
         socket.create_server(("127.0.0.1", 0)) as listener,
         socket.create_connection(listener.getsockname()) as connection,
     ):
-        link = Link(connection, "node 1", patience=0.05)
+        link = NodeLink(connection, "node 1", patience=0.05)
         with pytest.raises(NodeError, match=r"lost node 1: no answer in 0\.05 s"):
             link.receive()
         link.close()

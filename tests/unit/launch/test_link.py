@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pytest_distrepro._launch.cluster.link import Link, NodeError
+from pytest_distrepro._launch.cluster.link import NodeError, NodeLink
 
 
 @pytest.fixture
 def links():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        caller = Link(socket.create_connection(listener.getsockname()), "node 0", 60)
-        callee = Link(listener.accept()[0], "a caller", 60)
+        caller = NodeLink(socket.create_connection(listener.getsockname()), "node 0", 60)
+        callee = NodeLink(listener.accept()[0], "a caller", 60)
     yield caller, callee
     caller.close()
     callee.close()

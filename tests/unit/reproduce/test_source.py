@@ -21,7 +21,7 @@ from pytest_distrepro import faults
 from pytest_distrepro._model.spec import WorldSpec
 from pytest_distrepro._reproduce.confirm import Symptom, judged
 from pytest_distrepro._reproduce.files import description, docstring, write_source
-from pytest_distrepro._reproduce.source import Source, UnwritableError
+from pytest_distrepro._reproduce.source import SourceWriter, UnwritableError
 from pytest_distrepro.lora import LoraCase
 
 THIS = sys.modules[__name__]
@@ -68,7 +68,7 @@ VALUES = [
 
 
 def assignment(value):
-    source = Source(THIS, "home")
+    source = SourceWriter(THIS, "home")
     code = f"value = {source.value(value)}"
     return *source.imports, code
 
@@ -130,7 +130,7 @@ def endless():
 )
 def test_a_value_without_source_is_refused(value, why):
     with pytest.raises(UnwritableError, match=f"x cannot be written as source: .*{why}"):
-        Source().named_value("x", value)
+        SourceWriter().named_value("x", value)
 
 
 @given(st.text(st.sampled_from('"\\\n\r\0 \ta\ud800')))
