@@ -223,6 +223,14 @@ def eager_mesh_and_a_first_batch_of_a_few(rank):
 
 
 @healthy
+@own_init
+def device_is_left_to_the_mesh(rank):
+    dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+    init_device_mesh("cuda", (3,))
+    dist.all_reduce(ones())
+
+
+@healthy
 def checkpoint_is_saved_in_the_background(rank):
     folder = [tempfile.mkdtemp()]
     dist.broadcast_object_list(folder)

@@ -22,7 +22,9 @@ class Cards:
             self._note(backends.communicator(record), card, call=record, record=index)
 
     def note_group(self, name: str, meeting: Meeting, card: int) -> None:
-        self._note((name, None), card, meeting=meeting)
+        # Asking for the card would start torch.cuda, and a DeviceMesh then sets no device.
+        if torch.cuda.is_initialized():
+            self._note((name, None), card, meeting=meeting)
 
     def _note(self, communicator: backends.Communicator, card: int, **act: Any) -> None:
         if (communicator, card) in self._used or card >= torch.cuda.device_count():
