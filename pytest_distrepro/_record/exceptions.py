@@ -8,6 +8,7 @@ import threading
 import traceback
 from contextlib import suppress
 from operator import attrgetter
+from types import CodeType
 from typing import Any, Literal
 
 import cloudpickle
@@ -18,7 +19,7 @@ from .._model.frames import is_machinery, own_frames
 from .._model.records import Stack
 from .._model.run import Failure
 from .._model.text import place_text
-from .stacks import split
+from .stacks import OWN_FOLDER, split
 
 Verb = Literal["fail", "skip", "xfail", "reject"]
 
@@ -121,7 +122,15 @@ def _users_traceback(error: BaseException) -> str:
     entry = error.__traceback__
     while entry and entry.tb_next and is_machinery(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
-    return "".join(traceback.format_exception(type(error), error, entry)).rstrip()
+    shown = traceback.TracebackException(type(error), error, entry)
+    # As pytest does. Our hooks, between the program and torch, would look like the cause.
+    frames = zip(shown.stack, traceback.walk_tb(entry), strict=False)
+    shown.stack[:] = [summary for summary, (frame, _) in frames if not _is_hook(frame.f_code)]
+    return "".join(shown.format()).rstrip()
+
+
+def _is_hook(code: CodeType) -> bool:
+    return code.co_filename.startswith(OWN_FOLDER) and "__tracebackhide__" in code.co_varnames
 
 
 def packed(error: BaseException) -> list[bytes]:

@@ -17,8 +17,8 @@ from .._record.stacks import Place, split, user_stack, without_collection
 from .._torch_private.recording import DDP_FILE, hide_from_dynamo
 from . import KERNELS_VARIABLE
 
-# These two are no operators, and the device knows them by one that both call.
-_CONVERSION = {"resolve_neg": "tolist/numpy"}
+# These are no operators, and the device knows them by one that all three call.
+_CONVERSION = {"resolve_neg": "tolist/numpy/save"}
 
 
 class _Frame(ctypes.Structure):

@@ -60,6 +60,12 @@ def test_a_script_cannot_skip(error, run_script):
     assert "too many bad batches (on ranks 0-1)" in outcome.report
 
 
+def test_a_traceback_from_torch_shows_none_of_our_hooks(run_script):
+    report = run_script("dist.broadcast(torch.ones(1), group_src=7)").report
+    assert "distributed_c10d.py" in report
+    assert "pytest_distrepro/" not in report
+
+
 LEFT_OPEN = """
     import gzip, logging, logging.handlers, multiprocessing, tempfile, zipfile, sibling
 

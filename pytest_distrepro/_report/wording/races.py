@@ -77,7 +77,7 @@ def _missing_wait(race: Race) -> str:
     waiter = "torch.cuda.current_stream()"
     if second.runner is Runner.SIDE_STREAM:
         waiter = "other_side" if first.runner is Runner.SIDE_STREAM else "side"
-    where = f"Between {after} and {before}" if after != before else "Between the two"
+    where = f"After {after} and before {before}" if after != before else "Between the two"
     return f"{where}, add `{waiter}.wait_stream({awaited})`, or an event."
 
 

@@ -34,7 +34,7 @@ _STATES = {
     State.UNHEARD: "nothing was heard",
     State.STARTING: "still starting",
     State.OUTSIDE: "outside communication{after}",
-    State.SYNCING: "waits for its GPU",
+    State.SYNCING: "waiting for the GPU",
     State.UNKNOWN: "its state in this group is unknown",
     State.BEHIND: "never seen to finish #{number}, which its peers have finished",
     State.UNSTARTED: "enqueued it, and its GPU never began it",

@@ -62,7 +62,8 @@ _RISKS = {
     ),
     Risk.FIRST_BARRIER: (
         "a group made without device_id starts with a barrier",
-        "On GPUs, pass device_id to init_process_group, or device_ids to the barrier.",
+        "That barrier has to guess its GPU, and sets up NCCL as it runs. On GPUs, pass device_id to"
+        " init_process_group, or device_ids to the barrier.",
     ),
     Risk.PARTIAL_SPLIT: ("a group is made without NCCL's split by {absent}", SPLIT_BY_ALL),
 }

@@ -1,5 +1,6 @@
 """The race detector: each bug is found from the ordering alone, and each repair silences it."""
 
+import io
 import threading
 import time
 from types import SimpleNamespace
@@ -163,7 +164,7 @@ def host_reads_a_non_blocking_copy(side, fixed):
     loss.item()
 
 
-@bug(("copy_", SIDE), ("tolist/numpy", HOST))
+@bug(("copy_", SIDE), ("tolist/numpy/save", HOST))
 def host_awaits_the_wrong_stream(side, fixed):
     pinned = torch.empty(256, pin_memory=True)
     with side:
@@ -172,13 +173,21 @@ def host_awaits_the_wrong_stream(side, fixed):
     pinned.tolist()
 
 
-@bug(("copy_", DEFAULT), ("tolist/numpy", HOST))
+@bug(("copy_", DEFAULT), ("tolist/numpy/save", HOST))
 def host_hands_it_to_numpy(side, fixed):
     pinned = torch.empty(256, pin_memory=True).copy_(ones(), non_blocking=True)
     done = main().record_event()
     while fixed and not done.query():
         pass
     pinned.numpy()
+
+
+@bug(("to", DEFAULT), ("tolist/numpy/save", HOST))
+def host_saves_a_checkpoint_too_soon(side, fixed):
+    weights = ones().to("cpu", non_blocking=True)
+    if fixed:
+        main().synchronize()
+    torch.save({"weights": weights}, io.BytesIO())
 
 
 @bug(("to", DEFAULT), ("fill_", HOST))

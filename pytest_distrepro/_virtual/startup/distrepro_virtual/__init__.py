@@ -65,3 +65,16 @@ def _adapt_torch(torch: ModuleType) -> None:
     from . import attention, compilers, norms, operators  # noqa: F401  They register kernels.
 
     compilers.adapt()
+    _count_saving_as_reading(torch.Tensor)
+
+
+def _count_saving_as_reading(tensor_type: Any) -> None:
+    """Pickling reads the storage with no operator, so the race detector would not see it."""
+    reduce = tensor_type._reduce_ex_internal
+
+    def read_and_reduce(tensor: Any, protocol: int) -> Any:
+        if type(tensor) is tensor_type and tensor.is_cpu:
+            tensor.resolve_neg()  # It does nothing, and counts as a read.
+        return reduce(tensor, protocol)
+
+    tensor_type._reduce_ex_internal = read_and_reduce
