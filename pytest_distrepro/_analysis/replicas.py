@@ -45,6 +45,10 @@ class _Comparison:
             snapshot = snapshot._replace(stack=self._latest[rank].stack)
         self._latest[rank] = snapshot
         moment = snapshot.moment
+        if moment.after_step:
+            self._history.last[rank] = snapshot
+        elif snapshot.step == 1 and self._history.start is None:
+            self._history.start = snapshot
         if moment not in self._waiting:
             self._waiting[moment] = {}
             insort(self._order, moment)

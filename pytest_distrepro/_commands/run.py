@@ -104,4 +104,9 @@ def _verdict(outcome: Outcome) -> str:
     issued = sum(len(log.records) for log in outcome.run.ranks)
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
     where = " on virtual GPUs" if outcome.run.virtual else ""
-    return "\n".join([*warnings, f"Every rank finished{where}, and {summary}."])
+    closing = f"Every rank finished{where}, and {summary}."
+    if warnings:
+        closing += " Mind the warning above: with --strict it fails the run."
+    elif not outcome.run.replicas and any(log.steps for log in outcome.run.ranks):
+        closing += " No replicas were compared: nothing such as DDP declares any."
+    return "\n".join([*warnings, closing])

@@ -168,7 +168,9 @@ def _script_workload(arguments: argparse.Namespace) -> Workload:
     if arguments.backend == FAKE.name:
         raise InputError("a script makes its own process group, so --backend fake cannot run it")
     program = program_named(command[0], command[1:], is_module=is_module)
-    return ScriptWorkload(program, read_script_axes(vars(arguments), arguments.axis))
+    axes = read_script_axes(vars(arguments), arguments.axis)
+    axes.setdefault("world_size", [2])  # A script may not work with any number of ranks.
+    return ScriptWorkload(program, axes)
 
 
 def _check_paths(out: Path, reports: Sequence[Path]) -> None:

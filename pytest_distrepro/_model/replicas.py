@@ -71,6 +71,8 @@ class History:
     apart: Snapshots = field(default_factory=dict)  # The first that differ after a step.
     apart_before: Snapshots = field(default_factory=dict)  # The first that differ before one.
     rejoined: Moment | None = None  # The last time that they were equal after an exchange.
+    start: Snapshot | None = None  # Any member's, before its first step.
+    last: Snapshots = field(default_factory=dict)  # Each member's, after its latest step.
 
 
 class Value(NamedTuple):

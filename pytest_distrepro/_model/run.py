@@ -102,6 +102,7 @@ class RankLog:
     dropped: set[int] = field(default_factory=set)  # Transfers whose handle died before a wait.
     destroyed: dict[str, Stack] = field(default_factory=dict)  # By group.
     unused_parameters: tuple[str, ...] = ()  # Those that DDP still expects a gradient for.
+    steps: int | None = None  # Of all its optimizers. It is told at the end.
     race: Race | None = None  # Its first. Only a virtual GPU can tell.
     ddp: DDPSetup | None = None  # Of the model that has those.
     injected: list[str] = field(default_factory=list)

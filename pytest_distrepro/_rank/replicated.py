@@ -39,7 +39,7 @@ def values_in(value: object, name: str = "value", depth: int = 0) -> Iterator[Va
     elif isinstance(value, nn.Module):
         prefix = f"{name}." if depth else ""
         yield from (_of_tensor(prefix + path, tensor) for path, tensor in _state_of(value))
-    elif isinstance(value, Mapping | list | tuple):
+    elif isinstance(value, Mapping | list | tuple | Iterator):
         for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from values_in(inner, f"{name}[{key!r}]", depth + 1)
     elif value is None or isinstance(value, int | float | str):  # As in an optimizer's state.

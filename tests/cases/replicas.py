@@ -123,6 +123,30 @@ def test_step_skipped(rank):
             optimizer.step()
 
 
+def step_where(steps_here):
+    model = DDP(layers())
+    optimizer = sgd(model)
+    for step in range(3):
+        backward(model)
+        if steps_here(step):
+            optimizer.step()
+    return model
+
+
+def test_only_one_rank_steps(rank):
+    step_where(lambda step: rank == 0)
+    dist.all_reduce(torch.ones(1))
+
+
+def test_last_step_skipped(rank):
+    step_where(lambda step: (rank, step) != (2, 2))
+
+
+def test_healthy_parameter_server(rank):
+    for parameter in step_where(lambda step: rank == 0).parameters():
+        dist.broadcast(parameter.data, 0)
+
+
 def test_scheduler_on_one_rank(rank):
     model = DDP(layers())
     optimizer = train(model)
@@ -204,6 +228,15 @@ def test_healthy_join(rank):
     for _ in range(2):
         with model.join():
             train(model, optimizer, steps=rank + 1)
+
+
+def test_healthy_join_of_a_tiny_model(rank):
+    model = DDP(nn.Linear(1, 1))
+    optimizer = sgd(model)
+    with model.join():
+        for _ in range(rank + 1):
+            model(torch.ones(1)).sum().backward()
+            optimizer.step()
 
 
 def test_healthy_local_sgd(dist_world):

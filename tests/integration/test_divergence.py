@@ -24,6 +24,8 @@ BUGS = {
     "frozen_base_loaded_on_one_rank": (1, "0.weight, 0.bias", [0], "before the first step"),
     "reset_midway": (3, "1.bias", [1], "other than the optimizer wrote"),
     "step_skipped": (3, ALL, [1], "different numbers of steps"),
+    "only_one_rank_steps": (3, ALL, [0], "different numbers of steps"),
+    "last_step_skipped": (3, ALL, [2], "different numbers of steps"),
     "scheduler_on_one_rank": (3, ALL, [0], "0.05 on rank 0; 0.1 on ranks 1-2"),
     "weight_decay": (1, ALL, [2], "settings, such as weight decay"),
     "state_lost": (3, ALL, [2], "state differs"),
@@ -53,7 +55,8 @@ def check_bug(name, session):
     assert (finding["severity"], finding["culprits"]) == ("warning", culprits)
     assert finding["proven"] == (name != "ignored_by_fully_shard")
     assert cause in " ".join(rest.split())
-    assert finding["sites"][-1]["stack"][-1]["code"].endswith(".step()")
+    lines = [site["stack"][-1]["code"] for site in finding["sites"] if site["stack"]]
+    assert lines[-1].endswith(".step()")
 
 
 def check_healthy(session):

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
 from ..._model.replicas import DIGEST_SIZE, History, Roster, Snapshots, Standing
-from ..._model.run import Run
+from ..._model.run import RankLog, Run
 from ..blame import minority
 from ..case import Case
 from ..replicas import moment_of
+
+_COPIES = ("broadcast", "scatter", "send")
+_MOST_METRICS = 4  # Elements. Any other call with more may carry a parameter.
 
 
 class Cause(Enum):
@@ -40,13 +43,48 @@ class ReplicaDivergence(Finding):
 def find(case: Case) -> Iterator[ReplicaDivergence]:
     """One for each wrapped model: what comes after its first divergence may only follow from it."""
     by_model: dict[Hashable, list[History]] = defaultdict(list)
-    for history in case.run.replicas.values():
+    for seen in case.run.replicas.values():
+        history = seen if seen.apart else replace(seen, apart=_left_behind(seen, case))
         if history.apart and not _is_meant(history, case.run):
             by_model[history.roster.stack].append(history)
     for histories in sorted(by_model.values(), key=lambda some: min(map(_precedence, some))):
         first = min(histories, key=_precedence)
         symptom = _step(first), _cause(first)
         yield _divergence(first, [h for h in histories if (_step(h), _cause(h)) == symptom])
+
+
+def _left_behind(history: History, case: Case) -> Snapshots:
+    """A member that stops stepping has no snapshot to pair with the others', so take its last."""
+    if not history.last or not history.start:
+        return {}
+    logs, never_stepped = case.run.ranks, history.start._replace(step=0)
+    members = case.ledger.members(history.roster.group)
+    last = {rank: history.last.get(rank, never_stepped) for rank in members}
+    leader = max(last, key=lambda rank: last[rank].moment)
+    latest = last[leader]
+    behind = (
+        snapshot.step < latest.step and snapshot.digests != latest.digests
+        for rank, snapshot in last.items()
+        if _took_fewer_steps(logs[rank], logs[leader])
+    )
+    if not any(behind) or _may_have_passed_them_on(leader, history, case):
+        return {}
+    return {leader: latest} | last
+
+
+def _took_fewer_steps(log: RankLog, other: RankLog) -> bool:
+    """By their own word, since a step may go without a snapshot."""
+    return log.steps is not None and other.steps is not None and log.steps < other.steps
+
+
+def _may_have_passed_them_on(rank: int, history: History, case: Case) -> bool:
+    """After its last step, as `join()` and a parameter server do."""
+    number = history.last[rank].moment.collectives
+    before = case.ledger.slot(history.roster.group, number).get(rank)
+    if before is None:
+        return True
+    after = case.run.ranks[rank].records[before + 1 :]
+    return any(each.op in _COPIES or (each.numel_in or 0) > _MOST_METRICS for each in after)
 
 
 def _step(history: History) -> int:

@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from ..._model.channel import Changed
 from ..._model.records import TRANSFERS, Group, Stack
 from ..._model.replicas import DIGEST_SIZE, Moment, Roster, Snapshot
 from ..._torch_private import replicas as private
@@ -74,6 +75,7 @@ class _Model:
 class StepWatcher:
     def __init__(self, recorder: Recorder) -> None:
         self.enabled = True
+        self._steps = 0
         self._recorder = recorder
         self._traffic = _Traffic()
         self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
@@ -121,6 +123,7 @@ class StepWatcher:
                 )
                 self._look(optimizer, trained, facts)
             progress.steps += 1
+            self._steps += 1
             progress.read, progress.exchanged = read, self._traffic.exchanged
             progress.versions = _versions(trained)
 
@@ -148,6 +151,8 @@ class StepWatcher:
         with self._lock, private.unobserved():
             while not self._send_ready() and time.monotonic() < give_up:
                 time.sleep(0.001)
+            if not self._unsent:
+                self._recorder.events.send(Changed({"steps": self._steps}))
 
     def _is_outermost_step(self) -> bool:
         """Nor within a backward pass, where parameters are stepped one by one."""
