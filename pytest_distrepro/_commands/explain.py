@@ -147,5 +147,7 @@ def _text(result: Explained) -> str:
         parts = ["\n".join([verdict, *evidence_notes(result.run)])]
     settings = result.run.environment
     known = [f"{title} {settings[key]}" for key, title in _SHOWN.items() if settings.get(key)]
+    if result.run.evidence.source == "ranks" and not result.run.semantics.on_gpu:
+        known = []  # NCCL was installed, and played no part.
     title = f"{result.name} ({', '.join(known)})" if known else result.name
     return "\n\n".join([f"== {title}", *parts])

@@ -149,6 +149,7 @@ class Caveat(Enum):
     # Of logs.
     LOG_SHOWS_ONE_GROUP = auto()
     LOG_LACKS_DTYPE = auto()
+    DUMPS_LACK_REDUCE_OP = auto()
     LOG_LACKS_PEERS = auto()
     LOG_LACKS_ERROR = auto()
     LOG_LACKS_GLOBAL_RANKS = auto()

@@ -58,6 +58,13 @@ def slow(rank):
     healthy(rank)
 
 
+def busy(rank):
+    while True:
+        train(rank)
+        Path("busy").touch()
+        time.sleep(0.01)
+
+
 def hung_later(rank):
     train(rank)
     gate("gate")

@@ -161,6 +161,18 @@ def test_a_stall_is_reported_and_withdrawn(watch, ranks):
     assert (job.status(), job.results) == (0, RESULTS)
     assert "moving again" in job.err
     assert {(each["severity"], each["proven"]) for each in job.findings} == {("warning", False)}
+    assert all(each["withdrawn"] for each in job.findings)
+
+
+def test_a_job_that_is_ended_while_it_stands_still_shows_where(watch, ranks, capsys):
+    job = watch("--dir records", ranks("slow"))
+    job.reach("gate", [1])
+    wait_until(lambda: "time.sleep(0.02)" in explain(job.folder / "records", capsys)[1])
+    time.sleep(3)  # The least that is worth a word. Load can only make it longer.
+    job.process.terminate()
+    job.status()
+    assert "without progress" in job.err
+    assert "Last seen of rank 1: watched.py" in job.err
 
 
 @pytest.mark.parametrize(("step", "kind"), [("raising", "rank_error"), ("killed", "rank_crash")])
@@ -274,6 +286,19 @@ def test_a_job_that_nobody_watches_is_read_and_left_running(tmp_path, capsys):
     functions = {site["rank"]: site["stack"][-1]["function"] for site in found["sites"]}
     assert functions == {0: "train", 1: "gate"}
     assert "dist.all_reduce(weights)" in found["message"]
+
+
+def test_a_job_that_moves_is_not_called_stalled(tmp_path, capsys):
+    with_cases(tmp_path, "watched.py")
+    command = [sys.executable, *LAUNCHERS["torchrun"].replace("healthy hung", "busy").split()]
+    variables = users_environment(GLOO_SOCKET_IFNAME="lo")
+    with subprocess.Popen(command, cwd=tmp_path, env=variables, stdout=subprocess.PIPE) as job:
+        try:
+            wait_until((tmp_path / "busy").exists)
+            wait_until(lambda: cli.main(["explain", f"--pid={job.pid}"]) == 2)
+        finally:
+            job.terminate()
+    assert "is moving" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

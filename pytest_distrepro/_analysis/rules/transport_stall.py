@@ -9,7 +9,7 @@ from ..blame import unless_all
 from ..case import Case
 from ..sites import positions
 from ..standstill import Unfinished
-from . import nccl_hazard
+from . import nccl_hazard, rank_error
 
 Remarks = tuple[Remark, ...]
 
@@ -46,6 +46,8 @@ def find(case: Case) -> Iterator[Finding]:
     knows_device = run.groups[record.group].has_device or record.names_device
     if record.op == "barrier" and connecting and not knows_device:
         yield replace(found, kind=Kind.BARRIER_DEADLOCK)
+    elif not run.is_partial and _broke_off(case):
+        yield from rank_error.find_symptoms(case)
     elif not run.is_partial:
         yield _earned(case, found)
     elif stuck.wait.is_transfer:
@@ -63,6 +65,13 @@ def find(case: Case) -> Iterator[Finding]:
             surely_agreed=not doubts,
             elsewhere=tuple(sorted(waiting.difference(ledger.members(record.group)))),
         )
+
+
+def _broke_off(case: Case) -> bool:
+    """The backend raised before anyone had waited in vain, so its own words say the most."""
+    logs = case.run.ranks
+    timed_out = case.run.ending is Ending.TIMEOUT or any(log.abandoned for log in logs)
+    return not timed_out and any(log.failure and log.failure.gave_up for log in logs)
 
 
 def _earned(case: Case, found: NeverFinished) -> Finding:
@@ -99,6 +108,7 @@ def gaps(case: Case, stuck: Unfinished) -> tuple[Remarks, Remarks]:
         doubts.append(Remark(Caveat.SPLITS_UNKNOWN))
     if case.run.evidence.source == "log":
         return tuple(doubts), (Remark(Caveat.LOG_LACKS_DTYPE),)
-    if case.run.timeout:  # The job's log shows that it had hung.
-        return tuple(doubts), ()
-    return tuple(doubts), (Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB),)
+    remarks = [Remark(Caveat.DUMPS_LACK_REDUCE_OP)]
+    if not case.run.timeout:  # Or the job's log shows that it had hung.
+        remarks.append(Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB))
+    return tuple(doubts), tuple(remarks)

@@ -67,7 +67,10 @@ _TEXTS = {
     Caveat.IDLE_AMONG_UNLISTED: "Nothing lists these groups' members, and a status covers only one"
     " group.",
     Caveat.LOG_SHOWS_ONE_GROUP: "A log shows a rank's state only in the groups where it timed out.",
-    Caveat.LOG_LACKS_DTYPE: "The log has each call's op and size, and not its dtype or root.",
+    Caveat.LOG_LACKS_DTYPE: "The log has each call's op and size, and not its dtype, reduce op or"
+    " root.",
+    Caveat.DUMPS_LACK_REDUCE_OP: "A dump does not hold a call's reduce op or root, so first check"
+    " that those are the same on every rank.",
     Caveat.LOG_LACKS_PEERS: "A log does not name a transfer's peer, so a network fault looks the"
     " same.",
     Caveat.LOG_LACKS_ERROR: "Its own error is not in the log, and may have come from the hang.",

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ..._analysis.last_seen import last_seen
 from ..._analysis.rules.silent_ranks import SilentRanks
 from ..._model.run import Ending, RankLog, Run
 from ..._model.text import ranks_text, shortened
 from ..._model.verdicts import Verdict
 from ..phrases import ranks_do
+from .caveats import remark_text
 from .words import Words, words
 
 RESUMED = "distrepro: the job is moving again, so that stall was no hang."
-STOPPED = "distrepro: ended the job, as --stop asks, for the fault that is reported above."
 NOTHING_WATCHED = (
     "distrepro: nothing was checked: no Python process below the command called init_process_group."
     " One that did must have lost PYTHONPATH or DISTREPRO_SPOOL, or run in a container or on"
     " another node: put `distrepro watch` there."
 )
+FAILED_FOR_A_FINDING = "distrepro: the command succeeded. The status is 1 for the fault above."
 _SAME_FOLDER = "Give every node's `distrepro watch` the same --dir, on a shared file system."
 
 
@@ -29,6 +31,18 @@ def report(verdicts: Sequence[Verdict], run: Run, kept: Path | None) -> str:
     if kept:
         parts.append(f"distrepro: kept the evidence in {kept}")
     return "\n" + "\n\n".join(parts)
+
+
+def stopped(message: str) -> str:
+    """The launcher's tracebacks lie between the report and this."""
+    return f"distrepro: ended the job, as --stop asks: {message.splitlines()[0]}"
+
+
+def ended_while_idle(run: Run, seconds: float) -> str:
+    lead = (
+        f"distrepro: the job was ended after {seconds:.0f} s without progress. No hang was proven."
+    )
+    return "\n  ".join([lead, *(remark_text(remark, run) for remark in last_seen(run))])
 
 
 def pointer(host: str) -> str:

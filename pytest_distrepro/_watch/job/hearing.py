@@ -52,6 +52,7 @@ class Turn(Enum):
 class News(NamedTuple):
     turn: Turn
     findings: tuple[Finding, ...] = ()
+    idle: float = 0  # Seconds without progress, before the job was ended from outside.
 
 
 class Hearing:
@@ -63,6 +64,7 @@ class Hearing:
         self._builder = JobBuilder(world.progress)
         self._supervisor = Supervisor(self, self._builder, None, _PACE)
         self._has_polled = False
+        self._moved = self._builder.steps_taken, time.monotonic()
         self._deserted = math.inf  # Since when no rank has been there.
         self.run.strict, self.run.virtual = settings.strict, settings.virtual
 
@@ -113,10 +115,13 @@ class Hearing:
         self.run.timeout = self._timeout if world.stalled_at is None else math.inf
         findings = self._supervisor.step()
         self.run.timeout = self._timeout
+        if not (progress.signalled or progress.cancelled):
+            self._note_movement()
         is_hang = bool(findings and findings[0].seconds is not None)
         if progress.lost or (not is_hang and (progress.cancelled or self._is_deserted())):
             self._builder.cut_short()
-            return News(Turn.CLOSED, tuple(diagnosis.findings(self._builder.ledger)))
+            idle = time.monotonic() - self._moved[1] if progress.cancelled else 0
+            return News(Turn.CLOSED, tuple(diagnosis.findings(self._builder.ledger)), idle)
         if findings is not None and self.run.ending is Ending.TIMEOUT:
             return self._stalled(findings)
         if findings is not None:
@@ -127,6 +132,10 @@ class Hearing:
         if world.stalled_at not in (None, self._builder.steps_taken) and not progress.troubled:
             return self._resumed()
         return None
+
+    def _note_movement(self) -> None:
+        if self._builder.steps_taken != self._moved[0]:
+            self._moved = self._builder.steps_taken, time.monotonic()
 
     def _is_deserted(self) -> bool:
         """Whether all ranks have gone but those that were never heard, or have fallen silent."""

@@ -35,6 +35,7 @@ from .roster import JobRoster, NodeEntry, WatchedWorld
 _log = logging.getLogger(__name__)
 
 LINGER = SILENCE + 3  # Seconds that a node whose command has exited waits for its worlds to close.
+_NOTABLY_IDLE = 3.0  # Seconds. Whoever ends such a job probably took it for hung.
 _ROLL_CALL = 0.25  # Seconds between looks for new nodes.
 _LEAST_UNSAVED = 1 << 20  # Bytes of tape that are worth saving the state for, to trim them.
 _MOST_SOUND_WORLDS = 20  # A test suite has thousands.
@@ -197,6 +198,8 @@ class Judge:
             self._keep_sound(world)
             if text := watching.unchecked(run):
                 self._say(world, text)
+            elif news.idle >= _NOTABLY_IDLE:
+                self._say(world, watching.ended_while_idle(run, news.idle))
 
     def _withdraw_stall(self, world: WatchedWorld) -> None:
         self._folder.drop_world(world.number)

@@ -152,7 +152,7 @@ class Node:
             case Resumed(world):
                 for finding in link.findings:
                     if finding["world"] == world:
-                        finding["severity"] = "warning"
+                        finding.update(severity="warning", withdrawn=True)
             case Stop(None):
                 link.stop.set()
             case Stop(tuple(processes)):

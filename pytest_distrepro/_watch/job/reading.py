@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from pathlib import Path
 
+from ..._analysis.last_seen import last_seen
 from ..._model.errors import InputError
 from ..._model.findings import Caveat, Remark
-from ..._model.frames import own_frames
-from ..._model.records import Frame
 from ..._model.run import Ending, Run
-from ..._model.text import place_text
 from ..._readers import read_runs
 from .building import JobBuilder
 from .folder import JobFolder
@@ -18,7 +15,6 @@ from .judge import saved_roster
 from .messages import Inbox, Report
 from .roster import NodeEntry, WatchedWorld
 
-_MOST_LINES = 6
 _ATTEMPTS = 5  # A judge that is at work may trim what is about to be read.
 
 
@@ -37,25 +33,10 @@ def read_watch_folder(path: Path) -> list[tuple[str, Run]]:
         raise InputError(f"no process of the job in {folder.path} has called init_process_group")
     for run in runs.values():
         if run.ending is Ending.UNDER_WAY:
-            run.evidence.remarks.extend([Remark(Caveat.UNDER_WAY), *_whereabouts(run)])
+            run.evidence.remarks.extend([Remark(Caveat.UNDER_WAY), *last_seen(run)])
         if forgotten := sum(sum(log.forgotten.values()) for log in run.ranks):
             run.evidence.remarks.append(Remark(Caveat.EARLY_CALLS_FORGOTTEN, values=(forgotten,)))
     return [(f"{folder.path}, world {number}", runs[number]) for number in sorted(runs)]
-
-
-def _whereabouts(run: Run) -> list[Remark]:
-    """The rarest lines first. A look is only taken while some rank waits for another."""
-    alike: dict[Frame, list[int]] = defaultdict(list)
-    for log in run.ranks:
-        stack = log.records[-1].stack if log.records else ()
-        if log.threads:
-            stack = log.threads[0].stack
-        if stack and not log.over:
-            alike[own_frames(stack)[-1]].append(log.rank)
-    return [
-        Remark(Caveat.LAST_SEEN, tuple(alike[frame]), (place_text(frame), frame.code))
-        for frame in sorted(alike, key=lambda frame: len(alike[frame]))[:_MOST_LINES]
-    ]
 
 
 def _followed(folder: JobFolder) -> dict[int, Run]:

@@ -64,6 +64,8 @@ def watch(
     if is_whole and not has_heard:
         _say(watching.NOTHING_WATCHED)
     has_fault = any(finding["severity"] == "error" for finding in link.findings)
+    if has_fault and not status:
+        _say(watching.FAILED_FOR_A_FINDING)
     return Watched(status or int(has_fault), link.findings, is_whole and has_heard)
 
 
@@ -85,9 +87,15 @@ def _run_to_its_end(command: Command, link: Shared) -> int:
         if link.stop.is_set():
             link.signalled.set()
             command.end()
-            _say(watching.STOPPED)
+            _say(watching.stopped(_last_verdict(link.findings)))
             return 1
     return status
+
+
+def _last_verdict(findings: list[dict[str, Any]]) -> str:
+    """The root cause in the world that was reported last."""
+    standing = [each for each in findings if not each.get("withdrawn")]
+    return str(next(each for each in standing if each["world"] == standing[-1]["world"])["message"])
 
 
 def _watch(
