@@ -99,6 +99,9 @@ class Ledger:
         self.creations: dict[str, dict[int, Meeting]] = {}  # The meetings that are `new_group`.
         # How many of a group's slots or a route's pairs agree, so that rules read each only once.
         self.agreed: dict[str | Route, int] = defaultdict(int)
+        # The groups and the creations that have grown since a rule last found them in order.
+        self.unsettled_groups: dict[str, None] = {}
+        self.unsettled_creations: dict[str, None] = {}
         # By rank, the index of the record with which it first used each of NCCL's links.
         self.first_uses: dict[int, dict[backends.Link, int]] = {}
         self._shapes_read: set[Hashable] = set()
@@ -132,10 +135,13 @@ class Ledger:
                 if rank not in lanes:
                     lanes[rank] = Lane()
                 lanes[rank].indices.append(index)
+                self.unsettled_groups[record.group] = None
             for meeting in log.meetings[self._meetings_read[rank] :]:
                 self.meetings[meeting.name][rank] = meeting
                 if meeting.call == "new_group" and not meeting.splits:
                     self.creations[meeting.name] = self.meetings[meeting.name]
+                if meeting.name in self.creations:
+                    self.unsettled_creations[meeting.name] = None
             self._records_read[rank] = len(log.records)
             self._meetings_read[rank] = len(log.meetings)
         for route, waiting in self._any_source.items():

@@ -80,18 +80,29 @@ _READERS: dict[Aspect, Callable[[Collective], Hashable]] = {
 
 def find(case: Case) -> Iterator[CollectiveMismatch]:
     """The first in each group."""
+    for group in list(case.ledger.unsettled_groups):
+        if mismatch := _first_in(group, case):
+            yield mismatch
+        else:
+            del case.ledger.unsettled_groups[group]
+
+
+def _first_in(group: str, case: Case) -> CollectiveMismatch | None:
     ledger = case.ledger
-    for group in ledger.lanes:
-        complete = ledger.joined_by_all(group)
-        for number in _numbers(ledger, group, complete):
-            slot = ledger.slot(group, number)
-            records = {rank: ledger.record(rank, index) for rank, index in slot.items()}
+    complete = ledger.joined_by_all(group)
+    compared = set()  # A loop issues the very same records again and again.
+    for number in _numbers(ledger, group, complete):
+        slot = ledger.slot(group, number)
+        records = {rank: ledger.record(rank, index) for rank, index in slot.items()}
+        identities = *records, *map(id, records.values())
+        if identities not in compared:
             difference = _difference(records, ledger.members(group))
             if difference and _kind(difference, records) not in case.run.unchecked:
-                yield _mismatch(ledger, group, number, difference, records)
-                break
-            if number <= complete:
-                ledger.agreed[group] = number
+                return _mismatch(ledger, group, number, difference, records)
+            compared.add(identities)
+        if number <= complete:
+            ledger.agreed[group] = number
+    return None
 
 
 def _numbers(ledger: Ledger, group: str, complete: int) -> Iterator[int]:

@@ -20,7 +20,8 @@ class GroupClash(Conflict):
 def find(case: Case) -> Iterator[GroupClash]:
     if Kind.GROUP_CREATION in case.run.unchecked:
         return
-    for calls in case.ledger.creations.values():
+    for name in list(case.ledger.unsettled_creations):
+        calls = case.ledger.creations[name]
         # Only members of groups that connect write under the name, so only they can collide.
         meant = {m.ranks for rank, m in calls.items() if rank in m.ranks and len(m.ranks) > 1}
         if len(meant) > 1:
@@ -31,3 +32,4 @@ def find(case: Case) -> Iterator[GroupClash]:
                 awaited=frozenset(range(len(case.run.ranks))).difference(calls),
             )
             return
+        del case.ledger.unsettled_creations[name]
