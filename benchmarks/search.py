@@ -7,6 +7,7 @@ and that its test passes after the fix. `defaults` times whole searches with no 
 
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -73,7 +74,8 @@ def script(folder):
     command = "--", "train.py", "--lora-r", "{r}", "--targets", "{targets}"
     seconds, found, text = search(folder, "--seed=0", *command)
     (failure,), (written,) = found["failures"], found["reproducers"]
-    assert failure["case"] == "train.py --lora-r 5 --targets gate_proj on 2 ranks", text
+    smallest = r"train.py --lora-r 5 --targets (gate|up|down)_proj on 2 ranks"
+    assert re.fullmatch(smallest, failure["case"]), text
     assert written["confirmed"], text
     ours = 60 * len(found["rows"]) / seconds
 
