@@ -1,6 +1,7 @@
 """A unit test starts no process. One that needs to belongs in `tests/integration`."""
 
 import sys
+from functools import cache
 
 import pytest
 
@@ -19,8 +20,11 @@ class ProcessGuard:
             pytest.fail(f"a unit test may not start a process: {event}{arguments[:2]}")
 
 
-guard = ProcessGuard()
-sys.addaudithook(guard)
+@cache
+def installed_guard():
+    """Not on import: the ranks of other tests import this file, and dynamo would trace the hook."""
+    sys.addaudithook(guard := ProcessGuard())
+    return guard
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,6 +38,7 @@ def pytest_runtest_call():
 
 
 def guarded():
+    guard = installed_guard()
     guard.armed = True
     try:
         return (yield)
