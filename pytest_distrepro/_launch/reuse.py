@@ -27,7 +27,9 @@ class SpareRanks:
     group_is_intact: bool  # Their default group is as good as new, and the only one.
 
     def suit(self, spec: WorldSpec) -> bool:
-        return _process_part(spec) == _process_part(self.spec)
+        # CUDA cannot be made new, and a device that is already set would hide a missing set_device.
+        sets_up_its_gpu = spec.semantics.on_gpu and not spec.init
+        return not sets_up_its_gpu and _process_part(spec) == _process_part(self.spec)
 
     def keep_group_for(self, spec: WorldSpec, preload: Preload | None) -> bool:
         """A module is imported with no group in place, as it is for fresh ranks."""

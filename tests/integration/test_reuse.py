@@ -115,3 +115,24 @@ def test_on_virtual_gpus(tmp_path):
     assert failing(session) == {"test_hangs"}, session.output
     assert session.entries["test_hangs"]["backend"] == "nccl"
     assert sharing(session, 0) == SHARING[:1]
+
+
+SETS_ITS_DEVICE = """
+import pytest, torch
+
+@pytest.mark.dist(ranks=2, backend="nccl", init=False)
+@pytest.mark.parametrize("turn", range(2))
+def test_starts_on_the_first_card(turn, dist_world):
+    assert not torch.cuda.is_initialized()
+    torch.cuda.set_device(dist_world.rank)
+    torch.distributed.init_process_group("nccl")
+    torch.distributed.all_reduce(torch.ones(1, device="cuda"))
+"""
+
+
+def test_a_chosen_gpu_never_reaches_a_test_that_should_choose_its_own(tmp_path):
+    if reason := _virtual.obstacle():
+        pytest.skip(reason)
+    (tmp_path / "test_device.py").write_text(SETS_ITS_DEVICE)
+    session = run_pytest(tmp_path, "--dist-reuse", "--dist-virtual-gpus")
+    assert [entry["outcome"] for entry in session.entries.values()] == ["passed"] * 2
