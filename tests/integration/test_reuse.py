@@ -114,7 +114,8 @@ def test_on_virtual_gpus(tmp_path):
     session = run_pytest(project(tmp_path), "--dist-virtual-gpus", "-k", " or ".join(names))
     assert failing(session) == {"test_hangs"}, session.output
     assert session.entries["test_hangs"]["backend"] == "nccl"
-    assert sharing(session, 0) == SHARING[:1]
+    own_gpu = SHARING[0].index("test_joins_by_itself")  # It gets fresh ranks, and hands them on.
+    assert sharing(session, 0) == [SHARING[0][:own_gpu], SHARING[0][own_gpu:]]
 
 
 SETS_ITS_DEVICE = """
