@@ -35,6 +35,7 @@ class Progress:
         self.overflowing: tuple[int, ...] = ()
         self._records, self._groups = records, groups
         self._reader: threading.Thread | None = None
+        self._reading = threading.Lock()  # The monitor may read just as the main thread ends.
         self._running: set[int] = set()  # At the last reading.
         self._due, self._pause = 0.0, _OVERFLOW
 
@@ -54,9 +55,18 @@ class Progress:
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def read(self) -> DeviceStanding | None:
+        with self._reading:
+            dump = self._dump()
+        if not dump:
+            return None
+        unfinished, started = unfinished_records(dump.encode(), self._records, self._groups())
+        unstarted = tuple(index for index in unfinished if index not in started)
+        return DeviceStanding(dump, unfinished, unstarted if _knows_starts() else ())
+
+    def _dump(self) -> str:
         """On a thread that may be lost."""
         if self._reader and self._reader.is_alive():
-            return None
+            return ""
         dumps: list[str] = []
         self._reader = threading.Thread(
             target=lambda: dumps.append(private.nccl_flight_recorder()),
@@ -65,11 +75,7 @@ class Progress:
         )
         self._reader.start()
         self._reader.join(_PATIENCE)
-        if not any(dumps):
-            return None
-        unfinished, started = unfinished_records(dumps[0].encode(), self._records, self._groups())
-        unstarted = tuple(index for index in unfinished if index not in started)
-        return DeviceStanding(dumps[0], unfinished, unstarted if _knows_starts() else ())
+        return dumps[0] if dumps else ""
 
 
 def _knows_starts() -> bool:
