@@ -54,6 +54,10 @@ def find(case: Case) -> Iterator[Finding]:
         yield replace(found, doubts=case.doubts_about(sections))
     elif stuck.is_known_collective(ledger):
         doubts, remarks = gaps(case, stuck)
+        surely_agreed = not doubts
+        if _may_be_ending(case, stuck):
+            doubts = (*doubts, Remark(Caveat.DUMP_MAY_BE_EARLY))
+            remarks = (Remark(Caveat.DUMPS_LACK_REDUCE_OP),)
         if connecting:
             remarks = (Remark(Caveat.FIRST_OP_CONNECTS), *remarks)
         waiting = {log.rank for log in run.ranks if log.waits_in}
@@ -62,7 +66,7 @@ def find(case: Case) -> Iterator[Finding]:
             doubts=doubts,
             remarks=remarks,
             op=min(each.op for each in stuck.described(ledger).values()),
-            surely_agreed=not doubts,
+            surely_agreed=surely_agreed,
             elsewhere=tuple(sorted(waiting.difference(ledger.members(record.group)))),
         )
 
@@ -72,6 +76,17 @@ def _broke_off(case: Case) -> bool:
     logs = case.run.ranks
     timed_out = case.run.ending is Ending.TIMEOUT or any(log.abandoned for log in logs)
     return not timed_out and any(log.failure and log.failure.gave_up for log in logs)
+
+
+def _may_be_ending(case: Case, stuck: Unfinished) -> bool:
+    """Some members' dumps have the call finished, and no log says that the rest waited long."""
+    assert stuck.group is not None
+    assert stuck.number is not None
+    evidence = case.run.evidence
+    if evidence.source != "dump" or case.run.timeout:
+        return False
+    slot = case.ledger.slot(stuck.group, stuck.number)
+    return any(index not in evidence.unfinished.get(rank, ()) for rank, index in slot.items())
 
 
 def _earned(case: Case, found: NeverFinished) -> Finding:

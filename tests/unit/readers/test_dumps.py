@@ -132,6 +132,10 @@ def all_stuck(me):
         me.call(done=False)
 
 
+def one_has_yet_to_finish(me):
+    me.call(done=me.rank != 2)
+
+
 def one_absent(me):
     if me.rank != 2:
         me.call(done=False)
@@ -181,6 +185,7 @@ def ring_lacks_a_rank(me):
         (uneven_all_gather, []),
         (running, []),
         (all_stuck, [("transport_stall", (), True)]),
+        (one_has_yet_to_finish, [("transport_stall", (), False)]),
         (one_absent, [("missing_rank", (2,), True)]),
         (aborted, [("missing_rank", (2,), True)]),
         (coalesced_sizes_differ, [("collective_mismatch", (0,), True)]),
