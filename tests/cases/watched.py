@@ -151,6 +151,7 @@ if __name__ == "__main__":
         for step in steps:
             assert "pytest" not in sys.modules  # The recorder needs none.
             globals()[step](dist.get_rank())
+        dist.destroy_process_group()  # Or gloo's threads now and then abort Python as it exits.
     else:
         make_up_for_a_warm_start()
         main(int(launcher), steps, store)
