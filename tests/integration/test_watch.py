@@ -185,6 +185,19 @@ def test_a_failed_rank_is_a_fault_even_if_the_launcher_hides_it(watch, warm_pyth
     assert [(f["kind"], f["culprits"], f["world"]) for f in job.findings] == [(kind, [1], 1)]
 
 
+@pytest.mark.parametrize(("step", "expected"), [("healthy", []), ("killed", [("rank_crash", [1])])])
+def test_a_world_that_comes_and_goes_between_two_looks_is_one_world(watch, ranks, step, expected):
+    held = "touch start.0; until [ -e start ]; do sleep 0.02; done"
+    job = watch("--json", ["sh", "-c", f"{held}; {ranks(step)[-1]}; touch end.0"])
+    job.reach("start", [0])
+    job.process.suspend()
+    job.open("start")
+    job.reach("end", [0])
+    job.process.resume()
+    assert job.status() == len(expected), job.err
+    assert [(f["kind"], f["culprits"]) for f in job.findings] == expected
+
+
 def test_a_cancelled_job_is_no_fault(watch, ranks):
     job = watch("--json", ranks("cancelled"))
     job.reach("gate", [0])

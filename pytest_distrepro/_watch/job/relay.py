@@ -92,13 +92,18 @@ class SpoolRelay:
         self._lifeline: int | None = os.open(self.spool / spool.LIFELINE, os.O_RDWR)
 
     def collect(self) -> Iterator[Report]:
-        """A process that has ended is reported before any that may have taken its place."""
+        """An end is reported after every process that began before it.
+
+        Otherwise the rest of a short-lived world would be taken for a restart.
+        """
         self._notice_newcomers()
-        for process, ended in self._look_for_ends():
+        ended = self._ended()
+        self._notice_newcomers()  # Those that began a moment before one of these ends.
+        for process in self._processes.values():
             yield from process.news()
-            if ended:
-                yield from process.last_words()
-                self._processes.pop(process.number).clear_away()
+        for process in ended:
+            yield from process.last_words()
+            self._processes.pop(process.number).clear_away()
 
     def _notice_newcomers(self) -> None:
         known = {process.folder.name for process in self._processes.values()}
@@ -107,14 +112,14 @@ class SpoolRelay:
                 process = _Process(next(self._numbers), self.spool / name)
                 self._processes[process.number], self.has_heard = process, True
 
-    def _look_for_ends(self) -> list[tuple[_Process, bool]]:
+    def _ended(self) -> list[_Process]:
         """A FIFO that has lost its reader is in error."""
         pipes = select.poll()
         for process in self._processes.values():
             if process.commands is not None:
                 pipes.register(process.commands, 0)
         broken = {None, *dict(pipes.poll(0))}
-        return [(process, process.commands in broken) for process in self._processes.values()]
+        return [process for process in self._processes.values() if process.commands in broken]
 
     def is_alive(self, process: int) -> bool:
         return process in self._processes
