@@ -163,6 +163,7 @@ def device_is_never_set(rank):
 @bug("wrong_device", [1, 2], "Pass map_location", ranks=3)
 def loaded_onto_the_first_card(rank):
     dist.all_reduce(ones())
+    torch.cuda.synchronize()  # Or the run may be stopped with that call in flight on every rank.
     dist.broadcast(torch.ones(4, device="cuda:0"), 0)  # <- here
 
 

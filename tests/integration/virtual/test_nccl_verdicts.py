@@ -54,8 +54,6 @@ def test_bug(name, run, tmp_path):
     shown = {frame.line for site in verdict.sites for frame in site.stack}
     assert marked_lines(bug.function) <= shown, verdict.message
 
-    if bug.kind == "wrong_device":  # Stopped before it hangs, with healthy calls in flight.
-        return
     # torch's own dumps say less. What they do say must not contradict the live verdict.
     for from_dumps in verdicts_from_dumps(outcome.run, tmp_path):
         assert not from_dumps.proven or from_dumps.kind != "transport_stall", from_dumps.message
