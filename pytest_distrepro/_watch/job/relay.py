@@ -97,8 +97,8 @@ class SpoolRelay:
         Otherwise the rest of a short-lived world would be taken for a restart.
         """
         self._notice_newcomers()
-        ended = self._ended()
-        self._notice_newcomers()  # Those that began a moment before one of these ends.
+        if ended := self._ended():
+            self._notice_newcomers()  # Those that began a moment before one of these ends.
         for process in self._processes.values():
             yield from process.news()
         for process in ended:
