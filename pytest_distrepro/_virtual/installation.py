@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 # The libraries use torch's C++ internals and CUDA's structures, which change between releases.
-TRIED_TORCH = ("2.14",)
-TRIED_CUDA = "13.0"
+TRIED_TORCH = ("2.14", "2.16")
+TRIED_CUDA = "13"
 _REMEDY = "pip install --force-reinstall torch==2.14.1"
 
 
@@ -26,7 +26,7 @@ class Torch:
                 f"not one: install PyPI's with `{_REMEDY}`."
             )
         release = ".".join(self.version.split(".")[:2])
-        if release not in TRIED_TORCH or self.cuda != TRIED_CUDA:
+        if release not in TRIED_TORCH or self.cuda.partition(".")[0] != TRIED_CUDA:
             return (
                 f"Virtual GPUs have been tried on torch {', '.join(TRIED_TORCH)} with CUDA "
                 f"{TRIED_CUDA}, not on {self.version} with CUDA {self.cuda}: run `{_REMEDY}`."
