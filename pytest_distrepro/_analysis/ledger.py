@@ -90,20 +90,35 @@ def route_of(rank: int, record: Collective) -> Route:
     return Route(record.group, record.peer, rank, tag, record.pairwise)
 
 
+@dataclass
+class LedgerMemory:
+    """What a ledger knows beyond the run's records. It works out everything else from those."""
+
+    # How many of a group's slots or a route's pairs agree, so that rules read each only once.
+    agreed: dict[str | Route, int] = field(default_factory=lambda: defaultdict(int))
+    # By rank, the index of the record with which it first used each of NCCL's links.
+    first_uses: dict[int, dict[backends.Link, int]] = field(default_factory=dict)
+
+    def clear_what_records_show(self) -> None:
+        """Keep only the first uses whose records have been forgotten."""
+        self.agreed.clear()
+        for rank, uses in self.first_uses.items():
+            self.first_uses[rank] = {link: at for link, at in uses.items() if at == FORGOTTEN}
+
+
 class Ledger:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, memory: LedgerMemory | None = None) -> None:
+        """With the `memory` of an earlier ledger of this run, it goes on from there."""
         self.run = run
+        memory = memory or LedgerMemory()
+        self.agreed, self.first_uses = memory.agreed, memory.first_uses
         self.lanes: dict[str, dict[int, Lane]] = defaultdict(dict)
         self.channels: dict[Route, Channel] = defaultdict(Channel)
         self.meetings: dict[str, dict[int, Meeting]] = defaultdict(dict)
         self.creations: dict[str, dict[int, Meeting]] = {}  # The meetings that are `new_group`.
-        # How many of a group's slots or a route's pairs agree, so that rules read each only once.
-        self.agreed: dict[str | Route, int] = defaultdict(int)
         # The groups and the creations that have grown since a rule last found them in order.
         self.unsettled_groups: dict[str, None] = {}
         self.unsettled_creations: dict[str, None] = {}
-        # By rank, the index of the record with which it first used each of NCCL's links.
-        self.first_uses: dict[int, dict[backends.Link, int]] = {}
         self._shapes_read: set[Hashable] = set()
         self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
         self._absent: dict[tuple[str, int], frozenset[int]] = {}  # Until the next update.

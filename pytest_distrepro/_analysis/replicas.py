@@ -9,6 +9,7 @@ with the next moment that both reach, and nothing is compared in it.
 from __future__ import annotations
 
 from bisect import insort
+from dataclasses import dataclass, field
 
 from .._model.replicas import History, Moment, Roster, Snapshot, Snapshots
 from .._model.run import Run
@@ -18,31 +19,40 @@ from .._model.run import Run
 _MOST_WAITING = 512
 
 
+@dataclass
 class ReplicaLedger:
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._comparisons: dict[str, _Comparison] = {}
+    """`distrepro watch` saves this, so all that it knows is in the fields of data classes."""
+
+    run: Run
+    _comparisons: dict[str, _Comparison] = field(default_factory=dict)  # By roster.
+
+    def __post_init__(self) -> None:
+        """Go on from the histories that the run already has."""
+        for history in self.run.replicas.values():
+            self.declare(history.roster)
 
     def declare(self, roster: Roster) -> None:
         if roster.key not in self._comparisons:
-            history = self._run.replicas[roster.key] = History(roster)
-            members = len(self._run.groups[roster.group].ranks)
+            history = self.run.replicas.setdefault(roster.key, History(roster))
+            members = len(self.run.groups[roster.group].ranks)
             self._comparisons[roster.key] = _Comparison(history, members)
 
     def add(self, rank: int, snapshot: Snapshot) -> None:
         self._comparisons[snapshot.roster].add(rank, snapshot)
 
 
+@dataclass
 class _Comparison:
-    def __init__(self, history: History, members: int) -> None:
-        self._history, self._members = history, members
-        self._latest: Snapshots = {}
-        self._waiting: dict[Moment, Snapshots] = {}
-        self._order: list[Moment] = []
+    _history: History
+    _members: int
+    _latest: Snapshots = field(default_factory=dict)
+    _waiting: dict[Moment, Snapshots] = field(default_factory=dict)
+    _order: list[Moment] = field(default_factory=list)
 
     def add(self, rank: int, snapshot: Snapshot) -> None:
         if snapshot.stack is None:
-            snapshot = snapshot._replace(stack=self._latest[rank].stack)
+            previous = self._latest.get(rank) or self._history.last.get(rank)
+            snapshot = snapshot._replace(stack=previous.stack if previous else ())
         self._latest[rank] = snapshot
         moment = snapshot.moment
         if moment.after_step:

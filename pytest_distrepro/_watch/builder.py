@@ -6,9 +6,10 @@ import codecs
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from .._analysis.ledger import Ledger
+from .._analysis.ledger import Ledger, LedgerMemory
 from .._analysis.replicas import ReplicaLedger
 from .._model.channel import (
     MONITOR_FUNCTION,
@@ -41,19 +42,27 @@ _DUMPED_THREAD = re.compile(r"^(Current thread|Thread) 0x.*\n((?:  .*\n?)*)", re
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
+@dataclass
+class BuilderMemory:
+    """What a builder has learned that is not in its run. `distrepro watch` saves it."""
+
+    replicas: ReplicaLedger
+    ledger: LedgerMemory = field(default_factory=LedgerMemory)
+    dumps: dict[int, str] = field(default_factory=dict)  # faulthandler's text, by rank.
+
+
 class RunBuilder:
-    def __init__(self, run: Run, echo: Echo) -> None:
+    def __init__(self, run: Run, echo: Echo, memory: BuilderMemory | None = None) -> None:
         self.run = run
-        self.ledger = Ledger(run)
+        self.memory = memory or BuilderMemory(ReplicaLedger(run))
+        self.ledger = Ledger(run, self.memory.ledger)
         self.notes: list[list[Note]] = [[] for _ in run.ranks]
         self.compared: list[deque[list[Collective]]] = [deque() for _ in run.ranks]
         self.asserted: dict[str, dict[int, Asserted]] = defaultdict(dict)  # By meeting and rank.
-        self._replicas = ReplicaLedger(run)
         self.unanswered: set[int] = set()  # The ranks that owe an answer to a `Look`.
         self._echo = echo
         shared: dict[Any, Any] = {}
         self._readers = [EventReader(shared) for _ in run.ranks]
-        self._dumps: dict[int, str] = defaultdict(str)
         self._partial_lines: dict[tuple[int, str], str] = defaultdict(str)
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders: dict[tuple[int, str], Any] = defaultdict(lambda: decoder("replace"))
@@ -73,14 +82,16 @@ class RunBuilder:
                         withdrawn |= type(event) is Withdrawn
                     progressed |= type(event) not in (Seen, Roster, Snapshot)
             elif stream == "faults":
-                self._dumps[rank] += data.decode(errors="replace")
+                dumps = self.memory.dumps
+                dumps[rank] = dumps.get(rank, "") + data.decode(errors="replace")
             elif stream == "exit":
                 self._note_exit(log, int(data))
                 progressed = True
             else:
                 self._take_output(log, stream, self._decoders[rank, stream].decode(data))
         if withdrawn:
-            self.ledger = Ledger(self.run)
+            self.memory.ledger.clear_what_records_show()
+            self.ledger = Ledger(self.run, self.memory.ledger)
         elif progressed:
             self.ledger.update()
         return progressed
@@ -114,9 +125,9 @@ class RunBuilder:
             case Asserted(meeting):
                 self.asserted[meeting.name][log.rank] = event
             case Roster():
-                self._replicas.declare(event)
+                self.memory.replicas.declare(event)
             case Snapshot():
-                self._replicas.add(log.rank, event)
+                self.memory.replicas.add(log.rank, event)
             case Seen():
                 vars(log).update(event._asdict())
                 self.unanswered.discard(log.rank)
@@ -135,7 +146,7 @@ class RunBuilder:
     def dumped_threads(self, rank: int) -> tuple[ThreadState, ...]:
         """From faulthandler's text: the thread that took the signal, else the main one, first."""
         threads = []
-        for kind, text in reversed(_DUMPED_THREAD.findall(self._dumps[rank])):
+        for kind, text in reversed(_DUMPED_THREAD.findall(self.memory.dumps.get(rank, ""))):
             places = [(file, int(line), name) for file, line, name in _DUMPED_FRAME.findall(text)]
             if not any(name == MONITOR_FUNCTION for _, _, name in places):
                 state = ThreadState("unnamed", Role.ACTIVE, *split(reversed(places)))

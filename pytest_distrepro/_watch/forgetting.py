@@ -14,17 +14,19 @@ Every index that a rank sends is translated on its way in, and the rules see an 
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._analysis.ledger import FORGOTTEN, Ledger
+from .._analysis.ledger import FORGOTTEN, Ledger, LedgerMemory, Route
 from .._model.channel import Abandoned, Answered, Changed, Dropped, Event, Seen
 from .._model.records import CardUse
 from .._model.run import GpuQueue
 
-# Agreed calls that stay in each group and channel. A host may run about 1,000 ahead of its GPU, and
-# a report looks back for where the ranks parted. Large worlds keep fewer, to keep pauses short.
+# Agreed calls that stay in each group, and from each sender to each receiver. A host may run about
+# 1,000 ahead of its GPU, and a report looks back for where the ranks parted. Large worlds keep
+# fewer, to keep pauses short.
 _MOST_KEPT, _LEAST_KEPT, _KEPT_BY_ALL_RANKS = 2000, 256, 128_000
 
 
@@ -109,20 +111,24 @@ def calls_kept(ranks: int) -> int:
     return max(_LEAST_KEPT, min(_MOST_KEPT, _KEPT_BY_ALL_RANKS // ranks))
 
 
-def forget(ledger: Ledger, keep: int) -> tuple[Ledger, list[Numbering]]:
-    """Shorten the run's logs. Return a ledger of what is left, and each log's new numbering."""
-    run = ledger.run
+def forget(ledger: Ledger, keep: int) -> tuple[LedgerMemory, list[Numbering]]:
+    """Shorten the run's logs.
+
+    Return the memory for a ledger of what is left, and each log's new numbering.
+    """
+    run, memory = ledger.run, LedgerMemory()
     left: list[list[int]] = [[] for _ in run.ranks]
-    agreed = dict(ledger.agreed)
     for group, lanes in ledger.lanes.items():
+        memory.agreed[group] = ledger.agreed[group]
         for rank, lane in lanes.items():
             count = max(0, ledger.agreed[group] - keep - (lane.first - 1))
             left[rank] += lane.indices[count:]
             if count:
                 run.ranks[rank].forgotten[group] = lane.first - 1 + count
-    for route, channel in ledger.channels.items():
-        count = max(0, ledger.agreed[route] - keep)
-        agreed[route] = ledger.agreed[route] - count
+    for route, count in _pairs_to_forget(ledger, keep).items():
+        channel = ledger.channels[route]
+        if still_agreed := ledger.agreed[route] - count:
+            memory.agreed[route] = still_agreed
         if channel.receives:
             left[route.receiver] += channel.receives[count:]
         if route.sender is not None:
@@ -137,12 +143,31 @@ def forget(ledger: Ledger, keep: int) -> tuple[Ledger, list[Numbering]]:
         vars(log).update(_fields(vars(log), numbering))
         log.records = [log.records[index] for index in numbering.kept]
         numberings.append(numbering)
-    shorter = Ledger(run)
-    shorter.agreed.update(agreed)
     for rank, first_uses in ledger.first_uses.items():  # Or NCCL would seem to connect anew.
         numbering = numberings[rank]
-        shorter.first_uses[rank] = {
+        memory.first_uses[rank] = {
             link: numbering.count(index) if numbering.has(index) else FORGOTTEN
             for link, index in first_uses.items()
         }
-    return shorter, numberings
+    return memory, numberings
+
+
+def _pairs_to_forget(ledger: Ledger, keep: int) -> dict[Route, int]:
+    """Return how many pairs may go from the start of each channel.
+
+    The channels between two ranks share one allowance, because a program may
+    give every message a tag of its own, and each tag is a channel. A pair
+    stays if either half is its rank's last record, which is never forgotten.
+    """
+    agreed_sends: dict[Route, list[tuple[int, Route]]] = defaultdict(list)
+    for route, channel in ledger.channels.items():
+        count, last = ledger.agreed[route], len(ledger.run.ranks[route.receiver].records) - 1
+        if count and channel.receives[count - 1] == last:
+            count -= 1
+        agreed_sends[route._replace(tag=0)] += ((index, route) for index in channel.sends[:count])
+
+    counts = dict.fromkeys(ledger.channels, 0)
+    for sends in agreed_sends.values():
+        for _, route in sorted(sends)[:-keep]:  # The sender's last record is among those kept.
+            counts[route] += 1
+    return counts

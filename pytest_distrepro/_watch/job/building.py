@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, field
 
+from ..._analysis.ledger import Ledger
 from ..._attach import spool
 from ..._model.channel import Chunk, Event, EventReader, Note, Seen
 from ..._model.records import Collective
@@ -135,7 +136,8 @@ class JobBuilder(RunBuilder):
         progress, keep = self.progress, forgetting.calls_kept(self.run.size)
         if self.records_held < 2 * max(progress.kept, keep * self.run.size):
             return
-        self.ledger, latest = forgetting.forget(self.ledger, keep)
+        self.memory.ledger, latest = forgetting.forget(self.ledger, keep)
+        self.ledger = Ledger(self.run, self.memory.ledger)
         progress.numberings = list(map(forgetting.Numbering.then, progress.numberings, latest))
         progress.kept = self.records_held
         if len(self._shared) > _MOST_SHARED:
