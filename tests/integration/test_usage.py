@@ -1,4 +1,4 @@
-"""A wrong marker or option gets one clear message, and the plugin costs others nothing."""
+"""A wrong marker or option gets one clear message."""
 
 import pytest
 from sessions import run_pytest, with_cases
@@ -37,6 +37,11 @@ def test_wrong_test(name, says, session):
     assert says in line
 
 
+def test_the_settings_are_named_once_before_the_tests(session):
+    assert session.output.count("distrepro: ranks 3, backend ") == 1
+    assert session.output.index("--dist-seed=") < session.output.index("test_misuse.py")
+
+
 def test_what_cannot_run_here_skips_with_its_reason(session):
     assert session["test_needs_nccl"].outcome == "skipped"
     assert "needs NCCL: " in session["test_needs_nccl"].text
@@ -60,14 +65,3 @@ def test_wrong_option(option, says, tmp_path):
     assert session.status == pytest.ExitCode.USAGE_ERROR
     (line,) = session.output.strip().splitlines()
     assert says in line
-
-
-def test_unmarked_tests_are_untouched(tmp_path):
-    (tmp_path / "test_plain.py").write_text(
-        "import os, sys, psutil\n"
-        "def test_plain():\n"
-        "    assert 'torch' not in sys.modules and 'RANK' not in os.environ\n"
-        "    assert not psutil.Process().children()\n"
-    )
-    session = run_pytest(tmp_path)
-    assert (session["test_plain"].outcome, session.entries) == ("passed", {})

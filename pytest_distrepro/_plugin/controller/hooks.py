@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from ..._model.spec import AUTO, WorldSpec
 from .. import compat
 from ..marker import is_marked
 from ..options import DEFAULT_RANKS, SETTINGS
+from . import demand
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class Controller:
         self.timeouts = Timeouts()
         self._item: pytest.Item | None = None
         self._notices: list[str] = []
+        self._described = False
         self._sizes = self.settings.sizes or (DEFAULT_RANKS,)
         self._cluster: Cluster | None = None
         only_lists = config.option.help or config.option.markers or config.option.collectonly
@@ -111,13 +113,27 @@ class Controller:
             self._item.stash[_WORLDS] = Worlds(self._item, self.launcher, self.timeouts)
         return self._item.stash[_WORLDS]
 
-    def pytest_report_header(self) -> str:
+    def _describe_settings(self) -> list[str]:
+        """Return the line that names the ranks, backend and seed, the first time that it is due.
+
+        Choosing the backend runs `nvidia-smi`, so call this only if some test needs a world.
+        """
+        if self._described or self.config.option.no_header or self.config.get_verbosity() < 0:
+            return []
+        self._described = True
         choices = [self._choose(size) for size in self._sizes]
         if len({choice.spec.backend for choice in choices}) == 1:
             choices = [self._choose(max(self._sizes))]
         backends = ", ".join(f"{spec.backend} ({why})" for spec, why in choices)
         ranks = ",".join(map(str, self._sizes))
-        return f"distrepro: ranks {ranks}, backend {backends}, --dist-seed={self.settings.seed}"
+        return [f"distrepro: ranks {ranks}, backend {backends}, --dist-seed={self.settings.seed}"]
+
+    def pytest_report_collectionfinish(self, items: Sequence[pytest.Item]) -> list[str]:
+        if self.config.option.collectonly or hasattr(self.config, "workerinput"):
+            return []
+        if not any(map(demand.needs_world, items)):
+            return []
+        return self._describe_settings()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -125,14 +141,7 @@ class Controller:
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         """Let the templates import torch while this process imports the test module."""
-        option = self.config.option
-        if (
-            type(collector) is pytest.Module
-            and "launcher" not in vars(self)
-            and not (option.collectonly or option.keyword or option.markexpr)
-            and not hasattr(self.config, "workerinput")  # It may never be given a dist test.
-            and b"@pytest.mark.dist" in collector.path.read_bytes()
-        ):
+        if "launcher" not in vars(self) and demand.will_need_world(collector):
             self.launcher.warm_up(self._choose(max(self._sizes)).spec)
 
     @pytest.hookimpl(tryfirst=True)
@@ -170,7 +179,11 @@ class Controller:
         return report
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        reports = (report for some in terminalreporter.stats.values() for report in some)
+        reports = [report for some in terminalreporter.stats.values() for report in some]
+        if any(hasattr(report, "dist_entry") for report in reports):
+            # Under xdist this process collects nothing, so it learns only now that worlds ran.
+            for line in self._describe_settings():
+                terminalreporter.line(line)
         notices = (notice for report in reports for notice in getattr(report, "dist_notices", ()))
         for notice in dict.fromkeys(notices):
             terminalreporter.line(f"distrepro: {notice}", yellow=True)
