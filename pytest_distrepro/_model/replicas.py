@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from .records import Stack
 
 DIGEST_SIZE = 4  # Bytes for each parameter.
+UNREAD = bytes(DIGEST_SIZE)  # In place of the digest of a tensor that could not be read.
 
 
 class Standing(StrEnum):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .._model.replicas import Value
-from .._record.replicas.digests import bytes_of
+from .._record.replicas.digests import bytes_of, pieces_of
 from .._torch_private import replicas as private
 
 _DEEPEST = 100
@@ -78,4 +78,7 @@ def _of_tensor(name: str, tensor: torch.Tensor) -> Value:
             raise TypeError(
                 f"assert_replicated cannot read {name}, a {type(data).__name__} on {data.device}"
             )
-        return Value(name, form, hashlib.sha256(bytes_of(data).cpu().numpy().data).digest(), part)
+        digest = hashlib.sha256()
+        for piece in pieces_of(data):
+            digest.update(bytes_of(piece).cpu().numpy().data)
+        return Value(name, form, digest.digest(), part)

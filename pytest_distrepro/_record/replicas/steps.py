@@ -15,6 +15,7 @@ import weakref
 import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -256,9 +257,11 @@ class StepWatcher:
 
     def _queue(self, snapshot: Snapshot, members: list[Replica]) -> None:
         parameters = [replica.parameter for replica in members]
-        gradients = sample_of(_gradients(parameters) if snapshot.moment.after_step else [])
         if len(self._unsent) < _MOST_UNSENT:
-            self._unsent.append((snapshot, Digests([*map(private.local, parameters), gradients])))
+            with suppress(RuntimeError, MemoryError):  # A full device costs only this snapshot.
+                gradients = sample_of(_gradients(parameters) if snapshot.moment.after_step else [])
+                digests = Digests([*map(private.local, parameters), gradients])
+                self._unsent.append((snapshot, digests))
         self._send_ready()
 
     def _send_ready(self) -> bool:
