@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..._attach import spool
+from ..._record.gpu import cuda_log
 from ..._report.wording import watching
 from .command import Command
 from .hearing import WatchSettings
@@ -45,6 +46,7 @@ def watch(
     link = Shared(_say, lambda pid: command.dump_stacks(pid))
     try:
         if relay:
+            cuda_log.build(relay.spool)
             variables = _with_recorder(variables, relay.spool)
         command: Command = Command(arguments, variables, stdout, link.signalled.set)
         _prepare_to_watch()
