@@ -118,6 +118,7 @@ class RunBuilder:
                 log.cards.append(event)
             case Destroyed(group, stack):
                 log.destroyed.setdefault(group, stack)
+                log.threads, log.still = (), False  # It has moved since it was last looked at.
             case Injected(fault):
                 log.injected.append(fault)
             case Compared(records):
