@@ -1,7 +1,8 @@
 """Barrier deadlock (pytorch/pytorch#129749).
 
 Shows: the hazard. NCCL's barrier is an all-reduce, and as a group's first op it races with lazy
-set-up, each rank guessing its GPU. The fix is `device_id`.
+set-up, each rank guessing its GPU. The fix is `device_id`. From torch 2.15 every group is set up as
+it is made, so the hazard is gone.
 
 Does not show: the hang, which needs NCCL and bad luck. On a CPU there is no `device_id` to pass,
 so there the fix names the barrier's device, which also removes the guess.
@@ -16,7 +17,7 @@ from pytest_distrepro import HazardWarning
 pytestmark = pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")
 
 
-@pytest.mark.xfail(raises=HazardWarning, strict=True)
+@pytest.mark.xfail(torch.__version__ < "2.15", reason="lazy", raises=HazardWarning, strict=True)
 @pytest.mark.dist(init=False, backend="gloo", min_ranks=2)
 def test_bug():
     dist.init_process_group("gloo")

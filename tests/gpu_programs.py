@@ -1,6 +1,7 @@
 """Small programs for NCCL, each with its right diagnosis, as `programs.py` has them for gloo.
 
-Each takes its rank, and starts in a lazy NCCL world on its own card, unless it has `init=False`.
+Each takes its rank, and starts in an NCCL world on its own card, unless it has `own_init`. That
+world is lazy up to torch 2.14.
 """
 
 import tempfile
@@ -14,7 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 LARGE = 1 << 19  # Elements, more than NCCL's buffers hold.
-BUGS, HEALTHY, OWN_INIT = {}, {}, set()
+BUGS, HEALTHY, OWN_INIT, NEEDS_LAZY_GROUPS = {}, {}, set(), set()
 
 
 def bug(kind, culprits, says="", ranks=2):
@@ -32,6 +33,11 @@ def healthy(function):
 
 def own_init(function):
     OWN_INIT.add(function)
+    return function
+
+
+def needs_lazy_groups(function):
+    NEEDS_LAZY_GROUPS.add(function)
     return function
 
 
@@ -108,6 +114,7 @@ def hosts_far_ahead_of_crossed_groups(rank):
 
 
 @bug("missing_rank", [2], "with a batch of transfers", ranks=3)
+@needs_lazy_groups
 def first_batch_of_a_few(rank):
     dist.barrier(dist.new_group())  # Its wait for the GPU must not be taken for the next one.
     if rank < 2:
@@ -116,14 +123,15 @@ def first_batch_of_a_few(rank):
 
 @bug("missing_rank", [1], "rank 1 never joins", ranks=3)
 def early_receive_is_not_to_blame(rank):
+    stages = dist.new_group([0, 2])
     dist.all_reduce(ones())
     if rank != 1:
-        (dist.recv if rank == 0 else dist.send)(ones(), 2 - rank)
-        early = dist.irecv(ones(), 2) if rank == 0 else None
+        (dist.recv if rank == 0 else dist.send)(ones(), 2 - rank, stages)
+        early = dist.irecv(ones(), 2, stages) if rank == 0 else None
         total = ones()
         dist.all_reduce(total)  # <- here
         total.tolist()
-        early.wait() if early else dist.send(total, 0)
+        early.wait() if early else dist.send(total, 0, stages)
 
 
 @bug("group_creation", [2], "split", ranks=3)
@@ -188,6 +196,7 @@ def hook_in_a_backward_on_another_thread(rank):
 
 
 @healthy
+@needs_lazy_groups
 def groups_of_members_alone(rank):
     if rank < 2:
         dist.all_reduce(ones(), group=dist.new_group([0, 1], use_local_synchronization=True))

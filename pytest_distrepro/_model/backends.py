@@ -1,11 +1,21 @@
 """What differs between backends: what blocks, what is ordered, and what can finish alone.
 
 Other code asks these objects, and never compares a backend's or a device's name.
+
+torch has had several backends over NCCL, and "nccl" has not always meant the same one:
+
+    torch           "nccl" means       communicator is set up     an unbatched transfer uses
+    up to 2.14      ProcessGroupNCCL   at first use, or eagerly   its pair's, if the group is lazy
+    2.14, opted in  nccl2              at first use, or eagerly   the group's
+    from 2.15       nccl2              eagerly                    the group's
+
+A group is *eager* if its communicator is set up as the group is made, which `device_id` asks for.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -38,8 +48,11 @@ class Backend:
     # What blocks.
     host_runs_ahead: bool = False  # A call and its `wait()` return once the op is enqueued.
     connects_on_first_use: bool = False  # So issuing a call can block, even an asynchronous one.
+    always_eager: bool = False  # Every group is bound to a GPU and set up as it is made.
 
     # What is ordered.
+    # The groups in which two ranks have a communicator of their own for unbatched transfers.
+    pairs_in: Literal["no groups", "lazy groups", "all groups"] = "no groups"
     matches_tags: bool = True  # Otherwise transfers pair by their order alone.
 
     # What can finish alone.
@@ -49,6 +62,10 @@ class Backend:
     # What its flight recorder shows.
     dumps_transfers: bool = False
     dumps_completion: bool = False  # Otherwise a call that timed out looks like one that finished.
+
+    def has_pairs(self, *, eager: bool) -> bool:
+        """Return whether a group's unbatched transfers use a communicator for each pair."""
+        return self.pairs_in == "all groups" or (self.pairs_in == "lazy groups" and not eager)
 
     def can_finish_alone(self, record: Collective) -> bool:
         """Whether the call may return though a peer has not issued its part."""
@@ -119,20 +136,39 @@ NCCL = Backend(
     on_gpu=True,
     host_runs_ahead=True,
     connects_on_first_use=True,
+    pairs_in="lazy groups",
     matches_tags=False,
     buffers_sends=True,
     dropping_cancels=False,
     dumps_transfers=True,
     dumps_completion=True,
 )
+NCCL2 = replace(NCCL, name="nccl2", always_eager=True, pairs_in="no groups")
+NCCL2_ON_2_14 = replace(NCCL2, always_eager=False)
+NCCL_LAZY = replace(NCCL2, name="nccl-lazy", pairs_in="all groups")  # nccl2, with pairs.
 FAKE = replace(GLOO, name="fake", simulated=True)
 
-_BY_NAME = {backend.name: backend for backend in (GLOO, NCCL, FAKE)}
+_BY_NAME = {backend.name: backend for backend in (GLOO, NCCL, NCCL2, NCCL_LAZY, FAKE)}
 
 
 def named(name: str) -> Backend:
     """Another vendor's library, such as XCCL in a dump, is taken to behave as NCCL does."""
     return _BY_NAME.get(name) or replace(NCCL, name=name)
+
+
+def default_nccl(environment: Mapping[str, str]) -> Backend:
+    """Return the backend that "nccl" means in a rank's environment.
+
+    It goes by torch's version, because a run on gloo may use a build that has no NCCL to ask.
+    """
+    numbers = re.findall(r"\d+", environment.get("torch", ""))
+    release = tuple(int(number) for number in numbers[:2])
+    switch = environment.get("env TORCH_DIST_USE_NCCL2")
+    if release == (2, 14) and switch == "1":
+        return NCCL2_ON_2_14
+    if release == (2, 15) and switch == "0":  # Later releases are published without the old one.
+        return NCCL
+    return NCCL2 if release >= (2, 15) else NCCL
 
 
 def carrying(record: Collective) -> Backend:

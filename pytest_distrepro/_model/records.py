@@ -100,9 +100,10 @@ class Group:
     ranks: tuple[int, ...]
     label: str = ""  # What the user or a device mesh called it.
     cpu_only: bool = False  # Asked for gloo by name, so it would not be NCCL on a cluster either.
-    has_device: bool = True  # Made with `device_id`, or by a launcher that sets the device.
+    has_device: bool = True  # It is bound to a device, or a launcher has set the device.
     paired: bool = True  # False where its members are not this world's ranks, as when simulated.
-    eager: bool = False  # Made with `device_id`, so NCCL set up its communicator there and then.
+    eager: bool = False  # NCCL set up its communicator as the group was made.
+    nccl: str = ""  # Which of torch's NCCL backends carries its CUDA tensors, if any does.
 
     @property
     def is_default(self) -> bool:

@@ -21,7 +21,7 @@ from .._model.text import shown_value
 _RELEVANT = (
     *("NCCL_", "TORCH_NCCL_", "TORCH_FR_", "TORCH_DISTRIBUTED_", "GLOO_", "TORCH_GLOO_"),
     *("FI_", "OFI_NCCL_", "UCX_", "CUDA_", "CUBLAS_", "PYTORCH_ALLOC_", "PYTORCH_CUDA_"),
-    *("LD_LIBRARY_PATH", "LD_PRELOAD", "LOADEDMODULES", "OMP_NUM_THREADS"),
+    *("LD_LIBRARY_PATH", "LD_PRELOAD", "LOADEDMODULES", "OMP_NUM_THREADS", "TORCH_DIST_"),
 )
 _LIBRARY = re.compile(r"/libnccl(-[0-9a-f]{8})?\.so")  # A wheel may add a hash to the name.
 _PLUGIN = re.compile(r"/libnccl[-_](net|ofi(?!.*tuner))")

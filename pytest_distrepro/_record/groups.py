@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -18,11 +19,14 @@ import torch.distributed as dist
 from .._model import backends
 from .._model.channel import Destroyed, EventWriter, Identity
 from .._model.records import CPU_LANE, DEFAULT_GROUP, Group, Meeting
+from .._torch_private import nccl
 from .._torch_private import recording as private
 from .gpu.cards import Cards
 from .gpu.streams import Streams
 from .stacks import user_stack
 from .waiting import Awaited, Waiting
+
+_Made = tuple[Any, Any]  # A new process group, and its store.
 
 _UNSEEN = Group(DEFAULT_GROUP, (), has_device=False, paired=False)  # Made on import, before us.
 
@@ -84,9 +88,8 @@ class Groups:
                 ranks = self._processes(dist.get_process_group_ranks(process_group))
                 # The parts of one split may share torch's name.
                 part = f"{self._lasting(name)}/{min(ranks)}"
-                eager = process_group.bound_device_id is not None
-                group = Group(part, ranks, _label(process_group.group_desc), eager=eager)
-        return self._register(name, group)
+                group = Group(part, ranks, _label(process_group.group_desc))
+        return self._register(name, _as_made(group, process_group))
 
     def _processes(self, ranks: Iterable[int]) -> tuple[int, ...]:
         """Our numbers for ranks of the present world, which may have numbered them anew."""
@@ -121,19 +124,18 @@ class Groups:
         """For a recorder that is attached after `init_process_group`."""
         size = self._identify(dist.get_rank(), dist.get_world_size()).size
         self._generation += 1
-        eager = getattr(dist.group.WORLD, "bound_device_id", None) is not None
-        has_device = eager or self.launcher_is_calling
-        self._default = Group(DEFAULT_GROUP, tuple(range(size)), has_device=has_device, eager=eager)
+        group = Group(DEFAULT_GROUP, tuple(range(size)), has_device=self.launcher_is_calling)
+        self._default = _as_made(group, dist.group.WORLD)
         self._register(getattr(dist.group.WORLD, "group_name", ""), self._default)
 
     def create(self, helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         given = inspect.signature(helper).bind(*args, **kwargs).arguments
-        with self._new_group(given) if dist.is_initialized() else self._new_world(given):
-            return helper(*args, **kwargs)
+        new = self._new_group if dist.is_initialized() else self._new_world
+        return new(given, partial(helper, *args, **kwargs))
 
-    @contextmanager
-    def _new_world(self, given: dict[str, Any]) -> Iterator[None]:
+    def _new_world(self, given: dict[str, Any], make: Callable[[], _Made]) -> _Made:
+        __tracebackhide__ = True
         rank, size = given["group_rank"], given["group_size"]
         identity = self._identify(rank, size)
         self._known.clear()
@@ -143,23 +145,24 @@ class Groups:
         group = self._group(DEFAULT_GROUP, everyone, given, ours=whole)
         if not whole:
             self._default = self._register(given["group_name"], group)
-            yield
-            return
+            return make()
         meeting = _meeting("init_process_group", group.name, everyone)
         self._note_card(group, meeting, given)
         numbering = None
         if self._generation > 1 or rank != identity.rank:
             numbering = _Numbering(given["store"], self._generation, rank, identity)
         with self.meeting(meeting):
-            yield
+            made = make()
+        group = _as_made(group, made[0], given.get("backend_options"))
         if numbering and (processes := numbering.processes()) != everyone:
             group = (
                 replace(group, ranks=processes) if processes else self._foreign(group.name, size)
             )
         self._default = self._register(given["group_name"], group)
+        return made
 
-    @contextmanager
-    def _new_group(self, given: dict[str, Any]) -> Iterator[None]:
+    def _new_group(self, given: dict[str, Any], make: Callable[[], _Made]) -> _Made:
+        __tracebackhide__ = True
         default = self._default or _UNSEEN
         name, ranks = given["group_name"], self._processes(given["global_ranks_in_group"])
         # A group of one connects to nobody, so ranks get away with making only their own.
@@ -169,16 +172,18 @@ class Groups:
         has_device = group.has_device or default.has_device
         group = replace(group, cpu_only=_asked_for_gloo(), has_device=has_device)
         is_member = dist.get_rank() in given["global_ranks_in_group"]
-        if is_member or not group.paired:
-            self._register(given["group_name"], group)
+        backend, options = str(given["backend"]), given.get("backend_options")
         with ExitStack() as meetings:
             if group.paired:
                 meetings.enter_context(self.meeting(_meeting("new_group", group.name, ranks)))
-            # torch then splits the default communicator, which takes the other ranks too.
-            splits = default.eager and default.paired and has_nccl(dist.group.WORLD)
-            if splits and (not is_member or backends.NCCL.name in str(given["backend"])):
+            # A split of the default communicator takes the ranks outside the group too.
+            can_split = default.paired and default.nccl
+            if can_split and nccl.splits_default_group(backend, options, is_member=is_member):
                 meetings.enter_context(self._splitting("new_group", default))
-            yield
+            made = make()
+        if is_member or not group.paired:
+            self._register(given["group_name"], _as_made(group, made[0], options))
+        return made
 
     def split(self, split: Callable[..., Any], parent: Any, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -204,7 +209,7 @@ class Groups:
             self._cards.note_group(group.name, meeting, device.index or 0)
 
     def _group(self, name: str, ranks: tuple[int, ...], given: dict[str, Any], ours: bool) -> Group:
-        simulated, eager = _is_simulated(given), given.get("device_id") is not None
+        simulated = _is_simulated(given)
         name = self._lasting(name) if ours or simulated else self._unshared(name)
         if timeout := given.get("timeout"):
             self.timeouts[name] = timeout.total_seconds()
@@ -212,9 +217,8 @@ class Groups:
             name,
             ranks,
             _label(given.get("group_desc")),
-            has_device=eager or self.launcher_is_calling,
+            has_device=self.launcher_is_calling,
             paired=ours and not simulated,
-            eager=eager,
         )
 
     def connect(self, make_store: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -285,7 +289,19 @@ class _Numbering:
 
 
 def has_nccl(process_group: Any) -> bool:
-    return backends.NCCL.name in private.backend_names(process_group).get(backends.NCCL.device, "")
+    return backends.NCCL.name in nccl.cuda_backend(process_group)
+
+
+def _as_made(group: Group, process_group: Any, options: Any = None) -> Group:
+    """Add what only the group that torch has made can tell: nccl2 binds a device unasked."""
+    if not isinstance(process_group, dist.ProcessGroup):  # This rank is no member.
+        return group
+    return replace(
+        group,
+        has_device=group.has_device or process_group.bound_device_id is not None,
+        eager=nccl.is_eager(process_group, options),
+        nccl=nccl.cuda_backend(process_group) if has_nccl(process_group) else "",
+    )
 
 
 def _meeting(call: Any, name: str, ranks: tuple[int, ...]) -> Meeting:

@@ -40,9 +40,10 @@ def printed(session, name):
 
 
 def stable(report):
-    """Less the times, and the frames of libraries, which change with their versions."""
+    """Less the times, and what changes with the versions of libraries, such as their frames."""
     lines = (line for line in report.splitlines() if not re.match(r" +(torch|python3)\S*:\d", line))
-    return re.sub(r"proven in [\d.]+ s", "", " ".join(" ".join(lines).split()))
+    changing = r"proven in [\d.]+ s|\S+ backend of torch \S+"
+    return re.sub(changing, "", " ".join(" ".join(lines).split()))
 
 
 def test_examples(tmp_path, run_warm_pytest):

@@ -11,6 +11,7 @@ from pytest_distrepro import HazardWarning
 
 quiet = pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")
 pytestmark = quiet
+lazy_groups = pytest.mark.skipif(torch.__version__ >= "2.15", reason="every group is eager")
 
 
 def wait_all(*works):
@@ -69,7 +70,7 @@ def never_waited(rank, size):
         (crossed_groups, "several groups in different orders"),
         (both_send_first, "queued before the one its peer needs"),
         (matched_by_tag, "NCCL ignores tags"),
-        (first_batch_of_a_few, "batch_isend_irecv without rank 2"),
+        pytest.param(first_batch_of_a_few, "batch_isend_irecv without rank 2", marks=lazy_groups),
         (receive_crosses_a_collective, "a transfer and a collective in different orders"),
         (receive_batch_before_send_batch, "a jam on NCCL is certain"),
         (never_waited, "never wait for an asynchronous operation"),
@@ -87,6 +88,7 @@ def start_with(first):
     dist.barrier()
 
 
+@lazy_groups
 def test_first_barrier_without_a_device(dist_run):
     with pytest.warns(HazardWarning, match="without device_id starts with a barrier"):
         dist_run(start_with, int, init=False)

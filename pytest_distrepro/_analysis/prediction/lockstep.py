@@ -16,10 +16,16 @@ Meet = tuple[Hashable, int]  # What is joined, and by how many.
 Turn = tuple[int, list[Meet]]  # The index of a call or batch, and all that it joins.
 
 
-def first_jam(ledger: Ledger, left_out: Mapping[int, set[int]], *, lazy: bool) -> list[int] | None:
-    """By rank, the index of the record at which it stops. None if every rank gets to its end."""
+def first_jam(
+    ledger: Ledger, left_out: Mapping[int, set[int]], *, lazy: bool, pairs: bool
+) -> list[int] | None:
+    """Return, by rank, the index of the record at which it stops, or None if all get to their end.
+
+    With `lazy`, a group's first call needs all its members. With `pairs`, unbatched transfers have
+    communicators of their own.
+    """
     logs = ledger.run.ranks
-    turns = [_turns(ledger, log.rank, left_out[log.rank], lazy) for log in logs]
+    turns = [_turns(ledger, log.rank, left_out[log.rank], lazy, pairs) for log in logs]
     stops: list[int | None] = [0] * len(logs)
     open_meets = [0] * len(logs)
     arrived: dict[Hashable, list[int]] = defaultdict(list)
@@ -42,7 +48,9 @@ def first_jam(ledger: Ledger, left_out: Mapping[int, set[int]], *, lazy: bool) -
     ]
 
 
-def _turns(ledger: Ledger, rank: int, left_out: set[int], lazy: bool) -> Iterator[Turn]:
+def _turns(
+    ledger: Ledger, rank: int, left_out: set[int], lazy: bool, pairs: bool
+) -> Iterator[Turn]:
     groups = ledger.run.groups
     whole: dict[str, list[Meet]] = {
         name: [(name, len(groups[name].ranks))] for name in _groups_of(ledger, rank)
@@ -55,7 +63,8 @@ def _turns(ledger: Ledger, rank: int, left_out: set[int], lazy: bool) -> Iterato
             yield batch
             batch = 0, []
         group, transfers = record.group, record.op in TRANSFERS
-        if group in unused and (record.batched or not transfers):
+        pairwise = pairs and transfers and not record.batched
+        if group in unused and not pairwise:
             unused.remove(group)
             yield index, [(("communicator", group), len(groups[group].ranks))]
         if index in left_out or group not in whole:
@@ -65,7 +74,7 @@ def _turns(ledger: Ledger, rank: int, left_out: set[int], lazy: bool) -> Iterato
             continue
         ends = (rank, record.peer) if record.op == "send" else (record.peer, rank)
         on_cpu = groups[group].cpu_only
-        route = group, ends, record.tag if on_cpu else lazy and record.batched
+        route = group, ends, record.tag if on_cpu else pairwise
         counts[route] += 1
         meet = (route, counts[route]), 2
         if not record.batched:

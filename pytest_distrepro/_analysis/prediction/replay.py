@@ -4,7 +4,8 @@ There are two replays. The lenient one has unlimited send buffers, and orders on
 what jams there always jams. In the strict one each call waits for the last to end, unbuffered:
 what jams only there depends on sizes, transports and syncs that a CPU run does not show.
 
-A CPU run cannot pass `device_id` either, so it is replayed with both lazy and eager groups.
+The replay follows the NCCL backend of the torch that ran. Where `device_id` decides whether groups
+are lazy or eager, both are replayed, because a CPU run cannot pass it.
 """
 
 from __future__ import annotations
@@ -40,6 +41,13 @@ class Jam(NamedTuple):
     waits: Waits
 
 
+def predicted_backend(run: Run) -> backends.Backend:
+    """Return the NCCL backend that a run used, or that its torch would use on GPUs."""
+    default = backends.default_nccl(run.environment)
+    used = run.groups[DEFAULT_GROUP].nccl if DEFAULT_GROUP in run.groups else ""
+    return default if used in ("", default.name) else backends.named(used)
+
+
 def predict(ledger: Ledger) -> Jam | None:
     run = ledger.run
     if len(ledger.lanes) < 2 and not ledger.channels:
@@ -47,14 +55,19 @@ def predict(ledger: Ledger) -> Jam | None:
     if any(log.forgotten for log in run.ranks):
         return None  # What is left of a long job would seem to use its groups for the first time.
     eager = DEFAULT_GROUP in run.groups and run.groups[DEFAULT_GROUP].eager
+    backend = predicted_backend(run)
+    if not run.semantics.on_gpu:
+        eager |= backend.always_eager
     modes = [eager] if eager or run.semantics.on_gpu else [False, True]
     left_out = _left_out(ledger)
-    starts = first_jam(ledger, left_out, lazy=not eager)
+    starts = first_jam(ledger, left_out, lazy=not eager, pairs=backend.has_pairs(eager=eager))
     if starts is None:
         return None
     span = max(50, _HORIZON // len(run.ranks))
     windows = [range(start, start + span) for start in starts]
-    ledgers = [ledger if run.semantics.on_gpu else Ledger(_on_nccl(run, each)) for each in modes]
+    ledgers = [ledger]
+    if not run.semantics.on_gpu:
+        ledgers = [Ledger(_on_nccl(run, backend, each)) for each in modes]
 
     def replays(*, strict: bool) -> list[Waits]:
         return [_Replay(each, windows, left_out, strict=strict).waits() for each in ledgers]
@@ -102,7 +115,8 @@ def _whole_call(ledger: Ledger, rank: int, index: int) -> Iterator[tuple[int, in
         yield from filter(None, [(rank, index), ledger.counterpart(rank, index)])
 
 
-def _on_nccl(run: Run, eager: bool) -> Run:
+def _on_nccl(run: Run, backend: backends.Backend, eager: bool) -> Run:
+    pairs = backend.has_pairs(eager=eager)
     moved: dict[int, Collective] = {}
 
     def on_gpu(record: Collective) -> Collective:
@@ -110,7 +124,7 @@ def _on_nccl(run: Run, eager: bool) -> Run:
             return moved[id(record)]
         if run.groups[record.group].cpu_only or record.op == "monitored_barrier":
             return record
-        pairwise = record.op in TRANSFERS and not record.batched and not eager
+        pairwise = pairs and record.op in TRANSFERS and not record.batched
         moved[id(record)] = replace(
             record, device=backends.NCCL.device, through_host=False, pairwise=pairwise
         )
@@ -118,7 +132,7 @@ def _on_nccl(run: Run, eager: bool) -> Run:
 
     logs = [replace(log, records=list(map(on_gpu, log.records)), destroyed={}) for log in run.ranks]
     groups = {name: replace(group, eager=eager) for name, group in run.groups.items()}
-    return replace(run, ranks=logs, groups=groups, backend=backends.NCCL.name)
+    return replace(run, ranks=logs, groups=groups, backend=backend.name)
 
 
 class _Replay:

@@ -1,6 +1,6 @@
 """What passed here, and would jam or mix up messages on NCCL."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,7 +9,7 @@ from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site
 from ..._model.records import DEFAULT_GROUP
 from ..case import Case
 from ..ledger import Ledger
-from ..prediction.replay import Odds, predict
+from ..prediction.replay import Odds, predict, predicted_backend
 from ..sites import call_sites
 from ..standstill import follow, vain_waits
 from ..waits import Wait
@@ -82,6 +82,8 @@ def _risk(ledger: Ledger, waits: list[Wait]) -> Risk:
 
 def _first_barriers(ledger: Ledger) -> Iterator[Hazard]:
     """torch has to guess each rank's GPU, and two guesses may be the same."""
+    if predicted_backend(ledger.run).always_eager:
+        return
     for name in ledger.lanes:
         group = ledger.run.groups[name]
         if group.cpu_only or group.has_device or len(group.ranks) == 1:
@@ -94,20 +96,37 @@ def _first_barriers(ledger: Ledger) -> Iterator[Hazard]:
 
 
 def _partial_split(ledger: Ledger) -> Iterator[Hazard]:
-    """With `device_id`, every rank must split NCCL's communicator for each new group."""
+    """In an eager world each new group is a split of the default one, which takes every rank.
+
+    NCCL pairs splits by their order, so ranks may make different groups if they make equally many.
+    """
     run = ledger.run
-    if DEFAULT_GROUP not in run.groups or run.groups[DEFAULT_GROUP].has_device:
+    always_eager = predicted_backend(run).always_eager
+    if DEFAULT_GROUP not in run.groups:
+        return
+    if run.groups[DEFAULT_GROUP].has_device and not always_eager:
         return  # The world is a launcher's, whose groups are lazy on NCCL too.
-    everyone = frozenset(range(len(run.ranks)))
-    for name, calls in ledger.creations.items():
-        splitting = set(calls)
-        if name in run.groups and run.groups[name].cpu_only:
-            splitting -= set(run.groups[name].ranks)  # Only those who are left out split.
-        if splitting and splitting != everyone:
+    splits = {name: _splitting(ledger, name, always_eager) for name in ledger.creations}
+    counts = Counter(rank for ranks in splits.values() for rank in ranks)
+    most = max(counts.values(), default=0)
+    short = frozenset(log.rank for log in run.ranks if counts[log.rank] < most)
+    odds = Odds.CERTAIN if always_eager else Odds.POSSIBLE_IF_EAGER
+    for name, splitting in splits.items():
+        if splitting - short and (absent := short - splitting):
+            calls = ledger.creations[name]
             sites = tuple(Site(rank, meeting, meeting.stack) for rank, meeting in calls.items())
-            absent = everyone - splitting
-            yield _hazard(Risk.PARTIAL_SPLIT, Odds.POSSIBLE_IF_EAGER, Section(sites), absent)
+            yield _hazard(Risk.PARTIAL_SPLIT, odds, Section(sites), absent)
             return
+
+
+def _splitting(ledger: Ledger, name: str, always_eager: bool) -> set[int]:
+    """Return the ranks that would split the default communicator to make this group."""
+    callers = set(ledger.creations[name])
+    group = ledger.run.groups.get(name)
+    if group is None or not group.cpu_only:
+        return callers
+    # Up to torch 2.14, the ranks that a gloo group leaves out split all the same.
+    return set() if always_eager else callers - set(group.ranks)
 
 
 def _matched_by_tag(ledger: Ledger) -> Iterator[Hazard]:

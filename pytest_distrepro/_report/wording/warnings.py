@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from ..._analysis.prediction.replay import Odds
+from ..._analysis.prediction.replay import Odds, predicted_backend
 from ..._analysis.rules.nccl_hazard import Hazard, Risk
 from ..._analysis.rules.not_checked import NotChecked
 from ..._analysis.rules.unwaited_work import UnwaitedWork
+from ..._model import backends
+from ..._model.records import Collective
 from ..._model.run import Run
 from ..._model.text import ranks_text
 from ..phrases import ranks_do
@@ -57,7 +59,7 @@ _RISKS = {
         "Put both sides in a batch, or neither.",
     ),
     Risk.PARTIAL_FIRST_BATCH: (
-        "a group starts with a batch_isend_irecv without {absent}",
+        "a group starts with {first} without {absent}",
         FIRST_BATCH,
     ),
     Risk.FIRST_BARRIER: (
@@ -77,12 +79,25 @@ _ODDS = {
 
 @words.register
 def _hazard(hazard: Hazard, run: Run) -> Words:
+    notes = [_which_backend(run)]
     if hazard.risk is Risk.MATCHED_BY_TAG:
         sender, receiver = (site.rank for site in hazard.sites)
         return Words(
             f"only tags keep rank {sender}'s messages to rank {receiver} apart, and NCCL ignores"
             " tags: a mix-up there is certain",
             "Post the receives in the order of the sends.",
+            notes,
         )
     what, advice = _RISKS[hazard.risk]
-    return Words(f"{what.format(absent=ranks_text(hazard.absent))}: {_ODDS[hazard.odds]}", advice)
+    batched = any(isinstance(site.act, Collective) and site.act.batched for site in hazard.sites)
+    first = "a batch_isend_irecv" if batched else "a transfer"
+    what = what.format(absent=ranks_text(hazard.absent), first=first)
+    return Words(f"{what}: {_ODDS[hazard.odds]}", advice, notes)
+
+
+def _which_backend(run: Run) -> str:
+    backend = predicted_backend(run)
+    name = "ProcessGroupNCCL" if backend is backends.NCCL else backend.name
+    version = run.environment.get("torch", "").partition("+")[0]
+    torch = f"torch {version}" if version else "torch"
+    return f"The prediction is for the {name} backend of {torch}."

@@ -18,9 +18,9 @@ SAME_GROUPS = (
     " not in. With use_local_synchronization, members must have made equally many groups before."
 )
 SPLIT_BY_ALL = (
-    "With device_id, new_group splits NCCL's communicator, so every rank must call it, members or"
-    " not. A gloo group of some ranks, or use_local_synchronization, needs a world without"
-    " device_id."
+    "With device_id, and always from torch 2.15, new_group splits NCCL's communicator. So every"
+    " rank must call it, members or not, and without use_local_synchronization. Up to torch 2.14, a"
+    " gloo group of some ranks needs a world without device_id."
 )
 FIRST_BATCH = "All of a group's ranks must be in its first op. Run a collective on it beforehand."
 

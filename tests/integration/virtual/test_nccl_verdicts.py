@@ -9,6 +9,7 @@ from datetime import timedelta
 
 import gpu_programs
 import pytest
+import torch
 import torch.distributed as dist
 from gpu_programs import ones
 from programs import marked_lines
@@ -27,6 +28,8 @@ pytestmark = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.o
 @pytest.fixture
 def run(launcher):
     def run(function, ranks=2, **options):
+        if function in gpu_programs.NEEDS_LAZY_GROUPS and torch.__version__ >= "2.15":
+            pytest.skip("this torch sets up every group as it is made")
         init = function not in gpu_programs.OWN_INIT
         spec = WorldSpec(ranks, "nccl", init=init, virtual=True, **{"timeout": 60, **options})
         return launcher.run(spec, Job(Call.of(lambda: function(int(os.environ["RANK"])))))

@@ -1,0 +1,44 @@
+"""The private torch names that tell which NCCL backend a group has, and how it is set up."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+def cuda_backend(process_group: Any) -> str:
+    """Return the name of the backend that carries a group's CUDA tensors, or "" if none does.
+
+    This is the implementation's own name, so a group that was asked for as "nccl" may give "nccl2".
+    """
+    for device in process_group._device_types:
+        if device.type == "cuda":
+            return str(process_group._get_backend(device).name())
+    return ""
+
+
+def is_eager(process_group: Any, options: Any = None) -> bool:
+    """Return whether a group set up its communicator as it was made, given its `pg_options`."""
+    return process_group.bound_device_id is not None and not _is_put_off(options)
+
+
+def splits_default_group(backend: str, options: Any, *, is_member: bool) -> bool:
+    """Return whether `new_group` will split the default group's communicator on this rank.
+
+    Up to torch 2.14, ranks outside the new group split even if its members, who make a gloo group,
+    do not. Later releases look at the backend that was asked for.
+    """
+    default: Any = dist.group.WORLD
+    if not is_eager(default, options):
+        return False
+    split_source: Any = c10d._get_split_source
+    if len(inspect.signature(split_source).parameters) > 1:
+        return split_source(default, backend) is not None
+    return split_source(default) is not None and ("nccl" in backend or not is_member)
+
+
+def _is_put_off(options: Any) -> bool:
+    return bool(getattr(options, "lazy_init", False))
