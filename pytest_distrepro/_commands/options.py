@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .._model.errors import InputError
@@ -17,6 +17,23 @@ def add_timeout(add_argument: Callable[..., object]) -> None:
         metavar="SECONDS",
         help="report a stall after this long without progress (default: %(default)g)",
     )
+
+
+def add_env(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable for the ranks, which a reproducer keeps (repeatable)",
+    )
+
+
+def env_from(texts: Sequence[str]) -> dict[str, str]:
+    """Return the variables that were given with `--env`."""
+    if malformed := [text for text in texts if "=" not in text]:
+        raise InputError(f"--env must look like NCCL_NET=Socket, not {malformed[0]!r}")
+    return dict(text.split("=", 1) for text in texts)
 
 
 def add_strict(add_argument: Callable[..., object]) -> None:

@@ -21,7 +21,7 @@ from .._report.artifacts import NotKeptError, keep_artifacts
 from .._report.json_report import VERSION, verdict_data
 from .._reproduce.confirm import Symptom
 from .._reproduce.script import ScriptRepro, write_script_tests
-from .options import add_strict, add_timeout, add_virtual_gpus, check_folder
+from .options import add_env, add_strict, add_timeout, add_virtual_gpus, check_folder, env_from
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timeout(add)
     add_virtual_gpus(add)
     add_strict(add)
+    add_env(add)
     add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
     add("--emit", type=Path, metavar="DIR", help="write a regression test for a failure here")
     add("--seed", type=int, metavar="N", help="seed of the ranks' generators and of the jitter")
@@ -60,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.timeout,
         seed,
         arguments.jitter,
+        env=env_from(arguments.env),
         init=False,
         checks=dict.fromkeys(arguments.ignore, False),
         strict=arguments.strict,

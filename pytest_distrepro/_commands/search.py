@@ -30,7 +30,7 @@ from .._search.summary import Data, summary_text
 from .._search.workload import Workload
 from .._search.workloads.lora import LoraWorkload
 from .._search.workloads.script import ScriptWorkload
-from .options import add_strict, add_timeout, add_virtual_gpus, check_folder
+from .options import add_env, add_strict, add_timeout, add_virtual_gpus, check_folder, env_from
 
 _UNFINISHED = 1  # The question was not answered, which must not look like a pass.
 _INTERRUPTED = 130
@@ -95,7 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="auto", help="auto is NCCL if it can run every case")
     add_timeout(add)
     add_strict(add)
-    add("--env", action="append", default=[], metavar="VAR=VALUE", help="a variable for the ranks")
+    add_env(add)
     add(
         "--inject",
         action="append",
@@ -182,9 +182,7 @@ def _check_paths(out: Path, reports: Sequence[Path]) -> None:
 
 
 def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> WorldSpec:
-    if malformed := [text for text in arguments.env if "=" not in text]:
-        raise InputError(f"--env must look like NCCL_NET=Socket, not {malformed[0]!r}")
-    env = dict(text.split("=", 1) for text in arguments.env)
+    env = env_from(arguments.env)
     faults = [read_fault(text) for text in arguments.inject]
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     for size in (sizes[0], sizes[-1]):  # A fault may name a rank that the smallest lacks.

@@ -78,7 +78,8 @@ class OriginalScript(_Origin):
     """A script as its code now stands, for `dist_run(script, *arguments, ranks=2)`.
 
     `script` is a path within the project's root or, with `module`, a name for `python -m`. The root
-    is found as `Original` finds it, and the script runs in the folder `cwd` within it.
+    is found as `Original` finds it. The script runs in the folder `cwd` within it, and can import
+    from the folders of `python_path`.
     """
 
     def __init__(
@@ -89,12 +90,14 @@ class OriginalScript(_Origin):
         roots: Sequence[str],
         cwd: str = ".",
         module: bool = False,
+        python_path: Sequence[str] = (),
     ) -> None:
         super().__init__(namespace, script)
         self._is_module = module
-        self._project = self._module_root(roots) if module else self._root(script, roots)
+        self.root = self._module_root(roots) if module else self._root(script, roots)
+        sys.path[:0] = [str((self.root / folder).resolve()) for folder in python_path]
         # A folder outside the project may not have moved with it.
-        self._cwd = self._project / cwd if (self._project / cwd).is_dir() else self._project
+        self._cwd = self.root / cwd if (self.root / cwd).is_dir() else self.root
 
     def _module_root(self, roots: Sequence[str]) -> Path:
         stem = self._id.replace(".", "/")
@@ -110,7 +113,7 @@ class OriginalScript(_Origin):
         words = tuple(map(str, arguments))
         if self._is_module:
             return InFolder(self._cwd, Module(self._id, words))
-        return InFolder(self._cwd, Script(self._project / self._id, words))
+        return InFolder(self._cwd, Script(self.root / self._id, words))
 
 
 class Original(_Origin):
@@ -135,7 +138,7 @@ class Original(_Origin):
     ) -> None:
         path, *classes, self._name = test.split("::")
         super().__init__(namespace, test)
-        root = self._root(path, roots)
+        self.root = root = self._root(path, roots)
         sys.path[:0] = [str((root / folder).resolve()) for folder in python_path]
         conftests = (root / folder / "conftest.py" for folder in reversed(Path(path).parents))
         modules = [_imported(file, root) for file in (*conftests, root / path) if file.is_file()]

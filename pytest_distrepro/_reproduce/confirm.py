@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shlex
 import subprocess
 import sys
@@ -21,13 +20,18 @@ from .._model.findings import Kind
 from .._model.spec import WorldSpec
 from .._rank.bodies import Script
 from .._readers import read_runs
+from .variables import clean_environment, is_secret
 
 if TYPE_CHECKING:
     from .._rank.main import Rank
 
 _LONGEST_RUN = 1800  # Seconds, on top of the stall timeout.
+_CLEAN_RUN = (
+    ". It ran without this shell's variables: pass any that it needs with --env, or with env= in"
+    " a test"
+)
 _ONE_PLAIN_RUN = shlex.split(
-    "-B -m pytest -q -rEs --continue-on-collection-errors"
+    "-B -P -m pytest -q -rEs --continue-on-collection-errors"
     " -o addopts= -o dist_repeat=1 -o dist_arm= -o dist_multinode=false"
 )
 
@@ -75,12 +79,14 @@ def confirm_tests(
     expected: Mapping[Path, Symptom | None],
     spec: WorldSpec,
     cwd: Path | None = None,
-    variables: Mapping[str, str] | None = None,
+    secret_arguments: Mapping[str, str] | None = None,
 ) -> list[Reproducer]:
-    """Run test files in one new pytest, by default from an empty folder.
+    """Run test files as a colleague would: in a new pytest, without this shell's variables.
 
-    `variables` are those that the files leave to the user, as they do secrets.
+    The default folder is an empty one. Secrets, which the files leave to the user, are set.
     """
+    secrets = {name: value for name, value in spec.env.items() if is_secret(name, value)}
+    secrets.update(secret_arguments or {})
     limit = len(expected) * (_LONGEST_RUN + spec.timeout)
     with tempfile.TemporaryDirectory(prefix="distrepro-") as scratch:
         report, artifacts = Path(scratch, "report.json"), Path(scratch, "artifacts")
@@ -91,8 +97,9 @@ def confirm_tests(
             command.append("--dist-share-gpus")
         if spec.virtual:
             command.append("--dist-virtual-gpus")
+        variables = clean_environment(cwd or Path(scratch), secrets)
         try:
-            output = _output_of(command, cwd or Path(scratch), limit, variables or {})
+            output = _output_of(command, cwd or Path(scratch), limit, variables)
         except subprocess.TimeoutExpired:
             return [Reproducer(path, False, f"no result in {limit:g} s") for path in expected]
         tests = json.loads(report.read_bytes())["tests"] if report.exists() else []
@@ -102,18 +109,20 @@ def confirm_tests(
             test = by_file.get(path.name, {})
             found = _reported(test, artifacts)
             if found or test.get("outcome") == "passed":
-                confirmed.append(judged(path, symptom, found))
+                reproducer = judged(path, symptom, found)
+                if not reproducer.confirmed:
+                    reproducer = reproducer._replace(remark=f"{reproducer.remark}{_CLEAN_RUN}")
+                confirmed.append(reproducer)
             else:
                 confirmed.append(Reproducer(path, False, f"its ranks did not run: {_gist(output)}"))
     return confirmed
 
 
 def _output_of(command: list[str], cwd: Path, limit: float, variables: Mapping[str, str]) -> str:
-    ours = {name: text for name, text in os.environ.items() if not name.startswith("PYTEST_")}
     return subprocess.run(
         command,
         cwd=cwd,
-        env={**ours, **variables},
+        env=variables,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from .._model.spec import AUTO, WorldSpec
-from .._model.text import shown_value
 from .._report.prose import text_of
 from .confirm import Symptom
 from .source import SourceWriter
+from .variables import is_secret
 
 NETWORK_VARIABLES = ("NCCL_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "FI_", "OFI_NCCL_", "UCX_")
 _FOOTER = "# distrepro reproducer, format 1, checksum "
+_LIBRARY_FOLDER = re.compile(r"(?<![\w/])/[^\s\"']*(-packages/|/(?=python3[.\d]*/))")
 _LONGEST_NAME = 100
 _WIDTH = 88  # Ruff's default.
 # With no `src`, the order of the imports does not depend on the current folder.
@@ -76,7 +77,7 @@ def description(
         "Python": environment.get("python") or platform.python_version(),
     }
     settings = [f"{key.removeprefix('env ')}={value}" for key, value in environment.items()]
-    return text_of(
+    text = text_of(
         "reproducer.txt.jinja",
         title=title,
         spec=spec,
@@ -86,11 +87,23 @@ def description(
         versions=[f"{name} {number}" for name, number in versions.items() if number],
         variables=[each for each in settings if each.startswith(NETWORK_VARIABLES)],
     )
+    for name, value in spec.env.items():
+        if value and is_secret(name, value):  # An exception's message may quote it.
+            text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", f"${name}", text)
+    return _without_local_folders(text)
+
+
+def _without_local_folders(text: str) -> str:
+    """Shorten the paths in a traceback, which would show where the author keeps things."""
+    text = _LIBRARY_FOLDER.sub("", text)
+    for folder, short in [(Path.cwd(), ""), (Path.home(), "~/")]:
+        text = re.sub(rf"(?<![\w/]){re.escape(str(folder))}/", short, text)
+    return text
 
 
 def pinned_variables(spec: WorldSpec) -> dict[str, str]:
     """The file is made to be committed or attached to a ticket, so it gets no secrets."""
-    return {name: value for name, value in spec.env.items() if shown_value(name, value) == value}
+    return {name: value for name, value in spec.env.items() if not is_secret(name, value)}
 
 
 def pinned_world(spec: WorldSpec) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from .._rank.bodies import Module, Program
 from .._report.prose import text_of
 from .confirm import Reproducer, Symptom, confirm_tests
 from .files import description, file_text, pinned_world, write_source
-from .source import SourceWriter
+from .source import Project, SourceWriter
+from .variables import python_path_within, with_inherited
 
 
 class ScriptRepro(NamedTuple):
@@ -30,14 +31,16 @@ def write_script_tests(repros: Sequence[ScriptRepro], folder: Path) -> list[Repr
     secrets: dict[str, str] = {}
     expected = {_write(repro, folder, secrets): repro.symptom for repro in repros}
     largest = max((repro.spec for repro in repros), key=lambda spec: spec.size)
-    variables = {**largest.env, **{name: secret for secret, name in secrets.items()}}
+    variables = {name: secret for secret, name in secrets.items()}
     return confirm_tests(expected, largest, Path.cwd(), variables)
 
 
 def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
     """`secrets` gains the variable that stands for each argument that must not be committed."""
-    program, spec, source = repro.program, repro.spec, SourceWriter()
-    script, places = _whereabouts(program, folder.resolve())
+    program = repro.program
+    spec = with_inherited(repro.spec, [_main_file(program)])
+    script, root, places = _whereabouts(program, folder.resolve())
+    source = SourceWriter(project=Project(root, "SCRIPT.root"))
     shown, code = [], []
     for argument in map(_portable, program.arguments):
         if any(shown_value("", part).startswith("(hidden ") for part in argument.split("=")):
@@ -67,8 +70,14 @@ def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
     return write_source(folder, name, text, subject)
 
 
-def _whereabouts(program: Program, folder: Path) -> tuple[str, dict[str, Any]]:
-    """The arguments by which `OriginalScript` finds the script, wherever the project is moved."""
+def _main_file(program: Program) -> Path:
+    if isinstance(program, Module):
+        return Path(*program.name.split(".")).with_suffix(".py")
+    return program.path
+
+
+def _whereabouts(program: Program, folder: Path) -> tuple[str, Path, dict[str, Any]]:
+    """Return the script's name, the project's root, and how `OriginalScript` finds both again."""
     root = cwd = Path.cwd()
     places: dict[str, Any] = {}
     if isinstance(program, Module):
@@ -81,13 +90,14 @@ def _whereabouts(program: Program, folder: Path) -> tuple[str, dict[str, Any]]:
         if common.is_relative_to(cwd) or not path.is_relative_to(cwd):
             root = common
         script = path.relative_to(root).as_posix()
-    # The first goes on working in another checkout, the second if the file alone is moved.
-    places["roots"] = [os.path.relpath(root, folder), str(root)]
+    places["roots"] = [os.path.relpath(root, folder)]
+    if entries := python_path_within(cwd):
+        places["python_path"] = [os.path.relpath(entry, root) for entry in entries]
     if root != cwd:
         places["cwd"] = os.path.relpath(cwd, root)
     if isinstance(program, Module):
         places["module"] = True
-    return script, places
+    return script, root, places
 
 
 def _portable(argument: str) -> str:

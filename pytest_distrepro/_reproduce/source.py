@@ -6,12 +6,14 @@ import dataclasses
 import enum
 import inspect
 import math
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
 from keyword import iskeyword
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._model.faults import Fault
 from .._model.frames import is_library
@@ -26,14 +28,35 @@ class UnwritableError(ValueError):
     """A value has no source that would make it again."""
 
 
+class Project(NamedTuple):
+    root: Path
+    root_name: str  # The expression that gives the root in the written file.
+
+    def code_for(self, value: object) -> str | None:
+        """Return the expression for a path within the project, and None for any other value."""
+        if not isinstance(value, Path) and (type(value) is not str or os.pathsep in value):
+            return None
+        path = Path(value)
+        if self.root == self.root.parent or not path.is_relative_to(self.root):
+            return None
+        code = f"{self.root_name} / {path.relative_to(self.root).as_posix()!a}"
+        if isinstance(value, Path):
+            return code
+        return f'str({code}) + "/"' if value.endswith("/") else f"str({code})"
+
+
 class SourceWriter:
     """Turns values into code, and keeps track of the imports that the code needs.
 
     What the module `home` holds is reached through the expression `home_name`, since the user's
-    own modules may not be importable where the file's imports stand.
+    own modules may not be importable where the file's imports stand. A path within the `project`
+    is written from its root, so that it holds in another checkout.
     """
 
-    def __init__(self, home: ModuleType | None = None, home_name: str = "") -> None:
+    def __init__(
+        self, home: ModuleType | None = None, home_name: str = "", project: Project | None = None
+    ) -> None:
+        self._project = project
         self.imports: set[str] = set()  # Whole statements.
         self._at_home = {
             id(value): f"{home_name}.{name}"
@@ -53,6 +76,8 @@ class SourceWriter:
         _check_size(self._written, depth)
         if type(value) is float and not math.isfinite(value):
             return f'float("{value}")'
+        if self._project and (code := self._project.code_for(value)):
+            return code
         if type(value) in _LITERALS:
             return ascii(value)
         try:

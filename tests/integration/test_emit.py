@@ -31,7 +31,8 @@ def emitting(project, run_warm_pytest):
 
 @pytest.fixture(scope="module")
 def clean(project, emitting, tmp_path_factory):
-    return shutil.copytree(project.parent / "emitted", tmp_path_factory.mktemp("clean") / "a" / "b")
+    """The emitted folder, in a colleague's copy of all that the author has."""
+    return shutil.copytree(project.parent, tmp_path_factory.mktemp("clean") / "a") / "emitted"
 
 
 def by_function(session):
@@ -41,6 +42,12 @@ def by_function(session):
 def test_each_distinct_failure_gets_a_file(clean, emitting):
     expected = {name.replace("test_", "test_user_", 1) + ".py" for name in KINDS}
     assert {path.name for path in clean.glob("*.py")} == expected, emitting.output
+
+
+def test_no_file_holds_the_authors_folders(project, clean):
+    for path in clean.glob("*.py"):
+        assert str(project.parent) not in path.read_text()
+        assert sys.prefix not in path.read_text()
 
 
 def test_files_are_run_before_they_are_called_confirmed(emitting):
@@ -82,14 +89,14 @@ def test_files_are_ruff_clean(clean, command):
     assert done.returncode == 0, done.stdout
 
 
-def test_files_fail_from_a_clean_folder_until_the_bug_is_fixed(project, clean, run_warm_pytest):
+def test_files_fail_from_a_clean_folder_until_the_bug_is_fixed(clean, run_warm_pytest):
+    project = clean.parent / "project"
     broken = run_warm_pytest(
         clean, "-p", "no:cacheprovider", "--strict-markers", "--dist-emit=again"
     )
     kinds = {name: entry["findings"][0]["kind"] for name, entry in by_function(broken).items()}
     assert kinds == KINDS, broken.output
     assert "ValueError: out of range" in broken["test_given_rank_error"].text
-    assert f"tests the code in {project}," in broken.output
     assert not (clean / "again").exists()
 
     trainer = project / "src" / "emit_trainer.py"

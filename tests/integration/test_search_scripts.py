@@ -81,3 +81,40 @@ def test_run_writes_a_test_for_its_failure(project, capsys):
 def test_our_failure_is_not_the_users_finding(arguments, complaint, project, capsys):
     assert main(["search", *arguments.split()]) == 2
     assert complaint in capsys.readouterr().err
+
+
+NEEDS_VARIABLES = """
+import os
+import torch.distributed as dist
+import settings
+
+dist.init_process_group("gloo")
+assert os.path.isfile(os.environ["DATA"]) and os.environ["API_TOKEN"]
+if os.environ.get("UNEVEN") and os.environ.get(settings.NAME) and dist.get_rank() == 0:
+    dist.barrier()
+"""
+
+
+def test_a_reproducer_is_confirmed_only_with_the_variables_that_it_keeps(
+    project, capsys, monkeypatch
+):
+    (project / "train.py").write_text(NEEDS_VARIABLES)
+    (project / "src").mkdir()
+    (project / "src/settings.py").write_text("NAME = 'RECIPE'")
+    monkeypatch.syspath_prepend(project / "src")
+    shell = {"UNEVEN": "1", "RECIPE": "sft", "TRITON_INTERPRET": "1", "PYTHONPATH": "src"}
+    for name, value in shell.items():
+        monkeypatch.setenv(name, value)
+    options = "--emit=tests", "--env=API_TOKEN=hunter2", f"--env=DATA={project}/train.py"
+
+    assert main(["run", *options, "train.py"]) == 1
+    assert "NOT confirmed: it passed when run once here. It ran without" in capsys.readouterr().out
+    shutil.rmtree(project / "tests")
+    assert main(["run", *options, "--env=RECIPE=sft", "train.py"]) == 1
+    assert "py  confirmed: it fails with missing_rank" in capsys.readouterr().out
+    text = (project / "tests/test_train_missing_rank.py").read_text()
+    for kept in ('"UNEVEN": "1"', '"TRITON_INTERPRET": "1"', 'str(SCRIPT.root / "train.py")'):
+        assert kept in text
+    assert "set it yourself: API_TOKEN" in text
+    assert "hunter2" not in text
+    assert str(project) not in text

@@ -18,7 +18,8 @@ from ..._model.spec import WorldSpec
 from ..._report.prose import text_of
 from ..._reproduce import files
 from ..._reproduce.confirm import Symptom, confirm_tests
-from ..._reproduce.source import SourceWriter, UnwritableError, python_name
+from ..._reproduce.source import Project, SourceWriter, UnwritableError, python_name
+from ..._reproduce.variables import python_path_within, with_inherited
 from .. import compat
 from ..marker import SIZE_FIXTURE, parameters
 from .given import is_given
@@ -66,18 +67,20 @@ def _write(
     name = f"{item.originalname}_{symptom.kind}"
     if not name.startswith("test"):
         name = f"test_{name}"
-    source = SourceWriter(item.module, "ORIGINAL.module")
+    spec = with_inherited(attempt.outcome.spec, [item.path])
+    project = Project(_root_of(item), "ORIGINAL.root")
+    source = SourceWriter(item.module, "ORIGINAL.module", project)
     try:
-        test = _whole_test(name, item, error, attempt, source)
+        test = _whole_test(name, item, error, attempt, spec, source)
     except UnwritableError as problem:
         if attempt.call is None:
             raise
-        source = SourceWriter(item.module, "ORIGINAL.module")
+        source = SourceWriter(item.module, "ORIGINAL.module", project)
         try:
-            test = _failing_call(name, attempt.call, attempt.outcome.spec, source)
+            test = _failing_call(name, attempt.call, spec, source)
         except UnwritableError:
             raise problem from None
-    spec, environment = attempt.outcome.spec, attempt.outcome.run.ranks[0].environment
+    environment = attempt.outcome.run.ranks[0].environment
     title = f"Reproduces a failure of {item.nodeid}."
     whereabouts = _whereabouts(item, folder)
     code = text_of("python/emitted.py.jinja", spec=spec, source=source, test=test, **whereabouts)
@@ -88,15 +91,18 @@ def _write(
     return files.write_source(folder, stem, text, "".join(subject.split()).replace(",", ""))
 
 
+def _root_of(item: pytest.Function) -> Path:
+    root = item.config.rootpath
+    return root if item.path.is_relative_to(root) else item.path.parent
+
+
 def _whereabouts(item: pytest.Function, folder: Path) -> dict[str, Any]:
     """The arguments by which `Original` finds the test."""
-    config = item.config
-    root = config.rootpath if item.path.is_relative_to(config.rootpath) else item.path.parent
+    config, root = item.config, _root_of(item)
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     test_id = "::".join([item.path.relative_to(root).as_posix(), *classes, item.originalname])
-    # The first goes on working in another checkout, the second if the file is moved.
-    places = {"roots": [os.path.relpath(root.resolve(), folder), str(root)]}
-    entries = [*config.getini("pythonpath")]
+    places = {"roots": [os.path.relpath(root.resolve(), folder)]}
+    entries = [*config.getini("pythonpath"), *python_path_within(config.invocation_params.dir)]
     if {"", str(config.invocation_params.dir)} & {*sys.path}:  # As after `python -m pytest`.
         entries.append(config.invocation_params.dir)
     if entries:
@@ -105,10 +111,15 @@ def _whereabouts(item: pytest.Function, folder: Path) -> dict[str, Any]:
 
 
 def _whole_test(
-    name: str, item: pytest.Function, error: BaseException, attempt: Attempt, source: SourceWriter
+    name: str,
+    item: pytest.Function,
+    error: BaseException,
+    attempt: Attempt,
+    spec: WorldSpec,
+    source: SourceWriter,
 ) -> str:
     """Also with `dist_run`, since its function may be local and the bug in its arguments."""
-    world, example = files.pinned_world(attempt.outcome.spec), attempt.example
+    world, example = files.pinned_world(spec), attempt.example
     if attempt.call:
         world = {key: value for key, value in world.items() if key in _PINNED_FOR_DIST_RUN}
         example = _drawn(item, error)
