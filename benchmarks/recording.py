@@ -39,8 +39,8 @@ def record(file):
     from pytest_distrepro._record.recent import RecentRecords
     from pytest_distrepro._record.recorder import Recorder
 
-    recorder = Recorder(EventWriter(file), RecentRecords())
-    hooks.attach(recorder, sys.exit)
+    recorder = Recorder(EventWriter(file), RecentRecords(), sys.exit, file.parent)
+    hooks.attach(recorder)
     return recorder.records
 
 

@@ -20,9 +20,9 @@ from .._model.findings import (
 from .._model.run import Ending, Role, Run
 from .case import Case
 from .events import weighed
-from .first_exceptions import with_first_exceptions
+from .first_exceptions import with_first_exceptions, with_peer_failures
 from .ledger import Ledger
-from .rules import RULES, Stage
+from .rules import RULES, Stage, not_checked
 from .sites import blocked_hosts, call_sites
 from .waits import deadlocked, stuck_ranks
 
@@ -40,6 +40,7 @@ def findings(ledger: Ledger) -> list[Finding]:
     """Of a run that has ended, or is about to be."""
     if found := _with_corruption(Case(ledger), _errors(Case(ledger))):
         found[0] = with_first_exceptions(found[0], ledger.run)
+        found[0] = with_peer_failures(found[0], ledger.run)
     else:
         found = _warnings(Case(ledger))
     if found and ledger.run.is_partial:
@@ -64,6 +65,8 @@ def _errors(case: Case) -> list[Finding]:
     failures = list(_ask(Stage.FAILURE, case))
     rejected = any(log.failure and log.failure.verb == "reject" for log in run.ranks)
     cut_short = bool(failures) or rejected
+    if any(log.unrecorded for log in run.ranks):  # Calls are missing, so no pairing means anything.
+        return [*failures, *not_checked.find_unrecorded(case)]
     for conflict in conflicts(case.ledger):
         if not (cut_short and _is_fallout(run, conflict)):
             # That is how gloo answers a message of the wrong size.
@@ -149,6 +152,10 @@ def _timed_out(case: Case, hang: Finding) -> Finding:
         hang = replace(hang, kind=Kind.STALL, doubts=(*hang.doubts, _why_unproven(run, hang.kind)))
     running = (log for log in run.ranks if log.records and not log.over)
     last = [(log.rank, len(log.records) - 1) for log in running if log.rank not in case.waits]
+    unseen = {log.rank: log.streams_unseen for log in run.ranks if log.streams_unseen}
+    if unseen:
+        remark = Remark(Caveat.STREAMS_UNSEEN, tuple(unseen), (unseen[min(unseen)],))
+        hang = replace(hang, remarks=(*hang.remarks, remark))
     last_calls = Section(call_sites(case.ledger, last), topic=Topic.LAST_CALL)
     return replace(hang, sections=(*hang.sections, last_calls), seconds=run.timeout)
 
@@ -157,6 +164,8 @@ def _why_unproven(run: Run, kind: Kind) -> Remark:
     if kind in run.unchecked:
         return Remark(Caveat.CHECK_SWITCHED_OFF, values=(kind,))
     for log in run.ranks:
+        if any(thread.resource and thread.resource.kind == "key" for thread in log.threads):
+            return Remark(Caveat.OUTSIDER_COULD_SET_KEY, (log.rank,))
         for thread in log.threads[1:]:
             if thread.role is Role.ACTIVE:
                 return Remark(Caveat.THREAD_COULD_ACT, (log.rank,), (kind, thread.name))

@@ -10,12 +10,14 @@ Such an exception is not the verdict, as the program may be handling it on purpo
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
-from .._model.findings import Conflict, Finding, Section, Site, State, Topic
-from .._model.records import Collective
-from .._model.run import RankLog, Run
+from .._model.findings import Caveat, Conflict, Finding, Remark, Section, Site, State, Topic
+from .._model.records import Collective, Stack
+from .._model.run import Failure, RankLog, Run
 from .blame import unless_all
+from .rules.rank_error import Raised
 
 
 def with_first_exceptions(finding: Finding, run: Run) -> Finding:
@@ -36,6 +38,21 @@ def with_first_exceptions(finding: Finding, run: Run) -> Finding:
         culprits = unless_all([site.rank for site in sites], run.ranks)
     section = Section(sites, topic=Topic.RAISED_EARLIER)
     return replace(finding, culprits=culprits, sections=(*finding.sections, section))
+
+
+def with_peer_failures(finding: Finding, run: Run) -> Finding:
+    """Quote the error of a rank that gave up on a peer, though it is only taken for a symptom."""
+    if isinstance(finding, Raised) and any(each.gave_up for each in finding.failures.values()):
+        return finding  # It is the headline.
+    by_place: dict[Stack, dict[int, Failure]] = defaultdict(dict)
+    for log in run.ranks:
+        if log.failure and log.failure.gave_up and not run.is_partial:
+            by_place[log.failure.stack][log.rank] = log.failure
+    remarks = list(finding.remarks)
+    for failures in by_place.values():
+        first_line, _, _ = failures[min(failures)].message.partition("\n")
+        remarks.append(Remark(Caveat.GAVE_UP_WITH, tuple(failures), (first_line,)))
+    return replace(finding, remarks=tuple(remarks))
 
 
 def _has_own_failure(log: RankLog) -> bool:

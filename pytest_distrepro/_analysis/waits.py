@@ -101,6 +101,15 @@ def _providers(ledger: Ledger, rank: int, resource: Resource) -> frozenset[int]:
     return frozenset() if having else frozenset(log.rank for log in others)
 
 
+def _only_ranks_provide(ledger: Ledger, log: RankLog, resource: Resource) -> bool:
+    """Return whether no process but a rank could end a wait for this lock or key."""
+    logs = ledger.run.ranks
+    if resource.kind == "lock":  # On another host, the same path may be another file.
+        return any(resource in other.provides and other.host == log.host for other in logs)
+    address, _, _ = resource.store.partition("/")
+    return all(other.private_store == address for other in logs)
+
+
 def stuck_ranks(ledger: Ledger) -> set[int]:
     """The ranks that can never act again, or whose GPU has a call that can never end."""
     playout, logs = Playout(), ledger.run.ranks
@@ -137,10 +146,14 @@ def _ways_to_act(ledger: Ledger, playout: Playout, queues: Queues, log: RankLog)
             return playout.all_of(("syncs", log.rank, thread.records), ended)
         if thread.gives_up_after is not None and thread.gives_up_after < ledger.run.timeout:
             return DONE
+        if thread.resource and not _only_ranks_provide(ledger, log, thread.resource):
+            return DONE
         if (wait := thread_wait(ledger, log.rank, thread)) and wait.absent:
             return playout.any_of(("one acts", wait.absent), map(acts, wait.absent))
         return DONE
 
+    if log.unrecorded:
+        return [DONE]
     if log.status is Status.DEAD:
         return [DONE] if ledger.run.excuses(log) else []
     if not log.still or any(thread.role is Role.ACTIVE for thread in log.threads):

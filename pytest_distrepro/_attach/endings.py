@@ -14,8 +14,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn, Protocol
 
-from .._model.channel import DUMP_SIGNAL
 from .._model.records import Stack
+from .._record import stack_dumps
 from .._record.stacks import user_stack
 from . import spool
 from .tape import private
@@ -51,8 +51,7 @@ def _hook_signals() -> None:
         _dump_files[name] = os.open(os.devnull, os.O_WRONLY)
     if not faulthandler.is_enabled():
         faulthandler.enable(_dump_files[spool.FATAL])
-    if signal.getsignal(DUMP_SIGNAL) == signal.SIG_DFL:
-        faulthandler.register(DUMP_SIGNAL, _dump_files[spool.FATAL])
+    stack_dumps.write_to(_dump_files[spool.FATAL])
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         faulthandler.register(signal.SIGTERM, _dump_files[spool.TERMINATED], chain=True)
 

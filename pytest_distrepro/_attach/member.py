@@ -12,8 +12,8 @@ import select
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,10 @@ from .._model import backends
 from .._model.channel import MONITOR_THREAD, Changed, EventWriter, Note
 from .._model.records import Stack
 from .._model.run import Status
-from .._record import exceptions, hooks
+from .._record import exceptions, hooks, stack_dumps
 from .._record.environment import Hints
+from .._record.gpu import cuda_log
+from .._record.guard import guarding
 from .._record.looking.monitor import Monitor
 from .._record.recent import RecentRecords
 from .._record.recorder import Recorder
@@ -48,7 +50,7 @@ def join(folder: str, init: Callable[..., None], args: Any, kwargs: Any) -> None
     try:
         _member = _new_member(Path(folder), init, args, kwargs)
     except Exception as error:
-        hooks.attach(None)
+        hooks.detach()
         spool.warn_once(Path(folder), f"the recorder could not start ({error!r})")
     init(*args, **kwargs)
     if _member:
@@ -64,6 +66,7 @@ def _new_member(folder: Path, init: Callable[..., None], args: Any, kwargs: Any)
         return None  # torch is about to say what is wrong with the call.
     if any(name in str(given.get("backend")).lower() for name in _UNWATCHED_BACKENDS):
         return None
+    hooks.install()  # Before the watcher hears of a process that could not be recorded.
     return Member(folder, rendezvous)
 
 
@@ -114,7 +117,7 @@ class Member:
         self._lifeline = os.open(root / spool.LIFELINE, os.O_RDONLY | os.O_NONBLOCK)
         self._folder.mkdir(mode=0o700)
         self._events = _SpoolWriter(self._folder / spool.EVENTS, self.give_up)
-        self._recorder = Recorder(self._events, RecentRecords())
+        self._recorder = Recorder(self._events, RecentRecords(), self.give_up, root)
         self._monitor = Monitor(self._recorder, Hints())
         self._failed = False
         self._commands = self._open_commands()
@@ -123,7 +126,7 @@ class Member:
         endings.report_to(self, self._folder)
         threading.Thread(target=self._answer_commands, name=MONITOR_THREAD, daemon=True).start()
         if self._events.tape:
-            hooks.attach(self._recorder, self._broke)
+            hooks.attach(self._recorder)
 
     def _open_commands(self) -> int:
         """The watcher takes a FIFO without a reader for a dead process, so it is named last."""
@@ -134,10 +137,11 @@ class Member:
 
     def _answer_commands(self) -> None:
         """On a thread of its own, which can answer while the others are blocked."""
+        stack_dumps.offer()
         pipes = select.poll()
         pipes.register(self._commands, select.POLLIN)
         pipes.register(self._lifeline, select.POLLIN)
-        with self._guarded(), open(self._commands, "rb", 0, closefd=False) as commands:
+        with guarding(self.give_up), open(self._commands, "rb", 0, closefd=False) as commands:
             while self._events.tape and self._watcher_lives():
                 if self._commands in dict(pipes.poll()) and (look := pickle.load(commands)):
                     self._monitor.look(look)
@@ -156,6 +160,7 @@ class Member:
         for folder in (self._folder, self._root / spool.OWN_FOLDER):
             shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):  # The last rank to get here succeeds.
+            cuda_log.remove(self._root)
             (self._root / spool.LIFELINE).unlink(missing_ok=True)
             self._root.rmdir()
 
@@ -165,16 +170,6 @@ class Member:
             with suppress(OSError):
                 os.close(pipe)
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._broke(error)
-
-    def _broke(self, error: Exception) -> None:
-        self.give_up(f"the recorder failed ({error!r})")
-
     def give_up(self, problem: str) -> None:
         """The watcher tells this from a crash by the missing file: a full disk takes no event."""
         with suppress(OSError):
@@ -183,27 +178,27 @@ class Member:
         spool.warn_once(self._root, problem)
 
     def _stop(self) -> None:
-        hooks.attach(None)
+        hooks.detach()
         self._events.close()
         with suppress(OSError):
             os.write(self._commands, pickle.dumps(None))  # Wakes the monitor, so that it ends.
 
     def disown(self) -> None:
         """In a forked child, where a lock may be held by a thread that is no longer there."""
-        hooks.attach(None)
+        hooks.detach()
         self._events.tape = None
         self._close_pipes()
         endings.report_to(None)
 
     def report_backend(self) -> None:
-        with self._guarded():
+        with guarding(self.give_up):
             on_gpu = backends.NCCL.name in dist.get_backend_config()
             backend = backends.NCCL if on_gpu else backends.GLOO
             self._events.send(Note(spool.BACKEND, backend.name))
 
     def fail(self, error: BaseException) -> None:
         """An exception is ending the process."""
-        with self._guarded():
+        with guarding(self.give_up):
             if isinstance(error, KeyboardInterrupt):
                 self._events.send(Note(spool.INTERRUPTED, None))
                 return
@@ -215,7 +210,7 @@ class Member:
 
     def exit_now(self, code: int, stack: Stack) -> None:
         """At `os._exit`, which a watchdog thread may call: so nothing here may wait for a lock."""
-        with self._guarded():
+        with guarding(self.give_up):
             if code and not self._failed:
                 self._events.send(Changed({"exit_stack": stack}))
                 self._events.send(Note(spool.EXIT_CODE, code))
@@ -223,7 +218,7 @@ class Member:
                 self._events.send(Changed({"status": Status.FINISHED}))
 
     def finish(self) -> None:
-        with self._guarded():
+        with guarding(self.give_up):
             if self._events.tape:
                 self._monitor.report_end()
             endings.report_to(None)

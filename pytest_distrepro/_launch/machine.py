@@ -17,6 +17,7 @@ from .. import _virtual
 from .._model.channel import Again, Chunk, Command, RankStart
 from .._model.errors import InputError
 from .._model.spec import WorldSpec
+from .._record.gpu import cuda_log
 from .devices import variables as gpus
 from .devices.choice import Gpu, may_have_cards, visible_gpus
 from .devices.leases import cores_for, gpus_for
@@ -62,6 +63,7 @@ class Machine:
         self._ready: TemplateSet
         self._gpus: list[Gpu] = []
         self._ranks: LocalRanks | None = None
+        self._has_cuda_log = False
 
     def warm_up(self, spec: WorldSpec | None = None) -> None:
         self._templates.started(self._variables_for(spec) if spec else {})
@@ -75,6 +77,9 @@ class Machine:
     def prepare(self, share: Share, preload: Preload | None) -> None:
         self._share, self._preload, self._gpus = share, preload, []
         self._extra = self._variables_for(share.spec)
+        if not self._has_cuda_log and (share.spec.virtual or may_have_cards(share.spec.env)):
+            cuda_log.build(self._folder)
+            self._has_cuda_log = True
         self._ready = self._templates.ready(self._extra, preload)
 
     def reserve(self, taken: Collection[str]) -> list[str]:
@@ -137,7 +142,16 @@ class Machine:
                 own |= gpus.sharing_variables(rank, spec.env)
             gpu, variables = int(own["LOCAL_RANK"]), changed | own
             yield RankStart(
-                rank, spec, body, folder, shared_dir, Path.cwd(), variables, gpu, share.reusable
+                rank,
+                spec,
+                body,
+                folder,
+                self._folder,
+                shared_dir,
+                Path.cwd(),
+                variables,
+                gpu,
+                share.reusable,
             )
 
     def pause(self) -> list[Chunk]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import signal
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,7 +24,6 @@ from .spec import WorldSpec
 
 Stream = Literal["events", "stdout", "stderr", "faults"]
 STREAMS: tuple[Stream, ...] = ("events", "stdout", "stderr", "faults")
-DUMP_SIGNAL = signal.SIGURG  # Asks for stacks. Ignored by default, and no script has a use for it.
 MONITOR_FUNCTION = "_answer_commands"  # How a dump shows which thread is ours.
 MONITOR_THREAD = "distrepro monitor"
 CANNOT_WRITE = 114  # The exit status of a rank whose events do not fit on the disk.
@@ -46,6 +44,7 @@ class RankStart:
     spec: WorldSpec
     body: bytes  # A pickled function of the `Rank`.
     folder: Path  # Holds the streams.
+    cuda_log_folder: Path  # Has the library that follows the rank's streams, if it has GPUs.
     shared_dir: Path
     cwd: Path
     variables: dict[str, str | None]  # Set after the fork. None removes one.
@@ -120,6 +119,7 @@ class Seen(NamedTuple):
     still: bool
     queue: GpuQueue = GpuQueue()
     provides: tuple[Resource, ...] = ()
+    private_store: str | None = None
 
 
 class Note(NamedTuple):

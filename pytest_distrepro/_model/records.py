@@ -166,6 +166,7 @@ class Resource(NamedTuple):
 
     kind: Literal["lock", "key"]
     name: str  # A file's path, or a key of a store.
+    store: str = ""  # Of a key: the address and the prefixes of its store.
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,7 +109,10 @@ class RankLog:
     threads: tuple[ThreadState, ...] = ()  # As last seen, the main thread first.
     still: bool = False  # No thread that matters has run between the last two looks.
     provides: tuple[Resource, ...] = ()  # The locks that it holds, and the keys it has lately set.
+    private_store: str | None = None  # The address of a store that it has let no outsider reach.
     queue: GpuQueue = field(default_factory=GpuQueue)
+    streams_unseen: str | None = None  # Why its waits for the GPU are not followed.
+    unrecorded: str | None = None  # Why its recorder gave up. Its later calls are missing.
     unfinished: tuple[int, ...] = ()  # What its GPU had yet to finish at the end, oldest first.
     unstarted: tuple[int, ...] = ()  # Those of them that it had not begun, where that is known.
     cards: list[CardUse] = field(default_factory=list)

@@ -34,8 +34,9 @@ from .._model.channel import (
 from .._model.findings import Finding, Kind
 from .._model.records import Collective, Meeting
 from .._model.verdicts import error_for
-from .._record import exceptions, hooks
+from .._record import exceptions, hooks, stack_dumps
 from .._record.environment import Hints
+from .._record.guard import GiveUp, guarding
 from .._record.looking.monitor import Monitor
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
@@ -64,7 +65,7 @@ class Rank:
         events = stream_path(start.folder, start.rank, "events")
         self._events = process.RankEvents(events, self._children)
         self._records: list[Collective] = []
-        self.recorder = _recorder_for(start, self._events, self._records)
+        self.recorder = _recorder_for(start, self._events, self._records, self._give_up)
         stdout = stream_path(start.folder, start.rank, "stdout")
         hints = Hints(self._backend, start.gpu, spec.env, start.folder, stdout)
         self._monitor = Monitor(self.recorder, hints)
@@ -89,6 +90,11 @@ class Rank:
     def note(self, topic: str, content: Any) -> None:
         self._events.send(Note(topic, content))
 
+    def _give_up(self, problem: str) -> None:
+        """Let the program go on unrecorded. The test can no longer pass."""
+        hooks.detach()
+        self._events.send(Changed({"unrecorded": problem}))
+
     def fail(self, error: BaseException, when: str = "call", text: str | None = None) -> None:
         """Report an exception. The first one is the rank's failure."""
         if self.is_forked_child:
@@ -101,7 +107,8 @@ class Rank:
             self.note("later failure", (failure, exceptions.packed(error)))
             return
         self.failed = failure.verb == "fail"  # A skip still has its teardown to get through.
-        self.recorder.units.report_unused()
+        with guarding(self._give_up):
+            self.recorder.units.report_unused()
         self.note("exception", exceptions.packed(error))
         self._events.send(Changed({"failure": failure}))
 
@@ -131,6 +138,7 @@ class Rank:
 
     def _answer_commands(self) -> None:
         """On a thread of its own, which can answer while the others are blocked."""
+        stack_dumps.offer()
         with stream_path(self.start.folder, self.start.rank, "commands").open("rb") as commands:
             while commands.peek(1):
                 match pickle.load(commands):
@@ -221,9 +229,13 @@ class Rank:
             threading.Event().wait()
 
 
-def _recorder_for(start: RankStart, events: EventWriter, records: list[Collective]) -> Recorder:
+def _recorder_for(
+    start: RankStart, events: EventWriter, records: list[Collective], give_up: GiveUp
+) -> Recorder:
     spec = start.spec
-    recorder = Recorder(events, records, Identity(start.rank, spec.size))
+    identity = Identity(start.rank, spec.size)
+    recorder = Recorder(events, records, give_up, start.cuda_log_folder, identity)
+    recorder.resources.launchers_port = int(os.environ["MASTER_PORT"])
     recorder.expects_absence = Kind.MISSING_RANK in spec.unchecked
     recorder.simulated = spec.semantics.simulated
     recorder.steps.enabled = (

@@ -18,7 +18,6 @@ import torch
 
 from .._model.channel import (
     CANNOT_WRITE,
-    DUMP_SIGNAL,
     Changed,
     Event,
     EventWriter,
@@ -27,6 +26,7 @@ from .._model.channel import (
     stream_path,
 )
 from .._model.records import Group
+from .._record import stack_dumps
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
 from . import exiting
@@ -110,7 +110,7 @@ def take_over(start: RankStart) -> None:
     # Python's own signal handlers do not run while a collective blocks. faulthandler's do.
     faults = os.open(stream_path(start.folder, start.rank, "faults"), flags)
     faulthandler.enable(faults)
-    faulthandler.register(DUMP_SIGNAL, faults)
+    stack_dumps.write_to(faults)
     faulthandler.register(signal.SIGTERM, faults, chain=True)
     os.register_at_fork(after_in_child=_stop_dumping)
 

@@ -91,7 +91,7 @@ def hand_over(again: Again, baseline: Baseline, store: dist.TCPStore | None) -> 
     """Return the next world's baseline. `store` is the one that rank 0 serves."""
     if again.rejoin:
         gc.collect()  # A model that outlived its group could hang as it is freed.
-    hooks.attach(None)
+    hooks.detach()
     baseline.restore()
     process.enter_surroundings(again.start)
     if again.rejoin:

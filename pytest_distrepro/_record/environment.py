@@ -80,7 +80,8 @@ def _variables(hints: Hints) -> dict[str, str]:
 def _gpu(index: int) -> dict[str, str]:
     facts = {}
     if torch.cuda.is_initialized():
-        facts["gpu"] = _gpu_name(index)
+        # The program may have hidden all cards but its own, which is then the first.
+        facts["gpu"] = _gpu_name(index if index < torch.cuda.device_count() else 0)
     if driver := re.search(r"\s(\d+\.\d+[.\d]*)\s", _text(Path("/proc/driver/nvidia/version"))):
         facts["driver"] = driver[1]
     return facts

@@ -6,10 +6,12 @@ import re
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
+from pathlib import Path
 from types import CodeType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import cloudpickle
 
@@ -19,6 +21,7 @@ from .._model.frames import is_machinery, own_frames
 from .._model.records import Stack
 from .._model.run import Failure
 from .._model.text import place_text
+from .._torch_private import recording as private
 from .stacks import OWN_FOLDER, split
 
 Verb = Literal["fail", "skip", "xfail", "reject"]
@@ -30,17 +33,37 @@ _WAYS_OUT: tuple[tuple[str, str, Verb], ...] = (
     ("unittest", "SkipTest", "skip"),
     ("hypothesis.errors", "UnsatisfiedAssumption", "reject"),
 )
-_GAVE_UP = re.compile(
+_PEER_FAILURE = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket (unexpectedly )?closed|Failed to recv"
     r"|[Tt]imed out|wait timeout|Socket Timeout|failed to pass monitoredBarrier|ncclRemoteError"
 )
+_RECORDER_FOLDER = str(Path(__file__).parent)
+_waiting_for_no_peer: set[CodeType] = set()
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def gave_up(error: BaseException) -> bool:
-    """Whether torch raised this because a peer went away, or did not come in time."""
-    frames = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    in_torch = bool(frames) and is_machinery(frames[-1])
-    return isinstance(error, RuntimeError) and in_torch and bool(_GAVE_UP.search(str(error)))
+def waits_for_no_peer(function: Function) -> Function:
+    """Mark a part of a hook whose call may time out, though it waits for no other rank."""
+    _waiting_for_no_peer.add(function.__code__)
+    return function
+
+
+def is_peer_failure(error: BaseException) -> bool:
+    """Return whether a call raised this because the peer that it waited for left, or was late.
+
+    The message alone does not tell. A DataLoader says "timed out" too, and so does a kernel.
+    """
+    if not isinstance(error, RuntimeError):
+        return False
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not codes or not _waiting_for_no_peer.isdisjoint(codes):
+        return False
+    raised_in_hook = codes[-1].co_filename.startswith(_RECORDER_FOLDER)
+    if not raised_in_hook and not private.waits_in_cpp(codes[-1]):
+        return False
+    message = str(error)
+    return bool(_PEER_FAILURE.search(message)) and not message.startswith("CUDA error")
 
 
 def _stack(error: BaseException) -> Stack:
@@ -94,7 +117,7 @@ def failure_of(
         traceback=_printable(text),
         stack=_stack(error),
         issued=issued,
-        gave_up=gave_up(error),
+        gave_up=is_peer_failure(error),
         finding=finding,
     )
 
@@ -102,8 +125,12 @@ def failure_of(
 def report_earlier(
     events: EventWriter, error: BaseException | None, issued: int, when: str = "clean-up"
 ) -> None:
-    """Of an exception that may never reach the top, and so would be in no report."""
-    while error is not None and gave_up(error):
+    """Tell the supervisor about an exception that is still being handled.
+
+    A rank may raise and then hang in its `finally` block, so that the exception never ends the
+    program. If `error` only says that a peer has gone, the exception before it is sent instead.
+    """
+    while error is not None and is_peer_failure(error):
         error = error.__context__
     if error is None or isinstance(error, StopIteration | GeneratorExit) or not _stack(error):
         return

@@ -21,19 +21,24 @@ from torch.optim.optimizer import (
 
 from .._torch_private import recording as private
 from .._torch_private.replicas import SHARDED_STATE
-from .guard import guarded
+from .guard import guarded, guarding
 from .operators import Operator
 from .recorder import Recorder
 
 _recorder: Recorder | None = None
-_give_up: Callable[[Exception], None] | None = None
 
 
-def attach(recorder: Recorder | None, give_up: Callable[[Exception], None] | None = None) -> None:
-    """With `give_up`, the recorder's own errors go there, and not to the program."""
-    global _recorder, _give_up
+def attach(recorder: Recorder) -> None:
+    """Send the program's calls through `recorder`. It raises if torch lacks a hooked name."""
+    global _recorder
     install()
-    _recorder, _give_up = recorder, give_up
+    _recorder = recorder
+
+
+def detach() -> None:
+    """From now on, every hook only passes its call on."""
+    global _recorder
+    _recorder = None
 
 
 def _through(method: str) -> Callable[..., Any]:
@@ -42,12 +47,10 @@ def _through(method: str) -> Callable[..., Any]:
 
     def hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        recorder, give_up = _recorder, _give_up
+        recorder = _recorder
         if recorder is None:
             return original(*args, **kwargs)
-        if give_up is None:
-            return find(recorder)(original, *args, **kwargs)
-        return guarded(give_up, find(recorder), original, *args, **kwargs)
+        return guarded(recorder.give_up, find(recorder), original, *args, **kwargs)
 
     return hook
 
@@ -61,13 +64,11 @@ def _record(operator: Operator) -> Callable[..., Any]:
 
     def kernel(keyset: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        recorder, give_up = _recorder, _give_up
+        recorder = _recorder
         if recorder is None:
             return carry_on(keyset, *args)
         dispatch = partial(recorder.dispatch, operator, sys._getframe().f_back)
-        if give_up is None:
-            return dispatch(carry_on, keyset, *args)
-        return guarded(give_up, dispatch, carry_on, keyset, *args)
+        return guarded(recorder.give_up, dispatch, carry_on, keyset, *args)
 
     return kernel
 
@@ -87,14 +88,9 @@ def _watch_wait_tensor() -> None:
 
 def _tell(method: str, *args: Any) -> None:
     """For a hook that stands in for no function."""
-    recorder, give_up = _recorder, _give_up
-    try:
-        if recorder is not None:
+    if recorder := _recorder:
+        with guarding(recorder.give_up):
             attrgetter(method)(recorder)(*args)
-    except Exception as error:
-        if give_up is None:
-            raise
-        give_up(error)
 
 
 def _watch_steps() -> None:
@@ -117,17 +113,38 @@ def _ddp_dies(model: Any) -> None:
     _tell("lose_ddp", model)
 
 
-@cache
 def install() -> None:
-    """Once in a process. A template does it ahead, which spares each of its ranks the time."""
+    """Install the hooks, once in a process. A template does it ahead, to spare its ranks the time.
+
+    If it fails, the hooks that are in place stay idle, and every later call raises the same error.
+    """
+    if error := _try_to_install():
+        raise error
+
+
+@cache
+def _try_to_install() -> Exception | None:
+    try:
+        _install()
+    except Exception as error:
+        return error
+    return None
+
+
+def _install() -> None:
     for name, overload in private.c10d_operators():
         operator = Operator(name, overload)
         if operator.has_group:
             private.intercept(overload, _record(operator))
     _watch_wait_tensor()
 
-    for name in private.work_methods():
+    for name in private.work_methods(dist.ProcessGroup):
         _hook(dist.ProcessGroup, name, "call_method")
+    for name in private.work_methods(private.BACKEND):
+        _hook(private.BACKEND, name, "call_backend")
+    _hook(torch.cuda.CUDAGraph, "capture_begin", "graphs.begin_capture")
+    _hook(torch.cuda.CUDAGraph, "capture_end", "graphs.end_capture")
+    _hook(torch.cuda.CUDAGraph, "replay", "graphs.replay")
     _hook(*private.OPEN_BATCH, "open_batch")
     _hook(*private.START_COALESCING, "start_batch")
     _hook(*private.END_COALESCING, "end_batch")
@@ -151,6 +168,7 @@ def install() -> None:
 
     _hook(fcntl, "flock", "resources.lock")
     _hook(fcntl, "lockf", "resources.lock")
+    _hook(dist.PrefixStore, "__init__", "resources.add_prefix")
     for name in ("get", "multi_get", "wait"):
         _hook(dist.Store, name, "resources.await_keys")
     for name in ("set", "add", "append", "compare_set", "multi_set"):

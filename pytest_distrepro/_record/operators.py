@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .._model.records import CONTIGUOUS, SPARSE, TRANSFERS, WITH_GAPS, Splits
+from .._model.records import CONTIGUOUS, SPARSE, TRANSFERS, UNKNOWN_OP, WITH_GAPS, Splits
 from .._torch_private import recording as private
 
 # By the start of the operator's name, less underscores. The first match counts.
@@ -133,6 +133,20 @@ class Operator:
             parts=tuple(sent) if self._coalesces else (),
             layout=_layout(sample) if self.op in _IN_PLACE and not self._coalesces else None,
         )
+
+
+def backend_arguments(
+    method: str, device: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Arguments:
+    """Read what it takes to pair a call of a backend's method: a transfer's peer and tag."""
+    nothing = Arguments._make([None] * len(Arguments._fields))
+    arguments = nothing._replace(op=UNKNOWN_OP, device=device, asynchronous=False, parts=())
+    if (op := plain_name(method)) not in TRANSFERS:
+        return arguments
+    numbers = [value for value in args if isinstance(value, int)]
+    numbers += [kwargs[name] for name in ("dstRank", "srcRank", "tag") if name in kwargs]
+    *peers, tag = numbers  # A receive from any source has no peer.
+    return arguments._replace(op=op, peer=next(iter(peers), None), tag=tag)
 
 
 @cache

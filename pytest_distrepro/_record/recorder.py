@@ -5,25 +5,31 @@ It adds no collective, never syncs a device, and keeps no tensor or `Work` alive
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch.distributed as dist
 
 from .._model import backends
-from .._model.channel import MOST_REPEATABLE, EventWriter, Identity, Withdrawn
+from .._model.channel import MOST_REPEATABLE, Changed, EventWriter, Identity, Withdrawn
 from .._model.records import TRANSFERS, Collective, Group, Phase
 from .._torch_private import recording as private
 from .environment import note_plugins
-from .exceptions import gave_up, in_flight, report_earlier
+from .exceptions import in_flight, is_peer_failure, report_earlier
+from .gpu import cuda_log
 from .gpu.cards import Cards
+from .gpu.graphs import Graphs
 from .gpu.streams import Streams
 from .groups import Groups, has_nccl
-from .operators import REDUCE_OPS, Arguments, Operator, flat
+from .guard import GiveUp, guarding, is_from_signal_handler
+from .operators import REDUCE_OPS, Arguments, Operator, backend_arguments, flat
 from .recent import RecentRecords
 from .replicas.steps import StepWatcher
 from .replicas.wrappers import Wrappers
@@ -88,13 +94,18 @@ class Recorder:
         self,
         events: EventWriter,
         records: list[Collective] | RecentRecords,
+        give_up: GiveUp,
+        cuda_log_folder: Path,
         identity: Identity | None = None,
     ) -> None:
-        self.events, self.records = events, records
+        """The recorder's own errors go to `give_up`, and never to the program."""
+        self.events, self.records, self.give_up = events, records, give_up
+        self._cuda_log_folder: Path | None = cuda_log_folder  # Until NCCL is first used.
         self.sites = CallSites()
         self.waiting = Waiting(events, self.records)
         self.resources = Resources(self.waiting)
         self.streams = Streams()
+        self.graphs = Graphs()
         self.cards = Cards(events)
         self.groups = Groups(events, self.waiting, self.streams, self.cards, identity)
         self.wrappers = Wrappers()
@@ -124,7 +135,13 @@ class Recorder:
         arguments = operator.read(args, len(group.ranks))
         if arguments.device == "meta" and not self.simulated:
             return carry_on(keyset, *args)  # Being traced, not run.
-        issued, stalls = self._issue(arguments, group, process_group, caller)
+        call = self._circumstances(arguments, group, caller)
+        if _is_being_captured(arguments):
+            result = carry_on(keyset, *args)
+            record = _record(call, group, process_group)
+            self.graphs.capture(partial(self._send, call, record, group, None))
+            return result
+        issued, stalls = self._issue(call, group, process_group)
         tracked = (issued,) if group.paired else ()
         if stalls and self.interference:
             self.waiting.hold(tracked, self.interference.stall, issued.index)
@@ -139,7 +156,7 @@ class Recorder:
             else:
                 result = carry_on(keyset, *args)
         except (RuntimeError, ValueError, TypeError) as error:
-            if not gave_up(error):
+            if not is_peer_failure(error) and not is_from_signal_handler(error):
                 self._withdraw(issued)
             raise
         if not group.paired:
@@ -158,7 +175,6 @@ class Recorder:
         batch = self._thread.batch
         if batch is None:
             return self._launch((issued,), issue, *args)
-        self.streams.end_sync()
         result = self.waiting.issue((issued,), issue, *args)
         batch.append(issued)
         return result
@@ -174,22 +190,25 @@ class Recorder:
             calls, self.streams.launching, first.record, indices, issue, *args
         )
 
-    def _issue(
-        self, arguments: Arguments, group: Group, process_group: Any, frame: FrameType | None
-    ) -> tuple[Issued, bool]:
-        call = self._circumstances(arguments, group, frame)
-        number, record = self._cache.get(call) or (None, _record(call, group, process_group))
+    def _issue(self, call: _Circumstances, group: Group, process_group: Any) -> tuple[Issued, bool]:
+        """Record a call. Also return whether an injected fault is to stall it."""
+        _, record = self._cache.get(call) or (None, _record(call, group, process_group))
         if record.handling and record.handling != self._handled:
             self._handled = record.handling
             self.report_earlier(sys.exception())
         stalls = self.interference is not None and self.interference.before_joining(record)
+        return self._send(call, record, group, process_group), stalls
+
+    def _send(
+        self, call: _Circumstances, record: Collective, group: Group, process_group: Any
+    ) -> Issued:
         with self._lock:
-            if number is None:
-                self._define(call, record, group, process_group)
+            if known := self._cache.get(call):
+                self.events.repeat(known[0])
             else:
-                self.events.repeat(number)
+                self._define(call, record, group, process_group)
             self.records.append(record)
-            return Issued(len(self.records) - 1, record, call.site, group.ranks), stalls
+            return Issued(len(self.records) - 1, record, call.site, group.ranks)
 
     def _define(
         self, call: _Circumstances, record: Collective, group: Group, process_group: Any
@@ -204,8 +223,17 @@ class Recorder:
             return
         self.events.send(record)
         if group.paired and card is not None:
-            self.streams.follow()
+            self._follow_streams()
             self.cards.note_call(record, len(self.records), card)
+
+    def _follow_streams(self) -> None:
+        folder, self._cuda_log_folder = self._cuda_log_folder, None
+        if folder is None:
+            return
+        try:
+            self.streams.follow(cuda_log.start(folder))
+        except cuda_log.UnavailableError as problem:
+            self.events.send(Changed({"streams_unseen": str(problem)}))
 
     def _circumstances(
         self, arguments: Arguments, group: Group, frame: FrameType | None
@@ -252,8 +280,30 @@ class Recorder:
             self.waiting.track_new_work(work, thread.last)
         return work
 
+    def call_backend(self, method: Callable[..., Any], backend: Any, *args: Any, **kw: Any) -> Any:
+        """Count a call that the program makes on a group's backend, and so past the operators.
+
+        It takes its place among the group's calls. Nothing is known of its arguments, and nobody
+        is seen waiting for it.
+        """
+        __tracebackhide__ = True
+        work = method(backend, *args, **kw)
+        if (process_group := private.group_of_backend(backend)) is not None:
+            is_nccl = backends.NCCL.name in backend.name()
+            device = backends.NCCL.device if is_nccl else backends.GLOO.device
+            group = self.groups.of(process_group)
+            arguments = backend_arguments(inspect.unwrap(method).__name__, device, args, kw)
+            call = self._circumstances(arguments, group, sys._getframe())
+            send = partial(self._send, call, _record(call, group, process_group), group)
+            if _is_being_captured(arguments):
+                self.graphs.capture(partial(send, None))
+            else:
+                send(process_group)
+        return work
+
     def report_earlier(self, error: BaseException | None, when: str = "clean-up") -> None:
-        report_earlier(self.events, error, len(self.records), when)
+        with guarding(self.give_up):
+            report_earlier(self.events, error, len(self.records), when)
 
     def before_leaving(self, leave: Callable[..., Any], *args: Any) -> Any:
         """If a rank destroys its group in a handler, the only errors may be its peers'."""
@@ -298,6 +348,10 @@ class Recorder:
         if work is not None:
             self.waiting.track(work, batch)
         return work
+
+
+def _is_being_captured(arguments: Arguments) -> bool:
+    return arguments.device == backends.NCCL.device and private.is_capturing()
 
 
 def _frame_that_ran_backward() -> FrameType | None:

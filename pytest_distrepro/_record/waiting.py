@@ -19,7 +19,7 @@ from .._model import backends
 from .._model.channel import Abandoned, Answered, Dropped, EventWriter
 from .._model.records import TRANSFERS, Collective, Resource
 from .._torch_private import recording as private
-from .exceptions import gave_up
+from .exceptions import is_peer_failure, waits_for_no_peer
 from .sites import CallSite, Key
 
 _REMEMBERED = 2048  # Handle-less ops. A thread waits for recent ones, and forgetting costs a proof.
@@ -145,7 +145,7 @@ class Waiting:
         try:
             return wait(*args)
         except RuntimeError as error:
-            if "imed out" in str(error) and gave_up(error):
+            if "imed out" in str(error) and is_peer_failure(error):
                 self._events.send(Abandoned(awaited.records))
             raise
         finally:
@@ -171,7 +171,9 @@ class Waiting:
 
     def wait_on_future(self, wait: Callable[..., Any], future: Any) -> Any:
         __tracebackhide__ = True
-        return self.wait_for(self.calls_behind(future), wait, future)
+        if calls := self.calls_behind(future):
+            return self.wait_for(calls, wait, future)
+        return _wait_on_other_future(wait, future)
 
     def wait_on_tensor(self, wait: Callable[..., Any], keyset: Any, tensor: Any) -> Any:
         __tracebackhide__ = True
@@ -218,6 +220,12 @@ class Waiting:
         joint = collect_all(futures)
         self.track(joint, tuple(call for each in futures for call in self.calls_behind(each)))
         return joint
+
+
+@waits_for_no_peer
+def _wait_on_other_future(wait: Callable[..., Any], future: Any) -> Any:
+    __tracebackhide__ = True
+    return wait(future)
 
 
 def _indices(calls: Sequence[Issued]) -> tuple[int, ...]:

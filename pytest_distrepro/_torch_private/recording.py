@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from types import CodeType, FrameType
 from typing import Any
@@ -16,8 +16,8 @@ import torch.distributed as dist
 import torch.distributed.tensor
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.cuda import _gpu_trace
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed import utils
 from torch.distributed.fsdp import _flat_param, _runtime_utils
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 from torch.nn.parallel import distributed as ddp
@@ -32,15 +32,18 @@ C10D_FILES = (c10d.__file__, c10d.__file__.replace("distributed_c10d", "c10d_log
 FUNCTION_MODE_FILES = (torch.overrides.__file__, _device.__file__)
 DDP_FILE: str = ddp.__file__
 RUN_BACKWARD = "_engine_run_backward"  # The last Python function before the autograd engine.
+_RENDEZVOUS = import_module("torch.distributed.rendezvous")
+_WAITING_FILES = (*C10D_FILES, DDP_FILE, _RENDEZVOUS.__file__, utils.__file__)
 
 _BELOW_RECORDER = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
 # Where `around` can put a hook: the owner and the attribute.
 NEW_GROUP = c10d, "_new_process_group_helper"
-NEW_STORE = import_module("torch.distributed.rendezvous"), "_create_c10d_store"
+NEW_STORE = _RENDEZVOUS, "_create_c10d_store"
 COLLECT_FUTURES = torch._C, "_collect_all"
 FUTURE = torch._C.Future
+BACKEND = torch._C._distributed_c10d.Backend  # What a process group hands each call to.
 OPEN_BATCH = c10d, "_check_p2p_op_list"  # Each `batch_isend_irecv` calls it first.
 START_COALESCING = dist.ProcessGroup, "_start_coalescing"
 END_COALESCING = dist.ProcessGroup, "_end_coalescing"
@@ -118,11 +121,11 @@ def is_weightless(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
-def work_methods() -> list[str]:
-    """The methods of `ProcessGroup` that issue an operator and return its `Work`."""
+def work_methods(owner: type) -> list[str]:
+    """Return the methods of a process group or a backend that issue a call and give its `Work`."""
     return [
         name
-        for name, method in vars(dist.ProcessGroup).items()
+        for name, method in vars(owner).items()
         if re.search(r"-> \S*Work$", getattr(method, "__doc__", None) or "", re.MULTILINE)
         and name != END_COALESCING[1]
     ]
@@ -155,17 +158,23 @@ def default_store() -> Any:
     return c10d._get_default_store()
 
 
-def trace_gpu(callbacks: Mapping[str, Callable[..., None]]) -> None:
-    """Have torch call these as it records events, waits for them and syncs. It cannot be undone."""
-    for name, callback in callbacks.items():
-        hide_from_dynamo(callback)
-        getattr(_gpu_trace, f"register_callback_for_{name}")(callback)
-    torch._C._activate_gpu_trace()
+def is_capturing() -> bool:
+    """Return whether the current stream is capturing a CUDA graph."""
+    return torch._C._cuda_isCurrentStreamCapturing()
 
 
-def current_card() -> int:
-    """As `torch.cuda.current_device`, less its Python."""
-    return torch._C._cuda_getDevice()
+def group_of_backend(backend: Any) -> Any:
+    """Return the process group that has this backend, or None if the backend stands alone."""
+    for process_group in list(c10d._world.pg_map):
+        for device in process_group._device_types:
+            if process_group._get_backend(device) is backend:
+                return process_group
+    return None
+
+
+def waits_in_cpp(code: CodeType) -> bool:
+    """Return whether this function of torch's calls C++ code that waits for other ranks."""
+    return code.co_filename in _WAITING_FILES or code.co_name == RUN_BACKWARD
 
 
 def nccl_flight_recorder() -> str:

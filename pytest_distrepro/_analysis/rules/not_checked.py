@@ -13,6 +13,22 @@ class NotChecked(Finding):
     parents: tuple[int, ...]  # Ranks whose children made groups. If none, no rank joined a world.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Unrecorded(Finding):
+    """The recorder gave up on some ranks, and their programs went on without it."""
+
+    kind: Kind = Kind.NOT_CHECKED
+    fatal: bool = True
+    ranks: tuple[int, ...]
+    reason: str  # That of the first of them.
+
+
+def find_unrecorded(case: Case) -> Iterator[Unrecorded]:
+    reasons = {log.rank: log.unrecorded for log in case.run.ranks if log.unrecorded}
+    if reasons:
+        yield Unrecorded(ranks=tuple(reasons), reason=reasons[min(reasons)])
+
+
 def find(case: Case) -> Iterator[NotChecked]:
     run = case.run
     if run.is_partial or run.simulated:

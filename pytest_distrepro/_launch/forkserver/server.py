@@ -17,8 +17,9 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import NoReturn
 
-from ..._model.channel import DUMP_SIGNAL, RankStart
+from ..._model.channel import RankStart
 from ..._model.errors import InputError
+from ..._record import stack_dumps
 from . import cleanup, rehearsal
 from .messages import DumpStacks, End, Exited, Load, Loaded, LoadFailed, Setup, Start
 from .safety import ForkSafety
@@ -50,7 +51,7 @@ class Template:
                 case Start(start):
                     self._start(start, None)
                 case DumpStacks(rank) if rank in self._ranks:
-                    os.kill(self._ranks[rank], DUMP_SIGNAL)
+                    stack_dumps.request(self._ranks[rank])
                 case End():
                     self._end()
                     self._launcher.send(End())
@@ -151,9 +152,18 @@ def _run_template(descriptor: int, folder: str) -> None:
     os.set_inheritable(descriptor, False)
     launcher = Connection(descriptor)
     setup: Setup = launcher.recv()
-    _prepare(setup)
+    try:
+        _prepare(setup)
+    except (ImportError, AttributeError) as error:
+        _refuse(launcher, f"nothing was checked: the recorder cannot run on this torch ({error})")
     safety = ForkSafety()
     pickle.loads(setup.host)(lambda: Template(launcher, setup, safety).serve())
+
+
+def _refuse(launcher: Connection, reason: str) -> NoReturn:
+    while True:
+        if isinstance(launcher.recv(), Load):
+            launcher.send(LoadFailed(reason))
 
 
 def _run_clean_rank(file: Path) -> None:

@@ -84,6 +84,12 @@ def build(folder: Path) -> None:
         (folder / _PROBLEM).write_text(problem)
 
 
+def remove(folder: Path) -> None:
+    """Remove what `build` has put into `folder`."""
+    for name in (_LIBRARY, _PROBLEM):
+        (folder / name).unlink(missing_ok=True)
+
+
 class CudaLog:
     """The log of this process. Once it is started, it goes on until the process ends."""
 

@@ -1,31 +1,33 @@
-"""Follows which NCCL calls each stream, event and sync has to wait for.
+"""Works out which NCCL calls each stream, event and waiting thread has to wait for.
 
-torch says when it records an event, makes a stream wait for one, and syncs. So each stream has a
-*frontier*: for each communicator, the last launch that must end before the stream gets further.
+`cuda_log` says when torch records an event, makes a stream wait for one, and syncs. So each stream
+has a *frontier*: for each communicator, the last launch that must end before the stream goes on.
 
     work = all_reduce(x, async_op=True)    NCCL's stream: {default: the all_reduce}
     work.wait()                            this stream waits for its event, and gets that frontier
     x.item()                               the host waits for this stream, so for the all_reduce
 
-None of this asks the GPU anything.
+The log is replayed only when somebody asks, which is mostly the monitor's thread. None of this asks
+the GPU anything. A frontier may lack a launch, which can cost a proof. It never has one too many.
 """
 
 from __future__ import annotations
 
-import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
-from types import CodeType, FrameType
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..._model import backends
 from ..._model.backends import Communicator
 from ..._model.records import Collective
-from ..._torch_private import recording as private
+from .cuda_log import CudaLog, Entry, Step
 
 _REMEMBERED = 2048  # Launches on each communicator. CUDA lets a host get only half as far ahead.
+# Seconds. CUDA does not say when a free or an upload waits for the GPU. One this long does.
+_LONGEST_CALL = 2.0
 
 Stream = tuple[int, int]  # A card and a handle: every card's default stream has the handle 0.
 
@@ -39,169 +41,220 @@ class Launch(NamedTuple):
 Frontier = Mapping[Communicator, Launch]
 
 
-class Sync(NamedTuple):
-    """A thread's latest wait for its GPU. torch does not say when one ends."""
+class GpuWait(NamedTuple):
+    """A thread is inside a CUDA call that returns only once these records have ended."""
 
-    frontier: Frontier
-    place: tuple[CodeType, int] | None  # None on a thread that runs no Python.
+    records: tuple[int, ...]
     native_id: int
 
-    @property
-    def records(self) -> tuple[int, ...]:
-        return _records_of(self.frontier)
+
+class _CudaCall(NamedTuple):
+    """A call that a thread has entered, and that waits or may wait for the GPU."""
+
+    frontier: Frontier
+    native_id: int
+    unsure_since: float | None  # When it was first seen, if it is one that only may wait.
 
 
-class _Issuing(threading.local):
-    def __init__(self) -> None:
-        self.calls: tuple[Collective, tuple[int, ...]] | None = None
-        self.events: list[tuple[int, Stream]] = []  # Recorded since it began, or last waited.
+class _Target(NamedTuple):
+    """What the log must know of a call to NCCL. A mark carries its number."""
+
+    communicator: Communicator
+    is_barrier: bool
 
 
-def place_of(frame: FrameType | None) -> tuple[CodeType, int] | None:
-    return (frame.f_code, frame.f_lasti) if frame else None
+@dataclass
+class _Issuing:
+    """A thread is handing records to NCCL."""
 
-
-_following: Streams | None = None
-
-
-@cache
-def _trace() -> None:
-    def forward(method: Callable[..., None], *, syncs: bool) -> Callable[..., None]:
-        def callback(*handles: int) -> None:
-            if _following is not None and syncs:
-                method(_following, *handles, sys._getframe(1).f_back)
-            elif _following is not None:
-                method(_following, *handles)
-
-        return callback
-
-    orders = Streams.event_record, Streams.event_wait
-    syncs = (
-        Streams.event_synchronization,
-        Streams.stream_synchronization,
-        Streams.device_synchronization,
-    )
-    private.trace_gpu(
-        {each.__name__: forward(each, syncs=each in syncs) for each in orders + syncs}
-    )
+    target: _Target
+    records: list[int] = field(default_factory=list)
+    # The events that it has recorded since it began, or since it last made a stream wait.
+    events: list[tuple[int, Stream]] = field(default_factory=list)
 
 
 class Streams:
     def __init__(self) -> None:
-        self.syncs: dict[int, Sync] = {}  # By thread.
+        self._log: CudaLog | None = None
+        self._lock = threading.RLock()  # For the replay, and all that follows from it.
+        self._targets: list[_Target] = []
+        self._target_numbers: dict[tuple[Communicator, bool], int] = {}
         self._streams: dict[Stream, Frontier] = {}
         self._events: dict[int, Frontier] = {}
         self._launches: dict[Communicator, deque[Launch]] = {}
         self._ended: dict[Communicator, int] = {}  # The last record that a sync has seen end.
-        self._issuing = _Issuing()
+        self._issuing: dict[int, _Issuing] = {}  # By thread.
+        self._calls: dict[int, _CudaCall] = {}  # By thread.
 
-    def follow(self) -> None:
-        """Only once NCCL is used: from then on, torch calls Python at each allocation."""
-        global _following
-        _trace()
-        _following = self
+    def follow(self, log: CudaLog) -> None:
+        """Follow the calls from now on. What is in the log already belongs to an earlier world."""
+        with self._lock:
+            deque(log.read(), maxlen=0)
+            self._log = log
 
     def launching(
         self, record: Collective, indices: tuple[int, ...], issue: Callable[..., Any], *args: Any
     ) -> Any:
-        """Around the call that hands records to NCCL."""
+        """Call `issue`, which hands the records at `indices` to NCCL, and mark that in the log."""
         __tracebackhide__ = True
-        self.end_sync()
-        issuing = self._issuing
-        issuing.calls, issuing.events = (record, indices), []
+        if self._log is None:
+            return issue(*args)
+        mark, number = self._log.mark, self._target_number(record)
+        for index in indices:
+            mark(Step.ISSUING, number, index)
+        outcome = Step.REFUSED
         try:
             result = issue(*args)
-            self._launch()
+            outcome = Step.ISSUED
         finally:
-            issuing.calls = None
+            mark(outcome, 0, 0)
         return result
 
-    def _launch(self) -> None:
-        """torch records the work's end on the stream where it has launched it."""
-        issuing = self._issuing
-        calls, issuing.calls = issuing.calls, None
-        if calls is None or not issuing.events:
+    def _target_number(self, record: Collective) -> int:
+        target = backends.communicator(record), record.op == "barrier"
+        if target not in self._target_numbers:
+            with self._lock:
+                self._target_numbers[target] = len(self._targets)
+                self._targets.append(_Target(*target))
+        return self._target_numbers[target]
+
+    def waits(self) -> dict[int, GpuWait]:
+        """Return, by thread, the waits for NCCL calls that are going on inside CUDA."""
+        with self._lock:
+            self._replay()
+            waits = {}
+            for thread, call in self._calls.items():
+                if call.unsure_since and time.monotonic() - call.unsure_since < _LONGEST_CALL:
+                    continue
+                if unended := self._unended(call.frontier):
+                    waits[thread] = GpuWait(_records_of(unended), call.native_id)
+            return waits
+
+    def behind(self) -> dict[int, tuple[int, ...]]:
+        """Return, for each record that no sync has seen end, those that it is queued behind."""
+        with self._lock:
+            self._replay()
+            behind: dict[int, tuple[int, ...]] = {}
+            for communicator, launches in self._launches.items():
+                for launch in launches:
+                    if not self._has_ended(communicator, launch):
+                        behind.update(dict.fromkeys(launch.records, launch.behind))
+            return behind
+
+    def last_in(self, group: str) -> tuple[int, ...]:
+        """Return the records of the last launch on each of a group's communicators."""
+        with self._lock:
+            self._replay()
+            return _records_of(self._latest_in(group))
+
+    def cards(self) -> set[int]:
+        """Return the cards on which each communicator last launched a call."""
+        with self._lock:
+            self._replay()
+            return {launches[-1].card for launches in self._launches.values()}
+
+    def forget(self, group: str) -> None:
+        """Note that a group's calls have ended, or have been aborted."""
+        with self._lock:
+            self._replay()
+            self._note_ended(self._latest_in(group))
+
+    def _replay(self) -> None:
+        if self._log is None:
             return
-        communicator, stream = backends.communicator(calls[0]), issuing.events[-1][1]
-        events = [event for event, where in issuing.events if where == stream]
-        launches = self._launches.setdefault(communicator, deque(maxlen=_REMEMBERED))
-        earlier = dict(self._unended(self._events[events[0]]))
-        if launches:
-            earlier[communicator] = launches[-1]
-        launch = Launch(calls[1], _records_of(earlier), stream[0])
-        launches.append(launch)
-        self._streams[stream] = frontier = {**earlier, communicator: launch}
-        self._events.update(dict.fromkeys(events, frontier))
+        for entry in self._log.read():
+            match entry.step:
+                case Step.RECORD:
+                    self._record_event(entry)
+                case Step.WAIT:
+                    self._wait_for_event(entry)
+                case Step.ISSUING:
+                    issuing = _Issuing(self._targets[entry.stream])
+                    self._issuing.setdefault(entry.thread, issuing).records.append(entry.event)
+                case Step.ISSUED:
+                    self._launch(entry.thread)
+                case Step.REFUSED:
+                    self._issuing.pop(entry.thread, None)
+                case Step.RETURNED | Step.FAILED:
+                    self._leave_call(entry)
+                case Step.LOST:
+                    self._start_over()
+                case _:
+                    self._enter_call(entry)
 
-    def _unended(self, frontier: Frontier) -> Iterator[tuple[Communicator, Launch]]:
-        for communicator, launch in frontier.items():
-            if launch.records[-1] > self._ended.get(communicator, -1):
-                yield communicator, launch
+    def _record_event(self, entry: Entry) -> None:
+        stream = entry.card, entry.stream
+        self._events[entry.event] = self._streams.get(stream, {})
+        if issuing := self._issuing.get(entry.thread):
+            issuing.events.append((entry.event, stream))
 
-    def event_record(self, event: int, handle: int) -> None:
-        stream = private.current_card(), handle
-        self._events[event] = self._streams.get(stream, {})
-        if self._issuing.calls:
-            self._issuing.events.append((event, stream))
-
-    def event_wait(self, event: int, handle: int) -> None:
-        self._issuing.events.clear()
-        if awaited := self._events.get(event):
-            stream = private.current_card(), handle
-            frontier = dict(self._unended(self._streams.get(stream, {})))
-            for communicator, launch in self._unended(awaited):
+    def _wait_for_event(self, entry: Entry) -> None:
+        if issuing := self._issuing.get(entry.thread):
+            issuing.events.clear()
+        if awaited := self._events.get(entry.event):
+            stream = entry.card, entry.stream
+            frontier = self._unended(self._streams.get(stream, {}))
+            for communicator, launch in self._unended(awaited).items():
                 frontier[communicator] = max(launch, frontier.get(communicator, launch))
             self._streams[stream] = frontier
 
-    def event_synchronization(self, event: int, caller: FrameType | None) -> None:
-        self._begin_sync(self._events.get(event, {}), caller)
+    def _launch(self, thread: int) -> None:
+        """Queue a thread's records on the stream where torch has recorded the end of their work."""
+        issuing = self._issuing.pop(thread, None)
+        if issuing is None or not issuing.events:
+            return
+        communicator = issuing.target.communicator
+        _, stream = issuing.events[-1]
+        events = [event for event, where in issuing.events if where == stream]
+        launches = self._launches.setdefault(communicator, deque(maxlen=_REMEMBERED))
+        earlier = self._unended(self._events[events[0]])
+        if launches:
+            earlier[communicator] = launches[-1]
+        launch = Launch(tuple(issuing.records), _records_of(earlier), card=stream[0])
+        launches.append(launch)
+        frontier = {**earlier, communicator: launch}
+        self._streams[stream] = frontier
+        self._events.update(dict.fromkeys(events, frontier))
 
-    def stream_synchronization(self, handle: int, caller: FrameType | None) -> None:
-        if (calls := self._issuing.calls) and calls[0].op == "barrier":
-            self._launch()  # A barrier waits for itself before it returns.
-        self._begin_sync(self._streams.get((private.current_card(), handle), {}), caller)
+    def _enter_call(self, entry: Entry) -> None:
+        issuing = self._issuing.get(entry.thread)
+        if entry.step == Step.STREAM_SYNC and issuing and issuing.target.is_barrier:
+            self._launch(entry.thread)  # A barrier waits for itself before it returns.
+        frontier: Frontier
+        if entry.step == Step.EVENT_SYNC:
+            frontier = self._events.get(entry.event, {})
+        elif entry.step in (Step.STREAM_SYNC, Step.UPLOAD):
+            frontier = self._streams.get((entry.card, entry.stream), {})
+        else:
+            frontier = self._latest_on(entry.card)
+        unsure_since = time.monotonic() if entry.step in (Step.UPLOAD, Step.FREE) else None
+        self._calls[entry.thread] = _CudaCall(frontier, entry.native_id, unsure_since)
 
-    def device_synchronization(self, caller: FrameType | None) -> None:
-        card = private.current_card()
-        on_card = {key: launch for key, launch in self._latest().items() if launch.card == card}
-        self._begin_sync(on_card, caller)
+    def _leave_call(self, entry: Entry) -> None:
+        call = self._calls.pop(entry.thread, None)
+        if call and call.unsure_since is None and entry.step == Step.RETURNED:
+            self._note_ended(call.frontier)
 
-    def _latest(self) -> Frontier:
-        return {key: launches[-1] for key, launches in list(self._launches.items()) if launches}
+    def _start_over(self) -> None:
+        """Drop all that lost entries may have changed."""
+        for known in (self._streams, self._events, self._launches, self._issuing, self._calls):
+            known.clear()
 
-    def _begin_sync(self, frontier: Frontier, caller: FrameType | None) -> None:
-        self.end_sync()
-        if unended := dict(self._unended(frontier)):
-            sync = Sync(unended, place_of(caller), threading.get_native_id())
-            self.syncs[threading.get_ident()] = sync
+    def _note_ended(self, frontier: Frontier) -> None:
+        for communicator, launch in self._unended(frontier).items():
+            self._ended[communicator] = launch.records[-1]
 
-    def end_sync(self) -> None:
-        """This thread has got past its last sync, so what that waited for has ended."""
-        if sync := self.syncs.pop(threading.get_ident(), None):
-            for communicator, launch in self._unended(sync.frontier):
-                self._ended[communicator] = launch.records[-1]
+    def _has_ended(self, communicator: Communicator, launch: Launch) -> bool:
+        return launch.records[-1] <= self._ended.get(communicator, -1)
 
-    def last_in(self, group: str) -> tuple[int, ...]:
-        return _records_of({key: each for key, each in self._latest().items() if key[0] == group})
+    def _unended(self, frontier: Frontier) -> dict[Communicator, Launch]:
+        return {key: launch for key, launch in frontier.items() if not self._has_ended(key, launch)}
 
-    def forget(self, group: str) -> None:
-        """Its calls have ended, or been aborted."""
-        for communicator, launch in self._latest().items():
-            if communicator[0] == group:
-                self._ended[communicator] = launch.records[-1]
+    def _latest_in(self, group: str) -> Frontier:
+        return {key: each[-1] for key, each in self._launches.items() if key[0] == group}
 
-    def cards(self) -> set[int]:
-        return {launch.card for launch in self._latest().values()}
-
-    def behind(self) -> dict[int, tuple[int, ...]]:
-        """For each record that no sync has seen end, those that it is queued behind."""
-        return {
-            index: launch.behind
-            for communicator, launches in list(self._launches.items())
-            for launch in list(launches)
-            if launch.records[-1] > self._ended.get(communicator, -1)
-            for index in launch.records
-        }
+    def _latest_on(self, card: int) -> Frontier:
+        return {key: each[-1] for key, each in self._launches.items() if each[-1].card == card}
 
 
 def _records_of(frontier: Frontier) -> tuple[int, ...]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..._model.channel import Changed, Look
+from ..._model.channel import Changed, Look, Seen
 from ..._model.run import Role, Status, ThreadState
-from .. import environment
+from .. import environment, stack_dumps
 from ..exceptions import being_handled
 from ..gpu.progress import Progress
+from ..guard import guarding
 from ..recorder import Recorder
 from .threads import ThreadInspector
 
@@ -22,10 +23,33 @@ class Monitor:
         self._threads = ThreadInspector(recorder)
         self._progress = Progress(recorder.records, recorder.groups.names)
 
+    # The supervisor waits for each of these three, so their last event is sent whatever happens.
+
     def report_start(self) -> None:
-        self._report(status=Status.RUNNING, environment=environment.describe(self._hints))
+        with guarding(self._recorder.give_up):
+            self._report(environment=environment.describe(self._hints))
+        self._report(status=Status.RUNNING)
 
     def look(self, look: Look) -> None:
+        stack_dumps.offer()
+        seen = Seen(threads=(), still=False)
+        with guarding(self._recorder.give_up):
+            seen = self._look(look)
+        self._recorder.events.send(seen)
+        if not self._recorder.graphs.spoil_flight_recorder:
+            with guarding(self._recorder.give_up):
+                self._progress.update(seen)
+
+    def report_end(self) -> None:
+        with guarding(self._recorder.give_up):
+            self._recorder.steps.finish()
+            self._recorder.units.report_unused()
+            self._report_evidence()
+            waiting = self._recorder.waiting
+            self._report(unwaited=waiting.never_waited(), waited_at=dict(waiting.waited_at))
+        self._report(status=Status.FINISHED)
+
+    def _look(self, look: Look) -> Seen:
         seen = self._threads.look()
         seen = seen._replace(queue=replace(seen.queue, overflowing=self._progress.overflowing))
         if look.last:
@@ -34,16 +58,7 @@ class Monitor:
             if self._waits_outside_the_model(seen.threads[0]):
                 self._recorder.units.report_unused()
             self._report_evidence()
-        self._recorder.events.send(seen)
-        self._progress.update(seen)
-
-    def report_end(self) -> None:
-        self._recorder.steps.finish()
-        self._recorder.units.report_unused()
-        self._report_evidence()
-        waiting = self._recorder.waiting
-        self._report(unwaited=waiting.never_waited(), waited_at=dict(waiting.waited_at))
-        self._report(status=Status.FINISHED)
+        return seen
 
     def _report(self, **fields: Any) -> None:
         self._recorder.events.send(Changed(fields))
@@ -55,7 +70,7 @@ class Monitor:
         files = {}
         if log := environment.nccl_log():
             files["nccl.log"] = log
-        if standing := self._progress.read():
+        if not self._recorder.graphs.spoil_flight_recorder and (standing := self._progress.read()):
             files["flight_recorder.json"] = standing.dump
             self._report(unfinished=standing.unfinished, unstarted=standing.unstarted)
         self._report(files=files)

@@ -17,7 +17,7 @@ from ..._model.frames import is_machinery, package_folder
 from ..._model.records import Stack
 from ..._model.run import GpuQueue, Role, ThreadState
 from ..gpu.progress import FLIGHT_RECORDER_THREAD
-from ..gpu.streams import place_of
+from ..gpu.streams import GpuWait
 from ..recorder import Recorder, is_native
 from ..resources import polled_lock
 from ..sites import runs_backward
@@ -52,12 +52,15 @@ class ThreadInspector:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._before: tuple[dict[int, _Task], tuple[ThreadState, ...], int] = {}, (), -1
+        self._gpu_waits: dict[int, GpuWait] = {}  # By thread, as of this look.
 
     def look(self) -> Seen:
         recorder = self._recorder
+        self._gpu_waits = recorder.streams.waits()
         with without_collection():
             threads, still = self._threads()
-        return Seen(threads, still, GpuQueue(recorder.streams.behind()), recorder.resources.held())
+        queue, resources = GpuQueue(recorder.streams.behind()), recorder.resources
+        return Seen(threads, still, queue, resources.held(), resources.private_store())
 
     def _threads(self) -> tuple[tuple[ThreadState, ...], bool]:
         known = {thread.ident: thread for thread in threading.enumerate()}
@@ -96,8 +99,8 @@ class ThreadInspector:
 
     def _awaited(self, ident: int, frame: FrameType | None) -> Awaited | None:
         recorder = self._recorder
-        awaited, sync = recorder.waiting.threads.get(ident), recorder.streams.syncs.get(ident)
-        if sync and sync.place == place_of(frame) and (not awaited or awaited.gpu == "issuing"):
+        awaited, sync = recorder.waiting.threads.get(ident), self._gpu_waits.get(ident)
+        if sync and (not awaited or awaited.gpu == "issuing"):
             return Awaited(sync.records, gpu="syncing")
         if awaited or frame is None:
             return awaited
@@ -111,12 +114,11 @@ class ThreadInspector:
         self, frames: dict[int, FrameType], known: dict[int | None, Thread], ignored: set[int]
     ) -> Awaited | None:
         """On GPUs, the caller of backward waits for torch's own thread, and so for what it does."""
-        syncs = self._recorder.streams.syncs
-        for ident in {*frames, *list(syncs)}:
+        for ident in {*frames, *self._gpu_waits}:
             if ident in known and not is_native(known[ident]):
                 continue
             if (awaited := self._awaited(ident, frames.get(ident))) and awaited.gpu:
-                if sync := syncs.get(ident):
+                if sync := self._gpu_waits.get(ident):
                     ignored.add(sync.native_id)
                 return awaited
         return None

@@ -43,6 +43,10 @@ _TEXTS = {
     Caveat.THREAD_COULD_ACT: "This looks like {} but is not proven: {ranks}'s thread {} could still"
     " make the missing call.",
     Caveat.WAIT_UNPROVEN: "This looks like {}, but not every rank's wait could be proven.",
+    Caveat.OUTSIDER_COULD_SET_KEY: "This is not proven: a process that is no rank could still set"
+    " the key that {ranks} waits for.",
+    Caveat.STREAMS_UNSEEN: "Waits for the GPU could not be followed on {ranks}, because {}.",
+    Caveat.GAVE_UP_WITH: "The wait of {ranks} ended in {}",
     Caveat.MAY_BE_PROGRESSING: "",  # The headline claims no hang.
     Caveat.MAY_BE_PER_RANK: "They are taken for replicas since they began equal, and the forward"
     " pass exchanges nothing. If each rank is meant to have its own, switch off this check.",

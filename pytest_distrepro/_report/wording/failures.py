@@ -6,6 +6,7 @@ import re
 import signal
 from collections import defaultdict
 
+from ..._analysis.rules.not_checked import Unrecorded
 from ..._analysis.rules.rank_crash import Crash
 from ..._analysis.rules.rank_error import Raised
 from ..._model.findings import Finding, State
@@ -56,6 +57,14 @@ def _raised(raised: Raised, run: Run) -> Words:
     summary = _first_line(failure.message) or "an exception"
     details = [failure.traceback] if failure.traceback else []
     return Words(f"{summary} (on {who}{when})", advice, notes, details)
+
+
+@words.register
+def _unrecorded(found: Unrecorded, run: Run) -> Words:
+    return Words(
+        f"not every call was checked: on {ranks_text(found.ranks)}, {found.reason}",
+        "The program went on without the recorder. This says nothing against the program.",
+    )
 
 
 def first_tracebacks(finding: Finding, run: Run) -> list[str]:

@@ -129,8 +129,9 @@ def _unconnected(found: Unconnected, run: Run) -> Words:
 def _held_resource(found: HeldResource, run: Run) -> Words:
     waits, name = ranks_do(found.waiting, "waits"), found.resource.name
     if found.resource.kind == "key":
+        unset = "can still set" if found.proven else "has set"
         return Words(
-            f"{waits} for the store's key {name!r}, which no rank can still set",
+            f"{waits} for the store's key {name!r}, which no rank {unset}",
             "Set the key before the call that the other ranks are in, and check its spelling.",
         )
     return Words(

@@ -20,8 +20,8 @@ from types import FrameType
 
 import psutil
 
-from ..._model.channel import DUMP_SIGNAL
 from ..._model.errors import InputError
+from ..._record import stack_dumps
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
@@ -107,7 +107,8 @@ class Command:
 
     def dump_stacks(self, pid: int) -> None:
         """Only below the command: inside a container, a process has another id."""
-        _signal([process for process in self._family() if process.pid == pid], DUMP_SIGNAL)
+        if any(process.pid == pid for process in self._family()):
+            stack_dumps.request(pid)
 
     def end(self) -> None:
         """The command and all below it. Ranks may be in sessions of their own."""
