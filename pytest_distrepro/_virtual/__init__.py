@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import os
 import re
+import signal
+import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from .._model.errors import InputError
 from . import build
-from .installation import find_torch
+from .installation import REMEDY, Torch, find_torch
 
 CARDS_VARIABLE = "DISTREPRO_VIRTUAL_GPUS"
 KERNELS_VARIABLE = "DISTREPRO_VIRTUAL_KERNELS"
 MOST_CARDS = 127  # torch keeps a device's index in a signed byte.
 
 _STARTUP = Path(__file__).parent / "startup"
+_SELF_TEST_SECONDS = 300  # It takes about ten, most of them to import torch.
+
+_noted_versions: set[str] = set()
 
 
 def obstacle() -> str | None:
@@ -38,7 +43,55 @@ def variables(cards: int, given: Mapping[str, str], say: Callable[[str], None]) 
     if reason := obstacle():
         raise InputError(reason)
     torch = find_torch()
-    folder = build.ensure(torch, say)
+
+    def check(folder: Path) -> None:
+        if not torch.has_been_tried:
+            run_self_test(torch, folder)
+
+    folder = build.ensure(torch, say, check)
+    if not torch.has_been_tried and torch.version not in _noted_versions:
+        _noted_versions.add(torch.version)
+        say(
+            f"Virtual GPUs have not been tried on torch {torch.version} for CUDA {torch.cuda}, "
+            "but they have passed a short self-test on it."
+        )
+    return _variables_for(torch, folder, cards, given)
+
+
+def run_self_test(torch: Torch, folder: Path) -> None:
+    """Run `self_test.py` on the libraries in `folder`, and raise an InputError if it fails."""
+    # The result is kept for later runs, so the settings of this one must play no part in it.
+    settings = ("CUDA_", "NCCL_", "TORCH_", "PYTORCH_", "DISTREPRO_")
+    given = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
+    given["OMP_NUM_THREADS"] = "1"
+    environment = given | _variables_for(torch, folder, 2, given)
+    command = [sys.executable, "-P", "-m", f"{__name__}.self_test"]
+
+    log = folder / "self_test.log"
+    with log.open("w") as output:
+        test = subprocess.Popen(
+            command, env=environment, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        if test.wait(_SELF_TEST_SECONDS) == 0:
+            return
+        lines = log.read_text(errors="replace").splitlines()
+        fault = lines[-1] if lines else f"it ended with status {test.returncode}"
+    except subprocess.TimeoutExpired:
+        fault = f"it had not ended after {_SELF_TEST_SECONDS} s"
+    finally:
+        if test.returncode is None:
+            os.killpg(test.pid, signal.SIGKILL)
+            test.wait()
+    raise InputError(
+        f"Virtual GPUs fail their self-test on torch {torch.version} ({fault}): see {log}. "
+        f"For a torch that they have been tried on, run `{REMEDY}`."
+    )
+
+
+def _variables_for(
+    torch: Torch, folder: Path, cards: int, given: Mapping[str, str]
+) -> dict[str, str]:
     # LD_PRELOAD cannot hold a space. A bare name is looked up in LD_LIBRARY_PATH, which can.
     preloaded = build.DEVICE_LIBRARY if " " in str(folder) else str(folder / build.DEVICE_LIBRARY)
     added = {

@@ -1,4 +1,9 @@
-"""Compiles the two libraries on first use, into the user's cache."""
+"""Compiles the two libraries on first use, into the user's cache.
+
+The cache has a folder of libraries for each combination of torch, sources, compiler and flags. They
+are linked from objects, which all folders share. An object is named by its preprocessed source, so
+a new torch or an edit recompiles only the units that it changes.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +15,22 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
 
 from .._model.errors import InputError
-from .installation import Torch
+from . import linked_calls
+from .installation import REMEDY, Torch
 
 DEVICE_LIBRARY = "libvirtualgpu.so"
 KERNELS_LIBRARY = "libvirtualkernels.so"
+LOG = "build.log"
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-pthread", "-DNDEBUG", "-Wall", "-Wextra", "-Werror")
+_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-pthread", "-DNDEBUG", "-Wall", "-Wextra")
+_KERNEL_FLAGS = ("-O1", "-fvisibility=hidden")
 _DRIVER = "libcuda.so.1"
 _ALIASES = (_DRIVER, "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 
@@ -32,16 +41,22 @@ def obstacle(torch: Torch) -> str | None:
         return (
             f"Libraries cannot be loaded from {folder}: set XDG_CACHE_HOME to a path with no colon."
         )
-    if not os.access(folder, os.R_OK) and not shutil.which(_compiler()[0]):
+    if not shutil.which(_compiler()[0]):
         return (
             f"Virtual GPUs are compiled on first use, and there is no `{_compiler()[0]}`: "
             "install g++ 12 or later, or name a compiler in CXX."
         )
+    if not shutil.which("nm"):
+        return "Virtual GPUs are built with `nm`, and there is none: install binutils."
     return None
 
 
-def ensure(torch: Torch, say: Callable[[str], None]) -> Path:
-    """The folder with the libraries. It appears whole, or not at all."""
+def ensure(torch: Torch, say: Callable[[str], None], check: Callable[[Path], None]) -> Path:
+    """Return the folder with the libraries, building them if need be.
+
+    A new build is handed to `check`, which may raise. The folder appears whole and checked, or not
+    at all.
+    """
     folder = _cache_folder(torch)
     try:
         if folder.is_dir():
@@ -49,11 +64,12 @@ def ensure(torch: Torch, say: Callable[[str], None]) -> Path:
         with FileLock(f"{folder}.lock"):
             if not folder.is_dir():
                 say(f"Building virtual GPUs for torch {torch.version}, once, in {folder}")
-                workshop = Path(f"{folder}.building")
-                shutil.rmtree(workshop, ignore_errors=True)
-                workshop.mkdir()
-                _build(torch, workshop)
-                workshop.rename(folder)
+                unfinished = Path(f"{folder}.building")
+                shutil.rmtree(unfinished, ignore_errors=True)
+                unfinished.mkdir()
+                _Build(torch, unfinished).run()
+                check(unfinished)
+                unfinished.rename(folder)
     except OSError as error:
         raise InputError(
             f"Virtual GPUs cannot be built in {folder.parent} ({error.strerror}): "
@@ -63,52 +79,102 @@ def ensure(torch: Torch, say: Callable[[str], None]) -> Path:
 
 
 def _cache_folder(torch: Torch) -> Path:
-    # A home folder may be shared by machines of different kinds.
-    digest = hashlib.sha256(repr((platform.machine(), platform.libc_ver())).encode())
-    for source in [Path(__file__), _SOURCES / "exports.map", *_files("**/*.h", "**/*.cpp")]:
+    digest = hashlib.sha256(f"{_toolchain()} {torch.cuda}".encode())
+    for source in _files("build.py", "linked_calls.py", "exports.map", "**/*.h", "**/*.cpp"):
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
     return cache / "pytest-distrepro" / f"virtual-{torch.version}-{digest.hexdigest()[:12]}"
+
+
+def _toolchain() -> str:
+    """Describe all that decides what a given source compiles to."""
+    program = Path(shutil.which(_compiler()[0]) or os.devnull).resolve()
+    machine = platform.machine(), platform.libc_ver()  # Several kinds may share a home folder.
+    return repr((machine, _compiler(), str(program), program.stat().st_size, _users_flags()))
+
+
+def _compiler() -> list[str]:
+    return _words_of("CXX") or ["c++"]
+
+
+def _users_flags() -> list[str]:
+    return _words_of("CXXFLAGS")
+
+
+def _words_of(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise InputError(f"{variable} cannot be split into words: {error}.") from None
 
 
 def _files(*patterns: str) -> list[Path]:
     return [file for pattern in patterns for file in sorted(_SOURCES.glob(pattern))]
 
 
-def _compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+def _unit_of(*patterns: str) -> str:
+    """Join files into one unit, because most of the time would otherwise go to their headers."""
+    return "".join(f'#include "{file.relative_to(_SOURCES)}"\n' for file in _files(*patterns))
 
 
-def _build(torch: Torch, folder: Path) -> None:
-    device = [f"-Wl,-soname,{_DRIVER}", f"-Wl,--version-script={_SOURCES / 'exports.map'}", "-ldl"]
-    kernels = ["-O1", "-fvisibility=hidden", f"-L{torch.folder / 'lib'}"]
-    kernels += ["-lc10", "-lc10_cuda", "-ltorch_cpu"]
-    device_sources = _files("device/*.cpp", "cuda/*.cpp", "nccl/**/*.cpp", "races/*.cpp")
-    with ThreadPoolExecutor() as pool:
-        builds = [
-            pool.submit(_compile, torch, folder / DEVICE_LIBRARY, device_sources, device),
-            pool.submit(
-                _compile, torch, folder / KERNELS_LIBRARY, _files("kernels/*.cpp"), kernels
-            ),
+@dataclass(frozen=True)
+class _Build:
+    torch: Torch
+    folder: Path
+
+    def run(self) -> None:
+        device_units = [
+            _unit_of("device/*.cpp", "races/*.cpp"),
+            _unit_of("cuda/*.cpp"),
+            _unit_of("nccl/**/*.cpp"),
+            linked_calls.stand_ins(self.torch),
         ]
-    for finished in builds:
-        finished.result()
-    for alias in _ALIASES:
-        (folder / alias).symlink_to(DEVICE_LIBRARY)
+        with ThreadPoolExecutor() as pool:
+            kernels = pool.submit(self._compile, _unit_of("kernels/*.cpp"), *_KERNEL_FLAGS)
+            device_objects = list(pool.map(self._compile, device_units))
 
+        exports = f"-Wl,--version-script={_SOURCES / 'exports.map'}"
+        self._link(DEVICE_LIBRARY, *device_objects, f"-Wl,-soname,{_DRIVER}", exports, "-ldl")
+        torch_libraries = f"-L{self.torch.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"
+        self._link(KERNELS_LIBRARY, kernels.result(), *torch_libraries)
+        for alias in _ALIASES:
+            (self.folder / alias).symlink_to(DEVICE_LIBRARY)
 
-def _compile(torch: Torch, library: Path, sources: list[Path], flags: list[str]) -> None:
-    """As one unit, because nearly all the time would otherwise go to rereading headers."""
-    unit = "".join(f'#include "{source.relative_to(_SOURCES)}"\n' for source in sources)
-    command = [*_compiler(), *_FLAGS, f"-I{_SOURCES}"]
-    command += [f"-isystem{folder}" for folder in [_SOURCES / "headers", *torch.header_folders()]]
-    command += ["-shared", "-o", str(library), "-x", "c++", "-", *flags]
-    command += shlex.split(os.environ.get("CXXFLAGS", ""))
-    log = library.with_suffix(".log")
-    with log.open("w") as output:
-        compiled = subprocess.run(command, input=unit.encode(), stdout=output, stderr=output)
-    if compiled.returncode:
+    def _compile(self, unit: str, *flags: str) -> str:
+        """Return the path of the unit's object, which is compiled unless the cache has it."""
+        system_headers = [_SOURCES / "headers", *self.torch.header_folders()]
+        arguments = [*flags, f"-I{_SOURCES}", *(f"-isystem{each}" for each in system_headers)]
+        arguments += ["-x", "c++", "-"]
+
+        # Where the packages are installed makes no difference to the code.
+        preprocessed = self._run_compiler([*arguments, "-E"], unit)
+        for place in (_SOURCES, self.torch.folder.parent):
+            preprocessed = preprocessed.replace(os.fsencode(place), b"")
+        settings = f"{_toolchain()} {_FLAGS} {flags}".encode()
+        name = hashlib.sha256(settings + preprocessed).hexdigest()[:24]
+
+        compiled = self.folder.parent / "objects" / f"{name}.o"
+        with FileLock(compiled.with_suffix(".lock")):
+            if not compiled.exists():
+                unfinished = compiled.with_suffix(".building")
+                self._run_compiler([*arguments, "-c", "-o", str(unfinished)], unit)
+                unfinished.rename(compiled)
+        return str(compiled)
+
+    def _link(self, library: str, *inputs: str) -> None:
+        self._run_compiler(["-shared", "-o", str(self.folder / library), *inputs])
+
+    def _run_compiler(self, arguments: list[str], source: str = "") -> bytes:
+        """Return what the compiler prints. Its warnings and errors go to the log."""
+        command = [*_compiler(), *_FLAGS, *arguments, *_users_flags()]
+        with (self.folder / LOG).open("ab") as log:
+            ran = subprocess.run(command, input=source.encode(), stdout=subprocess.PIPE, stderr=log)
+        if ran.returncode == 0:
+            return ran.stdout
+        advice = "Name g++ 12 or later in CXX"
+        if not self.torch.has_been_tried:
+            advice = f"They have not been tried on this torch. Run `{REMEDY}`"
         raise InputError(
-            f"`{_compiler()[0]}` could not build virtual GPUs: see {log}, "
-            "and name g++ 12 or later in CXX."
+            f"`{_compiler()[0]}` could not build virtual GPUs for torch {self.torch.version}: "
+            f"see {self.folder / LOG}. {advice}."
         )

@@ -11,6 +11,10 @@
 namespace vgpu {
 namespace {
 
+// CUDA's guide says that a copy to the card of up to this size never blocks the host. A larger one
+// from pageable memory goes through a staging buffer, for which the driver may wait for the stream.
+constexpr size_t kLargestQueuedPageableCopy = 64 << 10;
+
 struct Rows {
   char* start;
   size_t pitch;
@@ -39,6 +43,7 @@ cudaError_t enqueueCopy(Rows to, Rows from, size_t width, size_t height, cudaStr
   if (blockAt(from.start)) {
     accesses.push_back({{from.start, width, {{from.pitch, height}}}, false});
   } else {
+    if (width * height > kLargestQueuedPageableCopy) stallUntil(markOf(streamOf(handle)));
     staged.resize(width * height);
     copyRows({staged.data(), width}, from, width, height);
   }

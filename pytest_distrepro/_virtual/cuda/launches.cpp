@@ -62,6 +62,7 @@ cudaError_t launchKernel(const void* kernel, void** arguments, cudaStream_t stre
   const std::string name = nameOf(kernel);
   if (name.starts_with("at::cuda::") && name.ends_with("::spin_kernel(long)")) {
     enqueueSleep(streamOf(stream), *static_cast<int64_t*>(arguments[0]));
+    if (launchesBlock()) stallUntil(markOf(streamOf(stream)));
     return cudaSuccess;
   }
   refuseDeviceCode("the CUDA kernel " + name);

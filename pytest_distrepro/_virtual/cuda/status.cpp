@@ -15,7 +15,8 @@ thread_local std::string lastRefusal;
 
 // NVIDIA's runtime is loaded too, and needs no driver for this.
 const char* standardText(cudaError_t error) {
-  static void* const runtime = dlopen("libcudart.so.13", RTLD_LAZY | RTLD_NOLOAD);
+  static const std::string name = "libcudart.so." + std::to_string(CUDART_VERSION / 1000);
+  static void* const runtime = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (!runtime) return "an error on a virtual GPU";
   const auto text = dlsym(runtime, "cudaGetErrorString");
   return reinterpret_cast<decltype(&cudaGetErrorString)>(text)(error);

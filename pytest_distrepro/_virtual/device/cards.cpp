@@ -17,6 +17,7 @@ namespace {
 struct Driver {
   std::once_flag started;
   bool forked = false;
+  bool launchesBlock = false;
   std::vector<int> visible;
   std::atomic<bool> contexts[kMostCards] = {};
 };
@@ -49,6 +50,11 @@ std::vector<int> readVisibleCards() {
   return cards;
 }
 
+bool readLaunchBlocking() {
+  const char* value = std::getenv("CUDA_LAUNCH_BLOCKING");
+  return value && std::atoi(value) != 0;
+}
+
 }  // namespace
 
 int installedCards() {
@@ -66,12 +72,15 @@ bool startDriver() {
   auto& driver = immortal<Driver>();
   std::call_once(driver.started, [&] {
     driver.visible = readVisibleCards();
+    driver.launchesBlock = readLaunchBlocking();
     pthread_atfork(nullptr, nullptr, [] { immortal<Driver>().forked = true; });
   });
   return !driver.forked;
 }
 
 bool isForkedChild() { return immortal<Driver>().forked; }
+
+bool launchesBlock() { return immortal<Driver>().launchesBlock; }
 
 const std::vector<int>& visibleCards() { return immortal<Driver>().visible; }
 

@@ -19,6 +19,9 @@ std::string uuidOf(int card);
 bool startDriver();
 bool isForkedChild();
 
+// Whether CUDA_LAUNCH_BLOCKING was on when the driver started.
+bool launchesBlock();
+
 // Indexed by device. The driver must have been started.
 const std::vector<int>& visibleCards();
 bool isDevice(int device);

@@ -28,10 +28,6 @@ void DryRun::stopIfActive() {
   throw std::runtime_error("the dry run needs values");
 }
 
-void absorbOrRefuse(const char* thing) {
-  if (!DryRun::absorbs()) refuseDeviceCode(thing);
-}
-
 void refuseDeviceCode(const std::string& thing) {
   throw std::runtime_error(
       refusal(thing, "use torch's own operators on dense tensors, or run this part on the CPU"));

@@ -25,9 +25,8 @@ class DryRun {
   bool stopped = false;
 };
 
-// For device work that only a CPU twin can stand in for. Throws outside a dry run, because callers
+// For device work outside a dry run, which no CPU twin stands in for. It throws, because callers
 // often ignore a launch's status, and would go on with garbage.
-void absorbOrRefuse(const char* thing);
 [[noreturn]] void refuseDeviceCode(const std::string& thing);
 
 }  // namespace vgpu

@@ -127,7 +127,7 @@ Mark append(Stream& stream, Step step) {
     stream.queue.front().marked = true;
     const Mark room{&stream, stream.finished + 1};
     held.unlock();
-    waitUntil([&] { return room.reached(); });
+    stallUntil(room);
   }
   return end;
 }
@@ -224,8 +224,12 @@ void orderAfter(Stream& stream, Mark mark) {
   stream.after.advanceTo(mark);
 }
 
-void synchronize(Mark mark) {
+void stallUntil(const Mark& mark) {
   waitUntil([&] { return mark.reached(); });
+}
+
+void synchronize(Mark mark) {
+  stallUntil(mark);
   noteWait(mark);
 }
 

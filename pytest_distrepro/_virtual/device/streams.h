@@ -65,4 +65,8 @@ void orderAfter(Stream& stream, Mark mark);
 void synchronize(Mark mark);
 void synchronizeDevice(int device);
 
+// Blocks the host where CUDA does so without promising to. A program must not rely on such a wait,
+// so the race detector is not told of it.
+void stallUntil(const Mark& mark);
+
 }  // namespace vgpu

@@ -2,11 +2,13 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <algorithm>
 #include <stdexcept>
 
+#include "cuda/status.h"
 #include "device/dry_run.h"
 #include "kernels/accesses.h"
 
@@ -144,6 +146,10 @@ void Call::queueTwin(const Stack& results) const {
     return true;
   };
   noteAccesses(enqueue(stream(), {op_.schema().name().c_str(), std::move(kernel)}), results);
+  if (launchesBlock()) {
+    stallUntil(markOf(stream()));
+    C10_CUDA_CHECK(deviceStatus());
+  }
 }
 
 Stack Call::runTwinNow() const {

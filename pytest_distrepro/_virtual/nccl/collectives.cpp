@@ -1,8 +1,13 @@
-// The collectives that NCCL runs over a ring.
+// The collectives that NCCL runs over a ring or a tree.
 //
-// Those that need every rank go through rank 0, which takes the fewest messages. A broadcast's root
-// and a reduce's other ranks only send, so they can finish alone if their data fits the buffer.
+// Those that need every rank go through rank 0, which takes the fewest messages.
+//
+// A broadcast and a reduce pass along the ring, which here is in the order of the ranks. With four
+// ranks and rank 1 as the root, a broadcast goes 1 -> 2 -> 3 -> 0, and a reduce 2 -> 3 -> 0 -> 1.
+// So a rank needs all those before it. It needs the next one only if the data overfills the buffer.
+//
 // Ranks whose calls differ hang: NCCL does that or returns garbage.
+#include "nccl/algorithms.h"
 #include "nccl/group.h"
 #include "nccl/log.h"
 #include "nccl/reduction.h"
@@ -47,11 +52,14 @@ struct Collective {
     return message;
   }
 
-  Payload contribution() const {
+  std::string contribution() const {
     std::string message = sign({static_cast<const char*>(input), inputCount() * widthOf(is.type)});
     if (reduces()) reduction.prepare(message.data(), inputCount(), comm.size());
-    return share(std::move(message));
+    return message;
   }
+
+  int nextRank() const { return (comm.rank + 1) % comm.size(); }
+  int previousRank() const { return (comm.rank + comm.size() - 1) % comm.size(); }
 
   Communicator& comm;
   const void* input;
@@ -73,7 +81,10 @@ Task receiveData(const Collective& call, int peer, std::string& data) {
 
 void answerAll(const Collective& call, std::vector<std::string>& parts) {
   if (call.reduces()) {
-    call.reduction.reduce(parts, call.inputCount());
+    for (size_t rank = 1; rank < parts.size(); rank++) {
+      call.reduction.accumulate(parts[0].data(), parts[rank].data(), call.inputCount());
+    }
+    call.reduction.finish(parts[0].data(), call.inputCount(), call.comm.size());
   } else {
     for (size_t rank = 1; rank < parts.size(); rank++) parts[0] += parts[rank];
   }
@@ -91,7 +102,7 @@ void answerAll(const Collective& call, std::vector<std::string>& parts) {
 
 Task throughRankZero(Collective call) {
   Communicator& comm = call.comm;
-  comm.send(0, Lane::kCollective, call.contribution());
+  comm.send(0, Lane::kCollective, share(call.contribution()));
   if (comm.rank == 0) {
     std::vector<std::string> parts(comm.size());
     for (int peer = 0; peer < comm.size(); peer++) co_await receiveData(call, peer, parts[peer]);
@@ -103,36 +114,43 @@ Task throughRankZero(Collective call) {
   result.copy(static_cast<char*>(call.output), result.size());
 }
 
+Task passOn(const Collective& call, std::string message) {
+  call.comm.sendBuffered(call.nextRank(), Lane::kCollective, share(std::move(message)),
+                         call.bytes());
+  co_await call.comm.waitForRoom(call.nextRank(), Lane::kCollective);
+}
+
 Task broadcastFromRoot(Collective call) {
-  Communicator& comm = call.comm;
-  if (comm.rank == call.is.root) {
-    const Payload data = call.contribution();
-    for (int peer = 0; peer < comm.size(); peer++) {
-      if (peer != comm.rank) comm.sendBuffered(peer, Lane::kCollective, data, call.bytes());
-    }
-    for (int peer = 0; peer < comm.size(); peer++)
-      co_await comm.waitForRoom(peer, Lane::kCollective);
+  const bool isFirst = call.comm.rank == call.is.root;
+  const bool isLast = call.nextRank() == call.is.root;
+  if (isFirst) {
     std::memmove(call.output, call.input, call.bytes());
   } else {
     std::string data;
-    co_await receiveData(call, call.is.root, data);
+    co_await receiveData(call, call.previousRank(), data);
     data.copy(static_cast<char*>(call.output), data.size());
-    co_await comm.acknowledge(call.is.root, Lane::kCollective);
   }
+  const std::string_view data(static_cast<const char*>(call.output), call.bytes());
+  if (!isLast) co_await passOn(call, call.sign(data));
+  if (!isFirst) co_await call.comm.acknowledge(call.previousRank(), Lane::kCollective);
 }
 
 Task reduceToRoot(Collective call) {
-  Communicator& comm = call.comm;
-  comm.sendBuffered(call.is.root, Lane::kCollective, call.contribution(), call.bytes());
-  if (comm.rank == call.is.root) {
-    std::vector<std::string> parts(comm.size());
-    for (int peer = 0; peer < comm.size(); peer++) co_await receiveData(call, peer, parts[peer]);
-    call.reduction.reduce(parts, call.is.count);
-    parts[0].copy(static_cast<char*>(call.output), call.bytes());
-    for (int peer = 0; peer < comm.size(); peer++)
-      co_await comm.acknowledge(peer, Lane::kCollective);
+  const bool isFirst = call.previousRank() == call.is.root;
+  const bool isLast = call.comm.rank == call.is.root;
+  std::string total = call.contribution();
+  if (!isFirst) {
+    std::string earlier;
+    co_await receiveData(call, call.previousRank(), earlier);
+    call.reduction.accumulate(total.data(), earlier.data(), call.is.count);
   }
-  co_await comm.waitForRoom(call.is.root, Lane::kCollective);
+  if (isLast) {
+    call.reduction.finish(total.data(), call.is.count, call.comm.size());
+    total.copy(static_cast<char*>(call.output), call.bytes());
+  } else {
+    co_await passOn(call, std::move(total));
+  }
+  if (!isFirst) co_await call.comm.acknowledge(call.previousRank(), Lane::kCollective);
 }
 
 Task protocolOf(const Collective& call) {
@@ -141,9 +159,18 @@ Task protocolOf(const Collective& call) {
   return throughRankZero(call);
 }
 
+// NCCL connects the neighbours, and then gathers from every rank how that went.
+void connectAlgorithm(Communicator& comm, Kind kind) {
+  if (setting("NCCL_RUNTIME_CONNECT") == "0") return;  // All were connected with the communicator.
+  const bool usesTree = kind == Kind::kAllReduce && allReduceUsesTree();
+  const Lane lane = usesTree ? Lane::kTreeReady : Lane::kRingReady;
+  for (int peer = 0; peer < comm.size(); peer++) addHandshake(comm, peer, lane, lane);
+}
+
 ncclResult_t issue(const void* input, void* output, Signature is, ncclComm_t handle,
                    cudaStream_t stream) {
   Communicator& comm = Communicator::of(handle);
+  if (const ncclResult_t error = checkUsable(comm)) return error;
   if (!comm.hasRank(is.root)) return complain(ncclInvalidArgument, "invalid root");
   if (!widthOf(is.type)) return complain(ncclInvalidArgument, "invalid type");
   Collective call{comm, input, output, is};
@@ -152,12 +179,7 @@ ncclResult_t issue(const void* input, void* output, Signature is, ncclComm_t han
     call.is.op = call.reduction.op;
   }
   if (is.count == 0) return ncclSuccess;  // NCCL drops an empty collective.
-  if (setting("NCCL_RUNTIME_CONNECT") != "0") {
-    // NCCL connects the neighbours, and then gathers from every rank how that went.
-    for (int peer = 0; peer < comm.size(); peer++) {
-      addHandshake(comm, peer, Lane::kRingReady, Lane::kRingReady);
-    }
-  }
+  connectAlgorithm(comm, is.kind);
   addPart(comm, stream, {Track::kCollectives}, protocolOf(call), call.accesses());
   return submit();
 }

@@ -1,6 +1,7 @@
 #include "nccl/communicator.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <numeric>
 
 #include "device/progress.h"
@@ -9,9 +10,19 @@
 namespace vgpu {
 namespace {
 
-// One of NCCL's channels, over PCIe or a network.
+// A route has the buffer of one of NCCL's channels over PCIe or a network. That is the smallest of
+// any link, so a program that relies on NVLink's larger one hangs here as it would on those.
 constexpr size_t kSlots = 8;
-constexpr size_t kSlotSize = 128 << 10;
+constexpr size_t kPciSlotSize = 128 << 10;
+constexpr size_t kLargestSlotSize = 512 << 10;  // This is also NVLink's.
+
+size_t slotSizeOf(Lane lane) {
+  if (lane != Lane::kTransfer) return kPciSlotSize;
+  const size_t chosen = std::strtoull(setting("NCCL_P2P_PCI_CHUNKSIZE").c_str(), nullptr, 0);
+  return chosen ? std::min(chosen, kLargestSlotSize) : kPciSlotSize;
+}
+
+bool isBetweenKernels(Lane lane) { return lane >= Lane::kTransfer; }
 
 Lane receiptsOf(Lane lane) {
   return lane == Lane::kTransfer ? Lane::kTransferReceipt : Lane::kCollectiveReceipt;
@@ -29,27 +40,31 @@ void reportLoss(Communicator& comm, int lost) {
 
 bool Arrival::advance() {
   // Asked first, because a message may arrive just before either.
-  const bool ended = hasEnded(comm_.members[peer_]);
+  const bool ended = hasEnded(comm_.members[peer_].address);
   const auto loss = take(comm_.route(peer_, comm_.rank, Lane::kLoss));
-  if (loss) reportLoss(comm_, unpack<int>(*loss));
+  const auto noteLoss = [&](int lost) {
+    if (!isBetweenKernels(lane_) || !comm_.sharesHostWith(lost)) reportLoss(comm_, lost);
+  };
+  if (loss) noteLoss(unpack<int>(*loss));
   if (auto message = take(comm_.route(peer_, comm_.rank, lane_))) {
     message_ = std::move(*message);
     return true;
   }
-  if (ended) reportLoss(comm_, peer_);
+  if (ended) noteLoss(peer_);
   return false;
 }
 
 void Communicator::send(int peer, Lane lane, Payload payload) {
-  post(members[peer], route(rank, peer, lane), std::move(payload));
+  post(members[peer].address, route(rank, peer, lane), std::move(payload));
 }
 
 Until Communicator::flushed(int peer) {
-  return Until([address = members[peer]] { return isFlushed(address); });
+  return Until([address = members[peer].address] { return isFlushed(address); });
 }
 
 void Communicator::sendBuffered(int peer, Lane lane, Payload payload, size_t dataSize) {
-  const size_t slots = std::max<size_t>(1, (dataSize + kSlotSize - 1) / kSlotSize);
+  const size_t slotSize = slotSizeOf(lane);
+  const size_t slots = std::max<size_t>(1, (dataSize + slotSize - 1) / slotSize);
   unread_[{peer, lane}].push_back(slots);
   send(peer, lane, std::move(payload));
 }
@@ -66,6 +81,29 @@ Task Communicator::waitForRoom(int peer, Lane lane) {
 Task Communicator::acknowledge(int peer, Lane lane) {
   send(peer, receiptsOf(lane), share(""));
   co_await flushed(peer);
+}
+
+bool Communicator::addConnection(int peer, Lane lane) {
+  std::lock_guard held(connectionsLock_);
+  return connections_.emplace(peer, lane).second;
+}
+
+std::set<int> Communicator::connectedPeers() {
+  std::lock_guard held(connectionsLock_);
+  std::set<int> peers;
+  for (const auto& [peer, _] : connections_) peers.insert(peer);
+  return peers;
+}
+
+ncclResult_t Communicator::checkReady() const {
+  if (aborted || !callsInProgress) return ncclSuccess;
+  return complain(ncclInvalidArgument,
+                  "Attempt to use communicator before the previous operation returned ncclSuccess");
+}
+
+void Communicator::cancelPendingCalls() {
+  cancellations++;
+  announce();
 }
 
 bool Communicator::fail(ncclResult_t result, const std::string& reason) {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
@@ -18,15 +19,24 @@ namespace vgpu {
 
 // Kinds of message that never wait behind one another.
 enum class Lane {
+  // Between hosts, which in NCCL talk over sockets.
   kSetup,
   kReadyToSend,
   kReadyToReceive,
   kRingReady,
+  kTreeReady,
+  kClosed,
+  kLoss,
+  // Between kernels, which within a node talk through memory.
   kTransfer,
   kTransferReceipt,
   kCollective,
   kCollectiveReceipt,
-  kLoss,
+};
+
+struct Member {
+  Address address;
+  uint64_t host;  // NCCL_HOSTID lets ranks pose as machines, each with cards of its own.
 };
 
 template <class Plain>
@@ -47,7 +57,8 @@ inline Payload share(std::string bytes) {
 
 class Communicator;
 
-// The next message from a peer. If the peer has ended, it fails the communicator and never comes.
+// The next message from a peer. If the peer has ended it never comes, and the communicator fails
+// wherever NCCL would see a socket close. A kernel that waits for its own node just hangs.
 class Arrival : public Awaitable {
  public:
   Arrival(Communicator& comm, int peer, Lane lane) : comm_(comm), peer_(peer), lane_(lane) {}
@@ -69,6 +80,7 @@ class Communicator {
 
   int size() const { return static_cast<int>(members.size()); }
   bool hasRank(int peer) const { return peer >= 0 && peer < size(); }
+  bool sharesHostWith(int peer) const { return members[peer].host == members[rank].host; }
   Route route(int from, int to, Lane lane) const { return {id, from, to, static_cast<int>(lane)}; }
 
   void send(int peer, Lane lane, Payload payload);
@@ -81,25 +93,40 @@ class Communicator {
   Task waitForRoom(int peer, Lane lane);
   Task acknowledge(int peer, Lane lane);
 
+  // Notes a connection that is about to be made, and returns false if it has been made before.
+  bool addConnection(int peer, Lane lane);
+  std::set<int> connectedPeers();
+
+  // Returns the error with which NCCL refuses a call while a non-blocking one is under way.
+  ncclResult_t checkReady() const;
+
+  // Ends the set-up and the kernels of all calls so far, and lets later ones run.
+  void cancelPendingCalls();
+
   // Keeps the first error. Its kernels stay stuck until an abort, as NCCL's do.
   bool fail(ncclResult_t result, const std::string& reason);
 
   uint64_t id = 0;
   int rank = 0;
   int device = 0;
-  std::vector<Address> members;
+  std::vector<Member> members;
   bool blocking = true;
 
   std::atomic<bool> aborted{false};
+  std::atomic<bool> revoked{false};
+  std::atomic<bool> closed{false};  // See ending.cpp.
+  std::atomic<uint64_t> cancellations{0};
   std::atomic<ncclResult_t> error{ncclSuccess};
   std::atomic<int> callsInProgress{0};
 
   // Only for the thread that makes its calls.
   Mark lastLaunch;
-  std::set<std::pair<int, Lane>> connected;
   uint64_t shrinks = 0;
 
  private:
+  std::mutex connectionsLock_;  // A watchdog's thread may abort at any time.
+  std::set<std::pair<int, Lane>> connections_;
+
   // Only for its launches, which run one at a time. The slots that each unread message takes.
   std::map<std::pair<int, Lane>, std::deque<size_t>> unread_;
 };

@@ -10,9 +10,21 @@
 namespace vgpu {
 namespace {
 
+// Tells a call whether its communicator has been aborted, or its calls cancelled, since it began.
+class Cancellation {
+ public:
+  explicit Cancellation(const Communicator& comm) : comm_(&comm), before_(comm.cancellations) {}
+  bool happened() const { return comm_->aborted || comm_->cancellations != before_; }
+
+ private:
+  const Communicator* comm_;
+  uint64_t before_;
+};
+
 // One communicator's share of a group.
 struct Launch {
   Communicator* comm;
+  Cancellation cancellation;
   std::list<Task> setup;
   std::vector<Stream*> streams;
   std::map<Track, std::list<Task>> tracks;
@@ -26,7 +38,7 @@ Launch& launchOf(Communicator& comm) {
   for (Launch& launch : openGroup) {
     if (launch.comm == &comm) return launch;
   }
-  return openGroup.emplace_back(Launch{&comm, {}, {}, {}, {}});
+  return openGroup.emplace_back(Launch{&comm, Cancellation(comm), {}, {}, {}, {}});
 }
 
 Task handshake(Communicator& comm, int peer, Lane mine, Lane theirs) {
@@ -37,7 +49,7 @@ Task handshake(Communicator& comm, int peer, Lane mine, Lane theirs) {
 bool advanceSetup(Launch& launch) {
   Communicator& comm = *launch.comm;
   if (deviceFailure()) comm.fail(ncclUnhandledCudaError, deviceFailure());
-  if (comm.aborted || comm.error != ncclSuccess) return true;
+  if (launch.cancellation.happened() || comm.error != ncclSuccess) return true;
   try {
     launch.setup.remove_if([](Task& task) { return task.advance(); });
   } catch (const std::exception& error) {
@@ -61,9 +73,10 @@ void enqueueKernel(Launch& launch) {
   Stream& first = *launch.streams.front();
   orderAfter(first, comm.lastLaunch);
   for (Stream* stream : launch.streams) orderAfter(first, markOf(*stream));
-  enqueue(first, {"an NCCL kernel", [&comm, tracks = std::move(launch.tracks)]() mutable {
-                    return comm.aborted || advanceTracks(tracks);
-                  }});
+  auto kernel = [cancellation = launch.cancellation, tracks = std::move(launch.tracks)]() mutable {
+    return cancellation.happened() || advanceTracks(tracks);
+  };
+  enqueue(first, {"an NCCL kernel", std::move(kernel)});
   comm.lastLaunch = markOf(first);
   for (const Use& use : launch.uses) noteUse(comm.lastLaunch, use);
   for (Stream* stream : launch.streams) orderAfter(*stream, comm.lastLaunch);
@@ -77,10 +90,14 @@ ncclResult_t runGroup(std::list<Launch>& group) {
   });
   for (Launch& launch : group) {
     if (launch.comm->error != ncclSuccess) return launch.comm->error;
-    if (launch.comm->aborted) return complain(ncclInternalError, "The communicator was aborted");
+    if (launch.cancellation.happened())
+      return complain(ncclInternalError, "The communicator was aborted");
   }
   for (Launch& launch : group) {
     if (!launch.streams.empty()) enqueueKernel(launch);
+  }
+  for (Launch& launch : group) {
+    if (launchesBlock() && !launch.streams.empty()) stallUntil(launch.comm->lastLaunch);
   }
   return ncclSuccess;
 }
@@ -98,10 +115,15 @@ ncclResult_t runGroupOnThread(std::list<Launch> group) {
 
 }  // namespace
 
+ncclResult_t checkUsable(const Communicator& comm) {
+  if (comm.revoked) return complain(ncclInvalidUsage, "The communicator was revoked");
+  return comm.checkReady();
+}
+
 void addSetup(Communicator& comm, Task task) { launchOf(comm).setup.push_back(std::move(task)); }
 
 void addHandshake(Communicator& comm, int peer, Lane mine, Lane theirs) {
-  if (peer == comm.rank || !comm.connected.emplace(peer, mine).second) return;
+  if (peer == comm.rank || !comm.addConnection(peer, mine)) return;
   addSetup(comm, handshake(comm, peer, mine, theirs));
 }
 

@@ -15,6 +15,9 @@ struct Track {
   auto operator<=>(const Track&) const = default;
 };
 
+// Returns the error with which NCCL refuses a collective or a transfer on this communicator.
+ncclResult_t checkUsable(const Communicator& comm);
+
 void addSetup(Communicator& comm, Task task);
 
 // The first time only: tells the peer on the lane `mine`, and waits to hear on `theirs`.

@@ -1,4 +1,4 @@
-// Making communicators, and ending them.
+// Making communicators. They end in ending.cpp.
 //
 // A unique id holds the address of the process that made it. Each rank sends its own address there,
 // and gets everyone's back once all have come. A split does the same through the parent's rank 0.
@@ -21,8 +21,7 @@ struct UniqueId {
 };
 
 struct Greeting {
-  Address address;
-  uint64_t host;  // NCCL_HOSTID lets ranks pose as machines, each with cards of its own.
+  Member member;
   int card, rank, size;
 };
 
@@ -43,7 +42,7 @@ Step introduceRanks(uint64_t communicator) {
     const Payload everyone = share(all);
     for (int index = 0; index < count; index++) {
       const auto greeting = unpack<Greeting>(all, index);
-      post(greeting.address, bootstrapRoute(communicator, greeting.rank), everyone);
+      post(greeting.member.address, bootstrapRoute(communicator, greeting.rank), everyone);
     }
     return true;
   };
@@ -54,13 +53,13 @@ void admit(Communicator& comm, const std::string& greetings) {
   std::set<int> ranks;
   std::set<std::pair<uint64_t, int>> cards;
   for (size_t index = 0; index < greetings.size() / sizeof(Greeting); index++) {
-    const auto member = unpack<Greeting>(greetings, index);
-    if (member.size != comm.size() || !ranks.insert(member.rank).second) {
+    const auto greeting = unpack<Greeting>(greetings, index);
+    if (greeting.size != comm.size() || !ranks.insert(greeting.rank).second) {
       comm.fail(ncclInvalidUsage, "The ranks disagree on their number, or two have the same rank");
       return;
     }
-    comm.members[member.rank] = member.address;
-    cards.emplace(member.host, member.card);
+    comm.members[greeting.rank] = greeting.member;
+    cards.emplace(greeting.member.host, greeting.card);
   }
   if (cards.size() < ranks.size() && setting("NCCL_MULTI_RANK_GPU_ENABLE") != "1") {
     comm.fail(ncclInvalidUsage,
@@ -71,7 +70,7 @@ void admit(Communicator& comm, const std::string& greetings) {
 
 Task joinCommunicator(Communicator& comm, Address root) {
   const uint64_t host = std::hash<std::string>()(setting("NCCL_HOSTID"));
-  const Greeting mine{ownAddress(), host, visibleCards()[comm.device], comm.rank, comm.size()};
+  const Greeting mine{{ownAddress(), host}, visibleCards()[comm.device], comm.rank, comm.size()};
   post(root, bootstrapRoute(comm.id, kRoot), share(pack(mine)));
   std::optional<std::string> greetings;
   Until answered([&] {
@@ -197,6 +196,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t* results, int size, const int* devices) 
 ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* result,
                            ncclConfig_t* config) {
   Communicator& parent = Communicator::of(handle);
+  if (const ncclResult_t error = parent.checkReady()) return error;
   Communicator& child = newCommunicator(parent.device, config, parent.blocking);
   *result = nullptr;
   addSetup(parent, splitCommunicator(parent, {randomId(), color, key}, child, result));
@@ -213,7 +213,12 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* excluded, int excludedCount,
   if (!std::ranges::count(ranks, parent.rank)) {
     return complain(ncclInvalidArgument, "A rank cannot exclude itself");
   }
-  if (flags & NCCL_SHRINK_ABORT) ncclCommAbort(handle);
+  if (flags & NCCL_SHRINK_ABORT) {
+    parent.cancelPendingCalls();
+    waitUntil([&] { return !parent.callsInProgress; });
+    synchronize(parent.lastLaunch);
+  }
+  if (const ncclResult_t error = parent.checkReady()) return error;
   Communicator& child = newCommunicator(parent.device, config, parent.blocking);
   child.id = std::hash<std::string>()(pack(parent.id) + pack(parent.shrinks++));
   inherit(child, parent, ranks);
@@ -221,22 +226,6 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* excluded, int excludedCount,
   addSetup(child, meet(child));
   return submit();
 }
-
-ncclResult_t ncclCommAbort(ncclComm_t handle) {
-  if (handle) Communicator::of(handle).aborted = true;
-  announce();
-  return ncclSuccess;
-}
-
-ncclResult_t ncclCommFinalize(ncclComm_t handle) {
-  if (!handle) return ncclSuccess;
-  Communicator& comm = Communicator::of(handle);
-  waitUntil([&] { return comm.aborted || (!comm.callsInProgress && comm.lastLaunch.reached()); });
-  noteWait(comm.lastLaunch);
-  return ncclSuccess;
-}
-
-ncclResult_t ncclCommDestroy(ncclComm_t handle) { return ncclCommFinalize(handle); }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   if (!handle) return complain(ncclInvalidArgument, "comm argument is NULL");
@@ -246,18 +235,21 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
 }
 
 ncclResult_t ncclCommCount(const ncclComm_t handle, int* count) {
-  *count = Communicator::of(handle).size();
-  return ncclSuccess;
+  const Communicator& comm = Communicator::of(handle);
+  *count = comm.size();
+  return comm.checkReady();
 }
 
 ncclResult_t ncclCommUserRank(const ncclComm_t handle, int* rank) {
-  *rank = Communicator::of(handle).rank;
-  return ncclSuccess;
+  const Communicator& comm = Communicator::of(handle);
+  *rank = comm.rank;
+  return comm.checkReady();
 }
 
 ncclResult_t ncclCommCuDevice(const ncclComm_t handle, int* device) {
-  *device = Communicator::of(handle).device;
-  return ncclSuccess;
+  const Communicator& comm = Communicator::of(handle);
+  *device = comm.device;
+  return comm.checkReady();
 }
 
 }  // extern "C"

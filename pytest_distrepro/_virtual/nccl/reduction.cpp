@@ -94,16 +94,19 @@ void Reduction::prepare(char* data, size_t count, int ranks) const {
   });
 }
 
-void Reduction::reduce(std::vector<std::string>& parts, size_t count) const {
+void Reduction::accumulate(char* total, const char* part, size_t count) const {
   withType(type, [&]<class T>(T) {
-    const auto total = elements<T>(parts[0].data(), count);
-    for (size_t rank = 1; rank < parts.size(); rank++) {
-      const auto part = elements<T>(parts[rank].data(), count);
-      for (size_t i = 0; i < count; i++) total[i] = combine(op, total[i], part[i]);
-    }
+    const auto sums = elements<T>(total, count);
+    const auto* added = reinterpret_cast<const T*>(part);
+    for (size_t i = 0; i < count; i++) sums[i] = combine(op, sums[i], added[i]);
+  });
+}
+
+void Reduction::finish(char* total, size_t count, int ranks) const {
+  if (op != ncclAvg) return;
+  withType(type, [&]<class T>(T) {
     if constexpr (std::is_integral_v<T>) {
-      if (op != ncclAvg) return;
-      for (T& value : total) value /= static_cast<T>(parts.size());
+      for (T& value : elements<T>(total, count)) value /= static_cast<T>(ranks);
     }
   });
 }

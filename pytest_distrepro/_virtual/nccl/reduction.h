@@ -1,9 +1,9 @@
-// The arithmetic of reductions. Each rank `prepare`s its part, and one rank `reduce`s them all.
+// The arithmetic of reductions. Each rank prepares its part, the parts are accumulated one by one,
+// and the rank that has the total finishes it.
 #pragma once
 
 #include <cstddef>
 #include <string>
-#include <vector>
 
 #include "nccl/api.h"
 
@@ -18,8 +18,10 @@ struct Reduction {
 
   void prepare(char* data, size_t count, int ranks) const;
 
-  // Leaves the result in the first part. Like NCCL, it rounds to the data's type at every step.
-  void reduce(std::vector<std::string>& parts, size_t count) const;
+  // Adds one rank's part to the total. Like NCCL, it rounds to the data's type at every step.
+  void accumulate(char* total, const char* part, size_t count) const;
+
+  void finish(char* total, size_t count, int ranks) const;
 
   ncclRedOp_t op = ncclSum;
   ncclDataType_t type = ncclInt8;

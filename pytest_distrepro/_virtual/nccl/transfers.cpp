@@ -60,6 +60,7 @@ extern "C" {
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
   Transfers call(count, type, comm, stream);
+  if (const ncclResult_t error = checkUsable(call.comm)) return error;
   if (!call.comm.hasRank(peer)) return invalidPeer(peer);
   call.send(peer, input);
   return submit();
@@ -68,6 +69,7 @@ ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int 
 ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   Transfers call(count, type, comm, stream);
+  if (const ncclResult_t error = checkUsable(call.comm)) return error;
   if (!call.comm.hasRank(peer)) return invalidPeer(peer);
   call.receive(peer, output);
   return submit();
@@ -77,6 +79,7 @@ ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDat
                           ncclComm_t comm, cudaStream_t stream) {
   if (count == 0) return ncclSuccess;
   Transfers call(count, type, comm, stream);
+  if (const ncclResult_t error = checkUsable(call.comm)) return error;
   for (int peer = 0; peer < call.comm.size(); peer++) {
     call.send(peer, input, peer);
     call.receive(peer, output, peer);
@@ -87,6 +90,7 @@ ncclResult_t ncclAlltoAll(const void* input, void* output, size_t count, ncclDat
 ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataType_t type,
                         int root, ncclComm_t comm, cudaStream_t stream) {
   Transfers call(count, type, comm, stream);
+  if (const ncclResult_t error = checkUsable(call.comm)) return error;
   if (!call.comm.hasRank(root)) return invalidPeer(root);
   if (count == 0) return ncclSuccess;
   call.send(root, input);
@@ -99,6 +103,7 @@ ncclResult_t ncclGather(const void* input, void* output, size_t count, ncclDataT
 ncclResult_t ncclScatter(const void* input, void* output, size_t count, ncclDataType_t type,
                          int root, ncclComm_t comm, cudaStream_t stream) {
   Transfers call(count, type, comm, stream);
+  if (const ncclResult_t error = checkUsable(call.comm)) return error;
   if (!call.comm.hasRank(root)) return invalidPeer(root);
   if (count == 0) return ncclSuccess;
   if (call.comm.rank == root) {

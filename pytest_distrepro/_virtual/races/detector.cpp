@@ -23,12 +23,14 @@ struct Detector {
   uint64_t uses = 0;
 };
 
-std::atomic<Witness*> appointedWitness{nullptr};
+std::atomic<RaceObserver*> appointedRaceObserver{nullptr};
 
 Detector& detector() { return immortal<Detector>(); }
 
 // A forked child may have inherited the lock.
-Witness* currentWitness() { return isForkedChild() ? nullptr : appointedWitness.load(); }
+RaceObserver* currentRaceObserver() {
+  return isForkedChild() ? nullptr : appointedRaceObserver.load();
+}
 
 Runner runnerOf(const Stream* stream) {
   if (!stream) return Runner::kHost;
@@ -81,26 +83,26 @@ std::optional<Race> checkAndAdd(const Mark& end, const Use& use) {
 
 }  // namespace
 
-void watchForRaces(Witness* witness) {
-  appointedWitness = witness;
+void watchForRaces(RaceObserver* observer) {
+  appointedRaceObserver = observer;
   if (isForkedChild()) return;
   std::lock_guard held(detector().lock);
   detector().histories.clear();
 }
 
-bool isWatched() { return currentWitness() != nullptr; }
+bool isWatched() { return currentRaceObserver() != nullptr; }
 
 Use useOf(std::vector<Access> accesses) {
   std::erase_if(accesses, [](const Access& access) { return access.bytes.run == 0; });
-  Witness* witness = currentWitness();
-  if (!witness || accesses.empty()) return {};
-  return {witness->origin(), std::move(accesses)};
+  RaceObserver* observer = currentRaceObserver();
+  if (!observer || accesses.empty()) return {};
+  return {observer->origin(), std::move(accesses)};
 }
 
 void noteUse(const Mark& end, const Use& use) {
-  Witness* witness = currentWitness();
-  if (!witness || !use.origin) return;
-  if (const auto race = checkAndAdd(end, use)) witness->report(*race);
+  RaceObserver* observer = currentRaceObserver();
+  if (!observer || !use.origin) return;
+  if (const auto race = checkAndAdd(end, use)) observer->report(*race);
 }
 
 void noteHostUse(const Use& use) { noteUse({}, use); }
@@ -116,9 +118,9 @@ void noteWait(const Mark& mark) {
 }
 
 void notePoll(const Mark& mark) {
-  Witness* witness = currentWitness();
-  if (!witness) return;
-  const Poller poller = witness->poller();
+  RaceObserver* observer = currentRaceObserver();
+  if (!observer) return;
+  const Poller poller = observer->poller();
   if (poller == Poller::kProgram) return noteWait(mark);
   std::lock_guard held(detector().lock);
   // The watchdog holds the tensors of an asynchronous collective until it sees the end.
@@ -141,8 +143,8 @@ void noteFree(const Extent& bytes, const Stream& home) {
 }
 
 void noteNcclCall(void* handle, int device) {
-  Witness* witness = currentWitness();
-  if (!witness || witness->currentStream(device) == handle) return;
+  RaceObserver* observer = currentRaceObserver();
+  if (!observer || observer->currentStream(device) == handle) return;
   const Stream& stream = streamOf(handle, device);
   std::lock_guard held(detector().lock);
   detector().ncclStreams.insert(&stream);

@@ -66,9 +66,9 @@ struct Race {
 enum class Poller { kProgram, kAllocator, kBystander };
 
 // What only torch and Python know. It is called with no lock held.
-class Witness {
+class RaceObserver {
  public:
-  virtual ~Witness() = default;
+  virtual ~RaceObserver() = default;
   virtual std::shared_ptr<const Origin> origin() = 0;
   virtual Poller poller() = 0;
   virtual const void* currentStream(int device) = 0;
@@ -76,7 +76,7 @@ class Witness {
 };
 
 // Null ends the watch.
-void watchForRaces(Witness* witness);
+void watchForRaces(RaceObserver* observer);
 bool isWatched();
 
 // Of the call under way on this thread.

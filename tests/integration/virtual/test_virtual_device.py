@@ -30,6 +30,7 @@ def test_the_host_runs_ahead_of_a_busy_stream(on_a_card):
         torch.nn.utils.clip_grad_norm_(layers.parameters(), 1)
         optimizer.step()
         out.to("cpu", non_blocking=True)
+        torch.ones(1 << 14).cuda(non_blocking=True)
         assert not torch.cuda.current_stream().query()
 
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -50,6 +51,7 @@ def test_calls_that_need_values_wait_for_the_stream(on_a_card):
             lambda: values[values > 0],
             lambda: values.equal(values + 1),
             lambda: torch.ones(1).cuda(),
+            lambda: torch.ones(1 << 15).cuda(non_blocking=True),  # Pageable, and over 64 KiB.
             torch.cuda.synchronize,
         ):
             torch.cuda._sleep(20_000_000)

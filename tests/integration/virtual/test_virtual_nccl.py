@@ -1,5 +1,6 @@
 """torch's own ProcessGroupNCCL over the virtual NCCL: its values, and where it blocks."""
 
+import ctypes
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from torch.distributed import ReduceOp
 
 BUFFER = (1 << 20) // 4  # The float32 values that a route holds.
 NO_WATCHDOG_ACTION = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+USES_NCCL2 = torch.__version__ >= (2, 15) or os.environ.get("TORCH_DIST_USE_NCCL2") == "1"
 
 
 def join(rank, store, *, eager=True, card=None):
@@ -211,6 +213,66 @@ def test_what_else_finishes_alone(on_ranks):
         store.set("done alone", "")
 
 
+def test_a_broadcast_and_a_reduce_pass_along_the_ring(on_ranks):
+    @on_ranks(3)
+    def _(rank, store):
+        join(rank, store)
+        connect(rank)
+        # Both go from rank 1 through rank 2 to rank 0. Rank 2 comes only when rank 1 is through.
+        for name, root, total in (("broadcast", 1, 1), ("reduce", 0, 3)):
+            if rank == 2:
+                store.wait([f"{name} checked"])
+            values = full(rank)
+            work = getattr(dist, name)(values, root, async_op=True)
+            if rank == 0:
+                store.wait([f"{name} 1 done"])
+                assert stays_pending(work)
+                store.set(f"{name} checked", "")
+            torch.cuda.synchronize()
+            store.set(f"{name} {rank} done", "")
+            assert rank != 0 or values.tolist() == [total] * 4
+
+        # A rank in the middle needs none of those after it.
+        if rank == 0:
+            store.wait(["middle done"])
+        dist.broadcast(full(rank), 1)
+        torch.cuda.synchronize()
+        if rank == 2:
+            store.set("middle done", "")
+
+
+def test_a_route_can_be_given_nvlinks_buffer(on_ranks):
+    @on_ranks(2, NCCL_P2P_PCI_CHUNKSIZE="524288")
+    def _(rank, store):
+        join(rank, store)
+        connect(rank)
+        values = full(rank, 4 * BUFFER)
+        dist.send(values, 1 - rank)
+        dist.recv(values, 1 - rank)
+        assert values[-1].item() == 1 - rank
+
+
+def test_each_algorithm_connects_at_its_first_use(on_ranks):
+    @on_ranks(2, NCCL_ALGO="Ring;AllReduce:Tree")
+    def _(rank, store):
+        join(rank, store)
+        dist.broadcast(full(1), 0)
+        with rank_0_waits_for_rank_1(rank, store, "the first use of the tree"):
+            dist.all_reduce(full(1), async_op=True)
+
+
+def test_under_launch_blocking_a_call_waits_for_its_kernel(on_ranks):
+    @on_ranks(2, CUDA_LAUNCH_BLOCKING="1")
+    def _(rank, store):
+        join(rank, store)
+        connect(rank)
+        values = full(1)
+        with rank_0_waits_for_rank_1(rank, store, "an asynchronous call"):
+            dist.all_reduce(values, async_op=True)
+        with pytest.raises(RuntimeError, match="aten::index failed on a virtual GPU"):
+            values[full(7, dtype=torch.long)]
+
+
 def test_a_communicator_keeps_its_order_across_streams_and_others_pass_it(on_ranks):
     @on_ranks(2)
     def _(rank, store):
@@ -274,7 +336,7 @@ def test_splits_and_shrinking(on_ranks, nonblocking):
 def test_two_ranks_on_one_card_are_refused(on_ranks):
     @on_ranks(2)
     def _(rank, store):
-        with pytest.raises(dist.DistBackendError, match="Multiple Ranks are using the same GPU"):
+        with pytest.raises(RuntimeError, match="Multiple Ranks are using the same GPU"):
             join(rank, store, card=0)
 
 
@@ -287,27 +349,114 @@ def test_ranks_that_pose_as_hosts_share_a_card(on_ranks):
         assert values.tolist() == [2] * 4
 
 
-def test_every_survivor_learns_of_a_dead_peer_though_its_child_lives(on_ranks):
-    @on_ranks(3, **NO_WATCHDOG_ACTION)
+SUCCESS, INVALID_ARGUMENT, INVALID_USAGE, REMOTE_ERROR, IN_PROGRESS = 0, 4, 5, 6, 7
+
+
+class Communicator:
+    """NCCL called directly, for what torch's backends hide or handle in different ways."""
+
+    def __init__(self, rank, store, blocking=True):
+        class UniqueId(ctypes.Structure):
+            _fields_ = (("bytes", ctypes.c_byte * 128),)
+
+        self.nccl, self.handle = ctypes.CDLL(None), ctypes.c_void_p()
+        torch.cuda.set_device(rank)
+        self.values = full(1)
+        if rank == 0:
+            self.nccl.ncclGetUniqueId(ctypes.byref(made := UniqueId()))
+            store.set("id", bytes(made))
+        unique = UniqueId.from_buffer_copy(store.get("id"))
+        config = (ctypes.c_int * 64)(0, 0, 0, 0, blocking)  # After a size, a magic and a version.
+        size = int(os.environ["WORLD_SIZE"])
+        self.nccl.ncclCommInitRankConfig(ctypes.byref(self.handle), size, unique, rank, config)
+
+    def all_reduce(self):
+        data, count = ctypes.c_void_p(self.values.data_ptr()), ctypes.c_size_t(4)
+        float32, add = 7, 0
+        return self.nccl.ncclAllReduce(data, data, count, float32, add, self.handle, None)
+
+    def state(self):
+        self.nccl.ncclCommGetAsyncError(self.handle, ctypes.byref(state := ctypes.c_int()))
+        return state.value
+
+    def wait_while(self, state):
+        while self.state() == state:
+            time.sleep(0.01)
+
+
+@pytest.mark.parametrize("hosts", [1, 3])
+def test_a_dead_peer_is_an_error_only_between_hosts(on_ranks, hosts):
+    @on_ranks(3)
     def _(rank, store):
-        join(rank, store)
-        connect(rank)
-        dist.group.WORLD._wait_for_pending_works()  # Or the watchdog would blame one of those.
-        store.set(f"connected {rank}", "")
+        os.environ["NCCL_HOSTID"] = str(rank % hosts)
+        comm = Communicator(rank, store)
+        comm.all_reduce()
+        torch.cuda.synchronize()
         if rank == 2:
-            store.wait(["connected 0", "connected 1"])
-            if os.fork() == 0:
-                store.wait(["noticed 0", "noticed 1"])
+            parent = os.getpid()
+            if os.fork() == 0:  # As a data loader's worker would, it outlives the rank.
+                while os.getppid() == parent:
+                    time.sleep(0.01)
+                store.set("dead", "")
+                store.wait(["checked 0", "checked 1"])
             os.kill(os.getpid(), signal.SIGKILL)
-        work = dist.all_reduce(full(1), async_op=True)
-        outcome = work.get_future_result().wait()
-        assert outcome == torch._C._distributed_c10d.WorkResult.COMM_ERROR.value
-        with pytest.raises(dist.DistBackendError, match="rank 2 of this communicator has ended"):
-            dist.all_reduce(full(1))
-        store.set(f"noticed {rank}", "")
-        store.wait(["noticed 0", "noticed 1"])
+        store.wait(["dead"])
+        comm.all_reduce()
+        if hosts > 1:
+            comm.wait_while(SUCCESS)
+        time.sleep(0.1)
+        assert comm.state() == (REMOTE_ERROR if hosts > 1 else SUCCESS)
+        assert not torch.cuda.current_stream().query()
+        store.set(f"checked {rank}", "")
+        store.wait(["checked 0", "checked 1"])
 
 
+def test_calls_are_refused_until_a_non_blocking_start_has_ended(on_ranks):
+    @on_ranks(2)
+    def _(rank, store):
+        if rank == 1:
+            store.wait(["refused"])
+        comm = Communicator(rank, store, blocking=False)
+        if rank == 0:
+            assert (comm.state(), comm.all_reduce()) == (IN_PROGRESS, INVALID_ARGUMENT)
+            store.set("refused", "")
+        comm.wait_while(IN_PROGRESS)
+        comm.all_reduce()
+        comm.wait_while(IN_PROGRESS)
+        assert comm.values.tolist() == [2] * 4
+
+
+def test_shrinking_and_revoking_end_pending_kernels_and_keep_the_parent(on_ranks):
+    @on_ranks(2)
+    def _(rank, store):
+        comm = Communicator(rank, store)
+        comm.all_reduce()
+        torch.cuda.synchronize()
+        if rank == 1:
+            return
+        comm.all_reduce()
+        excluded, child, abort_first = (ctypes.c_int * 1)(1), ctypes.byref(ctypes.c_void_p()), 1
+        shrunk = comm.nccl.ncclCommShrink(comm.handle, excluded, 1, child, None, abort_first)
+        assert (shrunk, torch.cuda.current_stream().query()) == (SUCCESS, True)
+
+        assert comm.all_reduce() == SUCCESS
+        assert not torch.cuda.current_stream().query()
+        assert comm.nccl.ncclCommRevoke(comm.handle, 0) == SUCCESS
+        torch.cuda.synchronize()
+        assert comm.all_reduce() == INVALID_USAGE
+        assert comm.nccl.ncclCommDestroy(comm.handle) == SUCCESS
+
+
+def test_a_call_that_torch_links_and_we_lack_is_refused_by_name(on_a_card):
+    @on_a_card
+    def _():
+        nccl = ctypes.CDLL(None)
+        nccl.ncclGetLastError.restype = ctypes.c_char_p
+        assert nccl.ncclCommWindowRegister() == INVALID_USAGE
+        assert b"do not support ncclCommWindowRegister" in nccl.ncclGetLastError(None)
+
+
+@pytest.mark.skipif(USES_NCCL2, reason="nccl2 has another watchdog and flight recorder")
 def test_the_watchdog_and_the_flight_recorder_see_a_stuck_collective(on_ranks):
     @on_ranks(2, TORCH_FR_BUFFER_SIZE="100", **NO_WATCHDOG_ACTION)
     def _(rank, store):

@@ -53,9 +53,9 @@ struct CallOrigin : Origin {
 };
 
 // A side of a race, in plain C for as long as this lives.
-class Testimony {
+class SymbolizedAccess {
  public:
-  explicit Testimony(const Race::Side& side) {
+  explicit SymbolizedAccess(const Race::Side& side) {
     const auto& origin = static_cast<const CallOrigin&>(*side.origin);
     names_ = torch::symbolize({origin.traceback.get()});
     for (const uint64_t index : names_.tracebacks[0]) {
@@ -84,7 +84,7 @@ void followFrees() {
   });
 }
 
-class TorchWitness : public Witness {
+class TorchObserver : public RaceObserver {
  public:
   std::shared_ptr<const Origin> origin() override {
     followFrees();
@@ -106,7 +106,7 @@ class TorchWitness : public Witness {
   }
 
   void report(const Race& race) override {
-    const Testimony first(race.first), second(race.second);
+    const SymbolizedAccess first(race.first), second(race.second);
     python.report(&first.access, &second.access, race.memory);
   }
 
@@ -132,9 +132,9 @@ extern "C" __attribute__((visibility("default"))) void reportRacesTo(const Callb
   if (!callbacks) return watchForRaces(nullptr);
   static std::once_flag following;
   std::call_once(following, followOperators);
-  auto& witness = immortal<TorchWitness>();
-  witness.python = *callbacks;
-  watchForRaces(&witness);
+  auto& observer = immortal<TorchObserver>();
+  observer.python = *callbacks;
+  watchForRaces(&observer);
 }
 
 }  // namespace vgpu

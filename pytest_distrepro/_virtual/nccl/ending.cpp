@@ -1,0 +1,68 @@
+// Ending communicators.
+//
+// NCCL gives each communicator a proxy thread, to which the peers on the same host connect when
+// they map its buffers. A rank closes its connections to the other proxies when it finalizes,
+// revokes or aborts the communicator, or when its process ends.
+#include "device/cards.h"
+#include "device/progress.h"
+#include "nccl/communicator.h"
+#include "nccl/log.h"
+#include "races/detector.h"
+
+namespace vgpu {
+namespace {
+
+// NCCL frees the communicators of one process together, so those never wait for each other.
+std::vector<int> peersOfProxy(Communicator& comm) {
+  std::vector<int> peers;
+  if (isForkedChild()) return peers;
+  for (int peer : comm.connectedPeers()) {
+    const bool isOtherProcess = comm.members[peer].address != ownAddress();
+    if (isOtherProcess && comm.sharesHostWith(peer)) peers.push_back(peer);
+  }
+  return peers;
+}
+
+void closeConnections(Communicator& comm) {
+  if (comm.closed.exchange(true)) return;
+  for (int peer : peersOfProxy(comm)) comm.send(peer, Lane::kClosed, share(""));
+}
+
+}  // namespace
+
+extern "C" {
+
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  if (!handle) return ncclSuccess;
+  Communicator& comm = Communicator::of(handle);
+  comm.aborted = true;
+  announce();
+  closeConnections(comm);
+  return ncclSuccess;
+}
+
+// Unlike an abort, it leaves a communicator that can still be split or shrunk.
+ncclResult_t ncclCommRevoke(ncclComm_t handle, int) {
+  if (!handle) return ncclSuccess;
+  Communicator& comm = Communicator::of(handle);
+  if (comm.closed || comm.revoked.exchange(true)) {
+    return complain(ncclInvalidArgument, "The communicator has been finalized or revoked");
+  }
+  comm.cancelPendingCalls();
+  closeConnections(comm);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t handle) {
+  if (!handle) return ncclSuccess;
+  Communicator& comm = Communicator::of(handle);
+  waitUntil([&] { return comm.aborted || (!comm.callsInProgress && comm.lastLaunch.reached()); });
+  noteWait(comm.lastLaunch);
+  closeConnections(comm);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) { return ncclCommFinalize(handle); }
+
+}  // extern "C"
+}  // namespace vgpu
