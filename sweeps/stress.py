@@ -13,7 +13,7 @@ import psutil
 from _seeds import run_world, sweep
 
 from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._readers import read_runs
+from pytest_distrepro._postmortem.reading import read_runs
 from pytest_distrepro._report.artifacts import keep_artifacts
 from pytest_distrepro._report.wording import explain
 

@@ -14,8 +14,8 @@ from .._analysis.diagnosis import diagnose
 from .._model.errors import InputError
 from .._model.run import Run, Status
 from .._model.verdicts import Verdict
-from .._readers import read_runs
-from .._readers.processes import read_processes
+from .._postmortem.processes import read_processes
+from .._postmortem.reading import read_runs
 from .._report import chrome, html
 from .._report.documents import save_new
 from .._report.json_report import VERSION, verdict_data

@@ -12,7 +12,7 @@ from pathlib import Path
 from .._model.errors import InputError
 from .._model.run import Run
 from .._model.text import shortened
-from .._readers import read_runs
+from .._postmortem.reading import read_runs
 from .._report.documents import save_new
 from .._reproduce.replay import replay
 from .._reproduce.replay_script import one_line

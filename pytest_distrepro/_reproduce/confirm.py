@@ -18,8 +18,8 @@ from .._launch.launcher import Launcher
 from .._launch.outcome import Outcome
 from .._model.findings import Kind
 from .._model.spec import WorldSpec
+from .._postmortem.reading import read_runs
 from .._rank.bodies import Script
-from .._readers import read_runs
 from .variables import clean_environment, is_secret
 
 if TYPE_CHECKING:

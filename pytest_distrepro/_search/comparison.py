@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from .._model.errors import InputError
-from .._readers.files import display, opened
+from .._postmortem.files import display, opened
 from .._report.environment import UNSET, holders, values_text
 from .._report.json_report import VERSION
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..._model import backends
 from ..._model.channel import Seen
 from ..._model.records import Collective
-from ..._readers.dumps.unfinished import unfinished_records
+from ..._postmortem.dumps.unfinished import unfinished_records
 from ..._torch_private import recording as private
 
 FLIGHT_RECORDER_THREAD = "distrepro flight recorder"

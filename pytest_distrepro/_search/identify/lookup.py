@@ -13,7 +13,7 @@ from ..._model import backends
 from ..._model.errors import InputError
 from ..._model.spec import WorldSpec, checked_size
 from ..._model.text import shortened
-from ..._readers import read_runs
+from ..._postmortem.reading import read_runs
 from ..._reproduce.lora import LoraRepro
 from ...lora import LoraCase
 from ...lora._geometry import BUILT_IN

@@ -8,7 +8,7 @@ from ..._analysis.last_seen import last_seen
 from ..._model.errors import InputError
 from ..._model.findings import Caveat, Remark
 from ..._model.run import Ending, Run
-from ..._readers import read_runs
+from ..._postmortem.reading import read_runs
 from .building import JobBuilder
 from .folder import JobFolder
 from .judge import saved_roster

@@ -7,7 +7,7 @@ from pytest_distrepro._analysis.ledger import Ledger
 from pytest_distrepro._analysis.waits import deadlocked, stuck_ranks
 from pytest_distrepro._model.records import Collective, Group
 from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
-from pytest_distrepro._readers.dumps.unfinished import unfinished_records
+from pytest_distrepro._postmortem.dumps.unfinished import unfinished_records
 from pytest_distrepro._report.wording import explain
 
 REDUCE = Collective("all_reduce", numel_in=4, numel_out=4, device="cuda")

@@ -20,8 +20,6 @@ from .logs.runs import split_runs
 from .logs.scan import scan
 from .together import together
 
-__all__ = ["read_runs"]
-
 
 def read_runs(
     paths: Iterable[str | os.PathLike[str]], ranks: int | None = None

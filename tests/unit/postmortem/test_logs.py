@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from pytest_distrepro._analysis.stuck import stuck_ops
 from pytest_distrepro._model.errors import InputError
-from pytest_distrepro._readers import files, read_runs
+from pytest_distrepro._postmortem import files
+from pytest_distrepro._postmortem.reading import read_runs
 from pytest_distrepro._report.wording import explain
 
 LOGS = DATA / "logs"

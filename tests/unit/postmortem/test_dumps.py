@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from pytest_distrepro._model.errors import InputError
-from pytest_distrepro._readers import read_runs
+from pytest_distrepro._postmortem.reading import read_runs
 from pytest_distrepro._report.wording import explain
 
 

@@ -1,0 +1,1 @@
+"""Explains a job from what it left behind: logs, flight-recorder dumps, stacks and artifacts."""
