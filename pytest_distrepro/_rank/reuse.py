@@ -22,6 +22,7 @@ from .._record.looking.threads import ThreadInspector
 from .._record.recorder import Recorder
 from .._torch_private import reuse as private
 from . import joining, process
+from .snapshot import Snapshot
 
 _register_exit_handler = atexit.register
 
@@ -37,7 +38,9 @@ class Baseline:
         self._threads = {thread.name for thread in threading.enumerate()} | {MONITOR_THREAD}
         self._dtype, self._device = torch.get_default_dtype(), private.default_device()
         self._gradients = torch.is_grad_enabled()
+        self._snapshot = Snapshot()
         self._default_group: object = None
+        self._store_state: object = None
         self._has_exit_handler = False
         atexit.register = self._register_exit_handler
 
@@ -48,10 +51,16 @@ class Baseline:
 
     def note_joined(self) -> None:
         self._default_group = dist.group.WORLD
+        self._store_state = private.store_state()
 
     def leftovers(self, recorder: Recorder) -> Leftovers:
         default, self._default_group = self._default_group, None
-        changed = dist.group.WORLD is not default or private.has_had_subgroups()
+        changed = (
+            dist.group.WORLD is not default
+            or private.has_had_subgroups()
+            or private.store_state() != self._store_state
+            or recorder.groups.has_changed_timeout
+        )
         return Leftovers(self._obstacle(recorder), changed)
 
     def _obstacle(self, recorder: Recorder) -> str | None:
@@ -63,7 +72,9 @@ class Baseline:
             return "left child processes"
         if self._has_exit_handler:
             return "registered an atexit handler"
-        return None
+        if any(resource.kind == "lock" for resource in recorder.resources.held()):
+            return "kept a file locked"
+        return self._snapshot.first_change()
 
     def restore(self) -> None:
         for name in os.environ.keys() - self._variables.keys():
@@ -77,6 +88,10 @@ class Baseline:
             torch.set_default_device(self._device)
         torch.set_grad_enabled(self._gradients)
         private.forget_dtensor_seed()
+        if torch.cuda.is_initialized():
+            torch.cuda.set_stream(torch.cuda.default_stream())
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
 
 
 def _has_children() -> bool:

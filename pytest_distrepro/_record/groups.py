@@ -42,6 +42,7 @@ class Groups:
     ) -> None:
         self.launcher_is_calling = False  # On GPUs, the launcher sets the device.
         self.timeouts: dict[str, float] = {}  # Seconds, by group.
+        self.has_changed_timeout = False
         self._events, self._waiting, self._streams, self._cards = events, waiting, streams, cards
         self._identity = identity
         self._known: dict[str, Group] = {}  # By torch's name.
@@ -235,6 +236,7 @@ class Groups:
     def set_timeout(self, change: Callable[..., None], process_group: Any, timeout: Any) -> None:
         __tracebackhide__ = True
         change(process_group, timeout)
+        self.has_changed_timeout = True
         self.timeouts[self.of(process_group).name] = timeout.total_seconds()
 
     def destroy(self, shutdown: Callable[..., Any], process_group: Any) -> Any:

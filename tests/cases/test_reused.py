@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 from torch.distributed.fsdp import fully_shard
 
 from pytest_distrepro import faults
+from pytest_distrepro._rank import joining
 
 on_ranks = pytest.mark.dist(ranks=2, seed=7)
+SEEN = {"batches": []}
 
 
 @pytest.fixture
@@ -33,10 +35,13 @@ def total(world, group=None):
 
 
 @pytest.mark.dist(ranks=2, seed=7, faults=[faults.delay(0.01)])
-def test_meddles(world, tmp_path):
+def test_meddles(world, tmp_path, monkeypatch):
     draws = random.random(), numpy.random.rand(), torch.rand(1).item()
     Path(f"draws{world.rank}").write_text(repr(draws))
     assert total(world) == 2
+    dist.distributed_c10d._get_default_store().set("ready", "1")
+    monkeypatch.setattr(dist, "barrier", lambda: None)
+    monkeypatch.setitem(SEEN, "batches", [1])
     (tmp_path / "file").touch()
     (world.shared_dir / "file").touch()
     os.environ["LEAKED"] = "1"
@@ -52,6 +57,7 @@ def test_sees_nothing_of_it(world, tmp_path, collectives):
     draws = random.random(), numpy.random.rand(), torch.rand(1).item()
     assert Path(f"draws{world.rank}").read_text() == repr(draws)
     assert (len(collectives), os.environ.get("LEAKED")) == (0, None)
+    assert not dist.distributed_c10d._get_default_store().check(["ready"])
     assert not [*tmp_path.iterdir(), *world.shared_dir.iterdir()]
     tensor = torch.ones(1, requires_grad=True) * 2
     assert (tensor.dtype, tensor.device.type, tensor.requires_grad) == (torch.float32, "cpu", True)
@@ -115,12 +121,18 @@ def test_fails_in_the_controller(world):
 
 
 @on_ranks
-@pytest.mark.parametrize("left", ["thread", "child", "handler"])
+@pytest.mark.parametrize("left", ["thread", "child", "setting", "global", "patch", "handler"])
 def test_leaves(left, world):
     if left == "thread":
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     elif left == "child":
         os.posix_spawnp("sleep", ["sleep", "600"], os.environ)
+    elif left == "setting":
+        torch.autograd.set_detect_anomaly(True)
+    elif left == "global":
+        SEEN["batches"].append(1)
+    elif left == "patch":
+        torch.nn.Linear.forward = lambda self, x: x
     else:
         atexit.register(Path(f"exited{world.rank}").touch)
 
@@ -129,7 +141,7 @@ def test_leaves(left, world):
 def test_breaks_the_handover(world):
     dist.new_group([0, 1])
     if world.rank == 1:
-        dist.destroy_process_group = lambda: os._exit(3)
+        joining.leave = lambda *_: os._exit(3)
 
 
 @on_ranks

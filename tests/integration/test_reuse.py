@@ -33,6 +33,9 @@ SHARING = [
     ["test_fails_in_the_controller"],
     ["test_leaves[thread]"],
     ["test_leaves[child]"],
+    ["test_leaves[setting]"],
+    ["test_leaves[global]"],
+    ["test_leaves[patch]"],
     ["test_leaves[handler]"],
     ["test_breaks_the_handover"],
     ["test_after_a_broken_handover"],
@@ -102,7 +105,11 @@ def test_each_example_reaches_ranks_that_differ_in_their_seeds(session):
 
 
 def test_the_summary_says_what_kept_ranks_from_being_reused(session):
-    for what in ("left threads running", "left child processes", "registered an atexit handler"):
+    for what in (
+        *("left threads running", "left child processes", "registered an atexit handler"),
+        *("changed anomaly detection", "changed the globals of test_reused"),
+        "patched Linear.forward",
+    ):
         assert f"ranks were not reused after a test that {what}" in session.output
     assert (session.folder / "exited0").exists()
 
