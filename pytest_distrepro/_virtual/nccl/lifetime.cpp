@@ -132,9 +132,11 @@ Task splitCommunicator(Communicator& parent, SplitChoice mine, Communicator& chi
 }
 
 Task meet(Communicator& comm) {
-  std::string nothing;
-  co_await exchangeAtSetup(comm, nothing, nothing);
+  std::string empty;
+  co_await exchangeAtSetup(comm, empty, empty);
 }
+
+Task nothing() { co_return; }
 
 }  // namespace
 
@@ -224,6 +226,7 @@ ncclResult_t ncclCommShrink(ncclComm_t handle, int* excluded, int excludedCount,
   inherit(child, parent, ranks);
   *result = child.handle();
   addSetup(child, meet(child));
+  addSetup(parent, nothing());  // A caller that does not block asks the parent whether it is done.
   return submit();
 }
 

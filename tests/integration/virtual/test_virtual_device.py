@@ -143,8 +143,9 @@ def test_what_is_not_supported_raises_at_once_and_harms_nothing(on_a_card):
                 values, values.byte(), 2
             ),
             "this call of the CUDA driver": lambda: jitted(values),
-            "the CUDA kernel .*checkForNaN": lambda: torch.ops.c10d.check_for_nan(values),
         }
+        if "c10d::check_for_nan" in torch._C._dispatch_get_all_op_names():  # Not in torch 2.11.
+            refused["the CUDA kernel .*checkForNaN"] = lambda: torch.ops.c10d.check_for_nan(values)
         for thing, call in refused.items():
             with pytest.raises(RuntimeError, match=f"Virtual GPUs do not support .*{thing}"):
                 call()

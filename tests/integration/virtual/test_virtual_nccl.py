@@ -328,6 +328,8 @@ def test_splits_and_shrinking(on_ranks, nonblocking):
         dist.all_gather_into_tensor(gathered, full(rank, 1), group=half)
         assert gathered.tolist() == [rank % 2, rank % 2 + 2]
         if rank != 1:
+            if rank == 3:
+                time.sleep(0.1)  # So that the others have to wait for the new communicator.
             values = full(rank)
             dist.all_reduce(values, group=dist.shrink_group([1]))
             assert values.tolist() == [5] * 4
