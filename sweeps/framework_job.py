@@ -21,12 +21,13 @@ def tiny_llama():
     return LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes))
 
 
-def fit(trainer_class, arguments_class, **more):
+def fit(trainer_class, arguments_class, options=(), **more):
     from datasets import Dataset
 
     tokens = torch.randint(0, 32, (16, 8)).tolist()
     rows = Dataset.from_dict({"input_ids": tokens, "labels": tokens})
     settings = {"max_steps": 2, "per_device_train_batch_size": 2, "save_strategy": "no"}
+    settings.update(options)
     with tempfile.TemporaryDirectory() as folder:
         arguments = arguments_class(folder, bf16=ON_GPU, report_to=[], **settings)
         trainer = trainer_class(tiny_llama(), arguments, train_dataset=rows, **more)
@@ -42,14 +43,19 @@ def trainer():
     fit(Trainer, TrainingArguments)
 
 
-def trl():
+def trl(**options):
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast
     from trl import SFTConfig, SFTTrainer
 
     words = Tokenizer(models.WordLevel({str(token): token for token in range(32)}, "0"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
-    fit(SFTTrainer, SFTConfig, processing_class=tokenizer)
+    fit(SFTTrainer, SFTConfig, options, processing_class=tokenizer)
+
+
+def trl_zero3():
+    zero3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": "auto"}}
+    trl(deepspeed={**zero3, "train_batch_size": "auto"}, gradient_checkpointing=True)
 
 
 def accelerate():

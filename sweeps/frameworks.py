@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 
 JOB = Path(__file__).with_name("framework_job.py")
-FRAMEWORKS = ("trainer", "trl", "accelerate", "lightning", "deepspeed")
+FRAMEWORKS = ("trainer", "trl", "trl_zero3", "accelerate", "lightning", "deepspeed")
 DISTREPRO = [sys.executable, "-c", "from pytest_distrepro.cli import main; exit(main())"]
 
 
@@ -38,7 +38,7 @@ def run(framework, way, place, state):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": str(port)}
-    if virtual and framework == "trl":
+    if virtual and framework.startswith("trl"):
         variables["TRITON_INTERPRET"] = "1"
     if not virtual:
         variables["DS_ACCELERATOR"] = "cpu"
