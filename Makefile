@@ -1,12 +1,17 @@
 PYTHON ?= python3
+# A version, `newest` or `nightly`.
 TORCH ?= 2.14.1
 VENV ?= .venv
 BIN = $(VENV)/bin
 
+TORCH_newest = --upgrade torch
+TORCH_nightly = --upgrade --pre torch --index-url https://download.pytorch.org/whl/nightly/cu132
+TORCH_TO_INSTALL = $(or $(TORCH_$(TORCH)),torch==$(TORCH))
+
 # The tests start pytest many times, and each start would otherwise rewrite every plugin's asserts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: repros test test-unit test-virtual test-gpu lint test-torch-versions benchmarks sweeps
+.PHONY: repros test test-unit test-virtual test-gpu lint check-torch test-torch-versions benchmarks sweeps
 
 # On gloo, then on NCCL with virtual GPUs.
 repros: $(VENV)/ready
@@ -33,10 +38,15 @@ lint: $(VENV)/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The oldest and the newest supported torch, each in an environment of its own.
+# Names the private names and the assumptions that this environment's torch has broken.
+check-torch: $(VENV)/ready
+	$(BIN)/pytest --tb=short tests/contract tests/integration/virtual/test_virtual_build.py $(ARGS)
+
+# The oldest supported torch, the last with the old NCCL backend by default, and PyPI's newest.
 test-torch-versions:
 	$(MAKE) test repros TORCH=2.11.0 VENV=.venv-2.11.0
 	$(MAKE) test repros TORCH=2.14.1 VENV=.venv-2.14.1
+	$(MAKE) --always-make test repros TORCH=newest VENV=.venv-newest
 
 benchmarks: $(VENV)/ready
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit; done
@@ -49,6 +59,6 @@ sweep-%: $(VENV)/ready
 
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH)
-	$(BIN)/pip install --quiet torch==$(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet $(TORCH_TO_INSTALL)
+	$(BIN)/pip install --quiet $(filter torch==%,$(TORCH_TO_INSTALL)) --editable '.[dev]'
 	touch $@

@@ -24,15 +24,41 @@ env:
   SEARCH_SECONDS: 900
 
 jobs:
+  tests:
+    name: tests, torch ${{ matrix.torch }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.11.0", newest, nightly]
+    env:
+      TORCH: ${{ matrix.torch }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install
+        id: install
+        run: make .venv/ready
+      - name: Private names and assumptions
+        run: make check-torch
+      - name: All tests
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        run: make --keep-going test test-virtual
+
   virtual:
-    name: virtual GPUs, ${{ matrix.ranks }} ranks
+    name: virtual GPUs, torch ${{ matrix.torch }}, ${{ matrix.ranks }} ranks
     runs-on: ubuntu-latest
     timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
+        torch: ["2.11.0", newest, nightly]
         ranks: [2, 8]
     env:
+      TORCH: ${{ matrix.torch }}
       RANKS: ${{ matrix.ranks }}
     steps:
       - uses: actions/checkout@v5
@@ -41,7 +67,9 @@ jobs:
           python-version: "3.11"
       - name: Install
         id: install
-        run: pip install --quiet torch==2.14.1 .
+        run: |
+          make .venv/ready
+          echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - name: What a rank loads
         run: |
           mkdir -p results
@@ -67,7 +95,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         if: always()
         with:
-          name: virtual-gpus-${{ matrix.ranks }}
+          name: virtual-gpus-${{ matrix.torch }}-${{ matrix.ranks }}
           path: results/
 
   gpu:
@@ -77,12 +105,13 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["2.11.0", "2.13.0", "2.14.1"]
+        torch: ["2.11.0", "2.14.1", newest, nightly]
         # No older than the one torch was built with, whose symbols it needs.
-        nccl: [bundled, "2.30.7"]
+        nccl: [bundled, "2.32.3"]
         ranks: [2, 4, 8]
         exclude:
-          - { torch: "2.14.1", nccl: "2.30.7" } # That is the bundled one.
+          - { torch: newest, nccl: "2.32.3" }
+          - { torch: nightly, nccl: "2.32.3" }
     env:
       TORCH: ${{ matrix.torch }}
       NCCL: ${{ matrix.nccl }}
@@ -95,8 +124,8 @@ jobs:
       - name: Install
         id: install
         run: |
-          python -m venv --clear "$RUNNER_TEMP/venv"
-          "$RUNNER_TEMP/venv/bin/pip" install --quiet "torch==$TORCH" .
+          rm -rf "$RUNNER_TEMP/venv"
+          make VENV="$RUNNER_TEMP/venv" "$RUNNER_TEMP/venv/ready"
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Replace the bundled NCCL
         if: matrix.nccl != 'bundled'
