@@ -97,7 +97,8 @@ def _warnings(case: Case) -> list[Finding]:
     if run.ending is not Ending.FINISHED or any(log.failure for log in run.ranks):
         return []
     checked = (found for found in _ask(Stage.WARNING, case) if found.kind not in run.unchecked)
-    return [replace(found, fatal=found.fatal or run.strict) for found in checked]
+    proven_first = sorted(checked, key=lambda found: not found.proven)
+    return [replace(found, fatal=found.proven or run.strict) for found in proven_first]
 
 
 def _unexplained(failures: list[Finding], explained: frozenset[int]) -> list[Finding]:

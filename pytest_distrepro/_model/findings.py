@@ -207,10 +207,18 @@ class Finding:
     cycle: tuple[int, ...] = ()  # Each of these ranks waits for the next, the last for the first.
     seconds: float | None = None  # How long the ranks had stood still, if it is a hang.
     fatal: bool = False  # An error, even if its kind is only a warning.
+    certain: bool = False  # Its rule has evidence that the program is wrong. See `proven`.
 
     @property
     def proven(self) -> bool:
-        return not self.doubts
+        """Return whether the evidence shows a fault, as against suggesting one.
+
+        A mismatch, a deadlock, a race and a failed rank are their own evidence. A stall never is.
+        The other kinds are found in right programs too, so their rule has to say `certain`.
+        """
+        if self.doubts or self.kind in STALLS:
+            return False
+        return self.certain or self.kind not in WARNINGS
 
     @property
     def sites(self) -> list[Site]:

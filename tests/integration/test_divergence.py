@@ -53,7 +53,7 @@ def check_bug(name, session):
     headline, _, rest = finding["message"].partition("\n")
     assert headline == f"replicas differ after optimizer step {step}: {names}"
     assert (finding["severity"], finding["culprits"]) == ("warning", culprits)
-    assert finding["proven"] == (name != "ignored_by_fully_shard")
+    assert not finding["proven"]
     assert cause in " ".join(rest.split())
     lines = [site["stack"][-1]["code"] for site in finding["sites"] if site["stack"]]
     assert lines[-1].endswith(".step()")

@@ -53,7 +53,8 @@ def test_an_artifact_explains_to_what_was_reported(name, answer):
     assert words in " ".join(finding["message"].split())
     assert result["runs"][0]["name"] == f"stored_tests.py::{name}"
     assert finding.keys() >= reported.keys()
-    for field in ("severity", "proven", "sites"):
+    assert finding["proven"] == (kind != "stall")
+    for field in ("severity", "sites"):
         assert finding[field] == reported[field]
 
 

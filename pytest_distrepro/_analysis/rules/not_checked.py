@@ -19,6 +19,7 @@ class Unrecorded(Finding):
 
     kind: Kind = Kind.NOT_CHECKED
     fatal: bool = True
+    certain: bool = True
     ranks: tuple[int, ...]
     reason: str  # That of the first of them.
 
@@ -35,6 +36,6 @@ def find(case: Case) -> Iterator[NotChecked]:
         return
     if parents := tuple(log.rank for log in run.ranks if log.unrecorded_children):
         # A helper, such as one that saves checkpoints, may have a group beside the real work.
-        yield NotChecked(parents=parents, fatal=not any(log.records for log in run.ranks))
+        yield NotChecked(parents=parents, certain=not any(log.records for log in run.ranks))
     elif not any(group.paired for group in run.groups.values()):
         yield NotChecked(parents=())

@@ -56,7 +56,7 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool
         stacks = thread_stacks(run)
         if run.ending is Ending.TIMEOUT:
             headline += f" (no progress for {finding.seconds:g} s)"
-    if run.is_partial and not finding.proven:
+    if run.is_partial and finding.doubts:
         if finding.culprits or finding.kind is not Kind.STALL:
             headline = f"suspected: {headline}"
         if collect:

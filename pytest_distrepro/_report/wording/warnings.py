@@ -31,7 +31,7 @@ def _not_checked(found: NotChecked, run: Run) -> Words:
             "Each ran alone. Call init_process_group with torchrun's RANK and WORLD_SIZE, or tell"
             " the framework to train on several processes.",
         )
-    what = "nothing was checked" if found.fatal else "not every call was checked"
+    what = "nothing was checked" if found.certain else "not every call was checked"
     return Words(
         f"{what}: {ranks_text(found.parents)} started processes with groups of their own",
         "Only the ranks are recorded. For code that starts its own, as mp.spawn and torch's"

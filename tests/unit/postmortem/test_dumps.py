@@ -184,7 +184,7 @@ def ring_lacks_a_rank(me):
         (healthy_pipeline, []),
         (uneven_all_gather, []),
         (running, []),
-        (all_stuck, [("transport_stall", (), True)]),
+        (all_stuck, [("transport_stall", (), False)]),
         (one_has_yet_to_finish, [("transport_stall", (), False)]),
         (one_absent, [("missing_rank", (2,), True)]),
         (aborted, [("missing_rank", (2,), True)]),

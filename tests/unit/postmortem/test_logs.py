@@ -17,7 +17,7 @@ from pytest_distrepro._report.wording import explain
 
 LOGS = DATA / "logs"
 SAMPLES = {
-    "all_joined.log": ("transport_stall", (), True),
+    "all_joined.log": ("transport_stall", (), False),
     "old_format_mismatch.log": ("collective_mismatch", (0,), True),
     "slurm_progress_bar.log": ("missing_rank", (2,), False),
     "pasted_excerpt.txt": ("stall", (), False),
@@ -217,7 +217,7 @@ CASES = {
     "two groups at one number do not conflict": (
         timeouts(range(4), group="ID 1 PG GUID 1", **GATHER)
         + "".join(timeout(4 + at, local=at, group=TP) for at in range(4)),
-        ("transport_stall", (), True),
+        ("transport_stall", (), False),
     ),
     "nor where each process numbers its own": (
         "".join(timeout(r, local=r % 2, group="1", sizes=(r // 2 + 1,) * 2) for r in range(4)),
@@ -266,11 +266,11 @@ CASES = {
     "an exception is the cause": (OUT_OF_MEMORY + timeouts(range(3)), ("rank_error", (3,), True)),
     "but not one from the run before": (
         OUT_OF_MEMORY + "ChildFailedError: \n" + timeouts(range(4), **GATHER),
-        ("transport_stall", (), True),
+        ("transport_stall", (), False),
     ),
     "later ops of a watchdog that does not abort": (
         timeouts(range(4), enqueued=52, **GATHER) + timeouts(range(4), 51, enqueued=52),
-        ("transport_stall", (), True),
+        ("transport_stall", (), False),
     ),
 }
 
@@ -285,7 +285,7 @@ def test_verdict(read, case):
 
 def test_the_jobs_size_can_be_given(read):
     assert verdict(*read(timeouts(range(7)), ranks=8)) == ("missing_rank", (7,), False)
-    assert verdict(*read(timeouts(range(7)), ranks=7)) == ("transport_stall", (), True)
+    assert verdict(*read(timeouts(range(7)), ranks=7)) == ("transport_stall", (), False)
     with pytest.raises(InputError, match="at least 7 ranks"):
         read(timeouts(range(7)), ranks=4)
 
@@ -320,8 +320,8 @@ def at(clock, text):
 @pytest.mark.parametrize(
     ("clock", "expected"),
     [
-        ("10:15:50", ("transport_stall", (), True)),
-        ("10:19:00", ("transport_stall", (), True)),  # The others were still waiting.
+        ("10:15:50", ("transport_stall", (), False)),
+        ("10:19:00", ("transport_stall", (), False)),  # The others were still waiting.
         ("10:24:50", ("stall", (2,), False)),
         ("10:30:09", ("stall", (2,), False)),
         ("15:45:10", ("transport_stall", (), False)),  # Another time zone, perhaps.
@@ -330,7 +330,7 @@ def at(clock, text):
 def test_a_rank_that_came_after_the_timeout_is_a_suspect(read, clock, expected):
     (run,) = read(timeouts([0, 1, 3], **GATHER) + at(clock, timeout(2, **GATHER)))
     assert verdict(run) == expected
-    assert explain(run)[0].headline.startswith("suspected: ") != expected[2]
+    assert explain(run)[0].headline.startswith("suspected: ") == (clock > "10:19:00")
 
 
 def test_calls_far_apart_in_time_never_prove_a_mismatch(read):
@@ -344,7 +344,7 @@ def test_calls_far_apart_in_time_never_prove_a_mismatch(read):
 def test_a_run_may_span_the_end_of_a_short_month(read):
     before = timeouts([0, 1], **GATHER).replace("E304 10:15:09", "E430 23:59:59")
     after = timeouts([2, 3], **GATHER).replace("E304 10:15:09", "E501 00:00:01")
-    assert verdict(*read(before + after)) == ("transport_stall", (), True)
+    assert verdict(*read(before + after)) == ("transport_stall", (), False)
 
 
 def summary(rank, code, clock="10:05:00"):
