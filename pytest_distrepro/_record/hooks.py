@@ -20,6 +20,7 @@ from torch.optim.optimizer import (
 )
 
 from .._torch_private import recording as private
+from .._torch_private.like_importlib_bootstrap import after_init
 from .._torch_private.replicas import SHARDED_STATE
 from .guard import guarded, guarding
 from .operators import Operator
@@ -185,8 +186,8 @@ def _install() -> None:
     for place in private.FLAT_UNIT_REDUCES:
         _hook(*place, "units.reduce_flat")
     _hook(*private.FLAT_UNITS_END_BACKWARD, "units.end_backward")
-    _hook(DistributedDataParallel, "__init__", "wrappers.make_ddp")
-    _hook(FullyShardedDataParallel, "__init__", "wrappers.make_fsdp1")
+    after_init(DistributedDataParallel, partial(_tell, "wrappers.add_ddp"))
+    after_init(FullyShardedDataParallel, partial(_tell, "wrappers.add_fsdp1"))
     _hook(SHARDED_STATE, "init", "wrappers.make_fsdp2")
     _watch_steps()
     _hook(*private.DDP_SYNC_STATES, "units.copy_states")

@@ -57,17 +57,13 @@ class Wrappers:
         known = self._ddp.get(id(model))
         return known[1] if known else None
 
-    def make_ddp(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-        __tracebackhide__ = True
-        init(model, *args, **kwargs)
+    def add_ddp(self, model: Any) -> None:
         self._ddp[id(model)] = weakref.ref(model), ddp_wrapping(model, user_stack(sys._getframe()))
 
     def forget_ddp(self, model: Any) -> None:
         self._ddp.pop(id(model), None)
 
-    def make_fsdp1(self, init: Callable[..., None], model: Any, *args: Any, **kw: Any) -> None:
-        __tracebackhide__ = True
-        init(model, *args, **kw)
+    def add_fsdp1(self, model: Any) -> None:
         ignored = _ids(private.fsdp1_ignores(model))
         self.fsdp1[model] = Wrapping(user_stack(sys._getframe()), ignored=ignored)
 
