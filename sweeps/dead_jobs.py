@@ -13,8 +13,8 @@ from pathlib import Path
 
 from pytest_distrepro import _virtual
 from pytest_distrepro._model.errors import InputError
+from pytest_distrepro._postmortem.diagnosis import explain
 from pytest_distrepro._postmortem.reading import read_runs
-from pytest_distrepro._report.wording import explain
 
 PATIENCE = 100  # Seconds. No watchdog ends a job that hangs while NCCL connects.
 

@@ -13,9 +13,9 @@ import psutil
 from _seeds import run_world, sweep
 
 from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._postmortem.diagnosis import explain
 from pytest_distrepro._postmortem.reading import read_runs
 from pytest_distrepro._report.artifacts import keep_artifacts
-from pytest_distrepro._report.wording import explain
 
 OPS = ("all_reduce", "broadcast", "all_gather", "barrier", "async", "ring")
 HARMLESS = ("nothing", "sleep", "compute", "pause", "handled signal", "child")

@@ -19,7 +19,6 @@ from .._model.findings import (
 )
 from .._model.run import Ending, Role, Run
 from .case import Case
-from .events import weighed
 from .first_exceptions import with_first_exceptions, with_peer_failures
 from .ledger import Ledger
 from .rules import RULES, Stage, not_checked
@@ -43,15 +42,17 @@ def findings(ledger: Ledger) -> list[Finding]:
         found[0] = with_peer_failures(found[0], ledger.run)
     else:
         found = _warnings(Case(ledger))
-    if found and ledger.run.is_partial:
-        found[0] = weighed(found[0], ledger.run)
     return found
 
 
 def conflicts(ledger: Ledger) -> list[Conflict]:
     """The earliest first. It is cheap to ask again as the run grows."""
     found = [each for each in _ask(Stage.CONFLICT, Case(ledger)) if isinstance(each, Conflict)]
-    return sorted(found, key=lambda conflict: min(site.record or 0 for site in conflict.sites))
+    return sorted(found, key=earliest_record)
+
+
+def earliest_record(finding: Finding) -> int:
+    return min(site.record or 0 for site in finding.sites)
 
 
 def _ask(stage: Stage, case: Case) -> Iterator[Finding]:
@@ -134,9 +135,9 @@ def _hang(case: Case) -> Finding | None:
         return _timed_out(case, hang)
     if hang.kind in run.unchecked:
         return None
-    # Only a timeout shows a stall: ours, the watchdog's or one that a rank ran into.
+    # Only a timeout shows a stall: ours, or one that a rank ran into.
     gave_up = any(log.failure and log.failure.gave_up for log in run.ranks)
-    if hang.kind in STALLS and not gave_up and run.ending is not Ending.POSTMORTEM:
+    if hang.kind in STALLS and not gave_up:
         return None
     return hang
 

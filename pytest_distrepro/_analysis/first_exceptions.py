@@ -46,7 +46,7 @@ def with_peer_failures(finding: Finding, run: Run) -> Finding:
         return finding  # It is the headline.
     by_place: dict[Stack, dict[int, Failure]] = defaultdict(dict)
     for log in run.ranks:
-        if log.failure and log.failure.gave_up and not run.is_partial:
+        if log.failure and log.failure.gave_up:
             by_place[log.failure.stack][log.rank] = log.failure
     remarks = list(finding.remarks)
     for failures in by_place.values():

@@ -6,7 +6,7 @@ Each rank has an edge to the ranks that have yet to issue their part of the call
     0 -> 1 -> 0        `Cycle`: each waits for the next.
     0 -> 1    2        `Unfinished`: 1 and 2 are in one call that lacks nobody, yet does not end.
 
-The rules for hangs each look for one shape, and say what it means.
+`rules.hang` says what each shape means.
 """
 
 from __future__ import annotations
@@ -86,8 +86,6 @@ def follow(ledger: Ledger, waits: Waits, *, predicted: bool = False) -> Standsti
     causes = ends[wait.absent]
     if all(rank in waits and rank not in blocked for rank in causes):
         return _unfinished(ledger, waits)
-    if ledger.run.is_partial:
-        return Absence(wait)
     group = wait.record.group if wait.record else None
     gone = {rank for rank in causes if logs[rank].over or group in logs[rank].destroyed}
     return Absence(wait, causes - gone)

@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._analysis.diagnosis import diagnose
 from .._model.errors import InputError
 from .._model.run import Run, Status
 from .._model.verdicts import Verdict
+from .._postmortem.diagnosis import diagnose
 from .._postmortem.processes import read_processes
 from .._postmortem.reading import read_runs
+from .._postmortem.wording import verdicts
 from .._report import chrome, html
 from .._report.documents import save_new
 from .._report.json_report import VERSION, verdict_data
 from .._report.timeline import Timeline
-from .._report.wording import evidence_notes, verdicts
+from .._report.wording import evidence_notes
 from .._watch.job.reading import is_watch_folder, read_watch_folder
 
 _SHOWN = {"nccl": "NCCL", "network": "network", "plugin": "plugin"}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._analysis.diagnosis import diagnose
 from .._model.errors import InputError
 from .._model.findings import STALLS
 from .._model.run import Run
+from .._postmortem.diagnosis import diagnose
+from .._postmortem.wording import verdicts
 from .._report.json_report import VERSION
 from .._report.prose import paragraphs_of
-from .._report.wording import verdicts
 from .replay_schedule import blame, schedule_of
 from .replay_script import one_line, replay_script
 

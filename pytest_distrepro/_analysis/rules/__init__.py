@@ -1,7 +1,7 @@
-"""Every rule, in the order in which they are asked.
+"""The rules for a run whose ranks were recorded. Dead jobs have theirs in `_postmortem.rules`.
 
-A rule is a function that takes a `Case` and yields findings. It may assume that no rule above it
-in its stage has found the cause.
+A rule is a function that takes a `Case` and yields findings. It does not depend on the other rules
+of its stage. Their order only decides which of several findings is reported first.
 """
 
 from __future__ import annotations
@@ -12,44 +12,18 @@ from enum import Enum, auto
 from ..._model.findings import Finding
 from ..case import Case
 from . import (
-    broken_link,
-    broken_transfer,
     collective_mismatch,
-    crossed_devices,
-    failed_start,
-    first_cause,
     group_clash,
-    held_resource,
-    last_words,
-    late_arrival,
-    late_rank,
-    left_behind,
-    lost_peer,
-    missed_meeting,
-    missed_transfer,
-    missing_rank,
-    named_absent,
+    hang,
     nccl_hazard,
     not_checked,
     p2p_mismatch,
-    queued_behind,
     rank_crash,
     rank_error,
     replica_divergence,
-    reported_mismatch,
-    root_of_waits,
-    silent_ranks,
     stream_race,
-    stuck_outside,
-    stuck_watchdog,
-    transport_stall,
-    unconnected,
-    undecided,
-    unlisted_members,
     unused_parameter,
     unwaited_work,
-    wait_cycle,
-    whereabouts,
     wrong_device,
 )
 
@@ -74,34 +48,8 @@ RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
     (Stage.CAUSE, unused_parameter.find),
     (Stage.FAILURE, rank_crash.find),
     (Stage.FAILURE, rank_error.find),
-    (Stage.FAILURE, first_cause.find),
-    (Stage.FAILURE, reported_mismatch.find),
-    (Stage.HANG, broken_link.find),
-    (Stage.HANG, named_absent.find),
-    (Stage.HANG, stuck_watchdog.find),
-    (Stage.HANG, root_of_waits.find),
-    (Stage.HANG, silent_ranks.find),
-    (Stage.HANG, held_resource.find),
-    (Stage.HANG, broken_transfer.find),
-    (Stage.HANG, crossed_devices.find),
-    (Stage.HANG, unconnected.find),
-    (Stage.HANG, wait_cycle.find),
-    (Stage.HANG, late_rank.find),
-    (Stage.HANG, missed_meeting.find),
-    (Stage.HANG, missed_transfer.find),
-    (Stage.HANG, missing_rank.find),
-    (Stage.HANG, failed_start.find),
-    (Stage.HANG, whereabouts.find),
-    (Stage.HANG, lost_peer.find),
-    (Stage.HANG, queued_behind.find),
-    (Stage.HANG, unlisted_members.find),
-    (Stage.HANG, left_behind.find),
-    (Stage.HANG, late_arrival.find),
-    (Stage.HANG, transport_stall.find),
-    (Stage.HANG, undecided.find),
-    (Stage.HANG, stuck_outside.find),
+    (Stage.HANG, hang.find),
     (Stage.SYMPTOM, rank_error.find_symptoms),
-    (Stage.SYMPTOM, last_words.find),
     (Stage.CORRUPTION, stream_race.find),
     (Stage.WARNING, not_checked.find),
     (Stage.WARNING, replica_divergence.find),

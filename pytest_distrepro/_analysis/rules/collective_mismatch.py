@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..._model.findings import Caveat, Conflict, Kind, Remark, Section
+from ..._model.findings import Conflict, Kind, Section
 from ..._model.records import UNKNOWN_OP, WITH_GAPS, Collective, Splits
 from ..._model.run import Ending
 from ..blame import minority
@@ -199,15 +199,11 @@ def _mismatch(
     if len(unwinding) == len(records):
         unwinding = ()
     unseen = frozenset(ledger.members(group)).difference(records)
-    remarks = []
-    if unseen and ledger.run.is_partial:
-        remarks.append(Remark(Caveat.CALL_NOT_FOUND, tuple(sorted(unseen)), (number,)))
     here = Section(call_sites(ledger, ledger.slot(group, number).items()), group, number)
     return CollectiveMismatch(
         kind=_kind(difference, records),
         culprits=unwinding or culprits,
         sections=(here, *parting(ledger, group, number, odd, usual)),
-        remarks=tuple(remarks),
         awaited=unseen,
         difference=difference,
         records=records,

@@ -1,6 +1,5 @@
 """Others wait for ranks that are alive, and not communicating. They may only be slow."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
@@ -16,19 +15,18 @@ class LateRanks(Finding):
     waiting: frozenset[int]
 
 
-def find(case: Case) -> Iterator[LateRanks]:
-    match case.standstill:
-        case Absence(wait, late) if late:
-            ledger, waits = case.ledger, case.waits
-        case _:
-            return
+def explain(analysis: Case, absence: Absence) -> LateRanks:
+    ledger, waits = analysis.ledger, analysis.waits
+    wait, late = absence
     group = wait.record.group if wait.record else None
     number = None if wait.index is None else call_site(ledger, wait.rank, wait.index).number
-    everyone = positions(ledger, waits, range(len(case.run.ranks)), group)
-    kind, culprits = Kind.STALL, minority({rank: rank in late for rank in {*waits, *late}})
+    everyone = positions(ledger, waits, range(len(analysis.run.ranks)), group)
+
+    kind = Kind.STALL
+    culprits = minority({rank: rank in late for rank in {*waits, *late}})
     if wait.meeting and wait.meeting.call == "init_process_group":
         kind, culprits = Kind.INIT_TIMEOUT, ()
-    yield LateRanks(
+    return LateRanks(
         kind=kind,
         culprits=culprits or tuple(sorted(late)),
         sections=(Section(everyone, group, number),),

@@ -1,14 +1,12 @@
 """A send that nobody will receive, or a receive that nobody will send to."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
-from ..._model.records import TRANSFERS, Collective
+from ..._model.records import Collective
 from ..case import Case
 from ..ledger import Ledger
 from ..sites import bystanders, positions
-from ..standstill import Absence
 from ..waits import Wait
 
 
@@ -20,21 +18,18 @@ class MissedTransfer(Finding):
     left: bool  # The rank finished without waiting for it.
 
 
-def find(case: Case) -> Iterator[MissedTransfer]:
-    match case.standstill:
-        case Absence(Wait(rank, absent, record=Collective() as record)) if record.op in TRANSFERS:
-            ledger, log = case.ledger, case.run.ranks[rank]
-        case _:
-            return
+def explain(analysis: Case, wait: Wait) -> MissedTransfer:
+    ledger, waits = analysis.ledger, analysis.waits
+    rank, absent, record = wait.rank, wait.absent, wait.record
+    assert record is not None
+    log = analysis.run.ranks[rank]
     left = log.over and not log.failure
     shown = {rank, *absent}
-    here = Section(positions(ledger, case.waits, shown, record.group), record.group)
-    sections = (here, *bystanders(ledger, case.waits, shown))
-    yield MissedTransfer(
+    here = Section(positions(ledger, waits, shown, record.group), record.group)
+    return MissedTransfer(
         kind=Kind.P2P_MISMATCH if left else Kind.P2P_DEADLOCK,
         culprits=tuple(sorted(absent)) if _pairs_up_elsewhere(ledger, rank, record) else (),
-        sections=sections,
-        doubts=case.doubts_about(sections),
+        sections=(here, *bystanders(ledger, waits, shown)),
         rank=rank,
         record=record,
         absent=absent,
@@ -43,7 +38,10 @@ def find(case: Case) -> Iterator[MissedTransfer]:
 
 
 def _pairs_up_elsewhere(ledger: Ledger, rank: int, record: Collective) -> bool:
-    """If so then this line is sound, and the peer's silence is the oddity."""
+    """Return whether this line's transfers have found their other half between other ranks.
+
+    The line is then sound, and the fault lies with the peer that does not answer it.
+    """
     if record.peer is None:
         return False
     for log in ledger.run.ranks:

@@ -1,15 +1,13 @@
 """Some members of a group are in a collective that others will never join."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._model.findings import Caveat, Finding, Kind, Remark, Section
+from ..._model.findings import Finding, Kind, Section
 from ..._model.records import Collective
 from ..blame import minority
 from ..case import Case
 from ..parting import parting
 from ..sites import bystanders, positions
-from ..standstill import Absence
 from ..waits import Wait
 
 
@@ -22,46 +20,32 @@ class MissingRank(Finding):
     silent: frozenset[int]  # Nothing says whether these have.
 
 
-def find(case: Case) -> Iterator[MissingRank]:
-    match case.standstill:
-        case Absence(Wait(index=int(index), record=Collective() as record) as wait):
-            ledger, run, group = case.ledger, case.run, record.group
-        case _:
-            return
-    number = ledger.number(wait.rank, index)
+def explain(analysis: Case, wait: Wait) -> MissingRank:
+    ledger, run, waits = analysis.ledger, analysis.run, analysis.waits
+    record = wait.record
+    assert record is not None
+    assert wait.index is not None
+    group = record.group
+    number = ledger.number(wait.rank, wait.index)
     members = frozenset(ledger.members(group))
     present = members - wait.absent
-    silent = frozenset(rank for rank in wait.absent if not run.knows(rank, group))
-    absent = wait.absent - silent
-    alone = len(present) == 1 and run.size_of(group) is None
-    if not absent and (alone or len(silent) > len(present)):
-        return  # Too few have spoken for the silence of the rest to mean anything.
+    absent = frozenset(rank for rank in wait.absent if run.knows(rank, group))
 
     # A rank that is held up elsewhere has not chosen to stay away.
-    chose = {rank for rank in absent if rank not in case.waits or run.ranks[rank].over}
-    culprits = minority({rank: rank in present for rank in present | chose})
+    stayed_away = {rank for rank in absent if rank not in waits or run.ranks[rank].over}
+    culprits = minority({rank: rank in present for rank in present | stayed_away})
     if record.handling:
         culprits = tuple(sorted(present))
-    remarks, doubts = [], []
-    if silent and absent:
-        remarks.append(Remark(Caveat.SILENT_RANKS, tuple(sorted(silent))))
-    elif silent:
-        culprits = tuple(sorted(silent))
-        doubts.append(Remark(Caveat.SILENT_RANKS, culprits))
-    if absent and run.evidence.source == "dump" and not run.semantics.dumps_transfers:
-        remarks.append(Remark(Caveat.DUMPS_LACK_TRANSFERS))
 
     slot = ledger.slot(group, number)
     inside = {rank: Wait(rank, wait.absent, index) for rank, index in slot.items()}
-    here = Section(positions(ledger, {**case.waits, **inside}, members, group), group, number)
-    earlier = parting(ledger, group, number, wait.rank, sorted(chose or wait.absent))
-    yield MissingRank(
+    here = Section(positions(ledger, {**waits, **inside}, members, group), group, number)
+    earlier = parting(ledger, group, number, wait.rank, sorted(stayed_away or wait.absent))
+    return MissingRank(
         culprits=culprits,
-        sections=(here, *earlier, *bystanders(ledger, case.waits, members)),
-        doubts=tuple(doubts),
-        remarks=tuple(remarks),
+        sections=(here, *earlier, *bystanders(ledger, waits, members)),
         record=record,
         present=present,
         absent=absent,
-        silent=silent,
+        silent=wait.absent - absent,
     )

@@ -32,7 +32,7 @@ def find_unrecorded(case: Case) -> Iterator[Unrecorded]:
 
 def find(case: Case) -> Iterator[NotChecked]:
     run = case.run
-    if run.is_partial or run.simulated:
+    if run.simulated:
         return
     if parents := tuple(log.rank for log in run.ranks if log.unrecorded_children):
         # A helper, such as one that saves checkpoints, may have a group beside the real work.

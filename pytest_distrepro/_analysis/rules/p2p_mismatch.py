@@ -64,7 +64,6 @@ def mismatch(case: Case, send: Half, receive: Half, field: str) -> TransferMisma
     return TransferMismatch(
         culprits=_odd_half(ledger, send, receive),
         sections=sections,
-        doubts=case.doubts_about(sections),
         field=field,
     )
 

@@ -11,15 +11,11 @@ from ..sites import positions
 from ..standstill import Unfinished
 from . import nccl_hazard, rank_error
 
-Remarks = tuple[Remark, ...]
-
 
 @dataclass(frozen=True, kw_only=True)
 class NeverFinished(Finding):
     stuck: Unfinished
     op: str = ""
-    surely_agreed: bool = True  # Every member's call is known, and they match.
-    elsewhere: tuple[int, ...] = ()  # Ranks of a dead job that are stuck in other groups.
     likely_cause: Finding | None = None
 
 
@@ -31,44 +27,31 @@ class NeverStarted(Finding):
     behind: tuple[int, ...]
 
 
-def find(case: Case) -> Iterator[Finding]:
-    stuck, ledger, run = case.standstill, case.ledger, case.run
-    if not isinstance(stuck, Unfinished):
-        return
-    sites = positions(ledger, case.waits, case.waits, stuck.group)
+def explain(analysis: Case, stuck: Unfinished) -> Iterator[Finding]:
+    found = describe(analysis, stuck)
+    if found.kind is not Kind.TRANSPORT_STALL:
+        yield found
+    elif _broke_off(analysis):
+        yield from rank_error.find_symptoms(analysis)
+    else:
+        yield _earned(analysis, found)
+
+
+def describe(analysis: Case, stuck: Unfinished) -> NeverFinished:
+    """Say what kind of call never ended, without yet weighing whether the transport is at fault."""
+    run = analysis.run
+    sites = positions(analysis.ledger, analysis.waits, analysis.waits, stuck.group)
     sections = (Section(sites, stuck.group, stuck.number),)
     record = stuck.wait.record
     if record is None:
-        yield NeverFinished(kind=Kind.INIT_TIMEOUT, sections=sections, stuck=stuck)
-        return
-    found = NeverFinished(kind=Kind.TRANSPORT_STALL, sections=sections, stuck=stuck, op=record.op)
-    connecting = stuck.number == 1 and run.semantics.connects_on_first_use
+        return NeverFinished(kind=Kind.INIT_TIMEOUT, sections=sections, stuck=stuck)
+
+    kind = Kind.TRANSPORT_STALL
+    is_connecting = stuck.number == 1 and run.semantics.connects_on_first_use
     knows_device = run.groups[record.group].has_device or record.names_device
-    if record.op == "barrier" and connecting and not knows_device:
-        yield replace(found, kind=Kind.BARRIER_DEADLOCK)
-    elif not run.is_partial and _broke_off(case):
-        yield from rank_error.find_symptoms(case)
-    elif not run.is_partial:
-        yield _earned(case, found)
-    elif stuck.wait.is_transfer:
-        yield replace(found, doubts=case.doubts_about(sections))
-    elif stuck.is_known_collective(ledger):
-        doubts, remarks = gaps(case, stuck)
-        surely_agreed = not doubts
-        if _may_be_ending(case, stuck):
-            doubts = (*doubts, Remark(Caveat.DUMP_MAY_BE_EARLY))
-            remarks = (Remark(Caveat.DUMPS_LACK_REDUCE_OP),)
-        if connecting:
-            remarks = (Remark(Caveat.FIRST_OP_CONNECTS), *remarks)
-        waiting = {log.rank for log in run.ranks if log.waits_in}
-        yield replace(
-            found,
-            doubts=doubts,
-            remarks=remarks,
-            op=min(each.op for each in stuck.described(ledger).values()),
-            surely_agreed=surely_agreed,
-            elsewhere=tuple(sorted(waiting.difference(ledger.members(record.group)))),
-        )
+    if record.op == "barrier" and is_connecting and not knows_device:
+        kind = Kind.BARRIER_DEADLOCK
+    return NeverFinished(kind=kind, sections=sections, stuck=stuck, op=record.op)
 
 
 def _broke_off(case: Case) -> bool:
@@ -76,17 +59,6 @@ def _broke_off(case: Case) -> bool:
     logs = case.run.ranks
     timed_out = case.run.ending is Ending.TIMEOUT or any(log.abandoned for log in logs)
     return not timed_out and any(log.failure and log.failure.gave_up for log in logs)
-
-
-def _may_be_ending(case: Case, stuck: Unfinished) -> bool:
-    """Some members' dumps have the call finished, and no log says that the rest waited long."""
-    assert stuck.group is not None
-    assert stuck.number is not None
-    evidence = case.run.evidence
-    if evidence.source != "dump" or case.run.timeout:
-        return False
-    slot = case.ledger.slot(stuck.group, stuck.number)
-    return any(index not in evidence.unfinished.get(rank, ()) for rank, index in slot.items())
 
 
 def _earned(case: Case, found: NeverFinished) -> Finding:
@@ -108,22 +80,3 @@ def _earned(case: Case, found: NeverFinished) -> Finding:
             found, kind=Kind.STALL, sections=sections, doubts=doubts, likely_cause=hazard
         )
     return found
-
-
-def gaps(case: Case, stuck: Unfinished) -> tuple[Remarks, Remarks]:
-    """The doubts and remarks that logs or dumps leave about whether the members' calls agree."""
-    assert stuck.group is not None
-    described = stuck.described(case.ledger)
-    doubts = []
-    if unseen := tuple(rank for rank in case.ledger.members(stuck.group) if rank not in described):
-        doubts.append(Remark(Caveat.CALL_NOT_DESCRIBED, unseen, (stuck.number,)))
-    if case.run.size_of(stuck.group) is None:
-        doubts.append(Remark(Caveat.GROUP_SIZE_UNKNOWN))
-    if any(record.op == "all_to_all" for record in described.values()):
-        doubts.append(Remark(Caveat.SPLITS_UNKNOWN))
-    if case.run.evidence.source == "log":
-        return tuple(doubts), (Remark(Caveat.LOG_LACKS_DTYPE),)
-    remarks = [Remark(Caveat.DUMPS_LACK_REDUCE_OP)]
-    if not case.run.timeout:  # Or the job's log shows that it had hung.
-        remarks.append(Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB))
-    return tuple(doubts), tuple(remarks)

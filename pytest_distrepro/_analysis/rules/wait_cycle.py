@@ -1,16 +1,15 @@
 """Ranks that each wait for the next can never go on."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Topic
-from ..._model.records import TRANSFERS, Collective
-from ..._model.run import RankLog
+from ..._model.findings import Finding, Kind, Section, Topic
+from ..._model.records import Collective
 from ..blame import minority
 from ..case import Case
 from ..ledger import Ledger
 from ..sites import positions
-from ..standstill import Cycle, Unfinished
+from ..standstill import Cycle
 from ..waits import Wait
 
 
@@ -19,32 +18,22 @@ class WaitCycle(Finding):
     waits: tuple[Wait, ...]  # Those in the cycle.
 
 
-def find(case: Case) -> Iterator[WaitCycle]:
-    if isinstance(case.standstill, Cycle):
-        yield _cycle(case, case.standstill)
-    elif isinstance(case.standstill, Unfinished) and _may_hide_a_cycle(case):
-        reached = Case(Ledger(replace(case.run, ranks=list(map(_as_reached, case.run.ranks)))))
-        if isinstance(reached.standstill, Cycle):
-            cycle = _cycle(reached, reached.standstill)
-            yield replace(cycle, doubts=(*cycle.doubts, Remark(Caveat.DUMPS_LACK_STREAMS)))
+def explain(analysis: Case, cycle: Cycle) -> WaitCycle:
+    """Describe the cycle, and blame the ranks that skipped a call which other groups got through.
+
+    That comparison counts calls from the start of the run, so it needs a live run's records.
+    """
+    found = describe(analysis, cycle)
+    skipped: set[int] = set()
+    for wait in found.waits:
+        if _is_usual(analysis.ledger, wait):
+            skipped |= wait.absent
+    if skipped and skipped < set(cycle.ranks):
+        return replace(found, culprits=tuple(sorted(skipped)))
+    return found
 
 
-def _may_hide_a_cycle(case: Case) -> bool:
-    """A host that runs ahead seems, in a dump, to have joined calls that its GPU never reached."""
-    if case.run.evidence.source != "dump" or not case.run.semantics.host_runs_ahead:
-        return False
-    records = [log.records[index] for log in case.run.ranks for index in log.waits_in]
-    groups = {record.group for record in records}
-    return len(groups) > 1 or any(record.op in TRANSFERS for record in records)
-
-
-def _as_reached(log: RankLog) -> RankLog:
-    if not log.waits_in:
-        return log
-    return replace(log, records=log.records[: max(log.waits_in) + 1])
-
-
-def _cycle(case: Case, cycle: Cycle) -> WaitCycle:
+def describe(case: Case, cycle: Cycle) -> WaitCycle:
     waits = tuple(cycle.blocked[rank] for rank in cycle.ranks)
     kind = Kind.GROUP_CYCLE
     if any(wait.meeting for wait in waits):
@@ -56,7 +45,6 @@ def _cycle(case: Case, cycle: Cycle) -> WaitCycle:
         kind=kind,
         culprits=_out_of_step(case.ledger, waits),
         sections=sections,
-        doubts=case.doubts_about(sections),
         cycle=cycle.ranks,
         waits=waits,
     )
@@ -64,9 +52,6 @@ def _cycle(case: Case, cycle: Cycle) -> WaitCycle:
 
 def _out_of_step(ledger: Ledger, cycle: Sequence[Wait]) -> tuple[int, ...]:
     """The ranks that are outvoted wherever the cycle has a majority, present or absent."""
-    skipped = frozenset[int]().union(*(wait.absent for wait in cycle if _is_usual(ledger, wait)))
-    if skipped and skipped < {wait.rank for wait in cycle}:
-        return tuple(sorted(skipped))
     votes = []
     for wait in cycle:
         if wait.meeting:
@@ -91,8 +76,6 @@ def _is_usual(ledger: Ledger, wait: Wait) -> bool:
     """Whether a group beside this one has got through the same line as often, as on a mesh."""
     record = wait.record
     if record is None or wait.index is None or wait.is_transfer or not record.stack:
-        return False
-    if ledger.run.is_partial:  # Its ranks' records may begin at different places.
         return False
     line = record.op, record.unit, record.stack
 

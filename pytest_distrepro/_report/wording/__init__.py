@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..._analysis.diagnosis import diagnose
 from ..._model.errors import MismatchError
-from ..._model.findings import Finding, Kind
+from ..._model.findings import Finding
 from ..._model.run import Ending, Run
 from ..._model.text import ranks_text, shortened
 from ..._model.verdicts import Verdict
@@ -20,8 +20,7 @@ from . import (  # noqa: F401  They register words.
     warnings,
     watching,
 )
-from .caveats import REUSED, next_step, remark_text
-from .postmortem import dead_jobs, deaths  # noqa: F401  So do these.
+from .caveats import REUSED, remark_text
 from .tables import table_of, thread_stacks
 from .words import words
 
@@ -30,21 +29,20 @@ def explain(run: Run) -> list[Verdict]:
     return verdicts(diagnose(run), run)
 
 
-def verdicts(findings: Sequence[Finding], run: Run, *, collect: bool = True) -> list[Verdict]:
-    """`collect` is whether to say what evidence would settle a suspicion about a dead job."""
+def verdicts(findings: Sequence[Finding], run: Run) -> list[Verdict]:
     if not findings:
         return []
     root_cause, *others = findings
-    first = _verdict(root_cause, run, _circumstances(run), collect)
-    return [first, *(_verdict(other, run, [], collect=False) for other in others)]
+    first = _verdict(root_cause, run, _circumstances(run))
+    return [first, *(_verdict(other, run, []) for other in others)]
 
 
 def verdict_on_trace(finding: Finding) -> Verdict:
     """Of an assertion, which knows no more of the run than its records."""
-    return _verdict(finding, Run([]), [], collect=False)
+    return _verdict(finding, Run([]), [])
 
 
-def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool) -> Verdict:
+def _verdict(finding: Finding, run: Run, circumstances: list[str]) -> Verdict:
     headline, advice, notes, details, quoted = words(finding, run)
     tracebacks = failures.first_tracebacks(finding, run)
     if tracebacks and finding.kind.raises is not MismatchError:  # Whose advice says so already.
@@ -56,11 +54,6 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str], collect: bool
         stacks = thread_stacks(run)
         if run.ending is Ending.TIMEOUT:
             headline += f" (no progress for {finding.seconds:g} s)"
-    if run.is_partial and finding.doubts:
-        if finding.culprits or finding.kind is not Kind.STALL:
-            headline = f"suspected: {headline}"
-        if collect:
-            advice = f"{advice} {next_step(finding.doubts, run)}".strip()
     caveats = (remark_text(remark, run) for remark in (*finding.remarks, *finding.doubts))
     return Verdict(
         finding.kind,

@@ -13,7 +13,7 @@ from ..._model.findings import Finding, State
 from ..._model.run import Run
 from ..._model.text import ranks_text
 from ..phrases import ranks_do, sentence
-from .postmortem.events import end_text
+from .log_events import end_text
 from .words import Words, words
 
 _MOST_MESSAGES = 5

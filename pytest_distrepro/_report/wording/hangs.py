@@ -21,7 +21,7 @@ from .words import FIRST_BATCH, SAME_GROUPS, SPLIT_BY_ALL, Words, blaming, same_
 
 _LOOK_OR_WAIT = "See what it is doing on that line. If it is only slow, raise the timeout."
 _FIRST_USE = "NCCL connects ranks on first use, and until then even an asynchronous call blocks."
-_SUSPECT_THE_NETWORK = (
+SUSPECT_THE_NETWORK = (
     "suspect the network, its NCCL plugin or a device. Try NCCL_NET=Socket, another NCCL version or"
     " other nodes, several times each."
 )
@@ -186,22 +186,10 @@ def _never_finished(found: NeverFinished, run: Run) -> Words:
             "Pass device_id to init_process_group, so that no rank has to guess its GPU.",
         )
     assert group is not None
-    if not found.surely_agreed:
-        return Words(
-            f"the ranks that are known joined the {found.op}, and {ranks_text(inside)} never"
-            " finished it",
-            f"If the calls agree, {_SUSPECT_THE_NETWORK}",
-        )
-    advice = f"The calls agree, so {_SUSPECT_THE_NETWORK}"
+    advice = f"The calls agree, so {SUSPECT_THE_NETWORK}"
     if found.likely_cause:
         cause = words(found.likely_cause, run)
         advice = f"The likely cause is that {cause.headline}. {cause.advice}"
-    if found.elsewhere:
-        return Words(
-            f"all of {group_text(run, group)} joined the {found.op}, and none finished it;"
-            f" {ranks_do(found.elsewhere, 'is', 'are')} stuck in other groups",
-            advice,
-        )
     members = 2 if wait.is_transfer else len(run.groups[group].ranks)
     who = "none" if len(inside) >= members else f"{ranks_text(inside)} never"
     return Words(f"all {members} ranks joined the {found.op}, and {who} finished it", advice)

@@ -11,7 +11,7 @@ from ..._model.run import Role, Run
 from ..._model.text import place_text, ranks_text, shortened, table
 from ..._model.verdicts import Row, Table
 from ..phrases import call_text, group_text
-from .postmortem.events import event_text
+from .log_events import event_text
 from .races import access_text
 
 _MOST_PEERS = 4  # Beyond this many transfers, naming each peer would keep rows from folding.

@@ -7,13 +7,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
-from ..._analysis.stuck import stuck_ops
 from ..._launch.launcher import Launcher
 from ..._model import backends
 from ..._model.errors import InputError
 from ..._model.spec import WorldSpec, checked_size
 from ..._model.text import shortened
 from ..._postmortem.reading import read_runs
+from ..._postmortem.stuck import stuck_ops
 from ..._reproduce.lora import LoraRepro
 from ...lora import LoraCase
 from ...lora._geometry import BUILT_IN

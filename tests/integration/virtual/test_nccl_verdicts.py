@@ -18,9 +18,9 @@ from pytest_distrepro import _virtual, faults
 from pytest_distrepro._launch.forkserver.messages import Job
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._postmortem.diagnosis import explain
 from pytest_distrepro._postmortem.reading import read_runs
 from pytest_distrepro._rank.bodies import Call
-from pytest_distrepro._report.wording import explain
 
 pytestmark = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
 

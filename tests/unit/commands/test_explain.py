@@ -11,8 +11,8 @@ from pytest_distrepro._model import artifact
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
 from pytest_distrepro._postmortem import files
+from pytest_distrepro._postmortem.diagnosis import explain as verdicts_on
 from pytest_distrepro._report.json_report import verdict_data
-from pytest_distrepro._report.wording import explain as verdicts_on
 from pytest_distrepro.cli import main
 
 LOGS = DATA / "logs"

@@ -18,8 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_distrepro._model.errors import InputError
+from pytest_distrepro._postmortem.diagnosis import explain
 from pytest_distrepro._postmortem.reading import read_runs
-from pytest_distrepro._report.wording import explain
 
 JOBS = DATA / "dead_jobs"
 EXPECTED = json.loads((JOBS / "expected.json").read_text())

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from pytest_distrepro._model.errors import InputError
+from pytest_distrepro._postmortem.diagnosis import explain
 from pytest_distrepro._postmortem.reading import read_runs
-from pytest_distrepro._report.wording import explain
 
 
 def only_run(*paths, ranks=None):

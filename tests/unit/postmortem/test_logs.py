@@ -9,11 +9,11 @@ from folders import DATA
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_distrepro._analysis.stuck import stuck_ops
 from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._postmortem import files
+from pytest_distrepro._postmortem.diagnosis import explain
 from pytest_distrepro._postmortem.reading import read_runs
-from pytest_distrepro._report.wording import explain
+from pytest_distrepro._postmortem.stuck import stuck_ops
 
 LOGS = DATA / "logs"
 SAMPLES = {

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from ..._analysis.blame import minority
+from ..._analysis.case import Case
 from ..._model.events import Event, Fingerprint, Sign
 from ..._model.findings import Finding, Kind, Section, Site
-from ..blame import minority
-from ..case import Case
-from ..events import doubts_about_ranks, in_time, sites_of
+from .events import doubts_about_ranks, in_time, sites_of
 
 
 @dataclass(frozen=True, kw_only=True)

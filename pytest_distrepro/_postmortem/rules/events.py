@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from .._model.events import DEATHS, GAVE_UP, OWN_FAULTS, Event, Sign
-from .._model.findings import Caveat, Finding, Kind, Remark, Section, Site, Topic
-from .._model.run import Run, Status
-from .case import Case
-from .sites import positions
+from ..._analysis.case import Case
+from ..._analysis.sites import positions
+from ..._model.events import DEATHS, GAVE_UP, OWN_FAULTS, Event, Sign
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, Topic
+from ..._model.run import Run, Status
 
 _TELLING = {*OWN_FAULTS, *DEATHS, Sign.SEEN, Sign.WATCHDOG_STUCK}
 _ROUTINE_ENDS = (-6, -15)  # The watchdog's SIGABRT and the launcher's SIGTERM.

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..._analysis.case import Case
+from ..._analysis.sites import seen_waiting
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
-from ..case import Case
-from ..sites import seen_waiting
 from ..stuck import Stuck, stuck_ops
 
 

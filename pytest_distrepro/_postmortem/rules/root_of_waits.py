@@ -16,12 +16,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+from ..._analysis.case import Case
+from ..._analysis.ledger import Ledger
+from ..._analysis.sites import call_sites, positions
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State, Topic
 from ..._model.records import TRANSFERS
 from ..._model.run import Status
-from ..case import Case
-from ..ledger import Ledger
-from ..sites import call_sites, positions
 
 _MOST_SECTIONS = 3
 _NEED_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import signal
+from collections import defaultdict
 from collections.abc import Sequence
 
-from ...._analysis.rules.broken_link import BrokenLink
-from ...._analysis.rules.failed_start import FailedStart
-from ...._analysis.rules.first_cause import Death, OwnFault
-from ...._analysis.rules.last_words import OnlyAftermath, Stopped, TimeoutElsewhere
-from ...._analysis.rules.lost_peer import LostPeer
-from ...._analysis.rules.named_absent import NamedAbsent
-from ...._analysis.rules.reported_mismatch import CallsDiffer, SizesDiffer
-from ...._analysis.rules.stuck_watchdog import StuckWatchdog
-from ...._analysis.rules.whereabouts import Shape, Whereabouts
-from ...._model.events import Event, Sign
-from ...._model.run import Run
-from ...._model.text import ranks_text, shortened
-from ...phrases import ranks_do, sentence
-from ..words import SAME_CALLS, Words, blaming, words
-from .events import end_text, nameless_rows, who
+from ..._model.events import Event, Sign
+from ..._model.frames import own_frames
+from ..._model.run import Run
+from ..._model.text import place_text, ranks_text, shortened, table
+from ..._report.phrases import ranks_do, sentence
+from ..._report.wording.log_events import end_text, event_text
+from ..._report.wording.words import SAME_CALLS, Words, blaming, words
+from ..rules.cause_not_logged import OnlyAftermath, Stopped, TimeoutElsewhere
+from ..rules.first_cause import Death, OwnFault
+from ..rules.gave_up import BrokenLink, FailedStart, LostPeer, NamedAbsent
+from ..rules.reported_mismatch import CallsDiffer, SizesDiffer
+from ..rules.stack_positions import Shape, StackPositions
+from ..rules.stuck_watchdog import StuckWatchdog
 
+_MOST_ROWS = 6
 _LONGEST_HEADLINE = 140
 _ADVICE = {
     Sign.OUT_OF_MEMORY: "Lower its peak memory. If only some ranks run out, look for a longer"
@@ -216,7 +216,7 @@ def _failed_start(start: FailedStart, run: Run) -> Words:
 
 
 @words.register
-def _whereabouts(found: Whereabouts, run: Run) -> Words:
+def _whereabouts(found: StackPositions, run: Run) -> Words:
     waiting, outside = found.waiting, found.outside
     calls = shortened(list({event.call: None for event in waiting if event.call}))
     wait = f"{calls or 'a call'} holds up {who(waiting)}"
@@ -267,3 +267,24 @@ def _stopped(stopped: Stopped, run: Run) -> Words:
 @words.register
 def _only_aftermath(found: OnlyAftermath, run: Run) -> Words:
     return Words("too little evidence for a verdict", notes=[f"The log says: {found.event.text}"])
+
+
+def who(events: Sequence[Event], nameless: str = "a rank") -> str:
+    """Their ranks, or else whatever tells their processes apart."""
+    if ranks := [event.rank for event in events if event.rank is not None]:
+        return ranks_text(ranks)
+    return shortened(list({event.process: None for event in events if event.process})) or nameless
+
+
+def nameless_rows(events: Sequence[Event]) -> list[str]:
+    """A table of the events that have a stack but no rank, and so no place among the sites."""
+    alike: dict[tuple[str, ...], list[Event]] = defaultdict(list)
+    for event in events:
+        if event.rank is None and event.stack:
+            frame = own_frames(event.stack)[-1]
+            alike[event_text(event), place_text(frame), frame.code].append(event)
+    rows = []
+    for cells, some in sorted(alike.items(), key=lambda row: len(row[1]))[:_MOST_ROWS]:
+        count = "a process" if len(some) == 1 else f"{len(some)} processes"
+        rows.append((who(some, count), *cells))
+    return ["\n".join(f"  {line}" for line in table(rows))] if rows else []

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..._analysis.case import Case
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Run, Status
-from ..case import Case
-from ..events import aftermath, ranks_of, sites_of
+from .events import aftermath, ranks_of, sites_of
 
 
 @dataclass(frozen=True, kw_only=True)

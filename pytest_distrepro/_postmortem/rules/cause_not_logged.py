@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..._analysis.case import Case
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
-from ..case import Case
-from ..events import ranks_of, sites_of
+from .events import ranks_of, sites_of
 from .first_cause import Death
 
 

@@ -1,17 +1,12 @@
-"""Words for one event of a dead job, and for the processes behind several."""
+"""Words for a row of a table that comes from a dead job's log, and for how a process ended."""
 
 from __future__ import annotations
 
 import signal
-from collections import defaultdict
-from collections.abc import Sequence
 
-from ...._model.events import DEATHS, OWN_FAULTS, Event, Fingerprint, Sign
-from ...._model.frames import own_frames
-from ...._model.text import place_text, ranks_text, shortened, table
+from ..._model.events import DEATHS, OWN_FAULTS, Event, Fingerprint, Sign
 
 _SIGNALS = {known.value: known.name for known in signal.Signals}
-_MOST_ROWS = 6
 _ACTIONS = {
     Sign.SIZES_DIFFER: "got more than it expected{call}",
     Sign.STORE_UNREACHABLE: "could not reach the store{call}",
@@ -51,24 +46,3 @@ def event_text(event: Event) -> str:
 def _fingerprint_text(call: Fingerprint) -> str:
     shape = "" if call.shape is None else f" {call.dtype or ''}[{call.shape}]"
     return f"{call.op}{shape}{'' if call.number is None else f' as #{call.number}'}"
-
-
-def who(events: Sequence[Event], nameless: str = "a rank") -> str:
-    """Their ranks, or else whatever tells their processes apart."""
-    if ranks := [event.rank for event in events if event.rank is not None]:
-        return ranks_text(ranks)
-    return shortened(list({event.process: None for event in events if event.process})) or nameless
-
-
-def nameless_rows(events: Sequence[Event]) -> list[str]:
-    """A table of the events that have a stack but no rank, and so no place among the sites."""
-    alike: dict[tuple[str, ...], list[Event]] = defaultdict(list)
-    for event in events:
-        if event.rank is None and event.stack:
-            frame = own_frames(event.stack)[-1]
-            alike[event_text(event), place_text(frame), frame.code].append(event)
-    rows = []
-    for cells, some in sorted(alike.items(), key=lambda row: len(row[1]))[:_MOST_ROWS]:
-        count = "a process" if len(some) == 1 else f"{len(some)} processes"
-        rows.append((who(some, count), *cells))
-    return ["\n".join(f"  {line}" for line in table(rows))] if rows else []

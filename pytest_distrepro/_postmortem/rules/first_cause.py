@@ -11,12 +11,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..._analysis.blame import unless_all
+from ..._analysis.case import Case
 from ..._model.events import DEATHS, GAVE_UP, OWN_FAULTS, Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Run, Status
-from ..blame import unless_all
-from ..case import Case
-from ..events import aftermath, doubts_about_ranks, in_time, ranks_of, sites_of
+from .events import aftermath, doubts_about_ranks, in_time, ranks_of, sites_of
 
 _MOST_FINDINGS = 3
 _CLEARLY_EARLIER = 60  # Seconds: more than hosts' clocks differ, or a process takes to end.

@@ -1,17 +1,41 @@
-"""Words for what only a dead job's logs and dumps can show."""
+"""Words for what a dead job's recorded calls show."""
 
 from __future__ import annotations
 
-from ...._analysis.rules.late_arrival import LateArrival
-from ...._analysis.rules.left_behind import LeftBehind
-from ...._analysis.rules.queued_behind import QueuedBehind
-from ...._analysis.rules.root_of_waits import RootOfWaits
-from ...._analysis.rules.undecided import IdleRanks, OnlyTransfers, Undecided
-from ...._analysis.rules.unlisted_members import UnlistedMembers
-from ...._model.run import Run
-from ...._model.text import ranks_text
-from ...phrases import call_text, group_text, ranks_do
-from ..words import Words, words
+from ..._model.run import Run
+from ..._model.text import ranks_text
+from ..._report.phrases import call_text, group_text, ranks_do
+from ..._report.wording.hangs import SUSPECT_THE_NETWORK
+from ..._report.wording.words import Words, words
+from ..rules.root_of_waits import RootOfWaits
+from ..rules.undecided import IdleRanks, OnlyTransfers, Undecided
+from ..rules.unfinished import (
+    LateArrival,
+    LeftBehind,
+    QueuedBehind,
+    StuckCollective,
+    UnlistedMembers,
+)
+
+
+@words.register
+def _stuck_collective(found: StuckCollective, run: Run) -> Words:
+    op, stuck = found.stall.op, found.stall.stuck
+    if not found.surely_agreed:
+        return Words(
+            f"the ranks that are known joined the {op}, and {ranks_text(stuck.inside)} never"
+            " finished it",
+            f"If the calls agree, {SUSPECT_THE_NETWORK}",
+        )
+    as_in_a_live_run = words(found.stall, run)
+    if not found.elsewhere:
+        return as_in_a_live_run
+    assert stuck.group is not None
+    return Words(
+        f"all of {group_text(run, stuck.group)} joined the {op}, and none finished it;"
+        f" {ranks_do(found.elsewhere, 'is', 'are')} stuck in other groups",
+        as_in_a_live_run.advice,
+    )
 
 
 @words.register

@@ -4,12 +4,12 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ..._analysis.blame import minority
+from ..._analysis.case import Case
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
 from ..._model.records import TRANSFERS
-from ..blame import minority
-from ..case import Case
-from ..events import doubts_about_ranks, ranks_of, silent_ranks, sites_of
+from .events import doubts_about_ranks, ranks_of, silent_ranks, sites_of
 
 
 class Shape(Enum):
@@ -21,13 +21,13 @@ class Shape(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Whereabouts(Finding):
+class StackPositions(Finding):
     shape: Shape
     waiting: Sequence[Event]
     outside: Sequence[Event]
 
 
-def find(case: Case) -> Iterator[Whereabouts]:
+def find(case: Case) -> Iterator[StackPositions]:
     seen = _one_each(case.run.evidence.events)
     signs = {event.sign for event in seen}
     interrupted = sum(event.sign is Sign.STOPPED for event in seen) > 1
@@ -51,7 +51,7 @@ def find(case: Case) -> Iterator[Whereabouts]:
     elif len(waiting) > 1 and any({event.call for event in waiting} == {op} for op in TRANSFERS):
         kind = Kind.P2P_DEADLOCK
     caveat = Caveat.TRACEBACKS_LACK_GROUPS if Sign.TIMED_OUT in signs else None
-    yield Whereabouts(
+    yield StackPositions(
         kind=kind,
         culprits=culprits,
         sections=(Section(sites),),

@@ -1,1 +1,0 @@
-"""Words for what only a dead job's files show."""
