@@ -55,6 +55,16 @@ def earliest_record(finding: Finding) -> int:
     return min(site.record or 0 for site in finding.sites)
 
 
+def suspicions(ledger: Ledger) -> list[Finding]:
+    """Return what can be said of a run that is under way, which the rest of it may still undo."""
+    run, found = ledger.run, []
+    for finding in _ask(Stage.UNDER_WAY, Case(ledger)):
+        if finding.kind not in run.unchecked:
+            doubts = finding.doubts or (Remark(Caveat.REPLICAS_MAY_REJOIN),)
+            found.append(replace(finding, doubts=doubts, fatal=run.strict))
+    return found
+
+
 def _ask(stage: Stage, case: Case) -> Iterator[Finding]:
     for its_stage, rule in RULES:
         if its_stage is stage:
@@ -95,6 +105,8 @@ def _with_corruption(case: Case, errors: list[Finding]) -> list[Finding]:
 
 def _warnings(case: Case) -> list[Finding]:
     run = case.run
+    if run.ending is Ending.UNDER_WAY:
+        return suspicions(case.ledger)
     if run.ending is not Ending.FINISHED or any(log.failure for log in run.ranks):
         return []
     checked = (found for found in _ask(Stage.WARNING, case) if found.kind not in run.unchecked)

@@ -32,7 +32,7 @@ from .._record.recent import RecentRecords
 from .._record.recorder import Recorder
 from . import endings, spool
 from .rendezvous import rendezvous_of
-from .tape import TapeWriter
+from .tape import SegmentWriter
 
 # Worlds whose ranks are no processes, or do not know their number before they have joined.
 _UNWATCHED_BACKENDS = ("fake", "threaded", "mpi")
@@ -91,7 +91,7 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 class _SpoolWriter(EventWriter):
     def __init__(self, stem: Path, give_up: Callable[[str], None]) -> None:
-        self.tape: TapeWriter | None = TapeWriter(stem)
+        self.tape: SegmentWriter | None = SegmentWriter(stem)
         self._give_up = give_up
         self._lock = threading.RLock()
 
@@ -172,10 +172,10 @@ class Member:
 
     def give_up(self, problem: str) -> None:
         """The watcher tells this from a crash by the missing file: a full disk takes no event."""
+        spool.warn_once(self._root, problem)  # First, or the watcher would blame a cleaner.
         with suppress(OSError):
             (self._folder / spool.COMMANDS).unlink()
         self._stop()
-        spool.warn_once(self._root, problem)
 
     def _stop(self) -> None:
         hooks.detach()

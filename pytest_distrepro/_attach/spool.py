@@ -1,7 +1,7 @@
 """The folder on a node's own disk through which its ranks and its watcher talk.
 
     lifeline        a FIFO that the watcher holds open, so that a rank sees it die
-    may-warn        whoever removes this file gives the node's one warning
+    may-warn        whoever removes this file gives the node's one warning (see `NodeWarning`)
     folder/         what would go to --dir, if that is not given
     STAMP-PID/      one process in one world
         events.N    a tape of the events in `_model.channel`
@@ -15,6 +15,7 @@ Ranks never touch the folder that the nodes share, so a slow file server cannot 
 from __future__ import annotations
 
 import os
+import stat
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -35,14 +36,27 @@ INTERRUPTED = "interrupted"  # By Ctrl-C, or because it stops recording.
 class Rendezvous(NamedTuple):
     """Where a process meets the rest of its world, which is how worlds are told apart."""
 
-    place: str  # The store's port or file. Not its host, which each node may spell its own way.
+    place: str  # The store's port or file.
     job: str = ""  # What the launcher and the scheduler call the job.
-    network: str = ""  # Which loopback interface, if the store is on one.
+    network: str = (
+        ""  # Which network namespace of which host, if the store is in the process's own.
+    )
+    prefix: str = ""  # Of its keys, since several worlds may share a store.
+    addresses: frozenset[str] = frozenset()  # Those known to lead to the store's host.
 
     def admits(self, other: Rendezvous) -> bool:
-        if self.network and other.network and self.network != other.network:
+        if (self.place, self.prefix, self.job) != (other.place, other.prefix, other.job):
             return False
-        return (self.place, self.job) == (other.place, other.job)
+        if self.network and other.network:
+            return self.network == other.network
+        if self.addresses and other.addresses:
+            return not self.addresses.isdisjoint(other.addresses)
+        return True
+
+    def with_member(self, other: Rendezvous) -> Rendezvous:
+        """Return what is known of the store once a process that it admits has come."""
+        network = self.network or other.network
+        return self._replace(network=network, addresses=self.addresses | other.addresses)
 
 
 def with_startup(python_path: str | None) -> str:
@@ -50,9 +64,37 @@ def with_startup(python_path: str | None) -> str:
     return os.pathsep.join(dict.fromkeys([str(_STARTUP), *others]))
 
 
+class NodeWarning:
+    """The watcher's view of the one warning that a node gives when watching stops.
+
+    A rank earns the right to give it by removing the file `may-warn`. That works
+    on a full disk, and succeeds for only one process. A cleaner of TMPDIR may
+    remove the file too, and then nobody has warned. So a rank also makes the
+    file read-only, which the watcher sees through the descriptor that it holds.
+    """
+
+    def __init__(self, spool: Path) -> None:
+        self._path = spool / MAY_WARN
+        self._file = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
+
+    @property
+    def is_given(self) -> bool:
+        return not os.fstat(self._file).st_mode & stat.S_IWUSR
+
+    def give(self, problem: str) -> None:
+        if self.is_given:
+            return
+        with suppress(OSError):
+            self._path.unlink()
+        with suppress(OSError):
+            os.fchmod(self._file, stat.S_IRUSR)
+        warn(problem)
+
+
 def warn_once(spool: Path, problem: str) -> None:
-    """Removing a file works on a full disk, and succeeds for only one of the node's processes."""
+    """Give the node's warning from a rank, unless it has been given."""
     with suppress(OSError):
+        (spool / MAY_WARN).chmod(stat.S_IRUSR)
         (spool / MAY_WARN).unlink()
         warn(problem)
 

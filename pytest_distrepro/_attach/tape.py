@@ -1,7 +1,9 @@
 """A stream of bytes on disk that can run for ever: one writer appends, and its reader trims.
 
-A tape named `events` is the files `events.0`, `events.1` and so on. It needs nothing of a file
-system but that a file which was closed on one host can be read on another, as on NFS and Lustre.
+Such a *tape*, if named `events`, is the segments `events.0`, `events.1` and so on. It needs nothing
+of a file system but that a file which was closed on one host can be read on another, as on NFS and
+Lustre. NFS remembers for up to a minute that a name was not there, so a reader never opens a
+segment before a listing of the folder has shown it.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ def private(path: str | Path, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-class TapeWriter:
+class SegmentWriter:
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         self._part = self._written = 0
@@ -48,25 +50,35 @@ class Position(NamedTuple):
     offset: int = 0
 
 
-class TapeReader:
+class SegmentReader:
     def __init__(self, stem: Path, position: Position | None = None) -> None:
         self.position = position or Position()
         self._stem = stem
         self._oldest = self.position.part
+        self._has_begun = False
 
     def read(self) -> bytes:
         """What is new, up to the end of a file. Nothing means that the reader has caught up."""
+        self._has_begun = self._has_begun or self._is_listed(self.position.part)
+        if not self._has_begun:
+            return b""
         data = self._rest_of_part()
         if data or self.position.offset < PART_BYTES:
             return data
         following = self.position.part + 1
-        # A listing, because NFS remembers for a minute that a name was not there.
-        if f"{self._stem.name}.{following}" not in os.listdir(self._stem.parent):  # noqa: PTH208
+        if not self._is_listed(following):
             return b""
         if data := self._rest_of_part():  # Written just before the next file was begun.
             return data
         self.position = Position(following)
         return self._rest_of_part()
+
+    def is_removed(self) -> bool:
+        """Return whether someone has removed the segment that is being read."""
+        return self._has_begun and not self._is_listed(self.position.part)
+
+    def _is_listed(self, part: int) -> bool:
+        return f"{self._stem.name}.{part}" in os.listdir(self._stem.parent)  # noqa: PTH208
 
     def _rest_of_part(self) -> bytes:
         part, offset = self.position

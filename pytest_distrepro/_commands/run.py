@@ -72,7 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_labelled(rank, "stderr" if arguments.json else stream, line)
 
     with Launcher() as launcher:
-        outcome = launcher.run(spec, Job(program), echo)
+        outcome = launcher.run(spec, Job(program, may_outlive_world=True), echo)
     require_group(outcome)
     if arguments.json:
         findings = [verdict_data(verdict) for verdict in outcome.verdicts]

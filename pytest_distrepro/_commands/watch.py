@@ -13,7 +13,7 @@ from .._launch.launcher import print_notice
 from .._model.errors import InputError
 from .._model.spec import checked_amount
 from .._report.json_report import VERSION
-from .._watch.job.hearing import WatchSettings
+from .._watch.job.monitor import WatchSettings
 from .._watch.job.watcher import watch
 from .options import add_strict, add_timeout
 
@@ -35,14 +35,13 @@ def run(arguments: argparse.Namespace) -> int:
     command = arguments.job[1:] if arguments.job[:1] == ["--"] else arguments.job
     if not command:
         raise InputError("give the job's command, as in: distrepro watch -- torchrun train.py")
-    root: Path | None = arguments.dir and arguments.dir.expanduser().absolute()
-    if root and (file := next(filter(os.path.isfile, (root, *root.parents)), None)):
-        raise InputError(f"--dir needs a folder, and {file} is a file")
+    root = _checked_folder(arguments.dir) if arguments.dir else None
     settings = WatchSettings(
         checked_amount(arguments.timeout, "--timeout", "seconds"),
         stop=arguments.stop,
         strict=arguments.strict,
         virtual=arguments.virtual_gpus is not None,
+        keep=root is not None,
     )
     variables = dict(os.environ)
     if settings.virtual:
@@ -53,3 +52,16 @@ def run(arguments: argparse.Namespace) -> int:
         job = {"version": VERSION, "virtual": settings.virtual, "watched": watched}
         print(json.dumps({**job, "findings": findings}, indent=1))
     return status
+
+
+def _checked_folder(given: Path) -> Path:
+    try:
+        root = given.expanduser().absolute()
+    except RuntimeError:
+        raise InputError(f"--dir starts with {given.parts[0]}, which is no user's home") from None
+    for path in (root, *root.parents):
+        if os.path.isfile(path):  # noqa: PTH113 (it raises nothing)
+            raise InputError(f"--dir needs a folder, and {path} is a file")
+        if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114
+            raise InputError(f"--dir needs a folder, and {path} is a link that leads nowhere")
+    return root

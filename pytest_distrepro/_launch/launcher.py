@@ -95,7 +95,10 @@ class Launcher:
     ) -> Outcome:
         started, run = time.monotonic(), builder.run
         try:
-            findings = Supervisor(world, builder, time_limit).watch()
+            supervisor = Supervisor(
+                world, builder, time_limit, may_outlive_world=job.may_outlive_world
+            )
+            findings = supervisor.watch()
             _log.debug("the world is over (%s), with %d findings", run.ending, len(findings))
             outcome = Outcome(spec, run, findings, builder.notes, time.monotonic() - started)
             if self._can_hand_on(outcome, builder):

@@ -67,6 +67,12 @@ class Identity(NamedTuple):
     size: int
 
 
+class Unrepeated(NamedTuple):
+    """A record that gets no number, because its tag makes it unlikely to be issued again."""
+
+    record: Collective
+
+
 class Withdrawn(NamedTuple):
     """The backend refused the last record's arguments, so it was never issued."""
 
@@ -144,6 +150,7 @@ Event = (
     | Group
     | Meeting
     | Identity
+    | Unrepeated
     | Withdrawn
     | Changed
     | Answered
@@ -247,13 +254,19 @@ class EventReader:
         del buffer[:position]
 
     def _share(self, event: Event) -> Event:
+        if isinstance(event, Unrepeated):
+            self._share_fields(event.record)
+            return event.record
         if not isinstance(event, Collective):
             return event
-        for name in ("op", "group", "dtype", "phase", "stack", "params", "device", "issuer"):
-            value = getattr(event, name)
-            object.__setattr__(event, name, self._shared.setdefault(value, value))
+        self._share_fields(event)
         record: Collective = self._shared.setdefault(event, event)
         number = next(reversed(self._defined), -1) + 1
         self._defined[number] = record
         self._defined.pop(number - 2 * MOST_REPEATABLE, None)
         return record
+
+    def _share_fields(self, record: Collective) -> None:
+        for name in ("op", "group", "dtype", "phase", "stack", "params", "device", "issuer"):
+            value = getattr(record, name)
+            object.__setattr__(record, name, self._shared.setdefault(value, value))

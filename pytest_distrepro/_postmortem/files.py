@@ -112,10 +112,10 @@ def sources(names: Iterable[str]) -> Iterator[Source]:
 
 def _walk(names: Iterable[str]) -> Iterator[str]:
     """Each file once. Of an artifact's folder only the artifact: the rest is the ranks' output."""
-    seen: set[Path] = set()
+    seen: set[str] = set()
     for name in names:
         for file in _files(name):
-            if (real := Path(file).resolve()) not in seen:
+            if (real := os.path.realpath(file)) not in seen:  # `resolve` raises at a loop of links.
                 seen.add(real)
                 yield file
             if len(seen) > _MOST_FILES:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import torch.distributed as dist
 
 from .._model import backends
-from .._model.channel import MOST_REPEATABLE, Changed, EventWriter, Identity, Withdrawn
+from .._model.channel import MOST_REPEATABLE, Changed, EventWriter, Identity, Unrepeated, Withdrawn
 from .._model.records import TRANSFERS, Collective, Group, Phase
 from .._torch_private import recording as private
 from .environment import note_plugins
@@ -36,6 +36,7 @@ from .replicas.wrappers import Wrappers
 from .resources import Resources
 from .sites import CallSite, CallSites, runs_backward
 from .stacks import other_threads
+from .tags import UsualTags
 from .units import Purpose, UnitTracker
 from .waiting import Issued, Waiting
 
@@ -116,6 +117,7 @@ class Recorder:
         self.simulated = False  # So calls on meta tensors are meant.
         self._cache: dict[_Circumstances, tuple[int, Collective]] = {}
         self._defined = 0
+        self._tags = UsualTags()
         self._handled: str | None = None  # The last exception that a call was issued under.
         self._lock = threading.RLock()  # Keeps an index and its event in the same order.
         self._thread = _ThisThread()
@@ -213,16 +215,19 @@ class Recorder:
     def _define(
         self, call: _Circumstances, record: Collective, group: Group, process_group: Any
     ) -> None:
-        if len(self._cache) >= MOST_REPEATABLE:
-            self._cache.clear()
-        self._cache[call] = self._defined, record
-        self._defined += 1
-        card = call.arguments.card
-        if not backends.carrying(record).on_gpu:
-            self.events.send(replace(record, group=self.groups.cpu_lane(group, process_group)))
-            return
-        self.events.send(record)
-        if group.paired and card is not None:
+        on_gpu, card = backends.carrying(record).on_gpu, call.arguments.card
+        sent = (
+            record if on_gpu else replace(record, group=self.groups.cpu_lane(group, process_group))
+        )
+        if self._tags.admit(record.tag):
+            if len(self._cache) >= MOST_REPEATABLE:
+                self._cache.clear()
+            self._cache[call] = self._defined, record
+            self._defined += 1
+            self.events.send(sent)
+        else:
+            self.events.send(Unrepeated(sent))
+        if on_gpu and group.paired and card is not None:
             self._follow_streams()
             self.cards.note_call(record, len(self.records), card)
 

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from .._analysis import diagnosis
 from .._analysis.assertions import sequence_difference, value_difference
+from .._analysis.leaving import world_is_over
 from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
 from .._model.channel import Look, ReplicaCheck
 from .._model.findings import DEADLOCKS, Finding
-from .._model.run import Ending, RankLog, Role, Status
+from .._model.run import Ending, RankLog, Role, Run, Status
 from .._model.spec import TimeLimit
 from .builder import RunBuilder
+from .clock import Clock
 from .ranks import Ranks
 
 _log = logging.getLogger(__name__)
@@ -36,18 +37,29 @@ class Pace(NamedTuple):
 
 
 class Supervisor:
+    """Takes in a world's events, and looks at its ranks whenever they fall quiet.
+
+    The watch ends when all ranks have finished, when a fault is certain, or
+    when no rank has made progress for the run's timeout. With `may_outlive_world`
+    there is no timeout once every rank has destroyed its world.
+    """
+
     def __init__(
         self,
         ranks: Ranks,
         builder: RunBuilder,
         time_limit: TimeLimit | None,
         pace: Pace | None = None,
+        clock: Clock | None = None,
+        *,
+        may_outlive_world: bool = False,
     ) -> None:
-        self._pace = pace or Pace()
+        self._pace, self._clock = pace or Pace(), clock or Clock()
+        self._may_outlive_world = may_outlive_world
         self._ranks, self._builder, self._run = ranks, builder, builder.run
         self._time_limit = time_limit
         self._deadline = math.inf  # Set once the ranks are ready.
-        self._progressed = self._looked = time.monotonic()
+        self._progressed = self._looked = self._clock.now()
         self._looking = False
         self._stuck: set[int] = set()
         self._deadlocked = False
@@ -68,7 +80,7 @@ class Supervisor:
 
     def _poll(self) -> None:
         if self._builder.take(self._ranks.poll()):
-            self._progressed = time.monotonic()
+            self._progressed = self._clock.now()
             self._stuck, self._deadlocked = set(), False
 
     def _answer_comparisons(self) -> None:
@@ -77,13 +89,13 @@ class Supervisor:
             answer = ReplicaCheck(sequence_difference([each.popleft() for each in compared]))
             for log in self._run.ranks:
                 self._ranks.tell(log.rank, answer)
-            self._progressed = time.monotonic()
+            self._progressed = self._clock.now()
         for name, asserted in list(self._builder.asserted.items()):
             if len(asserted) == len(next(iter(asserted.values())).meeting.ranks):
                 answer = ReplicaCheck(value_difference(self._builder.asserted.pop(name)))
                 for rank in asserted:
                     self._ranks.tell(rank, answer)
-                self._progressed = time.monotonic()
+                self._progressed = self._clock.now()
 
     def _living(self) -> list[RankLog]:
         return [log for log in self._run.ranks if log.status is not Status.DEAD]
@@ -95,7 +107,7 @@ class Supervisor:
 
     def _look(self) -> None:
         """Rounds never overlap, so ranks that are still from one to the next are still together."""
-        now, ledger = time.monotonic(), self._builder.ledger
+        now, ledger = self._clock.now(), self._builder.ledger
         if self._builder.unanswered:
             return
         if self._looking:
@@ -122,7 +134,7 @@ class Supervisor:
         return any(log.status is Status.STARTING for log in self._run.ranks)
 
     def _ending(self) -> Ending | None:
-        run, now = self._run, time.monotonic()
+        run, now = self._run, self._clock.now()
         quiet = now - self._progressed
         if all(log.over for log in run.ranks):
             # A thread that outlives the test may yet issue what is missing.
@@ -140,7 +152,9 @@ class Supervisor:
             self._deadline = min(self._deadline, now + self._time_limit.left)
         if now > self._deadline:
             return Ending.DEADLINE
-        return Ending.TIMEOUT if quiet > patience else None
+        if quiet <= patience or (self._may_outlive_world and world_is_over(self._builder.ledger)):
+            return None
+        return Ending.TIMEOUT
 
     def _is_settled(self, now: float) -> bool:
         """Whether something has gone wrong, and waiting would add little to the report."""
@@ -182,9 +196,15 @@ class Supervisor:
                 return []  # A rejected example.
             self._deadlocked, self._stuck = False, set()
             return None
-        waited = time.monotonic() - self._progressed
+        waited = self._clock.now() - self._progressed
         proven = diagnosis.findings(self._builder.ledger) if self._deadlocked else []
+        steps = _steps_taken(run)
         self._last_look()
+        if ending is Ending.TIMEOUT and _steps_taken(run) != steps:
+            # The stall has just ended, and the stacks are partly from before that.
+            forget_last_look(run)
+            self._progressed, self._stuck, self._deadlocked = self._clock.now(), set(), False
+            return None
         findings = diagnosis.findings(self._builder.ledger) or proven
         if not findings:
             return None  # The conflicting call has been withdrawn meanwhile.
@@ -213,6 +233,18 @@ class Supervisor:
             log.still = log.rank in self._stuck  # The proof stands as it was made.
 
     def _wait_until(self, done: Callable[[], bool]) -> None:
-        give_up = time.monotonic() + _LAST_LOOK
-        while not done() and time.monotonic() < give_up:
+        give_up = self._clock.now() + _LAST_LOOK
+        while not done() and self._clock.now() < give_up:
             self._builder.take(self._ranks.poll())
+
+
+def _steps_taken(run: Run) -> int:
+    return sum(len(log.records) + len(log.meetings) + log.over for log in run.ranks)
+
+
+def forget_last_look(run: Run) -> None:
+    """Clear what a last look has found, which held only for that moment, since the run goes on."""
+    for log in run.ranks:
+        log.unused_parameters, log.unfinished, log.unstarted = (), (), ()
+        log.earlier = log.ddp = None
+        log.still = False

@@ -93,6 +93,20 @@ def long(rank):
     dist.barrier()
 
 
+def tagged(rank):
+    """Each message has a tag of its own, and the last one's sizes differ."""
+    from pytest_distrepro._record import hooks
+
+    for tag in range(1, 2001):
+        if tag == 2000:
+            kept = hooks._recorder._cache, {id(record) for record in hooks._recorder.records}
+            assert max(map(len, kept)) < 300
+        if rank == 0:
+            dist.send(torch.ones(1), 1, tag=tag)
+        else:
+            dist.recv(torch.ones(1 + (tag == 2000)), 0, tag=tag)
+
+
 def without_room(rank):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))

@@ -3,11 +3,12 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -34,14 +35,16 @@ def wait_until(condition):
 class Watch:
     """Its output goes to files, which the job may go on writing once the watcher is dead."""
 
-    def __init__(self, folder, name, options, command, variables):
+    def __init__(self, folder, name, options, command, variables, within=()):
         self.folder = folder
         self._out, self._err = folder / f"{name}.out", folder / f"{name}.err"
         with self._out.open("a") as out, self._err.open("a") as err:
             self.process = psutil.Popen(
-                [*DISTREPRO, "watch", *options, "--", *command],
+                [*within, *DISTREPRO, "watch", *options, "--", *command],
                 cwd=folder,
-                env=users_environment(GLOO_SOCKET_IFNAME="lo", TMPDIR=str(folder), **variables),
+                env=users_environment(
+                    TMPDIR=str(folder), **{"GLOO_SOCKET_IFNAME": "lo", **variables}
+                ),
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
@@ -69,11 +72,11 @@ class Watch:
 
 @pytest.fixture
 def watch(tmp_path):
-    with_cases(tmp_path, "watched.py", "watched_suite.py")
+    with_cases(tmp_path, "watched.py", "watched_suite.py", "watched_node.py", "watched_trials.py")
     started = []
 
-    def start(options, command, **variables):
-        started.append(Watch(tmp_path, len(started), options.split(), command, variables))
+    def start(options, command, within=(), **variables):
+        started.append(Watch(tmp_path, len(started), options.split(), command, variables, within))
         return started[-1]
 
     yield start
@@ -136,7 +139,7 @@ def test_a_healthy_job_gets_no_word_and_leaves_private_records(watch, ranks, cap
     assert "has not run to its end" in text
     for path in (*job.folder.glob("distrepro-spool-*/**/*"), *job.folder.glob("records/**/*")):
         with suppress(FileNotFoundError):
-            assert not path.stat().st_mode & 0o077, path
+            assert path.suffix == ".so" or not path.stat().st_mode & 0o077, path
 
     job.open("gate", "end")
     assert (job.status(), job.err, job.results) == (0, "", sorted(RESULTS * 2))
@@ -214,7 +217,7 @@ def test_two_nodes_get_one_verdict(watch, ranks):
     assert sum(node.err.count("p2p_deadlock") for node in nodes) == 1
 
 
-def test_a_silent_node_is_named_even_if_it_was_the_judge(watch, ranks):
+def test_a_silent_node_is_named_even_if_it_was_the_coordinator(watch, ranks):
     judge = watch("--dir records", ranks("hung_later", only=[0]))
     wait_until(lambda: list(judge.folder.glob("records/*/judge-1")))
     other = watch("--dir records --stop --json --timeout 6", ranks("hung_later", only=[1]))
@@ -230,6 +233,70 @@ def test_a_silent_node_is_named_even_if_it_was_the_judge(watch, ranks):
     judge.process.resume()
     assert other.status() == 1
     assert_names_the_hang(other.findings[-1:])
+
+
+@pytest.fixture
+def two_networks():
+    """Yield the commands that enter each of two network namespaces, which a cable joins."""
+    if subprocess.run("unshare -rn ip link add a0 type veth peer name a1", shell=True).returncode:
+        pytest.skip("needs user namespaces, and ip")
+    with ExitStack() as holders:
+
+        def new_namespace(*unshare):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            holder = subprocess.Popen([*unshare, "sh", "-c", "echo; exec cat"], **pipes)
+            holders.enter_context(holder).stdout.readline()
+            return holder.pid, ["nsenter", "--preserve-credentials", "-U", "-n", f"-t{holder.pid}"]
+
+        _, first = new_namespace("unshare", "-rn")
+        pid, second = new_namespace(*first, "unshare", "-n")
+        cable = f"ip link add cable type veth peer name cable netns {pid}"
+        subprocess.run([*first, *cable.split()], check=True)
+        for number, enter in enumerate((first, second), 1):
+            up = f"ip addr add 192.0.2.{number}/24 dev cable; ip l set cable up; ip l set lo up"
+            subprocess.run([*enter, "sh", "-ec", up], check=True)
+        yield first, second
+
+
+def test_a_ddp_job_gets_its_verdict_after_its_coordinator_is_killed(watch, two_networks, capsys):
+    def node(network, options, *ranks):
+        command = [sys.executable, "watched_node.py", *ranks]
+        return watch(f"--dir records {options}", command, network, GLOO_SOCKET_IFNAME="cable")
+
+    first = node(two_networks[0], "--timeout 2", "0")  # A stall makes it save its state.
+    wait_until(lambda: list(first.folder.glob("records/*/judge-1")))
+    second = node(two_networks[1], "--stop --json", "1", "2")
+    state = first.folder / "records/job-1/state"
+    first.reach("saved", [0, 1, 2])
+    wait_until(lambda: state.exists() and b"Snapshot" in state.read_bytes())
+    first.open("saved")
+    first.reach("killed", [0, 1, 2])
+    first.process.kill()
+    first.open("killed")
+
+    assert second.status() == 1, second.err
+    finding = second.findings[-1]
+    assert (finding["kind"], finding["proven"]) == ("p2p_deadlock", True)
+    assert "dist.recv(torch.ones(1), 3 - rank)" in second.err
+    status, text = explain(first.folder / "records", capsys)
+    assert (status, "p2p_deadlock" in text, "dead or cut off" in text) == (1, True, True)
+
+
+def test_worlds_on_one_store_are_judged_apart_and_only_until_they_are_over(watch, capsys):
+    job = watch("--dir records --stop", [sys.executable, "watched_trials.py"])
+    assert (job.status(), job.err) == (0, "")
+    assert explain(job.folder / "records", capsys)[1].count("in 2 calls of 2 ranks") == 2
+
+
+def test_the_job_outlives_its_spool(watch, ranks):
+    job = watch("--json", ranks("gated"))
+    job.reach("gate")
+    (spool,) = job.folder.glob("distrepro-spool-*")
+    shutil.rmtree(spool, ignore_errors=True)
+    wait_until(lambda: "The job goes on, unwatched" in job.err)
+    job.open("gate", "end")
+    assert (job.status(), job.results, job.err.count("distrepro:")) == (0, RESULTS, 1)
+    assert not json.loads(job.out)["watched"]
 
 
 def test_the_job_outlives_its_watcher(watch, ranks):
@@ -276,6 +343,12 @@ def test_a_hang_is_proven_after_early_calls_are_forgotten(watch, ranks, capsys):
     assert (finding["kind"], actions[0]) == ("p2p_deadlock", "barrier")
     assert actions[1].startswith("recv float32[2] from rank 0")
     assert "were forgotten" in explain(job.folder / "records", capsys)[1]
+
+
+def test_a_tag_for_each_message_is_checked_and_not_cached(watch, ranks):
+    job = watch("--json", ranks("tagged"))
+    assert (job.status(), [each["kind"] for each in job.findings]) == (1, ["p2p_mismatch"])
+    assert "tag 2000" in job.err
 
 
 def test_a_job_that_nobody_watches_is_read_and_left_running(tmp_path, capsys):

@@ -38,6 +38,7 @@ class Stage(Enum):
     SYMPTOM = auto()  # A failure that is reported only if nothing explains it.
     CORRUPTION = auto()  # Counts beside any other error, and explains a failed assertion.
     WARNING = auto()  # Asked of a run that ended well. All count.
+    UNDER_WAY = auto()  # Asked instead of a run that still goes on, or was cancelled. All count.
 
 
 RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
@@ -55,4 +56,5 @@ RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
     (Stage.WARNING, replica_divergence.find),
     (Stage.WARNING, unwaited_work.find),
     (Stage.WARNING, nccl_hazard.find),
+    (Stage.UNDER_WAY, replica_divergence.find),
 )

@@ -36,6 +36,8 @@ class _C10dFinder:
             def exec_module(module):
                 execute(module)
                 _wait_for_a_world(module)
+                if _SPOOL:
+                    _note_prefixes(module.PrefixStore)
 
             spec.loader.exec_module = exec_module
         return spec
@@ -63,6 +65,27 @@ def _wait_for_a_world(c10d):
     atexit.register(lambda: loaded and loaded[0].leave())
 
 
+def _note_prefixes(prefix_store):
+    """Worlds on one store differ only in their prefix, and torch does not show it afterwards."""
+    import functools
+    import weakref
+
+    original, prefixes = prefix_store.__init__, weakref.WeakKeyDictionary()
+
+    @functools.wraps(original)
+    def __init__(self, *args, **kwargs):
+        __tracebackhide__ = True
+        original(self, *args, **kwargs)
+        given = dict(zip(("prefix", "store"), args), **kwargs)  # noqa: B905 (any version)
+        try:
+            prefixes[self] = f"{prefixes.get(given['store'], '')}{given['prefix']}/"
+        except (KeyError, TypeError):
+            return  # A store that cannot be hashed is told by its address alone.
+
+    prefix_store.__init__ = __init__
+    prefix_store._distrepro_prefixes = prefixes  # noqa: SLF001 (it is ours)
+
+
 def _tell_the_rank():
     try:
         with open(os.environ[_BELOW_A_RANK], "a") as file:
@@ -79,7 +102,8 @@ def _member_module():
         from pytest_distrepro._attach import member
     except Exception as error:
         try:
-            os.unlink(f"{_SPOOL}/may-warn")  # As in `spool.warn_once`, which is out of reach.
+            os.chmod(f"{_SPOOL}/may-warn", 0o400)  # As in `spool.warn_once`, which is out of reach.
+            os.unlink(f"{_SPOOL}/may-warn")
             print(
                 f"distrepro: warning: {sys.executable} cannot load the recorder ({error!r})."
                 " The job goes on, unwatched.",

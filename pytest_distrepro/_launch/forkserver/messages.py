@@ -27,6 +27,8 @@ class Job:
     body: Callable[[Rank], None]  # Runs in each rank.
     preload: Preload | None = None  # Runs once in a template: imports. Equal ones do the same.
     shared_dir: Path | None = None  # By default, a folder that goes when the world does.
+    # The timeout ends with `destroy_process_group`. Not for a test, which must always end.
+    may_outlive_world: bool = False
 
 
 class Setup(NamedTuple):

@@ -15,6 +15,7 @@ from .caveats import remark_text
 from .words import Words, words
 
 RESUMED = "distrepro: the job is moving again, so that stall was no hang."
+REJOINED = "distrepro: the program has brought those replicas together, so that was no fault."
 NOTHING_WATCHED = (
     "distrepro: nothing was checked: no Python process below the command called init_process_group."
     " One that did must have lost PYTHONPATH or DISTREPRO_SPOOL, or run in a container or on"
@@ -24,13 +25,32 @@ FAILED_FOR_A_FINDING = "distrepro: the command succeeded. The status is 1 for th
 _SAME_FOLDER = "Give every node's `distrepro watch` the same --dir, on a shared file system."
 
 
-def report(verdicts: Sequence[Verdict], run: Run, kept: Path | None) -> str:
-    parts = [f"distrepro: {verdict.kind}: {verdict.message}" for verdict in verdicts]
-    if run.ending is Ending.TIMEOUT:
-        parts.append("distrepro: that is not proven, so the job goes on and is still watched.")
-    if kept:
-        parts.append(f"distrepro: kept the evidence in {kept}")
-    return "\n" + "\n\n".join(parts)
+def report(verdicts: Sequence[Verdict], run: Run) -> str:
+    return suspicions(verdicts) if run.ending is Ending.TIMEOUT else _in_full(verdicts)
+
+
+def suspicions(verdicts: Sequence[Verdict]) -> str:
+    closing = "distrepro: that is not proven, so the job goes on and is still watched."
+    return f"{_in_full(verdicts)}\n\n{closing}"
+
+
+def _in_full(verdicts: Sequence[Verdict]) -> str:
+    return "\n".join(f"\ndistrepro: {verdict.kind}: {verdict.message}" for verdict in verdicts)
+
+
+def kept(folder: Path) -> str:
+    return f"\ndistrepro: kept the evidence in {folder}"
+
+
+def not_kept(problem: Exception) -> str:
+    return f"\ndistrepro: warning: {problem}."
+
+
+def state_not_saved(folder: Path, error: OSError) -> str:
+    return (
+        f"distrepro: warning: could not save the watcher's state in {folder}: {error.strerror}."
+        " The job is still watched, and its records pile up there until a save succeeds."
+    )
 
 
 def stopped(message: str) -> str:

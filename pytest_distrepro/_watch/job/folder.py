@@ -1,33 +1,39 @@
 """The folder that a job's nodes share. Creating a directory is their only way to take turns.
 
 job-N/                  one for each job that has been given this --dir
-    distrepro-watch-1   says what this is, and its format's version
+    distrepro-watch-V   the marker: V is the format's version, and it holds the pickles' layouts
     node-K/
-        reports.P       the node's tape, which the judge trims once it has saved its state
-        orders-T.P      a tape from judge T, which the node trims
+        reports.P       the node's tape, which the coordinator trims once it has saved its state
+        orders-E.P      a tape from the coordinator of epoch E, which the node trims
         left            the node has ended well
-    judge-T/            whoever made the highest of these is the judge
-    state               the judge's roster, with how far it has read each tape
+    judge-E/            whoever made the highest of these is the coordinator
+    state               the coordinator's `JobState`, with how far it has read each tape
     world_W/            a world's report and `run.json`, as in any artifact
 """
 
 from __future__ import annotations
 
 import os
+import pickle
 import shutil
-import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from ..._attach.tape import private
 from ..._model.errors import InputError
 from ..._model.run import Run
 from ..._model.verdicts import Verdict
-from ..._report.artifacts import keep_artifacts
+from ..._report.artifacts import NotKeptError, keep_artifacts
+from ..._storage.schemas import Load
+from ..clock import Clock
+from .format import MARKER, VERSION, loader
 from .messages import SILENCE
+from .state import JobState
 
-_FORMAT, _VERSION = "distrepro-watch-", 1
+_MARKER_NAME = "distrepro-watch-"
 
 
 def _numbers(folder: Path, prefix: str) -> list[int]:
@@ -52,47 +58,72 @@ class JobFolder:
         """The job at a path, or the latest one below it."""
         latest = [path / f"job-{number}" for number in _numbers(path, "job-")[-1:]]
         for folder in filter(Path.is_dir, (path, *latest)):
-            versions = _numbers(folder, _FORMAT)
-            if versions == [_VERSION]:
+            if versions := _numbers(folder, _MARKER_NAME):
+                if versions[-1] > VERSION:
+                    raise InputError(f"{folder} needs a newer pytest-distrepro")
                 return cls(folder)
-            if versions:
-                raise InputError(f"{folder} needs a newer pytest-distrepro")
         return None
 
     @classmethod
-    def current(cls, root: Path) -> JobFolder:
+    def current(cls, root: Path, clock: Clock) -> JobFolder:
         """The job that is under way in `root`, or else a new one."""
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         number = max(_numbers(root, "job-"), default=0)
-        if not number or not cls(root / f"job-{number}").is_under_way():
+        if not number or not cls(root / f"job-{number}").can_be_joined(clock):
             number += 1
         _claim(path := root / f"job-{number}")
-        (path / f"{_FORMAT}{_VERSION}").touch(mode=0o600)
+        # Every node writes the same bytes. None truncates the file, since others may be reading it.
+        marker = private(path / f"{_MARKER_NAME}{VERSION}", os.O_WRONLY | os.O_CREAT)
+        with os.fdopen(marker, "wb") as file:
+            file.write(MARKER)
         return cls(path)
 
-    def is_under_way(self) -> bool:
+    def loader(self) -> Load:
+        """Return the function that loads this folder's pickles, whichever release wrote them."""
+        version = max(_numbers(self.path, _MARKER_NAME))
+        return loader(version, self._marker(version))
+
+    def _marker(self, version: int) -> bytes:
+        return (self.path / f"{_MARKER_NAME}{version}").read_bytes()
+
+    def can_be_joined(self, clock: Clock) -> bool:
         """A job that was killed looks like one that runs, but for its nodes' heartbeats."""
         if not self.path.is_dir():
             return False
+        for version in _numbers(self.path, _MARKER_NAME):
+            if version != VERSION or not MARKER.startswith(self._marker(version)):
+                return False  # Another release's nodes could not read our messages.
         if not self.nodes():  # Its first node is arriving, unless the folder is someone else's.
-            return all(file.name.startswith((_FORMAT, "node-")) for file in self.path.iterdir())
-        before, give_up = self._written(), time.monotonic() + SILENCE
-        while not self.is_over and time.monotonic() < give_up:
-            time.sleep(0.1)
-            if self._written() != before:
-                return True
-        return False
-
-    def _written(self) -> dict[Path, int]:
-        """Of a few nodes: every node that arrives does this, and there may be thousands."""
+            return all(
+                file.name.startswith((_MARKER_NAME, "node-")) for file in self.path.iterdir()
+            )
+        # Only a few nodes are listened to: each that arrives does this, and there may be thousands.
         present = [node for node in self.nodes() if not self.has_left(node)]
-        sizes = {}
-        for node in {*present[:2], *present[-2:]}:
-            stem = self.reports(node)
-            for part in _numbers(stem.parent, f"{stem.name}.")[-1:]:
-                with (path := Path(f"{stem}.{part}")).open("rb") as file:  # NFS's stat is stale.
-                    sizes[path] = file.seek(0, os.SEEK_END)
-        return sizes
+        heartbeats = self.heartbeats({*present[:2], *present[-2:]}, clock)
+        return any(not self.has_left(node) for node in heartbeats)
+
+    def heartbeats(self, nodes: Iterable[int], clock: Clock) -> Iterator[int]:
+        """Yield each of these nodes once it has written to its tape, or has left.
+
+        A node that does neither for `SILENCE` seconds is never yielded.
+        """
+        unheard = {node: self._written(node) for node in nodes}
+        give_up = clock.now() + SILENCE
+        while unheard and clock.now() < give_up:
+            clock.sleep(0.1)
+            for node, before in list(unheard.items()):
+                if self._written(node) != before or self.has_left(node):
+                    del unheard[node]
+                    yield node
+
+    def _written(self, node: int) -> tuple[int, int] | None:
+        """Return the number and the size of the last segment of a node's tape."""
+        stem = self.reports(node)
+        for part in _numbers(stem.parent, f"{stem.name}.")[-1:]:
+            # It may just have been trimmed. It is opened because NFS's stat is stale.
+            with suppress(FileNotFoundError), Path(f"{stem}.{part}").open("rb") as file:
+                return part, file.seek(0, os.SEEK_END)
+        return None
 
     def nodes(self) -> list[int]:
         return _numbers(self.path, "node-")
@@ -106,31 +137,42 @@ class JobFolder:
     def reports(self, node: int) -> Path:
         return self._of(node) / "reports"
 
-    def orders(self, node: int, term: int) -> Path:
-        return self._of(node) / f"orders-{term}"
+    def orders(self, node: int, epoch: int) -> Path:
+        return self._of(node) / f"orders-{epoch}"
 
     def leave(self, node: int) -> None:
-        (self._of(node) / "left").touch(mode=0o600)
+        with suppress(OSError):  # On a full disk the node is taken for dead, which harms nobody.
+            (self._of(node) / "left").touch(mode=0o600)
 
     def has_left(self, node: int) -> bool:
-        return (self._of(node) / "left").exists()
+        """By a listing, because NFS remembers that a name was not there."""
+        return "left" in os.listdir(self._of(node))  # noqa: PTH208
 
-    @property
-    def is_over(self) -> bool:
-        return all(map(self.has_left, self.nodes()))
-
-    def term(self) -> int:
-        """The number of the judge in office; 0 before the first."""
+    def epoch(self) -> int:
+        """Return how many coordinators the job has had."""
         return max(_numbers(self.path, "judge-"), default=0)
 
-    def claim_term(self, term: int) -> bool:
-        return _claim(self.path / f"judge-{term}")
+    def claim_epoch(self, epoch: int) -> bool:
+        return _claim(self.path / f"judge-{epoch}")
 
-    def save_state(self, term: int, state: bytes) -> None:
-        (unfinished := self.path / f"judge-{term}" / "state").write_bytes(state)
-        unfinished.replace(self.path / "state")
+    def save_state(self, epoch: int, state: JobState) -> int:
+        """Replace the saved state at once, or not at all. Return its size in bytes."""
+        unfinished = self.path / f"judge-{epoch}" / "state"
+        try:
+            size = unfinished.write_bytes(pickle.dumps(state, protocol=5))
+            unfinished.replace(self.path / "state")
+        finally:
+            unfinished.unlink(missing_ok=True)
+        return size
 
-    def state(self) -> bytes | None:
+    def load_state(self, load: Load) -> JobState:
+        saved = self.saved_state()
+        state = load(saved) if saved else JobState()
+        if not isinstance(state, JobState):
+            raise pickle.UnpicklingError(f"{self.path / 'state'} is not a job's state")
+        return state
+
+    def saved_state(self) -> bytes | None:
         try:
             return (self.path / "state").read_bytes()
         except FileNotFoundError:
@@ -143,11 +185,14 @@ class JobFolder:
     def world(self, number: int) -> Path:
         return self.path / f"world_{number}"
 
-    def keep_world(self, term: int, number: int, run: Run, verdicts: Sequence[Verdict]) -> None:
+    def keep_world(self, epoch: int, number: int, run: Run, verdicts: Sequence[Verdict]) -> Path:
         """Written aside, so that nobody reads half of it."""
-        whole = keep_artifacts(self.path / f"judge-{term}", f"world {number}", run, verdicts)
+        whole = keep_artifacts(self.path / f"judge-{epoch}", f"world {number}", run, verdicts)
         self.drop_world(number)
-        whole.rename(self.world(number))
+        try:
+            return whole.rename(self.world(number))
+        except OSError as error:
+            raise NotKeptError(f"the evidence stays in {whole}: {error.strerror}") from None
 
     def drop_world(self, number: int) -> None:
         shutil.rmtree(self.world(number), ignore_errors=True)

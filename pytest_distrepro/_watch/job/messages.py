@@ -1,30 +1,25 @@
-"""All that the nodes and the judge say to each other, and the tapes that carry it.
+"""All that the nodes and the coordinator say to each other, and the tapes that carry it.
 
 A frame is a 4-byte length and a pickled list of messages. An empty list says "still here".
 """
 
 from __future__ import annotations
 
-import dataclasses
-import io
 import pickle
 import struct
-import sys
-import time
-from enum import Enum, EnumType
-from functools import cache
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..._attach.tape import Position, TapeReader, TapeWriter
-from ..._model.channel import Command, Stream
+from ..._attach.tape import Position, SegmentReader, SegmentWriter
+from ..._model.channel import Look, Stream
+from ..._storage.schemas import Load
+from ..clock import Clock
 
 # Seconds, each by the clock of the one who waits. No node ever reads another's clock.
 HEARTBEAT = 1.0
 SILENCE = 5.0
 
 _LENGTH = struct.Struct("<I")
-_OUR_DATA = tuple(f"pytest_distrepro.{name}." for name in ("_model", "_watch", "_attach"))
 
 # In place of an exit code.
 UNEXPLAINED = 256
@@ -54,12 +49,12 @@ class Leaving(NamedTuple):
     """The node's command has exited. It waits to be dismissed."""
 
 
-Report = Hello | Output | Gone | Signalled | Leaving
+NodeMessage = Hello | Output | Gone | Signalled | Leaving
 
 
 class Tell(NamedTuple):
     process: int
-    command: Command
+    look: Look
 
 
 class AskForStacks(NamedTuple):
@@ -75,10 +70,11 @@ class Found(NamedTuple):
     findings: list[dict[str, Any]]  # As in the JSON.
 
 
-class Resumed(NamedTuple):
-    """What was reported as a stall is over."""
+class Retracted(NamedTuple):
+    """What was reported of a world has turned out to be no fault."""
 
     world: int
+    is_divergence: bool  # Otherwise it was a stall, with whatever was reported beside it.
 
 
 class Stop(NamedTuple):
@@ -92,53 +88,29 @@ class Dismissed(NamedTuple):
 
 
 class Resigned(NamedTuple):
-    """The judge has saved its state, and is leaving."""
+    """The coordinator has saved its state, and is leaving."""
 
 
-Order = Tell | AskForStacks | Say | Found | Resumed | Stop | Dismissed | Resigned
-Message = TypeVar("Message", Report, Order)
-
-
-class _DataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _data_class(module, name)
-
-
-@cache
-def _data_class(module: str, name: str) -> Any:
-    if (module, name) == ("builtins", "getattr"):
-        return _enum_member  # That is how Python 3.11.0 to 3.11.4 pickle one.
-    found = vars(sys.modules[module]).get(name) if module in sys.modules else None
-    is_ours = isinstance(found, type) and found.__module__.startswith(_OUR_DATA)
-    if is_ours and (issubclass(found, tuple | Enum) or dataclasses.is_dataclass(found)):  # type: ignore[arg-type]
-        return found
-    raise pickle.UnpicklingError(f"{module}.{name} is not one of distrepro's records")
-
-
-def _enum_member(enum: EnumType, name: str) -> Any:
-    return enum[name]
-
-
-def load(data: bytes) -> Any:
-    """Only our own data classes: a folder may come from anyone, and must not run their code."""
-    return _DataUnpickler(io.BytesIO(data)).load()
+Order = Tell | AskForStacks | Say | Found | Retracted | Stop | Dismissed | Resigned
+Message = TypeVar("Message", NodeMessage, Order)
 
 
 class Outbox(Generic[Message]):
-    def __init__(self, stem: Path) -> None:
-        self._tape = TapeWriter(stem)
+    def __init__(self, stem: Path, clock: Clock) -> None:
+        self._clock = clock
+        self._tape = SegmentWriter(stem)
         self._unsent: list[Message] = []
-        self._sent = time.monotonic() - HEARTBEAT
+        self._sent = self._clock.now() - HEARTBEAT
 
     def put(self, *messages: Message) -> None:
         self._unsent += messages
 
     def flush(self) -> None:
-        if self._unsent or time.monotonic() - self._sent >= HEARTBEAT:
+        if self._unsent or self._clock.now() - self._sent >= HEARTBEAT:
             frame, self._unsent = pickle.dumps(self._unsent), []
             self._tape.write(_LENGTH.pack(len(frame)) + frame)
             self._tape.close()
-            self._sent = time.monotonic()
+            self._sent = self._clock.now()
 
 
 class Bookmark(NamedTuple):
@@ -147,11 +119,14 @@ class Bookmark(NamedTuple):
 
 
 class Inbox(Generic[Message]):
-    def __init__(self, stem: Path, bookmark: Bookmark | None = None) -> None:
+    def __init__(
+        self, stem: Path, load: Load, clock: Clock, bookmark: Bookmark | None = None
+    ) -> None:
+        self._load, self._clock = load, clock
         position, self._partial = bookmark or Bookmark()
-        self.tape = TapeReader(stem, position)
+        self.tape = SegmentReader(stem, position)
         self.bytes_read = 0
-        self._heard = self._listened = time.monotonic()
+        self._heard = self._listened = self._clock.now()
 
     @property
     def bookmark(self) -> Bookmark:
@@ -163,17 +138,17 @@ class Inbox(Generic[Message]):
         return self._listened - self._heard > SILENCE
 
     def read(self) -> list[Message]:
-        self._listened = time.monotonic()
+        self._listened = self._clock.now()
         if not (new := self.tape.read()):
             return []
-        self._heard = time.monotonic()
+        self._heard = self._clock.now()
         self.bytes_read += len(new)
         data, start, messages = self._partial + new, 0, []
         while (body := start + _LENGTH.size) <= len(data):
             end = body + _LENGTH.unpack_from(data, start)[0]
             if end > len(data):
                 break
-            messages += load(data[body:end])
+            messages += self._load(data[body:end])
             start = end
         self._partial = data[start:]
         return messages

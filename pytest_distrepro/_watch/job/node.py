@@ -1,4 +1,4 @@
-"""One node's loop: it relays for its ranks, obeys the judge, and becomes the judge if none is."""
+"""One node's loop: it relays for its ranks, and obeys the coordinator or takes its place."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import logging
 import math
 import socket
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from ..._model.channel import Look
+from ..._model.findings import Kind
+from ..clock import Clock
+from .coordinator import LINGER, Coordinator, LeadershipLost
 from .folder import JobFolder
-from .hearing import WatchSettings
-from .judge import LINGER, Deposed, Judge
+from .format import SCHEMA
 from .messages import (
     SILENCE,
     AskForStacks,
@@ -23,26 +25,26 @@ from .messages import (
     Hello,
     Inbox,
     Leaving,
+    NodeMessage,
     Order,
     Outbox,
-    Report,
     Resigned,
-    Resumed,
+    Retracted,
     Say,
     Signalled,
     Stop,
     Tell,
 )
-from .relay import SpoolRelay
+from .monitor import WatchSettings
 
 _log = logging.getLogger(__name__)
 
 # All in seconds.
 _PAUSE, _BRISK_PAUSE = 0.1, 0.015  # Each turn costs a file server a few requests for each node.
 _BRISK = 0.3  # How long turns stay short after a look.
-_TERM_CHECK = 0.5
+_EPOCH_CHECK = 0.5
 _LAUNCHERS_CHANCE = 10.0
-LONGEST_FAREWELL = 2 * SILENCE + LINGER + 10  # To find the job, replace a judge, and be dismissed.
+LONGEST_FAREWELL = 2 * SILENCE + LINGER + 10  # To find the job, take it over, and be dismissed.
 
 
 @dataclass
@@ -56,69 +58,97 @@ class Shared:
     stop: threading.Event = field(default_factory=threading.Event)
     findings: list[dict[str, Any]] = field(default_factory=list)
 
+    def add_findings(self, world: int, new: list[dict[str, Any]]) -> None:
+        """A later report of a world's divergences replaces the earlier one."""
+        standing = self.findings
+        if any(map(_is_divergence, new)):
+            standing = [f for f in standing if f["world"] != world or not _is_divergence(f)]
+        self.findings = standing + new
+
+
+def _is_divergence(finding: dict[str, Any]) -> bool:
+    return bool(finding["kind"] == Kind.REPLICA_DIVERGENCE)
+
+
+class Relay(Protocol):
+    """A node's way to its own ranks."""
+
+    def collect(self) -> Iterable[NodeMessage]: ...
+
+    def is_alive(self, process: int) -> bool: ...
+
+    def tell(self, process: int, look: Look) -> None: ...
+
+    def expect_stacks(self, process: int) -> int | None: ...
+
 
 class Node:
     def __init__(
-        self, root: Path, relay: SpoolRelay, link: Shared, settings: WatchSettings, *, keeps: bool
+        self, root: Path, relay: Relay, link: Shared, settings: WatchSettings, clock: Clock
     ) -> None:
-        self._relay, self._link, self._settings, self._keeps = relay, link, settings, keeps
-        self._folder = JobFolder.current(root)
-        self._number = self._folder.add_node()
-        self._outbox: Outbox[Report] = Outbox(self._folder.reports(self._number))
+        self.settings, self.clock = settings, clock
+        self.folder = JobFolder.current(root, clock)
+        self.number = self.folder.add_node()
+        self.coordinator: Coordinator | None = None  # Only if it runs on this node.
+        self.is_dismissed = False
+        self._relay, self._link = relay, link
+        self._outbox: Outbox[NodeMessage] = Outbox(self.folder.reports(self.number), clock)
         self._outbox.put(Hello(socket.gethostname()))
-        self._term = 0
-        self._inbox: Inbox[Order] | None = None  # None while there is no judge.
-        self._judge: Judge | None = None
-        self._checked_term = self._looked = -math.inf
-        self._is_leaving = self._is_dismissed = False
+        self._epoch = 0
+        self._inbox: Inbox[Order] | None = None  # None unless another node is the coordinator.
+        self._checked_epoch = self._looked = -math.inf
+        self._is_leaving = False
         self._overdue: list[tuple[float, tuple[int, ...]]] = []  # For --stop: when, and who.
 
     def run(self) -> None:
-        while not self._is_dismissed:
-            try:
-                self._follow_the_judge()
-                if self._judge:
-                    self._judge.turn()
-                    self._obey()
-                else:
-                    self._exchange()
-                if self._is_dismissed and self._judge:
-                    self._judge.resign()
-            except Deposed:
-                self._judge, self._checked_term = None, -math.inf
-        self._folder.leave(self._number)
+        while not self.is_dismissed:
+            self.turn()
 
-    def _follow_the_judge(self) -> None:
-        now = time.monotonic()
-        is_vacant = not self._judge and (self._inbox is None or self._inbox.silent)
-        if not is_vacant and now - self._checked_term < _TERM_CHECK:
+    def turn(self) -> None:
+        try:
+            self._follow_the_coordinator()
+            if self.coordinator:
+                self.coordinator.turn()
+            else:
+                self.exchange()
+            if self.is_dismissed and self.coordinator:
+                self.coordinator.resign()
+        except LeadershipLost:
+            self.coordinator, self._checked_epoch = None, -math.inf
+        if self.is_dismissed:
+            self.folder.leave(self.number)
+
+    def _follow_the_coordinator(self) -> None:
+        now = self.clock.now()
+        is_vacant = not self.coordinator and (self._inbox is None or self._inbox.silent)
+        if not is_vacant and now - self._checked_epoch < _EPOCH_CHECK:
             return
-        self._checked_term = now
-        term = self._folder.term()
-        is_elected = is_vacant and term == self._term and self._folder.claim_term(term + 1)
-        term += is_elected
-        if term != self._term:
-            self._obey()  # The last judge's last orders.
-            self._term, self._judge = term, None
-            self._inbox = Inbox(self._folder.orders(self._number, term))
+        self._checked_epoch = now
+        epoch = self.folder.epoch()
+        is_elected = is_vacant and epoch == self._epoch and self.folder.claim_epoch(epoch + 1)
+        epoch += is_elected
+        if epoch == self._epoch:
+            return
+        self._obey()  # The last coordinator's last orders.
+        self._epoch, self.coordinator, self._inbox = epoch, None, None
         if is_elected:
-            _log.debug("node %d becomes judge %d in %s", self._number, term, self._folder.path)
-            self._judge = Judge(
-                self._folder, term, self._number, self._settings, self._exchange, self._keeps
-            )
-
-    def _exchange(self) -> None:
-        self._obey()
-        if self._is_leaving or time.monotonic() - self._looked < _BRISK:
-            time.sleep(_BRISK_PAUSE)
+            _log.debug("node %d coordinates epoch %d of %s", self.number, epoch, self.folder.path)
+            self.coordinator = Coordinator(self, epoch)
         else:
-            self._link.exited.wait(_PAUSE)
+            self._inbox = Inbox(self.folder.orders(self.number, epoch), SCHEMA.load, self.clock)
+
+    def exchange(self) -> None:
+        self._obey()
+        if self._is_leaving or self.clock.now() - self._looked < _BRISK:
+            self.clock.sleep(_BRISK_PAUSE)
+        else:
+            self.clock.sleep(_PAUSE, unless=self._link.exited)
         has_exited = self._link.exited.is_set()
-        reports = list(self._relay.collect())
+        messages = list(self._relay.collect())
         if self._link.signalled.is_set():  # It goes before the deaths that it has caused.
             self._link.signalled.clear()
             self._outbox.put(Signalled())
-        self._outbox.put(*reports)
+        self._outbox.put(*messages)
         if has_exited and not self._is_leaving:
             self._is_leaving = True
             self._outbox.put(Leaving())
@@ -126,38 +156,38 @@ class Node:
         self._stop_if_overdue()
 
     def _stop_if_overdue(self) -> None:
-        while self._overdue and self._overdue[0][0] < time.monotonic():
+        while self._overdue and self._overdue[0][0] < self.clock.now():
             if any(map(self._relay.is_alive, self._overdue.pop(0)[1])):
                 self._link.stop.set()
 
     def _obey(self) -> None:
         if inbox := self._inbox:
             for order in inbox.read():
-                self._carry_out(order)
+                self.carry_out(order)
             inbox.tape.trim()
 
-    def _carry_out(self, order: Order) -> None:
+    def carry_out(self, order: Order) -> None:
         link = self._link
         match order:
-            case Tell(process, command):
-                self._looked = time.monotonic()
-                self._relay.tell(process, command)
+            case Tell(process, look):
+                self._looked = self.clock.now()
+                self._relay.tell(process, look)
             case AskForStacks(process):
                 if pid := self._relay.expect_stacks(process):
                     link.dump_stacks(pid)
             case Say(text):
                 link.say(text)
-            case Found(_, findings):
-                link.findings += findings
-            case Resumed(world):
+            case Found(world, findings):
+                link.add_findings(world, findings)
+            case Retracted(world, is_divergence):
                 for finding in link.findings:
-                    if finding["world"] == world:
+                    if finding["world"] == world and _is_divergence(finding) == is_divergence:
                         finding.update(severity="warning", withdrawn=True)
             case Stop(None):
                 link.stop.set()
             case Stop(tuple(processes)):
-                self._overdue.append((time.monotonic() + _LAUNCHERS_CHANCE, processes))
+                self._overdue.append((self.clock.now() + _LAUNCHERS_CHANCE, processes))
             case Dismissed():
-                self._is_dismissed = True
+                self.is_dismissed = True
             case Resigned():
                 self._inbox = None

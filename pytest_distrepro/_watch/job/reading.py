@@ -1,4 +1,4 @@
-"""Reads a watch folder as a new judge would, and changes nothing in it."""
+"""Reads a watch folder as a new coordinator would, and changes nothing in it."""
 
 from __future__ import annotations
 
@@ -8,69 +8,101 @@ from ..._analysis.last_seen import last_seen
 from ..._model.errors import InputError
 from ..._model.findings import Caveat, Remark
 from ..._model.run import Ending, Run
+from ..._model.text import shortened
 from ..._postmortem.reading import read_runs
+from ..._storage.schemas import Load
+from ..clock import Clock
 from .building import JobBuilder
 from .folder import JobFolder
-from .judge import saved_roster
-from .messages import Inbox, Report
-from .roster import NodeEntry, WatchedWorld
+from .messages import SILENCE, Inbox, NodeMessage
+from .state import JobState, NodeEntry, WatchedWorld
 
-_ATTEMPTS = 5  # A judge that is at work may trim what is about to be read.
+_ATTEMPTS = 5  # A coordinator that is at work may trim what is about to be read.
 
 
 def is_watch_folder(path: Path) -> bool:
     return path.is_dir() and JobFolder.find(path) is not None
 
 
-def read_watch_folder(path: Path) -> list[tuple[str, Run]]:
-    """Each world of the latest job: as it was kept, or else as far as it has come."""
-    folder = JobFolder.find(path)
+def read_watch_folder(path: Path, clock: Clock | None = None) -> list[tuple[str, Run]]:
+    """Return each world of the latest job: as it was kept, or else as far as it has come.
+
+    Unless the job is over, this first listens for its watchers' heartbeats,
+    which takes a second if they live and `SILENCE` seconds if one does not.
+    """
+    folder, clock = JobFolder.find(path), clock or Clock()
     assert folder
-    runs = {} if folder.is_over else _followed(folder)
+    present = {node for node in folder.nodes() if not folder.has_left(node)}
+    unheard = present - set(folder.heartbeats(present, clock))
+    job, runs = _followed(folder, clock)
+    dead = {node for node in unheard if not job.nodes[node].dismissed}
     for number in folder.worlds():
         ((_, runs[number]),) = read_runs([folder.world(number)])
     if not runs:
-        raise InputError(f"no process of the job in {folder.path} has called init_process_group")
-    for run in runs.values():
+        raise InputError(_why_no_world(folder, job, dead))
+
+    for number, run in runs.items():
+        remarks = run.evidence.remarks
         if run.ending is Ending.UNDER_WAY:
-            run.evidence.remarks.extend([Remark(Caveat.UNDER_WAY), *last_seen(run)])
+            remarks.extend([Remark(Caveat.UNDER_WAY), *last_seen(run)])
         if forgotten := sum(sum(log.forgotten.values()) for log in run.ranks):
-            run.evidence.remarks.append(Remark(Caveat.EARLY_CALLS_FORGOTTEN, values=(forgotten,)))
+            remarks.append(Remark(Caveat.EARLY_CALLS_FORGOTTEN, values=(forgotten,)))
+        if number in job.given_up:
+            remarks.append(Remark(Caveat.WATCH_GIVEN_UP, values=(number,)))
+        elif number in job.worlds and job.worlds[number].nodes <= present - unheard:
+            remarks.append(Remark(Caveat.STILL_WATCHED))
+        if dead and (number in job.worlds or number == max(runs)):
+            hosts = shortened(job.hosts_of(dead))
+            remarks.append(Remark(Caveat.WATCHER_SILENT, values=(hosts, SILENCE)))
+    for number in job.given_up:
+        if number not in runs and number > min(runs):  # It had too many records to keep.
+            runs[max(runs)].evidence.remarks.append(Remark(Caveat.WATCH_GIVEN_UP, values=(number,)))
     return [(f"{folder.path}, world {number}", runs[number]) for number in sorted(runs)]
 
 
-def _followed(folder: JobFolder) -> dict[int, Run]:
+def _why_no_world(folder: JobFolder, job: JobState, dead: set[int]) -> str:
+    if job.worlds_seen:
+        return f"the job in {folder.path} was watched, but none of its worlds could be kept"
+    reason = f"no process of the job in {folder.path} has called init_process_group"
+    if dead:
+        reason += f", and the watcher on {shortened(job.hosts_of(dead))} is dead or cut off"
+    return reason
+
+
+def _followed(folder: JobFolder, clock: Clock) -> tuple[JobState, dict[int, Run]]:
+    """Return the job's state, and the run of each world that is still being followed."""
     try:
+        load = folder.loader()
         for _ in range(_ATTEMPTS):
-            state = folder.state()
-            worlds = _catch_up(folder)
-            if folder.state() == state:
+            saved = folder.saved_state()
+            job = _caught_up(folder, load, clock)
+            if folder.saved_state() == saved:
                 break
-        return {world.number: _as_it_stands(world) for world in worlds}
+        return job, {number: _as_it_stands(world, load) for number, world in job.worlds.items()}
     except OSError:
         raise
     except Exception as error:  # Whatever unpickling or following made-up records can raise.
         raise InputError(
-            f"{folder.path} is damaged, or another version of pytest-distrepro wrote it: {error!r}"
+            f"{folder.path} is damaged, or a newer pytest-distrepro wrote it: {error!r}"
         ) from None
 
 
-def _catch_up(folder: JobFolder) -> list[WatchedWorld]:
-    roster = saved_roster(folder)
+def _caught_up(folder: JobFolder, load: Load, clock: Clock) -> JobState:
+    job = folder.load_state(load)
     for node in folder.nodes():
-        entry = roster.nodes.setdefault(node, NodeEntry())
-        inbox: Inbox[Report] = Inbox(folder.reports(node), entry.bookmark)
+        entry = job.nodes.setdefault(node, NodeEntry())
+        inbox: Inbox[NodeMessage] = Inbox(folder.reports(node), load, clock, entry.bookmark)
         position = None
         while not entry.dismissed and position != inbox.tape.position:
             position = inbox.tape.position
-            for report in inbox.read():
-                roster.take(node, report)
-    return list(roster.worlds.values())
+            for message in inbox.read():
+                job.take(node, message, load)
+    return job
 
 
-def _as_it_stands(world: WatchedWorld) -> Run:
-    """Only the judge can prove a hang, since only it has looked at all ranks at once."""
-    builder = JobBuilder(world.progress)
+def _as_it_stands(world: WatchedWorld, load: Load) -> Run:
+    """Only the coordinator can prove a hang, since only it has looked at all ranks at once."""
+    builder = JobBuilder(world.state, load)
     builder.take(world.take_unread())
     builder.cut_short()
     builder.run.ending = Ending.UNDER_WAY

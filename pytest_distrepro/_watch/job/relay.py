@@ -16,9 +16,10 @@ from itertools import count
 from pathlib import Path
 
 from ..._attach import spool
-from ..._attach.tape import TapeReader
-from ..._model.channel import Command
-from .messages import STOPPED_RECORDING, UNEXPLAINED, Gone, Output, Report
+from ..._attach.tape import SegmentReader
+from ..._model.channel import Look
+from ..clock import Clock
+from .messages import STOPPED_RECORDING, UNEXPLAINED, Gone, NodeMessage, Output
 
 # As faulthandler names them.
 _FATAL_SIGNALS = {
@@ -30,13 +31,14 @@ _FATAL_SIGNALS = {
     b"Segmentation fault": signal.SIGSEGV,
 }
 _FATAL = re.compile(b"Fatal Python error: (%s)" % b"|".join(_FATAL_SIGNALS))
+_INSPECTION = 1.0  # Seconds between checks that nobody has removed files from the spool.
 
 
 class _Process:
     def __init__(self, number: int, folder: Path) -> None:
         self.number, self.folder = number, folder
         self.pid = int(folder.name.partition("-")[2])
-        self.events = TapeReader(folder / spool.EVENTS)
+        self.events = SegmentReader(folder / spool.EVENTS)
         self.was_asked_for_stacks = False
         self._faults_read = 0
         self.commands: int | None = None  # None if it had ended before it was noticed.
@@ -46,14 +48,14 @@ class _Process:
             if error.errno not in (errno.ENXIO, errno.ENOENT):
                 raise
 
-    def news(self) -> Iterator[Report]:
+    def news(self) -> Iterator[NodeMessage]:
         while data := self.events.read():
             yield Output(self.number, "events", data)
         self.events.trim()
         if self.was_asked_for_stacks:
             yield from self._faults(self._file(spool.FATAL))
 
-    def last_words(self) -> Iterator[Report]:
+    def final_output(self) -> Iterator[NodeMessage]:
         fatal, terminated = self._file(spool.FATAL), self._file(spool.TERMINATED)
         yield from self._faults(fatal + terminated)
         code = UNEXPLAINED
@@ -65,7 +67,7 @@ class _Process:
             code = -_FATAL_SIGNALS[found[1]]
         yield Gone(self.number, int(code))
 
-    def _faults(self, text: bytes) -> Iterator[Report]:
+    def _faults(self, text: bytes) -> Iterator[NodeMessage]:
         if new := text[self._faults_read :]:
             self._faults_read = len(text)
             yield Output(self.number, "faults", new)
@@ -75,6 +77,9 @@ class _Process:
             return (self.folder / name).read_bytes()
         return b""
 
+    def lacks_files(self) -> bool:
+        return self.events.is_removed() or not (self.folder / spool.COMMANDS).exists()
+
     def clear_away(self) -> None:
         if self.commands is not None:
             os.close(self.commands)
@@ -82,28 +87,42 @@ class _Process:
 
 
 class SpoolRelay:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._inspected = clock, clock.now()
         self.spool = Path(tempfile.mkdtemp(prefix="distrepro-spool-"))
         self.has_heard = False
         self._processes: dict[int, _Process] = {}  # The oldest first.
         self._numbers = count()
-        (self.spool / spool.MAY_WARN).touch(mode=0o600)
+        self.warning = spool.NodeWarning(self.spool)
         os.mkfifo(self.spool / spool.LIFELINE, 0o600)
         self._lifeline: int | None = os.open(self.spool / spool.LIFELINE, os.O_RDWR)
 
-    def collect(self) -> Iterator[Report]:
+    def collect(self) -> Iterator[NodeMessage]:
         """An end is reported after every process that began before it.
 
         Otherwise the rest of a short-lived world would be taken for a restart.
         """
+        if self._clock.now() - self._inspected >= _INSPECTION:
+            self._inspect()
         self._notice_newcomers()
         if ended := self._ended():
             self._notice_newcomers()  # Those that began a moment before one of these ends.
         for process in self._processes.values():
             yield from process.news()
         for process in ended:
-            yield from process.last_words()
+            yield from process.final_output()
             self._processes.pop(process.number).clear_away()
+
+    def _inspect(self) -> None:
+        """A cleaner of TMPDIR may remove files. Ranks would then seem to stall, or go unnoticed."""
+        self._inspected = self._clock.now()
+        is_whole = (self.spool / spool.LIFELINE).exists()
+        lacks_more = not (self.spool / spool.MAY_WARN).exists() or any(
+            process.lacks_files() for process in self._processes.values()
+        )
+        # A rank that gives up removes some of them itself, once it has given the warning.
+        if not is_whole or (lacks_more and not self.warning.is_given):
+            raise OSError(f"something has removed files from {self.spool}")
 
     def _notice_newcomers(self) -> None:
         known = {process.folder.name for process in self._processes.values()}
@@ -124,10 +143,10 @@ class SpoolRelay:
     def is_alive(self, process: int) -> bool:
         return process in self._processes
 
-    def tell(self, process: int, command: Command) -> None:
+    def tell(self, process: int, look: Look) -> None:
         if (found := self._processes.get(process)) and found.commands is not None:
             with suppress(BlockingIOError, BrokenPipeError):
-                os.write(found.commands, pickle.dumps(command))
+                os.write(found.commands, pickle.dumps(look))
 
     def expect_stacks(self, process: int) -> int | None:
         """Return the id of the process, which is to be signalled."""

@@ -7,7 +7,6 @@ import os
 import resource
 import sys
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +15,9 @@ from typing import Any, NamedTuple
 from ..._attach import spool
 from ..._record.gpu import cuda_log
 from ..._report.wording import watching
+from ..clock import Clock
 from .command import Command
-from .hearing import WatchSettings
+from .monitor import WatchSettings
 from .node import LONGEST_FAREWELL, Node, Shared
 from .relay import SpoolRelay
 
@@ -38,8 +38,9 @@ def watch(
     stdout: int | None = None,
 ) -> Watched:
     """Without a `root` to share, the node is alone and nothing is kept."""
+    clock = Clock()
     try:
-        relay = SpoolRelay()
+        relay = SpoolRelay(clock)
     except OSError as error:
         spool.warn(f"there is no room for the ranks' records ({error})")
         relay = None
@@ -50,15 +51,16 @@ def watch(
             variables = _with_recorder(variables, relay.spool)
         command: Command = Command(arguments, variables, stdout, link.signalled.set)
         _prepare_to_watch()
-        thread = threading.Thread(target=_watch, args=(root, relay, link, settings), daemon=True)
+        watching_with = root, relay, link, settings, clock
+        thread = threading.Thread(target=_watch, args=watching_with, daemon=True)
         thread.start()
         status = _run_to_its_end(command, link)
         link.exited.set()
-        give_up = time.monotonic() + LONGEST_FAREWELL
-        while thread.is_alive() and time.monotonic() < give_up and not command.is_asked_to_end:
+        give_up = clock.now() + LONGEST_FAREWELL
+        while thread.is_alive() and clock.now() < give_up and not command.is_asked_to_end:
             thread.join(0.1)
         command.close()
-        is_whole = bool(relay and (relay.spool / spool.MAY_WARN).exists())
+        is_whole = bool(relay and not relay.warning.is_given)
     finally:
         if relay:
             relay.close()
@@ -101,19 +103,19 @@ def _last_verdict(findings: list[dict[str, Any]]) -> str:
 
 
 def _watch(
-    root: Path | None, relay: SpoolRelay | None, link: Shared, settings: WatchSettings
+    root: Path | None, relay: SpoolRelay | None, link: Shared, settings: WatchSettings, clock: Clock
 ) -> None:
     if relay is None:
         return
     try:
         folder = root or relay.spool / spool.OWN_FOLDER
-        Node(folder, relay, link, settings, keeps=bool(root)).run()
+        Node(folder, relay, link, settings, clock).run()
     except Exception as error:
         _log.debug("the watcher failed", exc_info=True)
         problem = f"cannot keep the records ({error})"
         if not isinstance(error, OSError):
             problem = f"the watcher failed ({error!r})"
-        spool.warn_once(relay.spool, problem)
+        relay.warning.give(problem)
         relay.close()
 
 

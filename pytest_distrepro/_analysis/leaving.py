@@ -1,0 +1,36 @@
+"""Says when a world is over although its processes go on, as when rank 0 exports the model."""
+
+from __future__ import annotations
+
+from .._model.records import CPU_LANE
+from .._model.run import RankLog, Role, ThreadState
+from .ledger import Ledger
+
+# A thread in one of these is still destroying its world, or is making one that has no record yet.
+_GROUP_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/rendezvous.py")
+
+
+def has_left(log: RankLog) -> bool:
+    """Return whether the rank has destroyed its default group, and has not used another since."""
+    joins = (each for each in reversed(log.meetings) if each.call == "init_process_group")
+    latest = next(joins, None)
+    if latest is None or latest.name not in log.destroyed:
+        return False
+    return not log.records or log.records[-1].group.removesuffix(CPU_LANE) in log.destroyed
+
+
+def world_is_over(ledger: Ledger) -> bool:
+    """Return whether every rank has ended or left, and none is waiting for another."""
+    running = [log for log in ledger.run.ranks if not log.over]
+    if not all(map(has_left, running)):
+        return False
+    if any(_is_in_a_call(thread) for log in running for thread in log.threads):
+        return False
+    # An unmatched call can hold a rank inside `destroy_process_group`. Only a look rules that out.
+    return all(log.threads for log in running) or not ledger.has_loose_ends()
+
+
+def _is_in_a_call(thread: ThreadState) -> bool:
+    if thread.role is Role.WAITING and thread.resource is None:
+        return True
+    return any(frame.file.endswith(_GROUP_FILES) for frame in thread.inside)

@@ -1,0 +1,1 @@
+"""Stored formats that later releases must still be able to read."""

@@ -1,0 +1,231 @@
+"""What watchers say of a job, and when. The clock and the ranks are simulated."""
+
+import errno
+import signal
+from pathlib import Path
+
+import pytest
+
+from pytest_distrepro._model.channel import Changed
+from pytest_distrepro._model.run import Failure
+from pytest_distrepro._watch.job.messages import SILENCE, STOPPED_RECORDING
+
+from .simulation import TIMEOUT, Job, deadlock, drift, train
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Job(tmp_path, stop=True)
+
+
+@pytest.fixture
+def watcher(job):
+    return job.add_watcher()
+
+
+@pytest.fixture
+def ranks(job, watcher):
+    ranks = watcher.start([0, 1])
+    train(ranks)
+    job.wait(1)
+    return ranks
+
+
+def test_a_stall_is_reported_at_the_timeout_and_withdrawn(job, watcher, ranks):
+    job.wait(TIMEOUT - 3)
+    assert watcher.said == ""
+    job.wait(5)
+    assert (watcher.kinds, watcher.link.stop.is_set()) == (["stall"], False)
+    train(ranks)
+    job.wait(1)
+    assert "moving again" in watcher.said
+    assert watcher.link.findings[0]["withdrawn"]
+
+
+def test_a_stall_that_ends_during_the_last_look_is_not_reported(job, watcher, ranks):
+    woken = []
+
+    def wake(look):
+        if look.last:
+            woken.append(ranks[0].step())
+
+    ranks[0].on_look = wake
+    ranks[1].step()
+    job.wait(TIMEOUT + 10)
+    assert (len(woken), watcher.said) == (1, "")
+
+
+def test_training_is_followed_across_a_save(job, watcher, ranks):
+    ranks[0].step()  # This snapshot waits for rank 1's when the state is saved.
+    job.wait(1)
+    watcher.node.coordinator.save()
+    ranks[1].step(b"odd!")
+    train(ranks)
+    job.wait(0.5)
+    (verdict,), _ = job.explain()
+    assert (verdict.kind, verdict.proven) == ("replica_divergence", False)
+    assert "step 4" in verdict.message
+
+
+def test_another_node_takes_over_from_the_saved_state(job, watcher):
+    other = job.add_watcher()
+    ranks = [*watcher.start([0], size=3), *other.start([1, 2], size=3)]
+    train(ranks)
+    job.wait(1)
+    watcher.node.coordinator.save()
+    train(ranks)
+    job.wait(1)
+    job.kill(watcher)
+    job.wait(SILENCE - 2)
+    assert other.node.coordinator is None
+    job.wait(4)
+    train(ranks)
+    deadlock(*ranks[1:])
+    job.wait(2 * SILENCE + 5)
+    assert (other.kinds, other.link.findings[0]["proven"]) == (["p2p_deadlock"], True)
+    assert other.link.stop.is_set()
+
+
+def test_a_verdict_needs_no_room_on_the_disk(job, watcher, ranks, monkeypatch):
+    said_by_then = []
+
+    def write_bytes(path, data):
+        said_by_then.append(watcher.said)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    deadlock(*ranks)
+    job.wait(5)
+    assert "p2p_deadlock" in said_by_then[0]
+    assert watcher.link.stop.is_set()
+    assert "warning: could not keep the evidence" in watcher.said
+    assert "warning: could not save the watcher's state" in watcher.said
+    assert "kept the evidence" not in watcher.said
+
+
+def test_drifting_replicas_are_reported_once_while_the_job_runs(tmp_path):
+    job = Job(tmp_path, stop=True, strict=True)
+    watcher = job.add_watcher()
+    ranks = watcher.start([0, 1])
+    for _ in range(20):
+        drift(ranks)
+        job.wait(1)
+    (finding,) = watcher.link.findings
+    assert (finding["kind"], finding["severity"]) == ("replica_divergence", "error")
+    assert (finding["proven"], watcher.link.stop.is_set()) == (False, False)
+
+    for rank in ranks:
+        rank.die(-signal.SIGTERM)
+    job.wait(1)
+    assert watcher.said.count("replica_divergence") == len(watcher.link.findings) == 1
+    assert [verdict.kind for verdict in job.explain()[0]] == ["replica_divergence"]
+
+
+def test_drifting_replicas_are_reported_for_a_job_that_is_cancelled_at_once(job, watcher, ranks):
+    drift(ranks)
+    for rank in ranks:
+        rank.die(-signal.SIGTERM)
+    job.wait(1)
+    (finding,) = watcher.link.findings
+    assert (finding["kind"], finding["severity"]) == ("replica_divergence", "warning")
+
+
+def test_the_end_of_the_job_proves_a_suspected_divergence(job, watcher, ranks):
+    drift(ranks)
+    job.wait(10)
+    assert [finding["proven"] for finding in watcher.link.findings] == [False]
+    for rank in ranks:
+        rank.finish()
+    job.wait(1)
+    assert [finding["proven"] for finding in watcher.link.findings] == [True]
+
+
+def test_a_suspected_divergence_is_withdrawn_if_the_replicas_are_averaged(job, watcher, ranks):
+    drift(ranks)
+    job.wait(10)
+    for rank in ranks:
+        rank.step(exchanged=True)
+    job.wait(10)
+    assert [finding["withdrawn"] for finding in watcher.link.findings] == [True]
+    assert watcher.said.count("brought those replicas together") == 1
+
+
+def test_explain_tells_a_dead_watcher_from_a_quiet_job(job, watcher, ranks):
+    job.wait(10)
+    verdicts, notes = job.explain()
+    assert (verdicts, "still watched" in notes, "dead" in notes) == ([], True, False)
+    job.kill(watcher)
+    verdicts, notes = job.explain()
+    assert (verdicts, "still watched" in notes, "dead" in notes) == ([], False, True)
+
+
+def test_explain_says_that_a_world_was_given_up(job, watcher, ranks):
+    ranks[0].die(STOPPED_RECORDING)
+    job.wait(1)
+    assert "Watching stopped before world 1 ended" in job.explain()[1]
+
+
+def raise_an_error(rank):
+    rank.send(Changed({"failure": Failure("ValueError", "no such file")}))
+    rank.finish()
+
+
+ENDS = {
+    "is killed": lambda rank: rank.die(),
+    "is terminated": lambda rank: rank.die(-signal.SIGTERM),
+    "raises": raise_an_error,
+    "goes on": lambda rank: None,
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_a_world_that_is_over_is_not_judged(job, watcher, ranks, end):
+    for rank in ranks:
+        rank.destroy()
+    job.wait(5)
+    ENDS[end](ranks[0])
+    job.wait(TIMEOUT + 10)
+    assert (watcher.said, job.explain()) == ("", ([], ""))
+
+
+def test_a_rank_may_go_once_it_has_left_though_its_peer_has_not_yet(job, watcher, ranks):
+    ranks[0].destroy()
+    ranks[0].die()
+    job.wait(10)
+    ranks[1].destroy()
+    ranks[1].finish()
+    job.wait(1)
+    assert watcher.said == ""
+
+
+def test_a_rank_that_leaves_early_is_still_blamed(job, watcher, ranks):
+    ranks[1].block_in_recv(0)
+    ranks[0].destroy()
+    ranks[0].die()
+    job.wait(10)
+    assert [(each["proven"], each["culprits"]) for each in watcher.link.findings] == [(True, [0])]
+
+
+def test_an_exception_is_reported_though_its_finally_block_destroyed_the_world(job, watcher, ranks):
+    ranks[0].send(Changed({"earlier": Failure("ValueError", "no such file", when="clean-up")}))
+    for rank in ranks:
+        rank.destroy()
+    raise_an_error(ranks[0])
+    job.wait(15)
+    assert watcher.kinds == ["rank_error"]
+
+
+def test_the_saved_state_does_not_grow_with_the_tags(job, watcher, ranks, monkeypatch):
+    monkeypatch.setattr("pytest_distrepro._watch.forgetting.calls_kept", lambda ranks: 20)
+    tags, sizes = iter(range(1000, 10_000)), []
+    for _ in range(20):
+        for _, tag in zip(range(50), tags, strict=False):
+            ranks[0].issue("send", numel_in=1, peer=1, tag=tag)
+            ranks[1].issue("recv", numel_out=1, peer=0, tag=tag)
+        job.wait(0.3)
+        watcher.node.coordinator.save()
+        sizes.append((job.folder / "job-1" / "state").stat().st_size)
+    assert max(sizes[10:]) < 1.1 * max(sizes[:10])
+    deadlock(*ranks)
+    job.wait(5)
+    assert watcher.kinds == ["p2p_deadlock"]
