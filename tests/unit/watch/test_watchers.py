@@ -130,14 +130,17 @@ def test_drifting_replicas_are_reported_for_a_job_that_is_cancelled_at_once(job,
     assert (finding["kind"], finding["severity"]) == ("replica_divergence", "warning")
 
 
-def test_the_end_of_the_job_proves_a_suspected_divergence(job, watcher, ranks):
+def test_the_end_of_the_job_lifts_the_doubt_from_a_divergence(job, watcher, ranks):
     drift(ranks)
     job.wait(10)
-    assert [finding["proven"] for finding in watcher.link.findings] == [False]
+    (finding,) = watcher.link.findings
+    assert (finding["proven"], "only suspected" in finding["message"]) == (False, True)
     for rank in ranks:
         rank.finish()
     job.wait(1)
-    assert [finding["proven"] for finding in watcher.link.findings] == [True]
+    (finding,) = watcher.link.findings
+    assert finding["kind"] == "replica_divergence"
+    assert "only suspected" not in finding["message"]
 
 
 def test_a_suspected_divergence_is_withdrawn_if_the_replicas_are_averaged(job, watcher, ranks):
