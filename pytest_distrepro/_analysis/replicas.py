@@ -2,8 +2,8 @@
 
 Say that rank 0 has sent its snapshots of steps 1 to 3, and rank 1 those of steps 1 and 2. The
 first two moments are *settled*: both ranks have reached them, so they are forgotten, unless they
-are the first to differ. The third waits for rank 1. If rank 1 skips that step, the third is settled
-with the next moment that both reach, and nothing is compared in it.
+are the first to differ or the latest. The third waits for rank 1. If rank 1 skips that step, the
+third is settled with the next moment that both reach, and nothing is compared in it.
 """
 
 from __future__ import annotations
@@ -11,8 +11,20 @@ from __future__ import annotations
 from bisect import insort
 from dataclasses import dataclass, field
 
-from .._model.replicas import History, Moment, Roster, Snapshot, Snapshots
+from .._model.replicas import (
+    THE_END,
+    UNWRAPPED,
+    History,
+    Moment,
+    Roster,
+    Snapshot,
+    Snapshots,
+    Standing,
+    differing,
+    moment_of,
+)
 from .._model.run import Run
+from .reunions import note_reunion
 
 # Moments that wait for a member. Past this many, the middle one is forgotten: the earliest show
 # where replicas part, and the latest show that they have.
@@ -50,35 +62,52 @@ class _Comparison:
     _order: list[Moment] = field(default_factory=list)
 
     def add(self, rank: int, snapshot: Snapshot) -> None:
+        history = self._history
+        previous = self._latest.get(rank) or history.last.get(rank)
         if snapshot.stack is None:
-            previous = self._latest.get(rank) or self._history.last.get(rank)
             snapshot = snapshot._replace(stack=previous.stack if previous else ())
+        if previous and not history.has_changed:
+            history.has_changed = bool(differing([previous, snapshot]))
+        history.had_rate |= snapshot.has_rate
+        if snapshot.overflow:
+            history.overflows.setdefault(rank, snapshot)
+
+        if snapshot.moment != UNWRAPPED and history.roster.standing is not Standing.UNSHARED:
+            snapshot = self._pair(rank, snapshot)
         self._latest[rank] = snapshot
+        if snapshot.moment == THE_END:
+            history.ends[rank] = snapshot
+        elif snapshot.moment == UNWRAPPED:
+            history.unwrapped[rank] = snapshot
+        elif snapshot.moment.after_step:
+            history.last[rank] = snapshot
+        elif not history.start and not history.last:
+            history.start = snapshot
+
+    def _pair(self, rank: int, snapshot: Snapshot) -> Snapshot:
+        """Put a snapshot beside the other members' of its moment, and return it as it is kept."""
         moment = snapshot.moment
-        if moment.after_step:
-            self._history.last[rank] = snapshot
-        elif snapshot.step == 1 and self._history.start is None:
-            self._history.start = snapshot
         if moment not in self._waiting:
             self._waiting[moment] = {}
             insort(self._order, moment)
         snapshots = self._waiting[moment]
         first = next(iter(snapshots.values()), snapshot)
         if snapshot.digests == first.digests:
-            snapshots[rank] = snapshot._replace(digests=first.digests)  # One copy for all ranks.
-        else:
-            snapshots[rank] = snapshot
+            snapshot = snapshot._replace(digests=first.digests)  # One copy for all ranks.
+        snapshots[rank] = snapshot
+        if differing([first, snapshot]):
             self._note_difference(moment, snapshots)
         if len(snapshots) == self._members:
             self._settle(moment)
         elif len(self._order) > _MOST_WAITING:
             del self._waiting[self._order.pop(_MOST_WAITING // 2)]
+        return snapshot
 
     def _note_difference(self, moment: Moment, snapshots: Snapshots) -> None:
-        """At once, since the other members may never come. Those that do join the same dict."""
+        """Keep these at once, since other members may never come. Those that do join the dict."""
         history = self._history
         known = history.apart if moment.after_step else history.apart_before
-        if known and moment_of(known) <= moment:
+        if moment == THE_END or (is_current(known, history) and moment_of(known) <= moment):
             return
         if moment.after_step:
             history.apart = snapshots
@@ -87,13 +116,23 @@ class _Comparison:
 
     def _settle(self, moment: Moment) -> None:
         """Every member has reached this moment, so none will come to an earlier one."""
-        snapshots = self._waiting[moment].values()
-        equal = len({snapshot.digests for snapshot in snapshots}) == 1
-        if equal and any(snapshot.exchanged for snapshot in snapshots):
-            self._history.rejoined = moment
+        history, snapshots = self._history, self._waiting[moment]
+        if history.settled:
+            note_reunion(history, snapshots)
+        history.settled = snapshots
+        if differing(snapshots.values()):
+            self._note_difference(moment, snapshots)
+        elif moment != THE_END:
+            if history.apart or history.apart_before:
+                history.rejoined = moment
+            if moment.after_step:
+                history.equal_after = max(snapshot.step for snapshot in snapshots.values())
         while self._order and self._order[0] <= moment:
             del self._waiting[self._order.pop(0)]
 
 
-def moment_of(snapshots: Snapshots) -> Moment:
-    return next(iter(snapshots.values())).moment
+def is_current(difference: Snapshots, history: History) -> bool:
+    """Return whether these snapshots exist, and the replicas have not been equal since."""
+    if not difference:
+        return False
+    return history.rejoined is None or history.rejoined < moment_of(difference)

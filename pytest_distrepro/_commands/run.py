@@ -107,8 +107,9 @@ def _verdict(outcome: Outcome) -> str:
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
     where = " on virtual GPUs" if outcome.run.virtual else ""
     closing = f"Every rank finished{where}, and {summary}."
+    declarers = {history.roster.declared_by for history in outcome.run.replicas.values()}
     if warnings:
         closing += " Mind the warning above: with --strict it fails the run."
-    elif not outcome.run.replicas and any(log.steps for log in outcome.run.ranks):
+    elif declarers <= {"nothing"} and any(log.steps for log in outcome.run.ranks):
         closing += " No replicas were compared: nothing such as DDP declares any."
     return "\n".join([*warnings, closing])

@@ -36,6 +36,8 @@ class Kind(StrEnum):
     UNWAITED_WORK = "unwaited_work", errors.HazardWarning
     NOT_CHECKED = "not_checked", errors.HazardWarning
     REPLICA_DIVERGENCE = "replica_divergence", errors.DivergenceWarning
+    NO_TRAINING = "no_training", errors.HazardWarning
+    NOT_FINITE = "not_finite", errors.HazardWarning
 
     raises: type[Exception]
 
@@ -85,6 +87,7 @@ class State(Enum):
     TRACE_ENDED = auto()
     WRAPPED = auto()  # A model, in DDP or FSDP.
     STEPPED = auto()  # An optimizer. The site's number is the step's.
+    STEPPED_IN_BACKWARD = auto()
 
 
 class Site(NamedTuple):
@@ -132,7 +135,7 @@ class Caveat(Enum):
     STREAMS_UNSEEN = auto()
     GAVE_UP_WITH = auto()
     MAY_BE_PROGRESSING = auto()
-    MAY_BE_PER_RANK = auto()
+    MAY_BE_MEANT = auto()
     MAY_NOT_JAM = auto()
     CALL_NOT_STARTED = auto()
     NODE_SILENT = auto()

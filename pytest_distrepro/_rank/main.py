@@ -238,9 +238,8 @@ def _recorder_for(
     recorder.resources.launchers_port = int(os.environ["MASTER_PORT"])
     recorder.expects_absence = Kind.MISSING_RANK in spec.unchecked
     recorder.simulated = spec.semantics.simulated
-    recorder.steps.enabled = (
-        not recorder.simulated and Kind.REPLICA_DIVERGENCE not in spec.unchecked
-    )
+    needing_digests = {Kind.REPLICA_DIVERGENCE, Kind.NO_TRAINING, Kind.NOT_FINITE}
+    recorder.models.enabled = not recorder.simulated and not needing_digests <= spec.unchecked
     if (injector := Injector(events, spec, start.rank)).is_active:
         recorder.interference = injector
     return recorder

@@ -110,6 +110,21 @@ def _watch_steps() -> None:
     register_optimizer_step_post_hook(after)
 
 
+def _watch_models() -> None:
+    def dies(owner: Any) -> None:
+        if _recorder is not None:
+            _tell("lifetimes.lose", owner)
+
+    after_init(DistributedDataParallel, partial(_tell, "begin_ddp"))
+    after_init(FullyShardedDataParallel, partial(_tell, "lifetimes.begin_fsdp1"))
+    after_init(SHARDED_STATE, partial(_tell, "lifetimes.begin_fsdp2"), name="init")
+    _hook(dist.ProcessGroup, "shutdown", "lifetimes.shut_down")
+    # A weak reference's callback would come too late to read a model's parameters.
+    private.hide_from_dynamo(dies)
+    for kind in (torch.nn.Module, torch.optim.Optimizer, SHARDED_STATE):
+        kind.__del__ = dies  # type: ignore[union-attr]
+
+
 def _ddp_dies(model: Any) -> None:
     _tell("lose_ddp", model)
 
@@ -186,9 +201,7 @@ def _install() -> None:
     for place in private.FLAT_UNIT_REDUCES:
         _hook(*place, "units.reduce_flat")
     _hook(*private.FLAT_UNITS_END_BACKWARD, "units.end_backward")
-    after_init(DistributedDataParallel, partial(_tell, "wrappers.add_ddp"))
-    after_init(FullyShardedDataParallel, partial(_tell, "wrappers.add_fsdp1"))
-    _hook(SHARDED_STATE, "init", "wrappers.make_fsdp2")
+    _watch_models()
     _watch_steps()
     _hook(*private.DDP_SYNC_STATES, "units.copy_states")
     private.hide_from_dynamo(_ddp_dies)

@@ -92,6 +92,9 @@ class Operator:
         self._async_op, self._device_ids = find("async_op"), find("device_ids")
         self._splits = find("output_split_sizes")
 
+    def inputs_of(self, args: Sequence[Any]) -> list[torch.Tensor]:
+        return flat(args[self._input])
+
     def read(self, args: Sequence[Any], members: int) -> Arguments:
         args = (*args, *self._defaults[len(args) :])  # The dispatcher drops trailing defaults.
         outputs, inputs = flat(args[0]), flat(args[self._input])

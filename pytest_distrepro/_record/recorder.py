@@ -31,6 +31,8 @@ from .groups import Groups, has_nccl
 from .guard import GiveUp, guarding, is_from_signal_handler
 from .operators import REDUCE_OPS, Arguments, Operator, backend_arguments, flat
 from .recent import RecentRecords
+from .replicas.lifetimes import Lifetimes
+from .replicas.reader import ModelReader
 from .replicas.steps import StepWatcher
 from .replicas.wrappers import Wrappers
 from .resources import Resources
@@ -111,7 +113,9 @@ class Recorder:
         self.groups = Groups(events, self.waiting, self.streams, self.cards, identity)
         self.wrappers = Wrappers()
         self.units = UnitTracker(events, self.wrappers)
-        self.steps = StepWatcher(self)
+        self.models = ModelReader(self)
+        self.lifetimes = Lifetimes(self.models)
+        self.steps = StepWatcher(self.models)
         self.interference: Interference | None = None
         self.expects_absence = False  # A monitored barrier is left to find a rank missing.
         self.simulated = False  # So calls on meta tensors are meant.
@@ -143,6 +147,8 @@ class Recorder:
             record = _record(call, group, process_group)
             self.graphs.capture(partial(self._send, call, record, group, None))
             return result
+        if call.in_backward and arguments.op in ("all_reduce", "reduce_scatter"):
+            self.models.reductions.note(operator.inputs_of(args))
         issued, stalls = self._issue(call, group, process_group)
         tracked = (issued,) if group.paired else ()
         if stalls and self.interference:
@@ -316,9 +322,13 @@ class Recorder:
         note_plugins()
         return leave(*args)
 
+    def begin_ddp(self, model: Any) -> None:
+        self.wrappers.note_ddp(model)
+        self.lifetimes.begin_ddp(model)
+
     def lose_ddp(self, model: Any) -> None:
         self.units.report_unused(model)
-        self.steps.last_look(model)
+        self.lifetimes.lose_ddp(model)
         self.wrappers.forget_ddp(model)
         self.groups.outlive(vars(model).get("process_group"))
 

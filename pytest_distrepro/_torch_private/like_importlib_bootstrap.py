@@ -14,9 +14,9 @@ from typing import Any
 from .recording import hide_from_dynamo
 
 
-def after_init(owner: Any, hook: Callable[[Any], None]) -> None:
-    """Call `hook` with each instance of the class `owner`, once its `__init__` has returned."""
-    init = owner.__init__
+def after_init(owner: Any, hook: Callable[[Any], None], name: str = "__init__") -> None:
+    """Call `hook` with each instance of the class `owner`, once its method `name` has returned."""
+    init = getattr(owner, name)
 
     @functools.wraps(init)
     def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -25,4 +25,4 @@ def after_init(owner: Any, hook: Callable[[Any], None]) -> None:
         hook(self)
 
     hide_from_dynamo(wrapper)
-    owner.__init__ = wrapper
+    setattr(owner, name, wrapper)

@@ -22,9 +22,19 @@ OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # Arou
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Keep our ops from autograd, and from the program's modes, such as a FLOP counter."""
-    with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    """Keep our ops from autograd, autocast and the program's modes, such as a FLOP counter."""
+    with (
+        torch.no_grad(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+    ):
         yield
+
+
+def without_modes() -> tuple[Any, Any]:
+    """Return the two contexts that hide an op from the program's modes, and cost little."""
+    return torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch()
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,6 +61,12 @@ def ddp_ignores(model: Any) -> set[str]:
     return {name.removeprefix(".") for name in model.parameters_to_ignore} - names
 
 
+def module_in(wrapper: Any) -> nn.Module | None:
+    """Return a DDP wrapper's module. It has none if its constructor raised."""
+    module: nn.Module | None = vars(wrapper).get("_modules", {}).get("module")
+    return module
+
+
 def ddp_runs_local_sgd(model: Any) -> bool:
     return any(hook is post_localSGD_hook for hook, _ in getattr(model, "_comm_hooks", ()))
 
@@ -67,17 +83,39 @@ def is_root(state: Any) -> bool:
     return bool(state._is_root)
 
 
+def is_nested(state: Any) -> bool:
+    return state._is_root is False
+
+
 def sharded_modules(state: Any) -> tuple[nn.Module, ...]:
     return tuple(state._modules)
 
 
-def data_parallel_groups(root: Any) -> list[Any]:
-    """Of the outermost unit under a root state of FSDP2. Inner ones may be experts."""
+def _units_under(root: Any) -> Iterator[Any]:
+    """Yield the units under a root state of FSDP2, the outermost first."""
     for state in root._state_ctx.all_states:
         for unit in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
             if unit is not None:
-                names = ("shard_process_group", "replicate_process_group")
-                return list(filter(None, (getattr(unit.mesh_info, name, None) for name in names)))
+                yield unit
+
+
+def sharded_by_unsharded(root: Any) -> dict[int, nn.Parameter]:
+    """Return FSDP2's shards, by the id of what its modules hold in their place when gathered."""
+    shards = {}
+    for unit in _units_under(root):
+        for managed in unit.fsdp_params:
+            if (unsharded := getattr(managed, "_unsharded_param", None)) is not None:
+                shards[id(unsharded)] = managed.sharded_param
+            if (between := getattr(managed, "_sharded_post_forward_param", None)) is not None:
+                shards[id(between)] = managed.sharded_param
+    return shards
+
+
+def data_parallel_groups(root: Any) -> list[Any]:
+    """Return those of the outermost unit under a root state of FSDP2. Inner ones may be experts."""
+    for unit in _units_under(root):
+        names = ("shard_process_group", "replicate_process_group")
+        return list(filter(None, (getattr(unit.mesh_info, name, None) for name in names)))
     return []
 
 
@@ -85,11 +123,22 @@ def fsdp1_groups(wrapper: Any) -> list[Any]:
     return list(filter(None, [wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)]))
 
 
-def fsdp1_replica_group(wrapper: Any) -> Any:
-    """The ranks that hold the same shard as this one, if any do."""
-    if not wrapper._handle.uses_sharded_strategy:
-        return wrapper.process_group
-    return getattr(wrapper, "_inter_node_pg", None)
+def fsdp1_replica_groups(wrapper: Any) -> list[Any]:
+    """Return the groups whose ranks hold the same shard as this one.
+
+    With one rank to shard over, FSDP1 turns a hybrid strategy into `NO_SHARD`. The program has
+    still declared the ranks of the other group to be replicas.
+    """
+    groups = fsdp1_groups(wrapper)
+    return groups[1:] if wrapper._handle.uses_sharded_strategy else groups
+
+
+def fsdp1_wrapper_of(parameter: torch.Tensor, root: nn.Module) -> Any:
+    """Return the wrapper whose flat parameter this is, if any."""
+    if not is_flattened(parameter):
+        return None
+    wrappers = (wrapper for _, wrapper in fsdp1_units(root))
+    return next((wrapper for wrapper in wrappers if flat_parameter(wrapper) is parameter), None)
 
 
 def fsdp1_units(root: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -109,7 +158,18 @@ def flat_parameter(wrapper: Any) -> nn.Parameter:
     return parameter
 
 
-def is_flattened(parameter: nn.Parameter) -> bool:
+def shard_of(flat: Any) -> torch.Tensor:
+    """Return this rank's part of a flat parameter, whose own data may be gathered or cast."""
+    shard: torch.Tensor = getattr(flat, "_local_shard", flat)
+    return shard
+
+
+def originals_in(flat: Any) -> list[nn.Parameter]:
+    """Return what an optimizer holds in place of a flat parameter, with `use_orig_params`."""
+    return list(flat._params or ())
+
+
+def is_flattened(parameter: torch.Tensor) -> bool:
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 

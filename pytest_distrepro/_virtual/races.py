@@ -12,7 +12,7 @@ from .._model.channel import Changed, EventWriter
 from .._model.frames import is_library, is_machinery
 from .._model.records import Access, Memory, Race, Runner, Stack
 from .._record.operators import plain_name
-from .._record.replicas import digests
+from .._record.replicas import digests, finite
 from .._record.stacks import Place, split, user_stack, without_collection
 from .._torch_private.recording import DDP_FILE, hide_from_dynamo
 from . import KERNELS_VARIABLE
@@ -105,7 +105,7 @@ def _places(access: _Access) -> list[Place]:
 
 def _is_digest(places: list[Place]) -> bool:
     """Our own reads of the parameters are no part of the program."""
-    return any(file == digests.__file__ for file, _, _ in places)
+    return any(file in (digests.__file__, finite.__file__) for file, _, _ in places)
 
 
 def _is_librarys_ddp_start(places: list[Place]) -> bool:

@@ -1,6 +1,7 @@
 """Replicas that part are found, with their step and cause, and those that may differ are not."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -14,14 +15,13 @@ from pytest_distrepro import DeadlockError, DivergenceError, _virtual
 from pytest_distrepro.cli import main
 
 ALL = "0.weight, 0.bias, 1.weight, 1.bias"
-# The step, the parameters, the culprits, and words of the cause.
+# The step or None for the end, the parameters, the culprits, and words of the cause.
 BUGS = {
     "bypassed": (1, ALL, [], "DDP reduced no gradient"),
     "never_synced": (3, ALL, [], "DDP reduced no gradient"),
     "unfrozen": (3, "0.weight, 0.bias", [], "frozen when DDP wrapped"),
     "added_after_ddp": (1, "2.weight, 2.bias", [], "added after DDP"),
     "loaded_on_one_rank": (1, ALL, [0], "differed before the first step"),
-    "frozen_base_loaded_on_one_rank": (1, "0.weight, 0.bias", [0], "before the first step"),
     "reset_midway": (3, "1.bias", [1], "other than the optimizer wrote"),
     "step_skipped": (3, ALL, [1], "different numbers of steps"),
     "only_one_rank_steps": (3, ALL, [0], "different numbers of steps"),
@@ -32,10 +32,36 @@ BUGS = {
     "scaled_by_a_local_count": (1, ALL, [], "scaling by a local value"),
     "added_after_fully_shard": (1, "2.weight, 2.bias", [], "after the model was sharded"),
     "added_after_fsdp1": (1, "2.weight, 2.bias", [], "after the model was sharded"),
-    "ignored_by_fully_shard": (1, "1.bias", [], "told to ignore"),
     "hsdp_seeded_by_rank": (1, ALL, [], "FSDP does not copy them"),
     "hybrid_fsdp1_seeded_by_rank": (1, "_flat_param", [], "FSDP does not copy them"),
     "to_local": (1, "norm.gain", [], "grad_placements=[Partial()]"),
+    "one_broadcast": (3, ALL, [], "DDP reduced no gradient"),
+    "loaded_after_the_last_step": (None, ALL, [0], "after the last step"),
+    "masters_made_before_wrapping": (2, ALL, [], "trains copies of them"),
+    "update_by_hand": (None, ALL, [], "loaded or updated differently"),
+    "step_in_backward": (None, ALL, [], "stepped within the backward pass"),
+    "fifth_optimizer": (1, ALL, [], "DDP reduced no gradient"),
+    "step_skipped_late": (40, ALL, [1], "different numbers of steps"),
+    "hybrid_fsdp1_of_one_shard": (1, "_flat_param", [], "shards over one rank"),
+}
+SUSPICIONS = {
+    "frozen_base_loaded_on_one_rank": (1, "0.weight, 0.bias", [0], "They are not trained"),
+    "ignored_by_fully_shard": (1, "1.bias", [], "FSDP was told to ignore"),
+    "personal_heads": (1, "1.weight, 1.bias", [], "has brought them together before"),
+    "averaged_by_hand_made_steps": (None, ALL, [], "may be averaging them"),
+    "shard_added_after_ddp": (1, "2.weight, 2.bias", [], "may be shards"),
+    "outside_ddp": (1, "1.weight, 1.bias", [], "no wrapper has them"),
+    "left_out_of_a_reduction": (1, "1.bias", [], "no wrapper has them"),
+    "norm_beside_shards": (1, "1.weight, 1.bias", [], "no wrapper has them"),
+}
+# The kind, and words of the message.
+WARNINGS = {
+    "optimizer_before_sharding": ("no_training", "2 optimizer steps", "holds other tensors"),
+    "sync_left_off": ("no_training", "have no gradients"),
+    "masters_never_copied_back": ("no_training", "never reach the model"),
+    "nan_under_fsdp": ("not_finite", "on rank 1 at optimizer step 2"),
+    "nan_late_under_ddp": ("not_finite", "on rank 1 at optimizer step 36"),
+    "out_of_memory_in_the_digests": ("not_checked", "on rank 1", "injected: out of memory"),
 }
 
 
@@ -46,17 +72,33 @@ def session(tmp_path_factory, run_warm_pytest):
     return run_warm_pytest(folder, "replicas.py", *options)
 
 
-def check_bug(name, session):
-    step, names, culprits, cause = BUGS[name]
-    assert session[f"test_{name}"].outcome == "passed", session[f"test_{name}"].text
-    (finding,) = session.entries[f"test_{name}"]["findings"]
+def only_finding(name, session):
+    findings = session.entries[f"test_{name}"]["findings"]
+    (finding,) = (each for each in findings if each["kind"] != "nccl_hazard")
+    return finding
+
+
+def check_divergence(name, session):
+    step, names, culprits, cause = (BUGS | SUSPICIONS)[name]
+    finding = only_finding(name, session)
     headline, _, rest = finding["message"].partition("\n")
-    assert headline == f"replicas differ after optimizer step {step}: {names}"
-    assert (finding["severity"], finding["culprits"]) == ("warning", culprits)
-    assert not finding["proven"]
+    when = f"after optimizer step {step}" if step else "at the end"
+    assert headline == f"replicas differ {when}: {names}"
     assert cause in " ".join(rest.split())
+    assert finding["culprits"] == culprits
+    outcome = session[f"test_{name}"].outcome, finding["severity"], finding["proven"]
+    assert outcome == (("failed", "error", True) if name in BUGS else ("passed", "warning", False))
+    assert ('checks={"replica_divergence": False}' in rest) == (name in SUSPICIONS)
     lines = [site["stack"][-1]["code"] for site in finding["sites"] if site["stack"]]
-    assert lines[-1].endswith(".step()")
+    assert re.search(r"\.step\(\)" if step else r"\.step\(\)|grad_hook|DDP\(", lines[-1])
+
+
+def check_warning(name, session):
+    kind, *phrases = WARNINGS[name]
+    finding = only_finding(name, session)
+    assert (session[f"test_{name}"].outcome, finding["kind"]) == ("passed", kind)
+    for phrase in phrases:
+        assert phrase in " ".join(finding["message"].split())
 
 
 def check_healthy(session):
@@ -67,34 +109,72 @@ def check_healthy(session):
         assert (entry["outcome"], kinds) == ("passed", set()), (name, session.output)
 
 
-@pytest.mark.parametrize("name", BUGS)
-def test_bug(name, session):
-    check_bug(name, session)
+@pytest.mark.parametrize("name", BUGS | SUSPICIONS)
+def test_divergence(name, session):
+    check_divergence(name, session)
+
+
+@pytest.mark.parametrize("name", WARNINGS)
+def test_warning(name, session):
+    check_warning(name, session)
 
 
 def test_look_alikes(session):
     check_healthy(session)
 
 
-def test_it_warns_and_when_strict_fails(session, capsys, monkeypatch):
+def test_a_suspicion_warns_and_when_strict_fails(session, capsys, monkeypatch):
     monkeypatch.chdir(session.folder)
     assert "DivergenceWarning: replicas differ" in session.output
     assert session["test_strict"].text.startswith("DivergenceError: replicas differ")
-    assert main(["explain", "--json", str(session.folder / "kept")]) == 1
+    (kept,) = (session.folder / "kept").glob("*test_strict*")
+    assert main(["explain", "--json", str(kept)]) == 1
     explained = json.loads(capsys.readouterr().out)["findings"]
     assert explained[0]["message"] == session.entries["test_strict"]["findings"][0]["message"]
     assert "replicas differ" in (session.folder / "page.html").read_text()
 
 
+def test_verdicts_of_random_programs_agree_with_their_final_weights(tmp_path, run_warm_pytest):
+    """Set TRAINING_PROGRAMS to run more of them."""
+    folder = with_cases(tmp_path, "random_training.py")
+    session = run_warm_pytest(folder, "random_training.py", "--dist-backend=gloo")
+    verdicts, wrong = set(), []
+    for seed in range(len(session.entries)):
+        entry = session.entries[f"test_program[{seed}]"]
+        assert {each["kind"] for each in entry["findings"]} <= {"replica_divergence"}
+        verdict = "warned" if entry["findings"] else "quiet"
+        if entry["outcome"] == "failed":
+            verdict = "failed"
+        actions = (folder / f"{seed}.actions").read_text().split()
+        weights = {file.read_text() for file in folder.glob(f"{seed}.rank*")}
+        if verdict not in right_verdicts(actions, ends_equal=len(weights) == 1):
+            wrong.append((seed, verdict, actions))
+        verdicts.add(verdict)
+    assert not wrong
+    assert {"quiet", "failed"} <= verdicts
+
+
+def right_verdicts(actions, ends_equal):
+    if ends_equal:
+        return {"quiet"}
+    if actions.count("average") > 1:  # This may be local SGD, between two rounds.
+        return {"quiet", "warned", "failed"}
+    reunions = sum(action.startswith(("reload", "broadcast")) for action in actions)
+    if "average" in actions or reunions > 1:
+        return {"warned", "failed"}
+    return {"failed"}
+
+
 @pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
 def test_on_virtual_gpus(tmp_path):
-    bugs = ["never_synced", "step_skipped", "added_after_fully_shard"]
-    chosen = " or ".join([*bugs, "healthy_ddp", "healthy_local_sgd"])
+    bugs = ["never_synced", "update_by_hand", "added_after_fully_shard"]
+    chosen = " or ".join([*bugs, "healthy_ddp", "healthy_local_sgd", "nan_under_fsdp"])
     folder = with_cases(tmp_path, "replicas.py")
     session = run_pytest(folder, "replicas.py", "--dist-virtual-gpus", "-k", chosen)
     check_healthy(session)
+    check_warning("nan_under_fsdp", session)
     for name in bugs:
-        check_bug(name, session)
+        check_divergence(name, session)
 
 
 @pytest.mark.dist(ranks=2, backend="gloo")

@@ -1,33 +1,43 @@
-"""Parameters that the program declared as replicas must be equal after each optimizer step."""
+"""Parameters that the program declared as replicas must end equal, however they got there.
+
+The finding is certain if trained, declared replicas differ at their end, and nothing shows that the
+program means them to. Anything less is a suspicion, and `Doubt` says what it lacks.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Literal, NamedTuple
 
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
-from ..._model.replicas import DIGEST_SIZE, History, Roster, Snapshots, Standing
-from ..._model.run import RankLog, Run
+from ..._model.replicas import (
+    EARLY_STEPS,
+    History,
+    Roster,
+    Snapshot,
+    Snapshots,
+    Standing,
+    compared,
+    differing,
+    digest_at,
+    moment_of,
+)
+from ..._model.run import Ending, Run
 from ..blame import minority
 from ..case import Case
-from ..replicas import moment_of
+from ..drift_causes import Cause, cause_of
+from ..replicas import is_current
+from ..undeclared import suspects_among
 
-_COPIES = ("broadcast", "scatter", "send")
-_MOST_METRICS = 4  # Elements. Any other call with more may carry a parameter.
 
-
-class Cause(Enum):
-    ADDED = auto()
-    IGNORED = auto()
-    STARTED_APART = auto()
-    STEP_SKIPPED = auto()
-    LEARNING_RATE = auto()
-    SETTINGS = auto()
-    WRITTEN = auto()  # By something other than the optimizer.
-    UNFROZEN = auto()
-    NOT_REDUCED = auto()
-    GRADIENTS = auto()  # They differ although something was reduced.
-    STATE = auto()  # All else that goes into the step agrees.
+class Doubt(Enum):
+    NO_END = auto()  # Nothing shows how they ended.
+    EXCHANGED = auto()  # The program brings them together itself.
+    MAY_BE_EXCHANGED = auto()  # It sends tensors like them, in steps that have no snapshot.
+    FROZEN = auto()
+    MAY_BE_SHARDS = auto()
+    UNDECLARED = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,149 +45,241 @@ class ReplicaDivergence(Finding):
     kind: Kind = Kind.REPLICA_DIVERGENCE
     roster: Roster  # One of those that show it.
     names: tuple[str, ...]
-    step: int
+    step: int | None  # None if only the end shows it.
+    equal_after: int  # The latest step after which they were seen to be equal.
     cause: Cause
+    doubt: Doubt | None
     snapshots: Snapshots
 
 
-def find(case: Case) -> Iterator[ReplicaDivergence]:
-    """One for each wrapped model: what comes after its first divergence may only follow from it."""
+@dataclass(frozen=True, kw_only=True)
+class ReplicasNotRead(Finding):
+    kind: Kind = Kind.NOT_CHECKED
+    problem: str
+
+
+class _Drift(NamedTuple):
+    """How one roster's replicas differ."""
+
+    history: History
+    first: Snapshots  # The first that show it.
+    places: set[int]  # Of the parameters that they show it in.
+    cause: Cause
+    doubt: Doubt | None
+
+    @property
+    def step(self) -> int | None:
+        if self.first is self.history.ends and self.cause is not Cause.STEP_SKIPPED:
+            return None
+        return max(snapshot.step for snapshot in self.first.values())
+
+    @property
+    def precedence(self) -> tuple[bool, float, bool, str]:
+        """If the managed parameters differ too, the cause is not peculiar to the others."""
+        roster = self.history.roster
+        step = float("inf") if self.step is None else self.step
+        return self.doubt is not None, step, roster.standing is not Standing.MANAGED, roster.group
+
+
+def find(case: Case) -> Iterator[Finding]:
+    """Yield one for each model: what comes after its first divergence may only follow from it."""
+    run = case.run
     by_model: dict[Hashable, list[History]] = defaultdict(list)
-    for seen in case.run.replicas.values():
-        history = seen if seen.apart else replace(seen, apart=_left_behind(seen, case))
-        if history.apart and not _is_meant(history, case.run):
+    for history in run.replicas.values():
+        if history.roster.standing is not Standing.UNSHARED:
             by_model[history.roster.stack].append(history)
-    for histories in sorted(by_model.values(), key=lambda some: min(map(_precedence, some))):
-        first = min(histories, key=_precedence)
-        symptom = _step(first), _cause(first)
-        yield _divergence(first, [h for h in histories if (_step(h), _cause(h)) == symptom])
 
-
-def _left_behind(history: History, case: Case) -> Snapshots:
-    """A member that stops stepping has no snapshot to pair with the others', so take its last."""
-    if not history.last or not history.start:
-        return {}
-    logs, never_stepped = case.run.ranks, history.start._replace(step=0)
-    members = case.ledger.members(history.roster.group)
-    last = {rank: history.last.get(rank, never_stepped) for rank in members}
-    leader = max(last, key=lambda rank: last[rank].moment)
-    latest = last[leader]
-    behind = (
-        snapshot.step < latest.step and snapshot.digests != latest.digests
-        for rank, snapshot in last.items()
-        if _took_fewer_steps(logs[rank], logs[leader])
+    found = []
+    for histories in by_model.values():
+        is_exchanged = any(map(_is_exchanged_on_purpose, histories))
+        drifts = [drift for each in histories if (drift := _drift(each, is_exchanged, run))]
+        if drifts:
+            found.append(sorted(drifts, key=lambda drift: drift.precedence))
+    has_copies = any(
+        drifts[0].history.roster.stack and _trains_copies(drifts[0]) for drifts in found
     )
-    if not any(behind) or _may_have_passed_them_on(leader, history, case):
+    for first, *others in sorted(found, key=lambda drifts: drifts[0].precedence):
+        if has_copies and first.history.roster.standing is Standing.UNDECLARED:
+            continue  # These are the copies.
+        symptom = first.step, first.cause, first.doubt
+        alike = [each for each in others if (each.step, each.cause, each.doubt) == symptom]
+        yield _divergence(first, [first, *alike])
+    if not found:
+        yield from _not_read(run)
+
+
+def _drift(history: History, is_exchanged: bool, run: Run) -> _Drift | None:
+    """Return how a roster's replicas differ, unless they do not or clearly are meant to."""
+    is_finished = run.ending is Ending.FINISHED
+    outcome, has_ended = _outcome(history, run)
+    places = differing(outcome.values())
+    if not places or _is_local_sgd(history, outcome, places):
+        return None
+    if is_exchanged and not is_finished:
+        return None
+
+    standing, doubt = history.roster.standing, None
+    if standing in (Standing.UNDECLARED, Standing.IGNORED) or _parted_unwrapped(history, places):
+        places, doubt = suspects_among(places, history, outcome), Doubt.UNDECLARED
+    elif standing is Standing.ADDED and _in_each_step(outcome, "routes"):
+        return None  # They are experts.
+    elif is_exchanged:
+        doubt = Doubt.EXCHANGED
+    elif not has_ended:
+        doubt = Doubt.NO_END
+    elif not (trained := places - _frozen(outcome)):
+        doubt = Doubt.FROZEN
+    elif standing is Standing.ADDED and _in_each_step(outcome, "gathers"):
+        doubt = Doubt.MAY_BE_SHARDS
+    elif _may_be_exchanged_unseen(history, outcome):
+        doubt = Doubt.MAY_BE_EXCHANGED
+    else:
+        places = trained
+    if not places:
+        return None
+
+    first = outcome
+    if is_current(history.apart, history) and (early := places & differing(history.apart.values())):
+        first, places = history.apart, early
+    return _Drift(history, first, places, cause_of(first, history), doubt)
+
+
+def _outcome(history: History, run: Run) -> tuple[Snapshots, bool]:
+    """Return the snapshots that best show how the replicas ended, and whether they are the last."""
+    if compared(history.ends.values()):
+        return history.ends, True
+    if not is_current(history.apart, history):
+        return _left_behind(history, run), False
+    settled = history.settled
+    if settled and moment_of(settled) > moment_of(history.apart) and compared(settled.values()):
+        return settled, False
+    # In a running job, one difference may be undone before the next step.
+    return history.apart if run.ending is Ending.FINISHED else {}, False
+
+
+def _left_behind(history: History, run: Run) -> Snapshots:
+    """Return each member's last snapshot, if some stopped stepping and were sent nothing after.
+
+    Such snapshots are of different moments, so they have never been compared.
+    """
+    if run.ending is not Ending.FINISHED or not history.last or not history.start:
         return {}
-    return {leader: latest} | last
+    members = run.groups[history.roster.group].ranks
+    last = {rank: history.last.get(rank, history.start._replace(step=0)) for rank in members}
+    steps = {run.ranks[rank].steps for rank in members}
+    if None in steps or len(steps) == 1 or len({each.step for each in last.values()}) == 1:
+        return {}
+    leader = max(last, key=lambda rank: last[rank].moment)
+    for record in reversed(run.ranks[leader].records):
+        if record.phase == "backward":
+            break
+        if record.op in ("broadcast", "scatter", "send"):  # As in `join()`.
+            return {}
+    return last
 
 
-def _took_fewer_steps(log: RankLog, other: RankLog) -> bool:
-    """By their own word, since a step may go without a snapshot."""
-    return log.steps is not None and other.steps is not None and log.steps < other.steps
+def _model_steps(snapshots: Snapshots) -> int:
+    return max((snapshot.model_steps for snapshot in snapshots.values()), default=0)
 
 
-def _may_have_passed_them_on(rank: int, history: History, case: Case) -> bool:
-    """After its last step, as `join()` and a parameter server do."""
-    number = history.last[rank].moment.collectives
-    before = case.ledger.slot(history.roster.group, number).get(rank)
-    if before is None:
+def _is_exchanged_on_purpose(history: History) -> bool:
+    """Return whether the program has a habit of bringing these replicas together.
+
+    One copy, as by a broadcast, shows no habit. One averaging does if the program asked for local
+    steps, or if it has not gone on for longer since than before.
+    """
+    reunions, latest = history.reunions, history.ends or history.settled
+    if reunions.count > 1:
         return True
-    after = case.run.ranks[rank].records[before + 1 :]
-    return any(each.op in _COPIES or (each.numel_in or 0) > _MOST_METRICS for each in after)
+    if not reunions.averaged:
+        return False
+    asked = any(snapshot.sync != "always" for snapshot in latest.values())
+    return asked or _is_recent(history, latest)
 
 
-def _step(history: History) -> int:
-    return max(snapshot.step for snapshot in history.apart.values())
+def _is_recent(history: History, outcome: Snapshots) -> bool:
+    return _model_steps(outcome) <= 2 * history.reunions.latest_step
 
 
-def _precedence(history: History) -> tuple[int, bool, str]:
-    """If the managed parameters differ too, the cause is not peculiar to the others."""
-    return _step(history), history.roster.standing is not Standing.MANAGED, history.roster.group
-
-
-def _differed_before(history: History) -> bool:
-    before = history.apart_before
-    return bool(before) and moment_of(before) < moment_of(history.apart)
-
-
-def _is_meant(history: History, run: Run) -> bool:
-    """Local SGD brings its replicas together again. Experts and shards never were replicas."""
-    if history.rejoined and history.rejoined > moment_of(history.apart):
+def _is_local_sgd(history: History, outcome: Snapshots, places: set[int]) -> bool:
+    """Return whether all that differs is averaged again and again, and is between two times."""
+    if any(snapshot.sync == "local SGD" for snapshot in outcome.values()):
         return True
-    roster = history.roster
-    if roster.standing is Standing.IGNORED:
-        return _differed_before(history) or bool(_forward_exchanges(run, history))
-    if roster.standing is Standing.ADDED:
-        return "all_to_all" in _forward_exchanges(run, history)
-    return False
+    averaged = history.reunions.averaged
+    return all(averaged.get(place, 0) > 1 for place in places) and _is_recent(history, outcome)
 
 
-def _forward_exchanges(run: Run, history: History) -> set[str]:
-    """The ops by which the model's own forward code talks among the holders of the replicas."""
-    holders = set(history.apart)
-    shared = {name for name, group in run.groups.items() if len(holders & {*group.ranks}) > 1}
-    return {
-        record.op
-        for record in run.ranks[min(holders)].records
-        if record.phase == "forward" and record.group in shared
-        if record.unit is None and record.issuer != "ddp"
-    }
+def _may_be_exchanged_unseen(history: History, ends: Snapshots) -> bool:
+    has_every_step = 0 < _model_steps(ends) <= EARLY_STEPS
+    if has_every_step or history.reunions.count:
+        return False
+    return sum(snapshot.sent_alike for snapshot in ends.values()) > 1
 
 
-def _cause(history: History) -> Cause:
-    snapshots, standing = history.apart.values(), history.roster.standing
-
-    def differ_in(field: str) -> bool:
-        return len({getattr(snapshot, field) for snapshot in snapshots}) > 1
-
-    if standing is Standing.ADDED:
-        return Cause.ADDED
-    if standing is Standing.IGNORED:
-        return Cause.IGNORED
-    if _differed_before(history) and _step(history) == 1:
-        return Cause.STARTED_APART
-    if differ_in("step"):
-        return Cause.STEP_SKIPPED
-    if differ_in("rates"):
-        return Cause.LEARNING_RATE
-    if differ_in("settings"):
-        return Cause.SETTINGS
-    if differ_in("writes") or _differed_before(history):
-        return Cause.WRITTEN
-    if standing is Standing.FROZEN:
-        return Cause.UNFROZEN if differ_in("gradients") else Cause.WRITTEN
-    if not differ_in("gradients"):
-        return Cause.STATE
-    return Cause.GRADIENTS if all(each.reduced for each in snapshots) else Cause.NOT_REDUCED
+def _parted_unwrapped(history: History, places: set[int]) -> bool:
+    """Return whether these were still equal when DDP, which declared them, was freed."""
+    unwrapped = history.unwrapped.values()
+    if len(unwrapped) < max(len(history.ends), 2):
+        return False
+    return places <= compared(unwrapped) - differing(unwrapped)
 
 
-def _differing(history: History) -> Iterator[str]:
-    distinct = {snapshot.digests for snapshot in history.apart.values()}
-    for place, name in enumerate(history.roster.names):
-        start = place * DIGEST_SIZE
-        if len({digests[start : start + DIGEST_SIZE] for digests in distinct}) > 1:
-            yield name
+def _frozen(ends: Snapshots) -> set[int]:
+    return set.intersection(*(set(snapshot.frozen) for snapshot in ends.values()))
 
 
-def _odd_ranks(snapshots: Snapshots) -> tuple[int, ...]:
-    return minority({rank: snapshot.digests for rank, snapshot in snapshots.items()})
+def _in_each_step(snapshots: Snapshots, calls: Literal["gathers", "routes"]) -> bool:
+    return any(snapshot.makes_in_each_step(calls) for snapshot in snapshots.values())
 
 
-def _divergence(first: History, alike: list[History]) -> ReplicaDivergence:
+def _trains_copies(drift: _Drift) -> bool:
+    return any(snapshot.updater == "copies" for snapshot in drift.first.values())
+
+
+def _odd_ranks(drift: _Drift) -> tuple[int, ...]:
+    def values(snapshot: Snapshot) -> bytes:
+        return b"".join(digest_at(snapshot, place) for place in drift.places)
+
+    return minority({rank: values(snapshot) for rank, snapshot in drift.first.items()})
+
+
+def _divergence(first: _Drift, alike: list[_Drift]) -> ReplicaDivergence:
     """On a mesh, each of several groups may show the same fault."""
-    roster, cause = first.roster, _cause(first)
-    snapshots = dict(sorted(pair for history in alike for pair in history.apart.items()))
-    steps = [Site(r, State.STEPPED, s.stack or (), number=s.step) for r, s in snapshots.items()]
-    wraps = [Site(rank, State.WRAPPED, roster.stack) for rank in snapshots if roster.stack]
-    groups = {history.roster.group for history in alike}
+    roster = first.history.roster
+    snapshots: Snapshots = {}
+    names: dict[str, None] = {}
+    for drift in alike:
+        snapshots |= drift.first
+        names |= dict.fromkeys(drift.history.roster.names[place] for place in sorted(drift.places))
+    snapshots = dict(sorted(snapshots.items()))
+    sites = [Site(rank, State.WRAPPED, roster.stack) for rank in snapshots if roster.stack]
+    for rank, snapshot in snapshots.items():
+        if snapshot.updater == "backward":
+            sites.append(Site(rank, State.STEPPED_IN_BACKWARD, snapshot.stack or ()))
+        elif snapshot.stack or first.cause is Cause.STEP_SKIPPED:
+            sites.append(Site(rank, State.STEPPED, snapshot.stack or (), number=snapshot.step))
+    groups = {drift.history.roster.group for drift in alike}
     return ReplicaDivergence(
-        culprits=tuple(sorted({rank for history in alike for rank in _odd_ranks(history.apart)})),
-        sections=(Section((*wraps, *steps), roster.group if len(groups) == 1 else None),),
-        doubts=(Remark(Caveat.MAY_BE_PER_RANK),) if cause is Cause.IGNORED else (),
+        culprits=tuple(sorted({rank for drift in alike for rank in _odd_ranks(drift)})),
+        sections=(Section(tuple(sites), roster.group if len(groups) == 1 else None),),
+        doubts=(Remark(Caveat.MAY_BE_MEANT),) if first.doubt else (),
+        certain=first.doubt is None,
         roster=roster,
-        names=tuple(dict.fromkeys(name for history in alike for name in _differing(history))),
-        step=_step(first),
-        cause=cause,
+        names=tuple(names),
+        step=first.step,
+        equal_after=first.history.equal_after,
+        cause=first.cause,
+        doubt=first.doubt,
         snapshots=snapshots,
     )
+
+
+def _not_read(run: Run) -> Iterator[ReplicasNotRead]:
+    """Yield a finding if some rank could not take the last snapshot of declared replicas."""
+    for history in run.replicas.values():
+        roster = history.roster
+        failed = {rank: end.problem for rank, end in history.ends.items() if end.problem}
+        if failed and roster.declared_by != "nothing":
+            sites = tuple(Site(rank, State.WRAPPED, roster.stack) for rank in failed)
+            yield ReplicasNotRead(sections=(Section(sites),), problem=failed[min(failed)])
+            return

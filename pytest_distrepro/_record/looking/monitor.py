@@ -42,7 +42,8 @@ class Monitor:
 
     def report_end(self) -> None:
         with guarding(self._recorder.give_up):
-            self._recorder.steps.finish()
+            self._recorder.lifetimes.finish()
+            self._recorder.steps.report_count()
             self._recorder.units.report_unused()
             self._report_evidence()
             waiting = self._recorder.waiting

@@ -1,128 +1,246 @@
-"""Which parameters a program has declared to be the same on which ranks.
+"""Says what parameters a model has, and which ranks the program has declared to share each.
 
-Having been equal at first declares nothing: experts and hand-made shards often start that way.
+There is a class for each kind of model. Its methods are given the model's *owner*, the object with
+which the model's life ends. They keep neither the owner nor any parameter alive.
 """
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..._model.replicas import Standing
+from ..._model.records import Group
+from ..._model.replicas import Declarer, Standing, Sync
 from ..._torch_private import replicas as private
-from .wrappers import Wrappers, Wrapping
 
-Trained = Mapping[int, nn.Parameter]  # An optimizer's, by id.
+GroupOf = Callable[[Any], Group]  # Our name and members for one of torch's process groups.
 
 
-class Replica(NamedTuple):
+class Named(NamedTuple):
+    """One parameter of a model."""
+
     name: str
-    parameter: nn.Parameter
-    process_group: Any
-    declared_by: Literal["DDP", "FSDP", "DTensor"]
-    standing: Standing = Standing.MANAGED
+    parameter: torch.Tensor
+    data: torch.Tensor  # The part of it that this rank holds.
+    ids: tuple[int, ...]  # Of the tensors that an optimizer may hold for it.
 
 
-def models_trained(wrappers: Wrappers, trained: Trained) -> dict[Wrapping, list[Replica]]:
-    """All the replicas of each wrapped model that has one of these parameters."""
-    found = {}
-    unclaimed = set(trained)
+class Role(NamedTuple):
+    """One group of ranks that share a parameter, and on what terms."""
 
-    def claims(modules: tuple[nn.Module, ...]) -> list[tuple[str, nn.Parameter]]:
-        """A module that was wrapped again belongs to its newest wrapper, which is asked first."""
-        named = [pair for module in modules for pair in module.named_parameters()]
-        before = len(unclaimed)
-        unclaimed.difference_update(id(parameter) for _, parameter in named)
-        return named if len(unclaimed) < before else []
-
-    for model in wrappers.ddp_models():
-        if (
-            unclaimed
-            and (wrapping := wrappers.of_ddp(model))
-            and (named := claims((model.module,)))
-        ):
-            found[wrapping] = list(of_ddp(model, wrapping, named))
-    for state, wrapping in list(wrappers.fsdp2.items()):
-        if private.is_root(state) and (named := claims(private.sharded_modules(state))):
-            groups = private.data_parallel_groups(state)
-            plain = [pair for pair in named if not isinstance(pair[1], DTensor)]
-            found[wrapping] = [
-                *(replica for pair in named for replica in of_dtensor(*pair, groups)),
-                *_left_out(plain, trained, groups, wrappers),
-            ]
-    for root, wrapping in list(wrappers.fsdp1.items()):
-        if private.is_root(root) and (named := claims((root,))):
-            plain = [
-                (private.unwrapped_name(n), p) for n, p in named if not private.is_flattened(p)
-            ]
-            left_out = _left_out(plain, trained, private.fsdp1_groups(root), wrappers)
-            found[wrapping] = [*_of_fsdp1(root), *left_out]
-    return found
+    group: Group | None  # None stands for the whole world.
+    declared_by: Declarer
+    standing: Standing
 
 
-def of_ddp(
-    model: Any, wrapping: Wrapping, named: list[tuple[str, nn.Parameter]]
-) -> Iterator[Replica]:
-    if private.ddp_runs_local_sgd(model):
-        return
-    ignored = private.ddp_ignores(model)
-    for name, parameter in named:
-        standing = Standing.ADDED
-        if id(parameter) in wrapping.frozen:
-            standing = Standing.FROZEN
-        elif id(parameter) in wrapping.reduced or name in model.parameters_to_ignore:
-            standing = Standing.MANAGED
-        if name not in ignored:
-            yield Replica(name, parameter, model.process_group, "DDP", standing)
+UNSHARED = Role(None, "nothing", Standing.UNSHARED)
 
 
-def of_dtensor(name: str, parameter: nn.Parameter, fsdp_groups: list[Any]) -> Iterator[Replica]:
-    if not isinstance(parameter, DTensor) or parameter.device_mesh.get_coordinate() is None:
-        return
-    for dimension, placement in enumerate(parameter.placements):
-        if placement.is_replicate():
+def _named(name: str, parameter: torch.Tensor) -> Named:
+    return Named(name, parameter, private.local(parameter), (id(parameter),))
+
+
+class Declaration(ABC):
+    def __init__(self, group_of: GroupOf) -> None:
+        self.group_of = group_of
+
+    @abstractmethod
+    def parameters(self, owner: Any) -> Iterator[Named]: ...
+
+    @abstractmethod
+    def roles(self, owner: Any, named: Named) -> list[Role]:
+        """Return a role for each group that has replicas of the parameter."""
+
+    def has_begun(self, owner: Any) -> bool:
+        """Return whether the model is ready to be read."""
+        return True
+
+    def sync(self) -> Sync:
+        """Return whether the program has asked for the latest gradients to stay on their ranks."""
+        return "always"
+
+    def may_be_shards(self, parameters: list[Named]) -> set[str]:
+        """Return the names of the plain tensors that could be shards made by hand.
+
+        These are the parameters of any module that has a matrix.
+        """
+        with_matrix = set()
+        for named in parameters:
+            if named.data.ndim > 1:
+                with_matrix.add(named.name.rpartition(".")[0])
+        return {each.name for each in parameters if each.name.rpartition(".")[0] in with_matrix}
+
+    def _dtensor_roles(self, parameter: torch.Tensor, fsdp_groups: list[Any]) -> list[Role]:
+        if not isinstance(parameter, DTensor) or parameter.device_mesh.get_coordinate() is None:
+            return []
+        roles = []
+        for dimension, placement in enumerate(parameter.placements):
+            if not placement.is_replicate():
+                continue
             try:
                 group = parameter.device_mesh.get_group(dimension)
             except RuntimeError:  # The mesh has outlived its groups.
-                return
-            yield Replica(name, parameter, group, "FSDP" if group in fsdp_groups else "DTensor")
+                break
+            declarer: Declarer = "FSDP" if group in fsdp_groups else "DTensor"
+            roles.append(Role(self.group_of(group), declarer, Standing.MANAGED))
+        return roles
 
 
-def _of_fsdp1(root: nn.Module) -> Iterator[Replica]:
-    for unit, wrapper in private.fsdp1_units(root):
-        if group := private.fsdp1_replica_group(wrapper):
-            name = f"{unit}._flat_param".removeprefix(".")
-            yield Replica(name, private.flat_parameter(wrapper), group, "FSDP")
+class DDPModule(Declaration):
+    """The owner is the module inside the wrapper, which may outlive it."""
+
+    def __init__(self, group_of: GroupOf, wrapper: Any) -> None:
+        super().__init__(group_of)
+        self.group = group_of(wrapper.process_group)
+        self.wrapper_id = id(wrapper)
+        self._wrapper = weakref.ref(wrapper)
+        ignored = private.ddp_ignores(wrapper)
+        self._standings = {}
+        for name, parameter in wrapper.module.named_parameters():
+            if name in ignored:
+                self._standings[name] = Standing.IGNORED
+            elif parameter.requires_grad:
+                self._standings[name] = Standing.MANAGED
+            else:
+                self._standings[name] = Standing.FROZEN
+
+    def parameters(self, owner: nn.Module) -> Iterator[Named]:
+        for name, parameter in owner.named_parameters():
+            yield _named(name, parameter)
+
+    def roles(self, owner: nn.Module, named: Named) -> list[Role]:
+        roles = self._dtensor_roles(named.parameter, [])
+        standing = self._standings.get(named.name, Standing.ADDED)
+        if standing is Standing.IGNORED and not _is_plain(named.parameter):
+            return roles
+        return [*roles, Role(self.group, "DDP", standing)]
+
+    def sync(self) -> Sync:
+        wrapper = self._wrapper()
+        if wrapper is None:
+            return "always"
+        if private.ddp_runs_local_sgd(wrapper):
+            return "local SGD"
+        return "always" if wrapper.require_forward_param_sync else "no_sync"
 
 
-def _left_out(
-    plain: list[tuple[str, nn.Parameter]], trained: Trained, groups: list[Any], wrappers: Wrappers
-) -> Iterator[Replica]:
-    """Tensors that are trained inside a sharded model, and that FSDP does not manage."""
-    for name, parameter in plain:
-        if id(parameter) in trained and parameter.requires_grad:
-            wrappings = (*wrappers.fsdp1.values(), *wrappers.fsdp2.values())
-            ignored = any(id(parameter) in wrapping.ignored for wrapping in wrappings)
-            standing = Standing.IGNORED if ignored else Standing.ADDED
-            yield from (Replica(name, parameter, group, "FSDP", standing) for group in groups)
+class _Sharded(Declaration):
+    """Either FSDP. Only a root has parameters, and its first forward pass shows that it is one."""
+
+    def __init__(self, group_of: GroupOf, ignored: set[int]) -> None:
+        """`ignored` has the ids of the parameters that any wrapper was told to leave alone."""
+        super().__init__(group_of)
+        self._ignored = ignored
+
+    def has_begun(self, owner: Any) -> bool:
+        return private.is_root(owner)
+
+    def _plain_roles(self, parameter: torch.Tensor, groups: list[Any]) -> list[Role]:
+        """Return the roles of a tensor inside the model that FSDP does not manage."""
+        if not parameter.requires_grad:
+            return []
+        standing = Standing.IGNORED if id(parameter) in self._ignored else Standing.ADDED
+        return [Role(self.group_of(group), "FSDP", standing) for group in groups]
 
 
-def names_in_any_module(parameters: Trained) -> dict[int, str]:
-    """For those that no wrapper names. A parameter does not know its module, so this is slow."""
-    names = {identity: f"parameter {place}" for place, identity in enumerate(parameters)}
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    built = [module for module in modules if {"_parameters", "_modules"} <= vars(module).keys()]
-    inner = {id(child) for module in built for child in nn.Module.children(module)}
-    found = [
-        (name, id(parameter))
-        for module in built
-        if id(module) not in inner
-        for name, parameter in nn.Module.named_parameters(module)
-        if id(parameter) in parameters
-    ]
-    # Sorted, so that a parameter of several models gets the same name on every rank.
-    return names | {identity: name for name, identity in sorted(found)}
+class FullyShardedModule(_Sharded):
+    """The owner is the state that `fully_shard` attaches to a module."""
+
+    def parameters(self, owner: Any) -> Iterator[Named]:
+        if private.is_nested(owner):
+            return
+        sharded = private.sharded_by_unsharded(owner)
+        for module in private.sharded_modules(owner):
+            for name, parameter in module.named_parameters():
+                yield _named(name, sharded.get(id(parameter), parameter))
+
+    def roles(self, owner: Any, named: Named) -> list[Role]:
+        groups = private.data_parallel_groups(owner)
+        if isinstance(named.parameter, DTensor):
+            return self._dtensor_roles(named.parameter, groups)
+        return self._plain_roles(named.parameter, groups)
+
+
+class FlatShardedModule(_Sharded):
+    """The owner is FSDP1's wrapper."""
+
+    def parameters(self, owner: nn.Module) -> Iterator[Named]:
+        if private.is_nested(owner):
+            return
+        for unit, wrapper in private.fsdp1_units(owner):
+            flat = private.flat_parameter(wrapper)
+            ids = tuple(map(id, [flat, *private.originals_in(flat)]))
+            yield Named(_flat_name(unit), flat, private.shard_of(flat), ids)
+        for name, parameter in owner.named_parameters():
+            if not private.is_flattened(parameter):
+                yield _named(private.unwrapped_name(name), parameter)
+
+    def roles(self, owner: nn.Module, named: Named) -> list[Role]:
+        wrapper = private.fsdp1_wrapper_of(named.parameter, owner)
+        if wrapper is None:
+            return self._plain_roles(named.parameter, private.fsdp1_groups(owner))
+        groups = private.fsdp1_replica_groups(wrapper)
+        return [Role(self.group_of(group), "FSDP", Standing.MANAGED) for group in groups]
+
+
+class _Unwrapped(Declaration):
+    """Parameters that an optimizer trains, and that no wrapper has."""
+
+    def roles(self, owner: Any, named: Named) -> list[Role]:
+        if _is_plain(named.parameter):
+            return [Role(None, "nothing", Standing.UNDECLARED)]
+        return self._dtensor_roles(named.parameter, [])
+
+    def may_be_shards(self, parameters: list[Named]) -> set[str]:
+        """A program that has DTensors leaves the sharding to them."""
+        if any(isinstance(named.parameter, DTensor) for named in parameters):
+            return set()
+        return super().may_be_shards(parameters)
+
+
+class UnwrappedModule(_Unwrapped):
+    """The owner is the outermost module that has the parameters."""
+
+    def __init__(self, group_of: GroupOf) -> None:
+        super().__init__(group_of)
+        self.names: set[str] = set()  # The module's other parameters may be a wrapper's.
+
+    def parameters(self, owner: nn.Module) -> Iterator[Named]:
+        for name, parameter in nn.Module.named_parameters(owner):
+            if name in self.names:
+                yield _named(name, parameter)
+
+
+class BareTensors(_Unwrapped):
+    """The owner is the optimizer, as no module has these tensors."""
+
+    def __init__(self, group_of: GroupOf) -> None:
+        super().__init__(group_of)
+        self.ids: set[int] = set()
+
+    def parameters(self, owner: Any) -> Iterator[Named]:
+        for place, parameter in enumerate(held_by(owner)):
+            if id(parameter) in self.ids:
+                yield _named(f"parameter {place}", parameter)
+
+    def may_be_shards(self, parameters: list[Named]) -> set[str]:
+        """Even a vector may be one, as the flat partitions of ZeRO are."""
+        return {named.name for named in parameters if named.data.ndim}
+
+
+def held_by(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_plain(parameter: torch.Tensor) -> bool:
+    return not isinstance(parameter, DTensor) and not private.is_flattened(parameter)
+
+
+def _flat_name(unit: str) -> str:
+    return f"{unit}._flat_param".removeprefix(".")

@@ -32,7 +32,7 @@ _MIXER = 0x2545F4914F6CDD1D  # Any large odd number with irregular bits will do.
 
 _SAMPLED_TENSORS = 256
 _SAMPLED_ELEMENTS = 64  # Of each.
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class HostCopy:
@@ -100,7 +100,7 @@ def sample_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     readable = [
         tensor
         for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
-        if private.has_plain_memory(tensor) and tensor.dtype in _FLOATS
+        if private.has_plain_memory(tensor) and tensor.dtype in FLOATS
     ]
     samples = []
     for tensor in readable:

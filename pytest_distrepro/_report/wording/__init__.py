@@ -17,6 +17,7 @@ from . import (  # noqa: F401  They register words.
     divergence,
     failures,
     hangs,
+    training,
     warnings,
     watching,
 )

@@ -48,8 +48,7 @@ _TEXTS = {
     Caveat.STREAMS_UNSEEN: "Waits for the GPU could not be followed on {ranks}, because {}.",
     Caveat.GAVE_UP_WITH: "The wait of {ranks} ended in {}",
     Caveat.MAY_BE_PROGRESSING: "",  # The headline claims no hang.
-    Caveat.MAY_BE_PER_RANK: "They are taken for replicas since they began equal, and the forward"
-    " pass exchanges nothing. If each rank is meant to have its own, switch off this check.",
+    Caveat.MAY_BE_MEANT: "",  # The finding's own notes say why.
     Caveat.MAY_NOT_JAM: "",  # The advice says how likely it is.
     Caveat.CALL_NOT_STARTED: "Nothing shows what {ranks} ran before it: it was no NCCL call that"
     " torch issued.",

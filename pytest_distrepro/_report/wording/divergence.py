@@ -6,7 +6,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from ..._analysis.assertions import NotReplicated
-from ..._analysis.rules.replica_divergence import Cause, ReplicaDivergence
+from ..._analysis.drift_causes import Cause
+from ..._analysis.rules.replica_divergence import Doubt, ReplicaDivergence, ReplicasNotRead
+from ..._model.findings import Kind
+from ..._model.replicas import EARLY_STEPS
 from ..._model.run import Run
 from ..._model.text import ranks_text, shortened
 from ..phrases import ranks_do
@@ -24,8 +27,13 @@ _CAUSES: dict[Cause | tuple[Cause, str], tuple[str, str]] = {
         "Add them before sharding the model.",
     ),
     Cause.IGNORED: (
-        "FSDP was told to ignore them, and nothing else reduces their gradients",
-        "All-reduce their gradients before the step, or let FSDP manage them.",
+        "{wrapper} was told to ignore them, and nothing else reduces their gradients",
+        "All-reduce their gradients before the step, or let {wrapper} manage them.",
+    ),
+    Cause.UNDECLARED: (
+        "no wrapper has them, and nothing else reduces their gradients",
+        "Put them in the module that is wrapped, make them replicated DTensors, or all-reduce"
+        " their gradients before the step.",
     ),
     (Cause.STARTED_APART, "DDP"): (
         "they differed before the first step, and DDP copies them only as it wraps the model",
@@ -51,6 +59,11 @@ _CAUSES: dict[Cause | tuple[Cause, str], tuple[str, str]] = {
         "something other than the optimizer wrote to them, and not alike on every rank",
         "Load, reset or update them with the same values on every rank, or broadcast them after.",
     ),
+    Cause.WRITTEN_AT_THE_END: (
+        "something wrote to them after the last step, such as a checkpoint loaded on one rank",
+        "Load on every rank, or broadcast them after. If one rank is to go on alone, give it a copy"
+        " of the model, or call destroy_process_group first.",
+    ),
     Cause.UNFROZEN: (
         "they were frozen when DDP wrapped the model, so it does not reduce their gradients",
         "Wrap the model again after changing which parameters are trained.",
@@ -62,7 +75,8 @@ _CAUSES: dict[Cause | tuple[Cause, str], tuple[str, str]] = {
     ),
     (Cause.NOT_REDUCED, "FSDP"): (
         "FSDP reduced no gradient across the replicas for this step",
-        "Switch gradient sync and all-reduce back on for each step's last backward.",
+        "Switch gradient sync and all-reduce back on for each step's last backward. FSDP1 never"
+        " reduces across replicas if a hybrid strategy shards over one rank: use NO_SHARD there.",
     ),
     Cause.GRADIENTS: (
         "their gradients differ, although some were reduced",
@@ -73,6 +87,29 @@ _CAUSES: dict[Cause | tuple[Cause, str], tuple[str, str]] = {
         "the optimizers' state differs, or the update is random: gradients and settings agree",
         "Load the optimizer's state on every rank, and seed any noise in the update alike.",
     ),
+    Cause.COPIES: (
+        "the optimizer trains copies of them, and the copies differ",
+        "Make master weights after the model is wrapped or broadcast, and give them the reduced"
+        " gradients.",
+    ),
+    Cause.IN_BACKWARD: (
+        "they are stepped within the backward pass, before their gradients are reduced",
+        "Step after backward, or from a communication hook once the reduction is done.",
+    ),
+    Cause.UNSEEN: (
+        "they were loaded or updated differently on some rank, at a point that has no digest",
+        "Check that the wrapped model is the one that is called, and that every rank loads and"
+        " updates alike. assert_replicated in the loop finds the step.",
+    ),
+}
+_DOUBTS = {
+    Doubt.NO_END: "Nothing shows how they end, and the program may still bring them together.",
+    Doubt.EXCHANGED: "The program has brought them together before, so this may be meant.",
+    Doubt.MAY_BE_EXCHANGED: "The program sends tensors of their size, so it may be averaging them.",
+    Doubt.FROZEN: "They are not trained, so each rank may be meant to have its own.",
+    Doubt.MAY_BE_SHARDS: "The model has collectives of its own, so these may be shards.",
+    Doubt.UNDECLARED: "Nothing declares them to be replicas. They are taken for such because they"
+    " began equal, and take part in no exchange.",
 }
 _CAUSES[Cause.NOT_REDUCED, "DTensor"] = _CAUSES[Cause.GRADIENTS, "DTensor"] = (
     "their gradients are labelled Replicate, yet differ",
@@ -86,11 +123,31 @@ def _divergence(found: ReplicaDivergence, run: Run) -> Words:
     wrapper = found.roster.declared_by
     cause, advice = _CAUSES.get((found.cause, wrapper)) or _CAUSES[found.cause]
     rates = _by_value({rank: snapshot.rates for rank, snapshot in found.snapshots.items()})
+    when = "at the end" if found.step is None else f"after optimizer step {found.step}"
+    notes = [f"The likely cause is that {cause.format(wrapper=wrapper, rates=rates)}."]
+    if found.equal_after >= EARLY_STEPS and found.equal_after + 1 != found.step:
+        notes.append(f"They were last seen to be equal after step {found.equal_after}.")
+    if found.doubt:
+        notes += [_DOUBTS[found.doubt], how_to_silence(found.kind)]
     return Words(
-        f"replicas differ after optimizer step {found.step}: {shortened(found.names)}",
-        blaming(found, advice),
-        [f"The likely cause is that {cause.format(wrapper=wrapper, rates=rates)}."],
+        f"replicas differ {when}: {shortened(found.names)}",
+        blaming(found, advice.format(wrapper=wrapper)),
+        notes,
     )
+
+
+@words.register
+def _not_read(found: ReplicasNotRead, run: Run) -> Words:
+    ranks = ranks_text(site.rank for site in found.sites)
+    return Words(
+        f"a model's replicas were not compared at the end on {ranks}",
+        notes=[f"Its parameters could not be read: {found.problem}"],
+    )
+
+
+def how_to_silence(kind: Kind) -> str:
+    """Return one line, which is short enough not to be wrapped."""
+    return f'If it is meant: dist(checks={{"{kind}": False}}), or --ignore {kind}.'
 
 
 @words.register

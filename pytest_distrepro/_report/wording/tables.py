@@ -44,6 +44,7 @@ _STATES = {
     State.TRACE_ENDED: "nothing: its trace ends after #{number}",
     State.WRAPPED: "wrapped the model",
     State.STEPPED: "optimizer step {number}",
+    State.STEPPED_IN_BACKWARD: "stepped within backward",
 }
 
 

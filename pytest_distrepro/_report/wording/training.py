@@ -1,0 +1,62 @@
+"""Words for training that goes nowhere."""
+
+from __future__ import annotations
+
+from ..._analysis.rules.no_training import NoTraining, Reason
+from ..._analysis.rules.not_finite import NotFinite
+from ..._model.run import Run
+from ..._model.text import ranks_text
+from .divergence import how_to_silence
+from .words import Words, words
+
+# The likely cause, and what to do about it.
+_REASONS = {
+    Reason.OTHER_TENSORS: (
+        "the optimizer holds other tensors than the model computes with",
+        "Build the optimizer after the model is sharded, moved or replaced.",
+    ),
+    Reason.NOT_COPIED_BACK: (
+        "the optimizer trains copies of the parameters, which never reach the model",
+        "Copy the master weights into the model after each step.",
+    ),
+    Reason.NO_GRADIENTS: (
+        "the optimizer's parameters have no gradients when it steps",
+        "Switch gradient sync back on for each step's last backward, call zero_grad after the step,"
+        " and build the optimizer after the model is sharded.",
+    ),
+    Reason.NO_EFFECT: (
+        "the gradients are zero, or the updates are too small for the parameters' dtype",
+        "Call zero_grad after the step, and check the loss and the learning rate.",
+    ),
+}
+
+
+@words.register
+def _no_training(found: NoTraining, run: Run) -> Words:
+    cause, advice = _REASONS[found.reason]
+    steps = "1 optimizer step" if found.steps == 1 else f"{found.steps} optimizer steps"
+    return Words(
+        f"the model is not being trained: {steps} changed none of its parameters",
+        advice,
+        [f"The likely cause is that {cause}.", how_to_silence(found.kind)],
+    )
+
+
+@words.register
+def _not_finite(found: NotFinite, run: Run) -> Words:
+    ranks, when = ranks_text(found.ranks), f"at optimizer step {found.latest_step}"
+    if found.earliest_step < found.latest_step:
+        when = f"between optimizer steps {found.earliest_step} and {found.latest_step}"
+    if found.in_gradients:
+        note = (
+            f"It began in the gradients of {ranks}, before any reduction, and reached {found.name}."
+        )
+        advice = "Look at the batch and the loss there in that step."
+    else:
+        note = f"It showed first in {found.name}."
+        advice = "Look at the batch, the loss and the learning rate, and at what writes to it."
+    return Words(
+        f"values stopped being finite on {ranks} {when}",
+        advice,
+        [note, how_to_silence(found.kind)],
+    )
