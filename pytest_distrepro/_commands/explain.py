@@ -22,7 +22,7 @@ from .._report.documents import save_new
 from .._report.json_report import VERSION, verdict_data
 from .._report.timeline import Timeline
 from .._report.wording import evidence_notes
-from .._watch.job.reading import is_watch_folder, read_watch_folder
+from .._watch.reading import is_watch_folder, read_watch_folder
 
 _SHOWN = {"nccl": "NCCL", "network": "network", "plugin": "plugin"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

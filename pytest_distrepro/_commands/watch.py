@@ -13,8 +13,8 @@ from .._launch.launcher import print_notice
 from .._model.errors import InputError
 from .._model.spec import checked_amount
 from .._report.json_report import VERSION
-from .._watch.job.monitor import WatchSettings
-from .._watch.job.watcher import watch
+from .._watch.monitor import WatchSettings
+from .._watch.watcher import watch
 from .options import add_strict, add_timeout
 
 _TIMEOUT = 300.0  # Longer than most checkpoints, and half of NCCL's own timeout.

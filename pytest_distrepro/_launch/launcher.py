@@ -15,8 +15,8 @@ from typing import Self
 from .._model.errors import InputError
 from .._model.run import RankLog, Run
 from .._model.spec import DEFAULT_TIMEOUT, TimeLimit, WorldSpec
-from .._watch.builder import Echo, RunBuilder
-from .._watch.supervisor import Supervisor
+from .._supervise.builder import Echo, RunBuilder
+from .._supervise.supervisor import Supervisor
 from . import reuse
 from .cluster.nodes import Cluster, follow, lead
 from .cluster.rendezvous import find_seat

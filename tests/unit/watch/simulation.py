@@ -16,11 +16,11 @@ from pytest_distrepro._model.records import Collective, Frame, Group, Meeting
 from pytest_distrepro._model.replicas import Moment, Roster, Snapshot, Standing
 from pytest_distrepro._model.run import Role, Status, ThreadState
 from pytest_distrepro._report.wording import evidence_notes, explain
-from pytest_distrepro._watch.clock import Clock
-from pytest_distrepro._watch.job.messages import UNEXPLAINED, Gone, Output
-from pytest_distrepro._watch.job.monitor import WatchSettings
-from pytest_distrepro._watch.job.node import Node, Shared
-from pytest_distrepro._watch.job.reading import read_watch_folder
+from pytest_distrepro._supervise.clock import Clock
+from pytest_distrepro._watch.messages import UNEXPLAINED, Gone, Output
+from pytest_distrepro._watch.monitor import WatchSettings
+from pytest_distrepro._watch.node import Node, Shared
+from pytest_distrepro._watch.reading import read_watch_folder
 
 STACK = (Frame("train.py", 7, "train", "step()"),)
 TIMEOUT = 30

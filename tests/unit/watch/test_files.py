@@ -8,7 +8,7 @@ import pytest
 
 from pytest_distrepro import cli
 from pytest_distrepro._attach import spool, tape
-from pytest_distrepro._watch.job.relay import SpoolRelay
+from pytest_distrepro._watch.relay import SpoolRelay
 
 from .simulation import Job
 

@@ -15,9 +15,9 @@ from pytest_distrepro._model.records import Frame
 from pytest_distrepro._model.run import RankLog, Run
 from pytest_distrepro._report.wording import evidence_notes, explain
 from pytest_distrepro._storage.schemas import Schema
-from pytest_distrepro._watch.job import format as stored
-from pytest_distrepro._watch.job.building import BuilderState, JobBuilder
-from pytest_distrepro._watch.job.reading import read_watch_folder
+from pytest_distrepro._watch import format as stored
+from pytest_distrepro._watch.building import BuilderState, JobBuilder
+from pytest_distrepro._watch.reading import read_watch_folder
 
 from .simulation import Job, drift, train
 

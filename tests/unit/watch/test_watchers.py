@@ -8,7 +8,7 @@ import pytest
 
 from pytest_distrepro._model.channel import Changed
 from pytest_distrepro._model.run import Failure
-from pytest_distrepro._watch.job.messages import SILENCE, STOPPED_RECORDING
+from pytest_distrepro._watch.messages import SILENCE, STOPPED_RECORDING
 
 from .simulation import TIMEOUT, Job, deadlock, drift, train
 

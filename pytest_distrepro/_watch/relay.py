@@ -15,10 +15,10 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from ..._attach import spool
-from ..._attach.tape import SegmentReader
-from ..._model.channel import Look
-from ..clock import Clock
+from .._attach import spool
+from .._attach.tape import SegmentReader
+from .._model.channel import Look
+from .._supervise.clock import Clock
 from .messages import STOPPED_RECORDING, UNEXPLAINED, Gone, NodeMessage, Output
 
 # As faulthandler names them.

@@ -8,7 +8,7 @@ from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._model.channel import Chunk, Seen, Withdrawn, framed
 from pytest_distrepro._model.records import Collective, Group
 from pytest_distrepro._model.run import RankLog, Role, Run, ThreadState
-from pytest_distrepro._watch.builder import RunBuilder
+from pytest_distrepro._supervise.builder import RunBuilder
 
 IN_THE_CALL = Seen((ThreadState("main", Role.WAITING, records=(0,), gpu="issuing"),), still=True)
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..._model.channel import Look
-from ..._model.findings import Kind
-from ..clock import Clock
+from .._model.channel import Look
+from .._model.findings import Kind
+from .._supervise.clock import Clock
 from .coordinator import LINGER, Coordinator, LeadershipLost
 from .folder import JobFolder
 from .format import SCHEMA

@@ -5,16 +5,16 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, field
 
-from ..._analysis.leaving import has_left, world_is_over
-from ..._analysis.ledger import Ledger
-from ..._analysis.replicas import ReplicaLedger
-from ..._attach import spool
-from ..._model.channel import Changed, Chunk, Event, EventReader, Note, Seen
-from ..._model.records import Collective
-from ..._model.run import Ending, GpuQueue, RankLog, Run, Status
-from ..._storage.schemas import Load
-from .. import forgetting
-from ..builder import BuilderMemory, RunBuilder
+from .._analysis.leaving import has_left, world_is_over
+from .._analysis.ledger import Ledger
+from .._analysis.replicas import ReplicaLedger
+from .._attach import spool
+from .._model.channel import Changed, Chunk, Event, EventReader, Note, Seen
+from .._model.records import Collective
+from .._model.run import Ending, GpuQueue, RankLog, Run, Status
+from .._storage.schemas import Load
+from .._supervise.builder import BuilderMemory, RunBuilder
+from . import forgetting
 from .messages import STOPPED_RECORDING, UNEXPLAINED
 
 _MOST_SHARED = 100_000  # Distinct records, stacks and names.

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from ..._analysis import diagnosis
-from ..._analysis.leaving import world_is_over
-from ..._model.channel import Chunk, Command, Look
-from ..._model.findings import Finding
-from ..._model.run import Ending, Status
-from ..clock import Clock
-from ..supervisor import Pace, Supervisor, forget_last_look
+from .._analysis import diagnosis
+from .._analysis.leaving import world_is_over
+from .._model.channel import Chunk, Command, Look
+from .._model.findings import Finding
+from .._model.run import Ending, Status
+from .._supervise.clock import Clock
+from .._supervise.supervisor import Pace, Supervisor, forget_last_look
 from .building import JobBuilder
 from .format import SCHEMA
 from .messages import AskForStacks, Order, Tell

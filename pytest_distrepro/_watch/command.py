@@ -20,8 +20,8 @@ from types import FrameType
 
 import psutil
 
-from ..._model.errors import InputError
-from ..._record import stack_dumps
+from .._model.errors import InputError
+from .._record import stack_dumps
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)

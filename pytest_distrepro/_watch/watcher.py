@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..._attach import spool
-from ..._record.gpu import cuda_log
-from ..._report.wording import watching
-from ..clock import Clock
+from .._attach import spool
+from .._record.gpu import cuda_log
+from .._report.wording import watching
+from .._supervise.clock import Clock
 from .command import Command
 from .monitor import WatchSettings
 from .node import LONGEST_FAREWELL, Node, Shared

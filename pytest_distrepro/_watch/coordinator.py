@@ -6,8 +6,8 @@ import logging
 import math
 from typing import Protocol
 
-from ..._report.wording import watching
-from ..clock import Clock
+from .._report.wording import watching
+from .._supervise.clock import Clock
 from .announcer import Announcer
 from .folder import JobFolder
 from .format import SCHEMA

@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..._model.channel import Changed, Event
-from ..._storage.schemas import Layouts, Load, Renames, Schema
+from .._model.channel import Changed, Event
+from .._storage.schemas import Layouts, Load, Renames, Schema
 from .messages import NodeMessage, Order
 from .state import JobState
 

@@ -13,11 +13,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._attach.spool import Rendezvous
-from ..._model.channel import Chunk, EventReader, Identity, Note
-from ..._model.run import RankLog, Run
-from ..._model.spec import MOST_SIMULATED_RANKS
-from ..._storage.schemas import Load
+from .._attach.spool import Rendezvous
+from .._model.channel import Chunk, EventReader, Identity, Note
+from .._model.run import RankLog, Run
+from .._model.spec import MOST_SIMULATED_RANKS
+from .._storage.schemas import Load
 from .building import BuilderState
 from .messages import Bookmark, Gone, Hello, Leaving, NodeMessage, Output, Signalled
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..._analysis.last_seen import last_seen
-from ..._model.errors import InputError
-from ..._model.findings import Caveat, Remark
-from ..._model.run import Ending, Run
-from ..._model.text import shortened
-from ..._postmortem.reading import read_runs
-from ..._storage.schemas import Load
-from ..clock import Clock
+from .._analysis.last_seen import last_seen
+from .._model.errors import InputError
+from .._model.findings import Caveat, Remark
+from .._model.run import Ending, Run
+from .._model.text import shortened
+from .._postmortem.reading import read_runs
+from .._storage.schemas import Load
+from .._supervise.clock import Clock
 from .building import JobBuilder
 from .folder import JobFolder
 from .messages import SILENCE, Inbox, NodeMessage

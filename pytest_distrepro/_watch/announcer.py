@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from typing import Protocol
 
-from ..._model.findings import STALLS, WARNINGS, Kind
-from ..._model.run import Ending
-from ..._model.verdicts import Verdict
-from ..._report import wording
-from ..._report.artifacts import NotKeptError
-from ..._report.json_report import verdict_data
-from ..._report.wording import watching
+from .._model.findings import STALLS, WARNINGS, Kind
+from .._model.run import Ending
+from .._model.verdicts import Verdict
+from .._report import wording
+from .._report.artifacts import NotKeptError
+from .._report.json_report import verdict_data
+from .._report.wording import watching
 from .folder import JobFolder
 from .messages import Found, Order, Retracted, Say, Stop
 from .monitor import Change, WatchSettings, WorldUpdate

@@ -10,10 +10,10 @@ import struct
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from ..._attach.tape import Position, SegmentReader, SegmentWriter
-from ..._model.channel import Look, Stream
-from ..._storage.schemas import Load
-from ..clock import Clock
+from .._attach.tape import Position, SegmentReader, SegmentWriter
+from .._model.channel import Look, Stream
+from .._storage.schemas import Load
+from .._supervise.clock import Clock
 
 # Seconds, each by the clock of the one who waits. No node ever reads another's clock.
 HEARTBEAT = 1.0

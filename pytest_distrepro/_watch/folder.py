@@ -22,13 +22,13 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from ..._attach.tape import private
-from ..._model.errors import InputError
-from ..._model.run import Run
-from ..._model.verdicts import Verdict
-from ..._report.artifacts import NotKeptError, keep_artifacts
-from ..._storage.schemas import Load
-from ..clock import Clock
+from .._attach.tape import private
+from .._model.errors import InputError
+from .._model.run import Run
+from .._model.verdicts import Verdict
+from .._report.artifacts import NotKeptError, keep_artifacts
+from .._storage.schemas import Load
+from .._supervise.clock import Clock
 from .format import MARKER, VERSION, loader
 from .messages import SILENCE
 from .state import JobState
