@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from pytest_distrepro._launch.devices import choice as devices
+from pytest_distrepro._launch.devices.capacity import ranks_in_memory
 from pytest_distrepro._model import backends
 from pytest_distrepro._model.spec import BACKENDS
 from pytest_distrepro.lora import LoraCase, _case, _targets
-from pytest_distrepro.lora._capacity import ranks_in_memory
 from pytest_distrepro.lora._geometry import BUILT_IN
 
 __all__ = ["lora_cases", "lora_ranks", "lora_targets", "meshes", "world_sizes"]

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 
 from .._model.text import table
-from .._search.comparison import Comparison
+from .._trials.comparison import Comparison
 
 _WIDEST_CELL = 44  # A row with more, such as a search path, gets a line for each report.
 

@@ -14,8 +14,8 @@ from .._report.json_report import VERSION
 from .._report.phrases import unit_text
 from .._report.prose import text_of
 from .._reproduce.lora import write_reproducers
-from .._search.identify import lookup
-from .._search.identify.senders import HIGHEST_R, OPS, MessageSize
+from .._trials.identify import lookup
+from .._trials.identify.senders import HIGHEST_R, OPS, MessageSize
 from ..lora._geometry import BUILT_IN
 
 

@@ -1,4 +1,4 @@
-"""`distrepro run`: diagnose an unchanged torchrun script."""
+"""`distrepro run` diagnoses an unchanged torchrun script."""
 
 from __future__ import annotations
 
@@ -6,21 +6,26 @@ import argparse
 import json
 import random
 import sys
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from .._launch.devices import choice as devices
 from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, print_labelled, print_notice
 from .._launch.outcome import Outcome
-from .._launch.results import require_group
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
-from .._model.spec import AUTO, checked_spec
+from .._model.spec import AUTO, WorldSpec, checked_spec
 from .._rank.bodies import program_named
 from .._report.artifacts import NotKeptError, keep_artifacts
 from .._report.json_report import VERSION, verdict_data
-from .._reproduce.confirm import Symptom
-from .._reproduce.script import ScriptRepro, write_script_tests
+from .._trials.progress import log_progress
+from .._trials.repeats import MOST_REPEATS
+from .._trials.repeats.experiment import Experiment
+from .._trials.runner import Runner
+from .._trials.scripts import judge_script, write_script_reproducers
 from .options import add_env, add_strict, add_timeout, add_virtual_gpus, check_folder, env_from
 
 
@@ -34,6 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
     add("--emit", type=Path, metavar="DIR", help="write a regression test for a failure here")
     add("--seed", type=int, metavar="N", help="seed of the ranks' generators and of the jitter")
+    add(
+        "--repeat",
+        type=int,
+        default=1,
+        metavar="N",
+        help="run the script N times, and report how often it hangs or fails",
+    )
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
     add(
         "--ignore",
@@ -54,6 +66,38 @@ def run(arguments: argparse.Namespace) -> int:
         check_folder(arguments.emit)
     if arguments.artifacts and arguments.artifacts.is_file():
         raise InputError(f"--artifacts needs a folder, and {arguments.artifacts} is a file")
+    if not 1 <= arguments.repeat <= MOST_REPEATS:
+        raise InputError(f"--repeat must be from 1 to {MOST_REPEATS}, not {arguments.repeat}")
+    spec = _world(arguments)
+
+    def echo(rank: int, stream: str, line: str) -> None:
+        print_labelled(rank, "stderr" if arguments.json else stream, line)
+
+    experiment = Experiment(arguments.repeat)
+    with Launcher() as launcher:
+        progress = log_progress if arguments.repeat > 1 else None
+        runner = Runner(partial(launcher.run, echo=echo), judge=judge_script, progress=progress)
+        try:
+            outcome = experiment.run(runner, Job(program, may_outlive_world=True), spec)
+        except KeyboardInterrupt:
+            for rate in experiment.results("--seed"):
+                print_notice(f"interrupted. So far, {rate['summary']}")
+            raise
+    _print_result(outcome, experiment.results("--seed"), as_json=arguments.json)
+    if not outcome.errors:
+        return 0
+    if arguments.artifacts:
+        _keep(arguments.artifacts, Path(arguments.script).name, outcome)
+    if arguments.emit:
+        print_notice("writing a regression test, and running it once")
+        written = runner.reproduce(write_script_reproducers, arguments.emit)
+        heading = "Reproducer:" if len(written) == 1 else "Reproducers:"
+        stream = sys.stderr if arguments.json else sys.stdout
+        print(f"\n{heading}", *written, sep="\n  ", file=stream)
+    return 1
+
+
+def _world(arguments: argparse.Namespace) -> WorldSpec:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     spec = checked_spec(
         arguments.ranks,
@@ -66,28 +110,25 @@ def run(arguments: argparse.Namespace) -> int:
         checks=dict.fromkeys(arguments.ignore, False),
         strict=arguments.strict,
     )
-    spec = devices.placed(spec, virtual=arguments.virtual_gpus)
+    return devices.placed(spec, virtual=arguments.virtual_gpus)
 
-    def echo(rank: int, stream: str, line: str) -> None:
-        print_labelled(rank, "stderr" if arguments.json else stream, line)
 
-    with Launcher() as launcher:
-        outcome = launcher.run(spec, Job(program, may_outlive_world=True), echo)
-    require_group(outcome)
-    if arguments.json:
-        findings = [verdict_data(verdict) for verdict in outcome.verdicts]
-        world = {"version": VERSION, "ranks": spec.size, "virtual": spec.virtual}
-        print(json.dumps({**world, "findings": findings}, indent=1))
-    else:
+def _print_result(outcome: Outcome, rates: Sequence[dict[str, Any]], *, as_json: bool) -> None:
+    """Print the verdict and, if the script was repeated, how often it failed."""
+    if not as_json:
         print(_verdict(outcome))
-    if outcome.errors and arguments.artifacts:
-        _keep(arguments.artifacts, Path(arguments.script).name, outcome)
-    if outcome.errors and arguments.emit:
-        print_notice("writing a regression test, and running it once")
-        repro = ScriptRepro(program, spec, Symptom.of(outcome), outcome.run.ranks[0].environment)
-        (written,) = write_script_tests([repro], arguments.emit)
-        print(f"\nReproducer:\n  {written}", file=sys.stderr if arguments.json else sys.stdout)
-    return 1 if outcome.errors else 0
+        for rate in rates:
+            print(f"\nRepeated runs:\n  {rate['summary']}")
+        return
+    data = {
+        "version": VERSION,
+        "ranks": outcome.spec.size,
+        "virtual": outcome.spec.virtual,
+        "findings": [verdict_data(verdict) for verdict in outcome.verdicts],
+    }
+    if rates:
+        data["repeats"] = rates
+    print(json.dumps(data, indent=1))
 
 
 def _keep(root: Path, name: str, outcome: Outcome) -> None:

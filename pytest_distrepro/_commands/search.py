@@ -6,15 +6,11 @@ import argparse
 import json
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from .._launch.launcher import Launcher, launch, print_notice
 from .._model.backends import FAKE
@@ -22,14 +18,16 @@ from .._model.errors import InputError
 from .._model.spec import AUTO, BACKENDS, WorldSpec, checked_spec
 from .._rank.bodies import program_named
 from .._report.html import search_page
-from .._search.answers import Answers
-from .._search.axes import AXES, given_values, option_of, read_axes, read_fault, read_script_axes
-from .._search.journal import Probe
-from .._search.search import EDGE_REPEATS, EXAMPLES, RANDOM_SIZES, Search, SearchOptions
-from .._search.summary import Data, summary_text
-from .._search.workload import Workload
-from .._search.workloads.lora import LoraWorkload
-from .._search.workloads.script import ScriptWorkload
+from .._storage.search_report import SearchReport
+from .._trials.progress import progress_bar
+from .._trials.search.search import EDGE_REPEATS, EXAMPLES, RANDOM_SIZES, Search, SearchOptions
+from .._trials.search.spelling import read_fault
+from .._trials.search.summary import summary_text
+from .._trials.search.workload import Workload, option_of
+from .._trials.search.workloads.lora import LoraWorkload
+from .._trials.search.workloads.lora_axes import AXES, given_values, read_axes
+from .._trials.search.workloads.script import ScriptWorkload
+from .._trials.search.workloads.script_axes import read_script_axes
 from .options import add_env, add_strict, add_timeout, add_virtual_gpus, check_folder, env_from
 
 _UNFINISHED = 1  # The question was not answered, which must not look like a pass.
@@ -127,7 +125,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """All input is checked before any process is started."""
+    """Check all the input before any process is started, and then search."""
     given = {field.name: getattr(arguments, field.name) for field in fields(SearchOptions)}
     options = SearchOptions(**given)
     _check_paths(arguments.out, arguments.report)
@@ -155,7 +153,8 @@ def _script_workload(arguments: argparse.Namespace) -> Workload:
     separator, *command = arguments.script
     if separator != "--":
         raise InputError(f"{separator!r} is no option. A script goes last, after --")
-    if is_module := command[:1] == ["-m"]:
+    is_module = command[:1] == ["-m"]
+    if is_module:
         command = command[1:]
     if not command:
         raise InputError("name a script after --, as in: -- train.py --lora-r {r}")
@@ -182,6 +181,7 @@ def _check_paths(out: Path, reports: Sequence[Path]) -> None:
 
 
 def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> WorldSpec:
+    """Check the options for the smallest and the largest world, and return the largest."""
     env = env_from(arguments.env)
     faults = [read_fault(text) for text in arguments.inject]
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
@@ -202,73 +202,68 @@ def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> World
 def _search(
     search: Search, workload: Workload, arguments: argparse.Namespace, launcher: Launcher
 ) -> int:
+    """Search, print and save the report, and return the command's exit status."""
     search.begin(launcher)
     if earlier := search.journal.earlier:
         print_notice(f"resuming after {len(earlier)} runs that are in {search.journal.path}")
-    with _progress(search.total) as show:
-        found = search.explore(show)
-    broken_off = isinstance(search.stop, KeyboardInterrupt | InputError)
+    with progress_bar(search.total) as progress:
+        report = search.run(progress)
+    is_broken_off = isinstance(search.stop, KeyboardInterrupt | InputError)
     try:
         if not arguments.json:
-            print(summary_text(found, workload), flush=True)
-        if found["failures"] and not arguments.no_reproducers and not broken_off:
+            print(summary_text(report, workload), flush=True)
+        if report["failures"] and not arguments.no_reproducers and not is_broken_off:
             print_notice("running each reproducer once")
             written = search.reproduce()
-            found["reproducers"] = [each._asdict() for each in written]
+            report["reproducers"] = [each._asdict() for each in written]
             if not arguments.json:
                 print("\nReproducers:", *written, sep="\n  ")
     finally:
-        _report(found, workload, arguments)
+        _write_reports(report, workload, arguments)
+    return _conclude(search, report)
+
+
+def _conclude(search: Search, report: SearchReport) -> int:
+    """Close the journal of a finished search, and return the exit status."""
     if isinstance(search.stop, InputError):
         raise search.stop
     if isinstance(search.stop, KeyboardInterrupt):
         return _INTERRUPTED
-    if found["complete"]:
+    # A random search is only a sample. The others promise to cover their axes.
+    must_cover = report["mode"] != "random"
+    if report["complete"]:
         search.journal.finish()
-    elif found["mode"] != "random":  # That is a sample. The others promise to cover their axes.
+    elif must_cover:
         return _UNFINISHED
-    if search.refused and found["mode"] != "random" and not found["failures"]:
-        raise InputError(f"{search.refused[0].case} cannot be tried: {search.refused[0].message}")
-    return 1 if found["failures"] else 0
+    if report["failures"]:
+        return 1
+    if search.refused and must_cover:
+        first = search.refused[0]
+        raise InputError(f"{first.subject} cannot be tried: {first.message}")
+    return 0
 
 
-def _report(found: Data, workload: Workload, arguments: argparse.Namespace) -> None:
-    data = json.dumps(found, indent=1, default=str)
+def _write_reports(report: SearchReport, workload: Workload, arguments: argparse.Namespace) -> None:
+    data = json.dumps(report, indent=1, default=str)
     if arguments.json:
         print(data)
-    facts = {name: found[name] for name in ("mode", "backend", "virtual", "seed")}
-    if found["notes"]:
-        facts["notes"] = " ".join(found["notes"])
     for path in arguments.report:
-        is_page = path.suffix.lower() == ".html"
-        text = _page(found["rows"], facts | found["environment"], workload) if is_page else data
+        text = _page(report, workload) if path.suffix.lower() == ".html" else data
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n", encoding="utf-8")
 
 
-def _page(rows: Sequence[Data], facts: Data, workload: Workload) -> str:
-    """The map runs along r, or else along the first axis that is not the world's size."""
-    across = "r" if "r" in workload.leading else (*workload.leading[1:], "world_size")[0]
-    down = [name for name in (*workload.leading[1:], "world_size") if name != across]
-    labels = {name: option_of(name) for name in (across, *down)}
-    return search_page(rows, facts, labels)
-
-
-@contextmanager
-def _progress(total: int | None) -> Iterator[Callable[[Probe, Answers], None]]:
-    """A bar on a terminal. A job's log gets a line for each world."""
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda probe, _: print_notice(f"{probe.outcome:<10} {probe.case}")
-        return
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    latest = TextColumn("{task.description}", markup=False)
-    with Progress(*columns, latest, console=console, transient=True, refresh_per_second=2) as bar:
-        task = bar.add_task("starting", total=total)
-
-        def show(probe: Probe, answers: Answers) -> None:
-            done = sum(case in answers.probes for case in answers.planned or answers.probes)
-            text = f"{len(answers.smallest)} distinct failures; last: {probe.outcome}"
-            bar.update(task, completed=done, description=text)
-
-        yield show
+def _page(report: SearchReport, workload: Workload) -> str:
+    """Return the HTML page. Its map runs along r, or else along the script's first own axis."""
+    facts: dict[str, Any] = {
+        "mode": report["mode"],
+        "backend": report["backend"],
+        "virtual": report["virtual"],
+        "seed": report["seed"],
+    }
+    if report["notes"]:
+        facts["notes"] = " ".join(report["notes"])
+    axes = (*workload.leading[1:], "world_size")
+    across = "r" if "r" in axes else axes[0]
+    labels = {axis: option_of(workload, axis) for axis in (across, *axes)}
+    return search_page(report["rows"], facts | report["environment"], labels)

@@ -20,13 +20,13 @@ from .._model.spec import (
     checked_env,
     checked_size,
 )
+from .._trials.repeats import BASELINE, MOST_REPEATS
 from .compat import raw_ini
 
 T = TypeVar("T")
 
 TEMPLATE_PLUGIN = "distrepro-template"  # Present only in the pytest that ranks are forked from.
 DEFAULT_RANKS = 2
-BASELINE = "baseline"
 
 _OPTIONS = {
     "ranks": ("N[,N...]", f"world size of the tests that pin none (default: {DEFAULT_RANKS})"),
@@ -51,7 +51,6 @@ _FLAGS = {
     "reuse": "let a passing test hand its ranks on to the next: faster, but state can leak",
     "strict": "make every warning finding an error",
 }
-_MOST_REPEATS = 100_000
 
 
 class Arm(NamedTuple):
@@ -183,8 +182,8 @@ def _whole(text: str, source: str) -> int:
 
 
 def _repeats(text: str, source: str) -> int:
-    if not 1 <= (count := _whole(text, source)) <= _MOST_REPEATS:
-        raise InputError(f"{source} must be from 1 to {_MOST_REPEATS}, not {count}")
+    if not 1 <= (count := _whole(text, source)) <= MOST_REPEATS:
+        raise InputError(f"{source} must be from 1 to {MOST_REPEATS}, not {count}")
     return count
 
 

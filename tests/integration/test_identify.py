@@ -6,8 +6,8 @@ import pytest
 from folders import DATA
 
 from pytest_distrepro._launch.launcher import Launcher
-from pytest_distrepro._search.identify import senders
-from pytest_distrepro._search.identify.senders import Match, MessageSize
+from pytest_distrepro._trials.identify import senders
+from pytest_distrepro._trials.identify.senders import Match, MessageSize
 from pytest_distrepro.cli import main
 from pytest_distrepro.lora import LoraCase
 from pytest_distrepro.lora._geometry import BUILT_IN

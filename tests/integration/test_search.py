@@ -10,7 +10,7 @@ from sessions import users_environment
 
 from pytest_distrepro._commands import search as command
 from pytest_distrepro._launch.launcher import Launcher
-from pytest_distrepro._search import probes
+from pytest_distrepro._trials.runner import Runner
 from pytest_distrepro.cli import main
 
 pytestmark = pytest.mark.usefixtures("warm_starts")
@@ -82,15 +82,15 @@ def test_a_search_finds_shrinks_and_reproduces_each_bug(search, tmp_path):
 
 def test_an_interrupted_boundary_search_resumes_to_both_edges(search, monkeypatch):
     arguments = (*SMALL, STALL, "--boundary=r", "--r=1..4", "--repeat=2", "--no-reproducers")
-    run_case, ran = probes.run_case, []
+    run, ran = Runner.run, []
 
-    def interrupted_once(launcher, spec, case, **options):
-        ran.append(case.r)
+    def interrupted_once(runner, trial):
+        ran.append(trial.subject.r)
         if len(ran) == 3:
             raise KeyboardInterrupt
-        return run_case(launcher, spec, case, **options)
+        return run(runner, trial)
 
-    monkeypatch.setattr(probes, "run_case", interrupted_once)
+    monkeypatch.setattr(Runner, "run", interrupted_once)
     status, found, output = search(*arguments)
     assert (status, found["complete"]) == (130, False)
     assert [row["outcome"] for row in found["rows"]] == ["imbalanced", "hang"]

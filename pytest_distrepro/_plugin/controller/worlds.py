@@ -24,6 +24,8 @@ from ..._model.spec import WorldSpec
 from ..._model.verdicts import error_for
 from ..._rank.bodies import Call
 from ..._report.environment import environment_warnings
+from ..._trials.repeats.experiment import Experiment
+from ..._trials.runner import Runner
 from .. import compat
 from ..marker import listed_sizes, plain_errors, world_spec
 from ..options import SETTINGS
@@ -33,7 +35,6 @@ from ..worker.example import InExample
 from ..worker.jobs import Collect
 from . import given
 from .coverage import coverage_options
-from .experiments import Experiment
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Worlds:
         self.item, self.settings = item, item.config.stash[SETTINGS]
         self.timeouts = timeouts
         self.latest: Attempt | None = None
-        self.experiment = Experiment(self.settings)
+        self.experiment = Experiment(self.settings.repeat, dict(self.settings.arms))
         self._launcher = launcher
         self._warned: set[str] = set()
 
@@ -76,14 +77,14 @@ class Worlds:
         return self.latest is not None and self.latest.outcome.run.ending is Ending.DEADLINE
 
     def run(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
-        return self.experiment.run(spec, lambda varied: self._launch(varied, body))
+        return self.experiment.run(Runner(self._launch), Job(body, Collect(self.item.path)), spec)
 
-    def _launch(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
+    def _launch(self, spec: WorldSpec, job: Job) -> Outcome:
         item = self.item
         shared_dir = Path(tempfile.mkdtemp(prefix="world-", dir=self._folder), "shared")
         if options := coverage_options(item.config):
-            body = Covered(body, options)
-        job = Job(body, Collect(item.path), shared_dir)
+            job = replace(job, body=Covered(job.body, options))
+        job = replace(job, shared_dir=shared_dir)
         with self.timeouts.taken_over(item) as time_limit:
             outcome = self._launcher.run(spec, job, time_limit=time_limit)
             if time_limit:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_distrepro._search.rates import Tally, rates
+from pytest_distrepro._trials.repeats.rates import Tally, rates
 
 
 def test_equal_rates_are_no_evidence():

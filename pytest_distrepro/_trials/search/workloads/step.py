@@ -1,4 +1,7 @@
-"""The jobs that run or measure a LoRA case. This stands alone, since the ranks import it."""
+"""The jobs that run or measure a LoRA case.
+
+The ranks import this module, so it is kept apart from the workload, which needs Hypothesis.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,15 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from ..._launch.forkserver.messages import Job
-from ..._launch.launcher import Launcher
-from ..._launch.results import results_of
-from ..._model.errors import InputError
-from ..._model.spec import WorldSpec
-from ..._rank.bodies import Call
-from ...lora import LoraCase, build, train_step
-from ...lora._geometry import BUILT_IN
-from ...lora._outline import ModelError
+from ...._launch.forkserver.messages import Job
+from ...._launch.launcher import Launcher
+from ...._launch.results import results_of
+from ...._model.errors import InputError
+from ...._model.spec import WorldSpec
+from ...._rank.bodies import Call
+from ....lora import LoraCase, build, train_step
+from ....lora._geometry import BUILT_IN
+from ....lora._outline import ModelError
 
 
 def step_job(case: LoraCase) -> Job:
@@ -26,7 +29,7 @@ def _one_step(case: LoraCase) -> None:
 
 
 def measured(launcher: Launcher, spec: WorldSpec, function: str, *args: Any) -> Any:
-    """What a function of `lora._survey` returns, in a process that has transformers already."""
+    """Call a function of `lora._survey` on a rank, whose template has imported transformers."""
     job = Job(Call.of(_measure, function, *args), _ImportModel(built_in=False))
     outcome = launcher.run(spec, job, echo=lambda *_: None)
     if outcome.errors:
@@ -38,7 +41,7 @@ def measured(launcher: Launcher, spec: WorldSpec, function: str, *args: Any) -> 
 
 
 def _measure(function: str, *args: Any) -> Any:
-    from ...lora import _survey
+    from ....lora import _survey
 
     try:
         return getattr(_survey, function)(*args)
@@ -48,6 +51,8 @@ def _measure(function: str, *args: Any) -> Any:
 
 @dataclass(frozen=True)
 class _ImportModel:
+    """Imports the model's code in the templates, so that each world need not."""
+
     built_in: bool
 
     def __call__(self) -> None:

@@ -18,7 +18,7 @@ from ..._model.spec import WorldSpec
 from ...lora._geometry import Geometry
 from ...lora._outline import EMBEDDING, HEAD, ROOT, Unit, Weight, Weights
 from ...lora._targets import FAMILIES
-from ..workloads.step import measured, step_job
+from ..search.workloads.step import measured, step_job
 
 HIGHEST_R = 2048
 OPS = ("reduce_scatter", "all_gather")

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,14 +17,16 @@ from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._model.records import Collective
 from pytest_distrepro._model.run import RankLog, Run
 from pytest_distrepro._model.spec import WorldSpec
-from pytest_distrepro._search import probes, summary, workload
-from pytest_distrepro._search.answers import Answers, OutOfTimeError
-from pytest_distrepro._search.axes import AXES, read_axes, read_fault
-from pytest_distrepro._search.boundary import search_boundary
-from pytest_distrepro._search.journal import Journal, Probe
-from pytest_distrepro._search.probes import run_case
-from pytest_distrepro._search.shrinking import search_at_random
-from pytest_distrepro._search.workloads.lora import LoraWorkload
+from pytest_distrepro._reproduce.confirm import Symptom
+from pytest_distrepro._storage.journal import Journal, TrialRecord
+from pytest_distrepro._trials.runner import Budget, BudgetSpentError, Runner, Trial
+from pytest_distrepro._trials.search import summary, workload
+from pytest_distrepro._trials.search.answers import Answers
+from pytest_distrepro._trials.search.boundary import search_boundary
+from pytest_distrepro._trials.search.shrinking import search_at_random
+from pytest_distrepro._trials.search.spelling import read_fault
+from pytest_distrepro._trials.search.workloads.lora import LoraWorkload
+from pytest_distrepro._trials.search.workloads.lora_axes import AXES, read_axes
 from pytest_distrepro.cli import main
 from pytest_distrepro.lora import LoraCase
 
@@ -42,12 +45,21 @@ def draw_cases(axes, seed):
     return lora(axes).draw(seed)
 
 
-def answers_by(rule, **options):
-    def run(case):
-        outcome = rule(case)
-        return Probe(repr(case), outcome, "" if outcome == "pass" else outcome)
+def passing_world(spec, _job, records=(), **_):
+    return Outcome(spec, Run([RankLog(0, records=list(records))]), [], [], 0)
 
-    return Answers(run, **options)
+
+def answers_by(rule, **options):
+    def judge(trial, _):
+        result = rule(trial.subject)
+        return TrialRecord(repr(trial.subject), result, "" if result == "pass" else result)
+
+    runner = Runner(passing_world, judge=judge, **options)
+    return Answers(runner, lambda case: Trial(case, None, WorldSpec(2)))
+
+
+def failures_of(answers):
+    return [(trial.subject, record) for trial, record, _ in answers.runner.failures.values()]
 
 
 def along_r(rule, most=64, repeats=3):
@@ -66,7 +78,7 @@ def test_both_edges_of_a_band_are_found_and_repeated():
     assert found["edges"][1]["below"]["runs"] == ["hang"] * 3
     assert found["edges"][1]["above"]["runs"] == ["pass"] * 3
     assert not found["monotone"]
-    assert len(answers.probes) < 20
+    assert len(answers.records) < 20
 
 
 @settings(max_examples=30)
@@ -81,7 +93,7 @@ def test_any_one_band_is_found_however_narrow(first, width):
 def test_a_bug_is_shown_by_its_first_case_on_the_axis():
     _, answers = along_r(lambda r: "hang" if 8 <= r <= 17 else "pass")
     answers.prefer_first_of(grid({"r": range(1, 65)}))
-    assert [case.r for case, _ in answers.failures()] == [8]
+    assert [case.r for case, _ in failures_of(answers)] == [8]
 
 
 def test_a_single_flip_is_monotone():
@@ -107,11 +119,11 @@ def test_each_bug_is_shrunk_and_its_axes_are_named(seed):
     search_at_random(answers, lora(SIZES), itertools.islice(draw_cases(SIZES, seed), 20))
 
     least = {"targets": ["attn"], "world_size": 2, "depth": 1}
-    assert {probe.outcome: case for case, probe in answers.failures()} == {
+    assert {record.result: case for case, record in failures_of(answers)} == {
         "imbalanced": LoraCase(r=1, **least),
         "hang": LoraCase(r=11, mixed_precision=True, **least),
     }
-    separating = summary.separating_axes({case: two_bugs(case) for case in answers.probes}, AXES)
+    separating = summary.separating_axes({case: two_bugs(case) for case in answers.records}, AXES)
     assert {(each["outcome"], each["axis"], each["alone"]) for each in separating} == {
         ("hang", "r", False),
         ("hang", "mixed_precision", False),
@@ -123,21 +135,18 @@ def test_shrinking_keeps_to_the_values_that_were_given():
     axes = {"world_size": [4, 8], "r": [3, 5], "replicas": [2], "adapter_layers": [(2,)]}
     answers = answers_by(lambda case: "hang")
     search_at_random(answers, lora(axes), itertools.islice(draw_cases(axes, 0), 3, 6))
-    for case in answers.probes:
+    for case in answers.records:
         assert all(getattr(case, name) in values for name, values in axes.items())
-    ((case, _),) = answers.failures()
+    ((case, _),) = failures_of(answers)
     assert (case.world_size, case.r, case.depth, case.frozen) == (4, 3, 3, ())
 
 
 @pytest.mark.parametrize("block", ["layers.0", "model.layers.11"])
-def test_the_size_is_that_of_a_block_in_either_model(block):
+def test_the_size_is_that_of_a_block_in_either_model(block, search):
     units = {"norm, output": 1, f"{block}.expert": 2, block: 3}
     records = [Collective("reduce_scatter", numel_in=n, unit=unit) for unit, n in units.items()]
-    outcome = Outcome(WorldSpec(2), Run([RankLog(0, records=records)]), [], [], 0)
-    launcher = SimpleNamespace(run=lambda *_, **__: outcome)
-    workload = LoraWorkload({"model": ["tiny"]})
-    probe, _ = run_case(launcher, WorldSpec(2), LoraCase(), workload=workload)
-    assert (probe.outcome, probe.numel) == ("pass", 3)
+    (row,) = json.loads(search("--grid --json", records=records)[1])["rows"]
+    assert (row["outcome"], row["numel"]) == ("pass", 3)
 
 
 def test_a_seed_fixes_the_draws():
@@ -150,12 +159,14 @@ def test_drawing_ends_when_every_case_has_come():
     assert [case.r for case in draw_cases(axes | {"r": [4, 5]}, 0)] == [4, 5]
 
 
-def test_a_spent_budget_stops_new_worlds_but_not_saved_ones():
+def test_a_spent_budget_stops_new_worlds_but_not_saved_ones(tmp_path):
     first, saved, new = grid({"r": [1, 2, 3]})
-    answers = answers_by(lambda case: "pass", earlier=[Probe(repr(saved), "hang")], budget=1e-12)
-    answers.planned = [first, saved, new]
-    assert [answers.of(case).outcome for case in (first, saved)] == ["pass", "hang"]
-    with pytest.raises(OutOfTimeError):
+    Journal(tmp_path, "question", seed=1).add(TrialRecord(repr(saved), "hang"), {})
+    journal = Journal(tmp_path, "question", seed=1)
+    answers = answers_by(lambda case: "pass", journal=journal, budget=Budget(seconds=1e-12))
+    answers.runner.planned = [first, saved, new]
+    assert [answers.of(case).result for case in (first, saved)] == ["pass", "hang"]
+    with pytest.raises(BudgetSpentError):
         answers.of(new)
     assert [row["outcome"] for row in summary.rows(answers)] == ["pass", "hang", "not run"]
 
@@ -165,14 +176,16 @@ def search(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     launcher = SimpleNamespace(warm_up=lambda: None)
     monkeypatch.setattr(command, "launch", lambda work, multinode: work(launcher))
+    kinds = {"hang": "stall", "crash": "rank_crash"}
 
-    def run(arguments, outcome="pass"):
-        def run_case(_launcher, _spec, case, **_):
+    def run(arguments, outcome="pass", records=()):
+        def judge(*_):
             if outcome is None:
                 raise KeyboardInterrupt
-            return Probe(repr(case), outcome, "" if outcome == "pass" else outcome), {}
+            return None if outcome == "pass" else Symptom(kinds[outcome], "")
 
-        monkeypatch.setattr(probes, "run_case", run_case)
+        launcher.run = partial(passing_world, records=records)
+        monkeypatch.setattr(LoraWorkload, "judge", judge)
         status = main(["search", "--backend=fake", "--no-reproducers", *arguments.split()])
         return status, capsys.readouterr().out
 
@@ -220,14 +233,14 @@ def test_a_grid_explains_its_gaps(search):
 
 def test_only_an_unfinished_search_of_the_same_question_resumes(tmp_path):
     journal = Journal(tmp_path, "question", seed=1)
-    journal.add(Probe("a", "hang"), {"torch": "2"})
+    journal.add(TrialRecord("a", "hang"), {"torch": "2"})
     with journal.path.open("ab") as file:
         file.write(b'\n{"type":"probe","ca')  # Killed while writing.
     assert Journal(tmp_path, "another", seed=2).earlier == []
 
-    Journal(tmp_path, "question", seed=2).add(Probe("b", "pass"), {})
+    Journal(tmp_path, "question", seed=2).add(TrialRecord("b", "pass"), {})
     resumed = Journal(tmp_path, "question", seed=2)
-    assert [probe.case for probe in resumed.earlier] == ["a", "b"]
+    assert [record.subject for record in resumed.earlier] == ["a", "b"]
     assert (resumed.seed, resumed.environment) == (1, {"torch": "2"})
 
     resumed.finish()
@@ -238,7 +251,7 @@ def test_only_an_unfinished_search_of_the_same_question_resumes(tmp_path):
 
 def test_saved_results_survive_an_editor(tmp_path):
     journal = Journal(tmp_path, "question", seed=1)
-    journal.add(Probe("a", "hang"), {})
+    journal.add(TrialRecord("a", "hang"), {})
     journal.path.write_bytes(b"\xef\xbb\xbf" + journal.path.read_bytes().replace(b"\n", b"\r\n"))
     assert len(Journal(tmp_path, "question", seed=2).earlier) == 1
 
@@ -321,10 +334,10 @@ def test_crashes_in_an_old_journal_are_told_apart_by_their_exception(tmp_path):
         for message in ("torch.OutOfMemoryError: no room (on rank 0)", "KeyError (on rank 1)"):
             file.write("\n" + json.dumps(old | {"message": message}))
     Journal(tmp_path, "question", seed=1).add(
-        Probe("b", "crash", "rank_error", "x", exception="Y"), {}
+        TrialRecord("b", "crash", "rank_error", "x", exception="Y"), {}
     )
     earlier = Journal(tmp_path, "question", seed=1).earlier
-    assert [probe.symptom.exception for probe in earlier] == ["OutOfMemoryError", "KeyError", "Y"]
+    assert [record.exception for record in earlier] == ["OutOfMemoryError", "KeyError", "Y"]
 
 
 def test_a_virtual_search_says_so_and_resumes_only_its_own_journal(search, tmp_path, monkeypatch):

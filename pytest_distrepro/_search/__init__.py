@@ -1,1 +1,0 @@
-"""Finds what makes a failure come and go: a configuration, a variable or an environment."""

@@ -1,0 +1,57 @@
+"""`distrepro run --repeat`, and a trial's interventions, on real ranks."""
+
+import json
+import os
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+from pytest_distrepro._launch.forkserver.messages import Job
+from pytest_distrepro._model.spec import WorldSpec
+from pytest_distrepro._rank.bodies import Script
+from pytest_distrepro._trials.runner import Runner, Trial, quietly
+from pytest_distrepro.cli import main
+
+TRAIN = """\
+import os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.barrier()
+if dist.get_rank() == 0 or os.environ.get("DISTREPRO_TRIAL") != "8":
+    dist.all_reduce(torch.ones(1))
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(TRAIN)
+    return tmp_path / "train.py"
+
+
+@pytest.mark.usefixtures("warm_starts", "script")
+def test_a_repeated_script_fails_with_its_one_failure_and_reproduces_it(capsys):
+    assert main(["run", "--json", "--repeat=3", "--seed=7", "--emit=tests", "train.py"]) == 1
+    output = capsys.readouterr()
+    found = json.loads(output.out)
+    assert found["findings"][0]["kind"] == "missing_rank"
+    (rate,) = found["repeats"]
+    assert (rate["runs"], rate["hangs"], rate["failing_seeds"]) == (3, 1, [8])
+    assert rate["summary"].endswith("; with --seed 8")
+    assert "distrepro: hang       seed 8\n" in output.err
+    assert "test_train_missing_rank.py  confirmed" in output.err
+
+
+def test_an_intervention_changes_one_run_and_reports_from_a_rank_that_hangs(launcher, script):
+    class UnluckySeed:
+        @contextmanager
+        def applied_to(self, rank):
+            rank.note("changed", rank.world.rank)
+            with mock.patch.dict(os.environ, DISTREPRO_TRIAL="8"):
+                yield
+
+    runner = Runner(quietly(launcher))
+    job, spec = Job(Script(script, ())), WorldSpec(2, init=False)
+    record, outcome = runner.run(Trial("unlucky", job, spec, (UnluckySeed(),)))
+    assert (record.result, outcome.noted("changed")) == ("hang", [(0, 0), (1, 1)])
+    assert runner.run(Trial("plain", job, spec))[0].result == "pass"
