@@ -32,25 +32,27 @@ class _Selectors(TypedDict, total=False):
 
 
 def delay(seconds: float, **selectors: Unpack[_Selectors]) -> Fault:
-    """The rank joins the collective late."""
+    """Make the rank join the collective late."""
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
         raise ValueError(f"faults.delay: seconds must be a number, 0 or more, not {seconds!r}")
     return _fault("delay", seconds, selectors)
 
 
 def stall(**selectors: Unpack[_Selectors]) -> Fault:
-    """The rank joins the collective, which never finishes, as when the network fails."""
+    """Let the rank join the collective and never finish it, as when the network fails."""
     return _fault("stall", None, selectors)
 
 
 def kill(**selectors: Unpack[_Selectors]) -> Fault:
-    """The rank dies by SIGKILL just before it would join the collective."""
+    """Kill the rank with SIGKILL just before it would join the collective."""
     return _fault("kill", None, selectors)
 
 
 def _fault(
     action: Literal["delay", "stall", "kill"], seconds: float | None, selectors: _Selectors
 ) -> Fault:
+    """Check the selectors at once, so that a mistake is raised on the line that has it."""
+
     def require(name: str, valid: bool, expected: str) -> None:
         if name in selectors and not valid:
             given = selectors.get(name)
@@ -61,8 +63,11 @@ def _fault(
         raise TypeError(f"faults.{action}: no selector {unknown[0]!r}; use {', '.join(known)}")
     given = selectors.get("ranks", ())
     ranks = tuple(given) if isinstance(given, Iterable) else (given,)
-    op, numel, unit = selectors.get("op"), selectors.get("numel"), selectors.get("unit")
-    at, when_env = selectors.get("at"), selectors.get("when_env")
+    op = selectors.get("op")
+    numel = selectors.get("numel")
+    unit = selectors.get("unit")
+    at = selectors.get("at")
+    when_env = selectors.get("when_env")
     all_ranks = all(isinstance(rank, int) and rank >= 0 for rank in ranks)
     require("ranks", bool(ranks) and all_ranks, "a rank or a list of ranks")
     require("op", isinstance(op, str) and op in LETTERS, f"one of {', '.join(LETTERS)}")

@@ -30,7 +30,7 @@ _MAX_DEPTH = 4
 def lora_ranks(
     min_value: int = 1, max_value: int = _MAX_R, *, world_size: int | None = None
 ) -> st.SearchStrategy[int]:
-    """LoRA ranks, shrinking toward `min_value`.
+    """Draw LoRA ranks, shrinking toward `min_value`.
 
     With `world_size`, most lie where FSDP2's padding changes: below it, or at most one off a
     multiple of it.
@@ -42,6 +42,7 @@ def lora_ranks(
     _check_count("world_size", world_size)
 
     def to_edge(r: int, edge: str | None, offset: int) -> int:
+        """Move r to where the padding changes, unless that is out of range."""
         moved = r
         if edge == "multiple":
             moved = max(1, round(r / world_size)) * world_size + offset
@@ -54,22 +55,25 @@ def lora_ranks(
 
 
 def lora_targets(*, allow_empty: bool = False) -> st.SearchStrategy[tuple[str, ...]]:
-    """Sets of families or of matrices, shrinking toward `("attn",)`. Empty means no LoRA."""
+    """Draw sets of families or matrices, shrinking toward `("attn",)`. Empty means no LoRA."""
     matrices = st.sampled_from(_targets.subsets(_targets.MATRICES)).map(_targets.llama_targets)
     return _families(allow_empty) | matrices
 
 
 def _families(allow_empty: bool) -> st.SearchStrategy[tuple[str, ...]]:
-    return st.sampled_from(_targets.subsets(tuple(_targets.FAMILIES)) + [()] * allow_empty)
+    sets = _targets.subsets(tuple(_targets.FAMILIES))
+    if allow_empty:
+        sets.append(())
+    return st.sampled_from(sets)
 
 
 def world_sizes(
     min_value: int = 2, max_value: int | None = None, *, backend: str = "auto"
 ) -> st.SearchStrategy[int]:
-    """World sizes that this machine can run, up to 8 by default, shrinking toward `min_value`.
+    """Draw world sizes that this machine can run, shrinking toward `min_value`.
 
-    Memory limits "gloo" and "auto", the number of GPUs limits "nccl", and nothing limits "fake".
-    Virtual GPUs are limited by memory alone.
+    By default the largest is 8. Memory limits "gloo" and "auto", the number of GPUs limits "nccl",
+    and nothing limits "fake". Virtual GPUs are limited by memory alone.
     """
     _check_backend(backend)
     _check_count("min_value", min_value)
@@ -82,7 +86,7 @@ def world_sizes(
 def meshes(
     world_size: int | st.SearchStrategy[int] | None = None, *, backend: str = "auto"
 ) -> st.SearchStrategy[tuple[int, int]]:
-    """Shapes (replicas, shards) for `init_device_mesh`, shrinking toward one replica.
+    """Draw shapes (replicas, shards) for `init_device_mesh`, shrinking toward one replica.
 
     Their product is `world_size`, by default one of `world_sizes(backend=backend)`.
     """
@@ -96,7 +100,7 @@ def meshes(
 
 
 def lora_cases(*, backend: str | None = None, **axes: Any) -> st.SearchStrategy[LoraCase]:
-    """Cases for `lora.build`. Any field of `LoraCase` may be given, as a value or a strategy.
+    """Draw cases for `lora.build`. Any field of `LoraCase` may be given, as a value or a strategy.
 
     Axes left out are searched, except that `model` stays "tiny", `vocab` the model's own, and
     `routing`, `dora` and `modules_to_save` off. `routing=True` searches both kinds of it. The
@@ -113,10 +117,14 @@ def lora_cases(*, backend: str | None = None, **axes: Any) -> st.SearchStrategy[
         _check_backend(backend)
     if axes.get("routing") is True:
         axes["routing"] = st.sampled_from(_case.ROUTINGS)
-    fixed = {k: v for k, v in axes.items() if not isinstance(v, st.SearchStrategy)}
-    searched = {name: axes[name] for name in names if name in axes and name not in fixed}
+    fixed, searched = {}, {}
+    for name in filter(axes.__contains__, names):
+        if isinstance(axes[name], st.SearchStrategy):
+            searched[name] = axes[name]
+        else:
+            fixed[name] = axes[name]
     try:
-        checked = _roomiest(fixed)
+        checked = _least_constrained(fixed)
     except ValueError as error:
         raise InvalidArgument(str(error)) from None
     fixed = {name: getattr(checked, name) for name in fixed}
@@ -126,7 +134,7 @@ def lora_cases(*, backend: str | None = None, **axes: Any) -> st.SearchStrategy[
         chosen = fixed | {name: draw(strategy) for name, strategy in searched.items()}
         try:
             if backend is not None and chosen.get("world_size") is not None:
-                size = _roomiest(chosen).world_size or 1
+                size = _least_constrained(chosen).world_size or 1
                 if "world_size" in fixed:
                     _largest_world(size, size, backend)
                 elif size > _largest_world(1, size, backend):
@@ -140,15 +148,15 @@ def lora_cases(*, backend: str | None = None, **axes: Any) -> st.SearchStrategy[
     return lora_case()
 
 
-def _roomiest(axes: dict[str, Any]) -> LoraCase:
-    """The case with these axes, and the others set so that they conflict with nothing."""
+def _least_constrained(axes: dict[str, Any]) -> LoraCase:
+    """Return a case with these axes, whose other axes conflict with nothing."""
     targets = ("attn",) if axes.get("modules_to_save") else tuple(_targets.FAMILIES)
     return LoraCase(**{"depth": _case.MAX_DEPTH, "targets": targets, **axes})
 
 
 def _complete(draw: st.DrawFn, chosen: dict[str, Any], backend: str) -> LoraCase:
     """Draw the axes that are not yet chosen, to fit those that are."""
-    given = _roomiest(chosen)
+    given = _least_constrained(chosen)
     axes = {name: getattr(given, name) for name in chosen}
 
     def axis(name: str, strategy: Callable[[], st.SearchStrategy[Any]]) -> Any:
@@ -165,6 +173,7 @@ def _complete(draw: st.DrawFn, chosen: dict[str, Any], backend: str) -> LoraCase
     else:  # It need not have a Llama's matrices.
         axis("targets", lambda: _families(allow_empty))
 
+    # The model must be deep enough to have each block that is named.
     named = [int(name.partition(".")[2]) for name in given.frozen if name.startswith("layers.")]
     least = 1 + max([0, *named, *(given.adapter_layers or ())])
     depth = axis("depth", lambda: st.integers(least, max(least + 1, _MAX_DEPTH)))
@@ -181,6 +190,7 @@ def _complete(draw: st.DrawFn, chosen: dict[str, Any], backend: str) -> LoraCase
 
 
 def _worlds_for(replicas: int, backend: str) -> st.SearchStrategy[int]:
+    """Draw world sizes that this many replicas divide."""
     least = max(2, replicas)
     most = _largest_world(least, max(_MAX_WORLD, 2 * replicas), backend)
     # The smallest HSDP world still shards.
@@ -189,12 +199,13 @@ def _worlds_for(replicas: int, backend: str) -> st.SearchStrategy[int]:
 
 
 def _replicas(world_size: int) -> st.SearchStrategy[int]:
-    """Counts that leave at least two shards, where the world has two ranks."""
+    """Draw counts of replicas that leave at least two shards, if the world has two ranks."""
     _check_count("world_size", world_size)
     return st.sampled_from([1, *(n for n in range(2, world_size // 2 + 1) if world_size % n == 0)])
 
 
 def _largest_world(least: int, most: int, backend: str) -> int:
+    """Return the most ranks, up to `most`, that fit on this machine. Raise if `least` do not."""
     semantics = backends.GLOO if backend == "auto" else backends.named(backend)
     if semantics.simulated:
         return most

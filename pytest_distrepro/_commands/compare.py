@@ -1,4 +1,4 @@
-"""`distrepro compare`: the outcomes that differ between reports, and what else does."""
+"""`distrepro compare` shows which outcomes differ between reports, and what else does."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _text(found: Comparison) -> str:
-    cells = {name: [t.cell if t else "absent" for t in row] for name, row in found.changed.items()}
+    cells = {}
+    for nodeid, row in found.changed.items():
+        cells[nodeid] = [test.cell if test else "absent" for test in row]
     tests = "1 test" if len(found.tests) == 1 else f"{len(found.tests)} tests"
     lines = [
         f"The outcome differs in {len(cells) or 'none'} of {tests}.",
@@ -33,14 +35,24 @@ def _text(found: Comparison) -> str:
         "The environment differs:" if found.environment else "The environment is the same.",
         *_side_by_side(found.names, found.environment),
     ]
-    # Every name and value comes from the input, and must not drive the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(map(_printable, lines))
+
+
+def _printable(line: str) -> str:
+    """Replace control characters, since the names and values could drive the terminal."""
+    return "".join(letter if letter.isprintable() else "?" for letter in line)
 
 
 def _side_by_side(names: list[str], rows: Mapping[str, list[str]]) -> list[str]:
-    wide = {key: row for key, row in rows.items() if max(map(len, row)) > _WIDEST_CELL}
-    narrow = [[key, *row] for key, row in rows.items() if key not in wide]
-    lines = ["", *table([["", *names], *narrow])] if narrow else []
-    for key, row in wide.items():
-        lines += ["", key, *(f"  {line}" for line in table(list(zip(names, row, strict=True))))]
+    """Return a table with a column for each report, and below it the rows that are too wide."""
+    narrow, wide = [], []
+    for key, row in rows.items():
+        if max(map(len, row)) <= _WIDEST_CELL:
+            narrow.append([key, *row])
+        else:
+            by_report = table(list(zip(names, row, strict=True)))
+            wide += ["", key, *(f"  {line}" for line in by_report)]
+    lines = wide
+    if narrow:
+        lines = ["", *table([["", *names], *narrow]), *wide]
     return [line and f"  {line}" for line in lines]

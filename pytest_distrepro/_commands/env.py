@@ -1,9 +1,10 @@
-"""`distrepro env`: start a small world, and show what its ranks really loaded."""
+"""`distrepro env` starts a small world, and shows what its ranks really loaded."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from .._launch.devices import choice as devices
@@ -37,15 +38,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _communicate(rank: Rank) -> None:
-    """NCCL loads its plugin and picks its transports only when it has something to send."""
+    """Send something, because only then does NCCL load its plugin and pick its transports."""
     import torch
 
     torch.distributed.all_reduce(torch.ones(1, device=rank.world.device))
 
 
 def _default_size(*, virtual: bool) -> int:
+    """Return one rank for each GPU. Every node gets as many as the smallest has, or one."""
     if virtual:
-        return 2  # The fewest that communicate.
+        return 2  # This is the fewest that can communicate.
     gpus = [len(devices.visible_gpus()), *map(len, devices.other_nodes)]
     return len(gpus) * max(1, min(gpus))
 
@@ -76,10 +78,14 @@ def _show(launcher: Launcher, arguments: argparse.Namespace) -> int:
 
 
 def _data(outcome: Outcome) -> dict[str, Any]:
+    """Return what `--json` prints: the facts of each rank, and the same with like ranks folded."""
     run = outcome.run
-    ranks = {log.rank: {"host": log.host, **log.environment} for log in run.ranks}
-    described = {log.rank: ranks[log.rank] for log in run.ranks if log.environment}
-    keys = dict.fromkeys(key for facts in described.values() for key in facts)
+    ranks, described = {}, {}
+    for log in run.ranks:
+        ranks[log.rank] = {"host": log.host, **log.environment}
+        if log.environment:
+            described[log.rank] = ranks[log.rank]
+    keys = dict.fromkeys(chain(*described.values()))
     return {
         "version": VERSION,
         "ranks": run.size,

@@ -1,4 +1,4 @@
-"""`distrepro identify`: which LoRA configuration and unit sends a message."""
+"""`distrepro identify` says which LoRA configuration and unit sends a message."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _count(text: str) -> int:
+    """Read a count, which may have been pasted with commas between the thousands."""
     digits = text.replace(",", "").strip()
     if not digits.isdecimal() or not 0 < len(digits.lstrip("0")) < 20:
         raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, not {text!r}")
@@ -66,7 +67,10 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.emit and (arguments.match or arguments.confirm):
         raise InputError("--match and --confirm go with --emit")
     given = MessageSize(arguments.ranks, arguments.op, arguments.numel_in, arguments.numel_out)
-    wanted = lookup.logged(arguments.paths, given) if arguments.paths else [lookup.typed(given)]
+    if arguments.paths:
+        wanted = lookup.logged_messages(arguments.paths, given)
+    else:
+        wanted = [lookup.typed_message(given)]
     with Launcher() as launcher:
         found.look_up(wanted, launcher, simulate=not arguments.no_simulation)
         if arguments.json:

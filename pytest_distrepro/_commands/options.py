@@ -49,7 +49,7 @@ def add_virtual_gpus(add_argument: Callable[..., object]) -> None:
 
 
 def check_folder(folder: Path) -> None:
-    """Before any work is done whose result is to go there."""
+    """Refuse a folder that cannot be made, before any work is done whose result is to go there."""
     nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
     if not nearest.is_dir():
         raise InputError(f"cannot write into {folder}: {nearest} is a file")

@@ -1,4 +1,4 @@
-"""`distrepro replay`: a torch-only script that reissues a recorded schedule."""
+"""`distrepro replay` writes a script that reissues recorded calls, and needs only torch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from .._model.run import Run
 from .._model.text import shortened
 from .._postmortem.reading import read_runs
 from .._report.documents import save_new
-from .._reproduce.replay import replay
-from .._reproduce.replay_script import one_line
+from .._reproduce.replay.notes import replay
+from .._reproduce.replay.script import one_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _chosen(runs: list[tuple[str, Run]], number: int | None) -> tuple[str, Run]:
+    """Return the run that `--run` names, or the only one."""
     if number is None and len(runs) > 1:
         names = [f"{place}: {one_line(name)}" for place, (name, _) in enumerate(runs, 1)]
         raise InputError(f"there are {len(runs)} runs; choose with --run ({shortened(names)})")

@@ -1,4 +1,4 @@
-"""`distrepro search`: find the configurations of LoRA, or of a script, that fail."""
+"""`distrepro search` finds the configurations of LoRA, or of a script, that fail."""
 
 from __future__ import annotations
 

@@ -39,9 +39,9 @@ _ONE_PLAIN_RUN = shlex.split(
 class Symptom(NamedTuple):
     """How a run failed."""
 
-    kind: str  # Of the root cause.
+    kind: str  # The kind of the finding that is the root cause.
     message: str
-    exception: str = ""  # The name of its type, where a rank's own exception is the root cause.
+    exception: str = ""  # The type's name, if a rank's own exception is the root cause.
 
     @classmethod
     def of(cls, outcome: Outcome) -> Symptom:
@@ -52,11 +52,13 @@ class Symptom(NamedTuple):
 
     @property
     def bug(self) -> tuple[str, str]:
-        """The same for failures that are taken to be one bug."""
+        """Return a key that is equal for failures which are taken to be one bug."""
         return self.kind, self.exception
 
 
 class Reproducer(NamedTuple):
+    """A file that was written, and what happened when it was run."""
+
     path: Path
     confirmed: bool  # It was run, and did what it is meant to.
     remark: str
@@ -66,7 +68,7 @@ class Reproducer(NamedTuple):
 
 
 def judged(path: Path, expected: Symptom | None, found: Symptom | None) -> Reproducer:
-    """The verdict on a file that ran to its end. `None` stands for a pass."""
+    """Compare how a file ended with how it should have. None stands for a pass."""
     if found is None:
         return Reproducer(path, expected is None, "it passed when run once here")
     if expected and expected.bug == found.bug:
@@ -114,7 +116,8 @@ def confirm_tests(
                     reproducer = reproducer._replace(remark=f"{reproducer.remark}{_CLEAN_RUN}")
                 confirmed.append(reproducer)
             else:
-                confirmed.append(Reproducer(path, False, f"its ranks did not run: {_gist(output)}"))
+                remark = f"its ranks did not run: {_final_output(output)}"
+                confirmed.append(Reproducer(path, False, remark))
     return confirmed
 
 
@@ -132,7 +135,7 @@ def _output_of(command: list[str], cwd: Path, limit: float, variables: Mapping[s
 
 
 def _reported(test: Mapping[str, Any], artifacts: Path) -> Symptom | None:
-    """From a test's entry in the JSON report. Only its artifact has a rank's exception."""
+    """Read a test's symptom from the JSON report. A rank's exception is only in its artifact."""
     cause = next((each for each in test.get("findings", ()) if each["severity"] == "error"), None)
     if cause is None:
         return None
@@ -144,8 +147,8 @@ def _reported(test: Mapping[str, Any], artifacts: Path) -> Symptom | None:
     return Symptom(cause["kind"], cause["message"])
 
 
-def _gist(output: str) -> str:
-    """pytest's last words, to quote."""
+def _final_output(output: str) -> str:
+    """Return the last two lines of pytest's errors, or else of its output."""
     lines = output.strip().splitlines()
     errors = [line.removeprefix("E ").strip() for line in lines if line.startswith("E ")]
     return " ".join((errors or lines)[-2:])
@@ -154,12 +157,12 @@ def _gist(output: str) -> str:
 def confirm_script(
     path: Path, expected: Symptom | None, spec: WorldSpec, launcher: Launcher
 ) -> Reproducer:
-    """Under the recorder: torchrun's exit status would not tell one failure from another."""
+    """Run a script under the recorder, since an exit status would not tell failures apart."""
     job = Job(partial(_run_copy, path.name, path.read_bytes()))
     spec = replace(spec, init=False, end_at_injected_stall=True)
     outcome = launcher.run(spec, job, echo=lambda *_: None)
     found = Symptom.of(outcome) if outcome.errors else None
-    if found and found.exception == "UnitImbalance":  # What the script's own check raises.
+    if found and found.exception == "UnitImbalance":  # The script's own check raises this.
         found = Symptom(Kind.UNIT_IMBALANCE, found.message)
     script = judged(path, expected, found)
     if any(log.injected for log in outcome.run.ranks):
@@ -168,7 +171,7 @@ def confirm_script(
 
 
 def _run_copy(name: str, source: bytes, rank: Rank) -> None:
-    """Another node may not see the file itself."""
+    """Run a copy of the script, because another node may not see the file itself."""
     copy = rank.world.shared_dir / f"rank{rank.world.rank}" / name
     copy.parent.mkdir(parents=True)
     copy.write_bytes(source)

@@ -31,7 +31,7 @@ _TIDY_IMPORTS = ("check", "--select=I,F401", "--fix-only", "--config=src=[]")
 
 
 def formatted(code: str) -> str:
-    """As ruff lays it out by default, with its imports sorted and the unused ones gone."""
+    """Lay code out as ruff does by default, sort its imports, and drop the unused ones."""
     for action in (_TIDY_IMPORTS, ("format",)):
         command = [sys.executable, "-P", "-m", "ruff", *action, "--isolated", "--no-cache", "-q"]
         code = subprocess.check_output([*command, "-"], input=code, encoding="utf-8")
@@ -43,7 +43,10 @@ def file_text(about: str, source: SourceWriter, code: str) -> str:
 
 
 def docstring(text: str) -> str:
-    """A paragraph of one line is wrapped. The others keep their shape, as a table must."""
+    """Return text as a docstring, in which nothing can end the string early.
+
+    A paragraph of one line is wrapped. The others keep their shape, as a table must.
+    """
     paragraphs = _escaped(text).split("\n\n")
     wrapper = textwrap.TextWrapper(_WIDTH - 3, break_long_words=False, break_on_hyphens=False)
     body = "\n\n".join(each if "\n" in each else wrapper.fill(each) for each in paragraphs)
@@ -68,7 +71,7 @@ def description(
     *,
     is_script: bool = False,
 ) -> str:
-    """The text of a reproducer's docstring. `environment` is what a rank reported, if any did."""
+    """Return the text of a reproducer's docstring. `environment` is what a rank reported."""
     versions = {
         "pytest-distrepro": version("pytest-distrepro"),
         "torch": environment.get("torch") or version("torch"),
@@ -102,12 +105,12 @@ def _without_local_folders(text: str) -> str:
 
 
 def pinned_variables(spec: WorldSpec) -> dict[str, str]:
-    """The file is made to be committed or attached to a ticket, so it gets no secrets."""
+    """Return the variables that a reproducer sets. It will be shared, so it gets no secrets."""
     return {name: value for name, value in spec.env.items() if not is_secret(name, value)}
 
 
 def pinned_world(spec: WorldSpec) -> dict[str, Any]:
-    """The arguments of the `dist` marker that start this world again."""
+    """Return the arguments of the `dist` marker that start this world again."""
     timeout = int(spec.timeout) if spec.timeout == int(spec.timeout) else spec.timeout
     always = {"ranks": spec.size, "backend": spec.backend, "timeout": timeout, "seed": spec.seed}
     if_set = {
@@ -156,5 +159,6 @@ def _is_untouched(path: Path, subject: str) -> bool:
 
 
 def _signed(text: bytes, subject: str) -> bytes:
+    """Add the footer, whose checksum shows later whether anyone has edited the file."""
     checksum = hashlib.sha256(ascii(subject).encode() + text).hexdigest()[:16]
     return text + f"\n\n{_FOOTER}{checksum}\n".encode()

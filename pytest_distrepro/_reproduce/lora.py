@@ -1,4 +1,4 @@
-"""A LoRA case's reproducers: a pytest file, and a script that needs only torch."""
+"""Writes a LoRA case's reproducers: a pytest file, and a script that needs only torch."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class LoraRepro:
 
     case: LoraCase
     spec: WorldSpec
-    symptom: Symptom | None = None  # How it fails here. None: it is expected to pass here.
+    symptom: Symptom | None = None  # How it fails here, or None if it should pass here.
     about: str = ""  # A paragraph for the docstring.
     sends: tuple[object, object] | None = None  # An op and input size that must be sent.
     allow_frozen: bool = True
-    environment: Mapping[str, Any] = field(default_factory=dict)  # As a rank reported it.
+    environment: Mapping[str, Any] = field(default_factory=dict)  # What a rank reported.
 
     @property
     def name(self) -> str:
@@ -47,14 +47,23 @@ class LoraRepro:
         return self.symptom is not None and self.symptom.kind == Kind.UNIT_IMBALANCE
 
     def pytest_source(self) -> str:
-        config = None if self.case.model in BUILT_IN else read_config(self.case.model)
+        """Return the test. It holds a transformers model's config, and not the path of one."""
+        arguments = {name: repr(value) for name, value in self.case._shown_fields().items()}
+        config = None
+        if self.case.model not in BUILT_IN:
+            config = read_config(self.case.model)
+            arguments["model"] = "tmp_path"
         return self._filled(
-            "python/lora_test.py.jinja", world=pinned_world(self.spec), config=config
+            "python/lora_test.py.jinja",
+            world=pinned_world(self.spec),
+            config=config,
+            arguments=", ".join(f"{name}={code}" for name, code in arguments.items()),
         )
 
     def script_source(self) -> str:
+        """Return the script, which holds a copy of `lora/_reference.py`."""
         reference = files("pytest_distrepro.lora").joinpath("_reference.py").read_text("utf-8")
-        model = reference.partition('"""\n\n')[2]  # Less its docstring.
+        model = reference.partition('"""\n\n')[2]  # This leaves out its docstring.
         variables = pinned_variables(self.spec)
         command = [f"{shlex.quote(name)}={shlex.quote(text)}" for name, text in variables.items()]
         command.append(f"torchrun --standalone --nproc-per-node {self.spec.size} THIS_FILE")
@@ -80,7 +89,7 @@ class LoraRepro:
 def write_reproducers(
     repros: Sequence[LoraRepro], folder: Path, launcher: Launcher, *, confirm: bool = True
 ) -> list[Reproducer]:
-    """For each case a pytest file and, for a built-in model, a script that needs only torch."""
+    """Write a pytest file for each case and, if its model is built in, a script as well."""
     tests, scripts = {}, {}
     for repro in repros:
         spec = repro.spec

@@ -1,4 +1,4 @@
-"""A regression test that runs the user's own script with the arguments that failed."""
+"""Writes a regression test that runs the user's own script with the arguments that failed."""
 
 from __future__ import annotations
 
@@ -10,24 +10,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._model.spec import WorldSpec
-from .._model.text import shown_value
 from .._rank.bodies import Module, Program
 from .._report.prose import text_of
 from .confirm import Reproducer, Symptom, confirm_tests
 from .files import description, file_text, pinned_world, write_source
 from .source import Project, SourceWriter
-from .variables import python_path_within, with_inherited
+from .variables import is_secret, python_path_within, with_inherited
 
 
 class ScriptRepro(NamedTuple):
+    """A failed run of a script, to write a reproducer for."""
+
     program: Program
     spec: WorldSpec
     symptom: Symptom
-    environment: Mapping[str, Any]  # As a rank reported it.
+    environment: Mapping[str, Any]  # The versions and variables that a rank reported.
 
 
 def write_script_tests(repros: Sequence[ScriptRepro], folder: Path) -> list[Reproducer]:
-    """Each is run once, to see that it fails in the same way."""
+    """Write a test for each run, and run each once to see that it fails in the same way."""
     secrets: dict[str, str] = {}
     expected = {_write(repro, folder, secrets): repro.symptom for repro in repros}
     largest = max((repro.spec for repro in repros), key=lambda spec: spec.size)
@@ -36,22 +37,28 @@ def write_script_tests(repros: Sequence[ScriptRepro], folder: Path) -> list[Repr
 
 
 def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
-    """`secrets` gains the variable that stands for each argument that must not be committed."""
+    """Write one test, and return its path.
+
+    An argument that looks like a secret is read from a variable instead. `secrets` gains that
+    argument, with the variable's name.
+    """
     program = repro.program
     spec = with_inherited(repro.spec, [_main_file(program)])
-    script, root, places = _whereabouts(program, folder.resolve())
+    script, root, places = _project_roots(program, folder.resolve())
     source = SourceWriter(project=Project(root, "SCRIPT.root"))
     shown, code = [], []
     for argument in map(_portable, program.arguments):
-        if any(shown_value("", part).startswith("(hidden ") for part in argument.split("=")):
+        if any(is_secret("", part) for part in argument.split("=")):
             variable = secrets.setdefault(argument, f"SECRET_ARGUMENT_{len(secrets) + 1}")
             shown.append(f'"${variable}"')
             code.append(f"os.environ[{variable!r}]")
         else:
             shown.append(shlex.quote(argument))
             code.append(source.value(argument))
-    command = " ".join([*["-m"] * isinstance(program, Module), shlex.quote(script), *shown])
-    stem = script if isinstance(program, Module) else Path(script).stem
+    command = " ".join([shlex.quote(script), *shown])
+    stem = Path(script).stem
+    if isinstance(program, Module):
+        command, stem = f"-m {command}", script
     name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in stem)
     name = f"test_{name}_{repro.symptom.kind}"
     test = text_of(
@@ -76,7 +83,7 @@ def _main_file(program: Program) -> Path:
     return program.path
 
 
-def _whereabouts(program: Program, folder: Path) -> tuple[str, Path, dict[str, Any]]:
+def _project_roots(program: Program, folder: Path) -> tuple[str, Path, dict[str, Any]]:
     """Return the script's name, the project's root, and how `OriginalScript` finds both again."""
     root = cwd = Path.cwd()
     places: dict[str, Any] = {}
@@ -101,9 +108,11 @@ def _whereabouts(program: Program, folder: Path) -> tuple[str, Path, dict[str, A
 
 
 def _portable(argument: str) -> str:
-    """A path within the current folder is written relative to it."""
+    """Return an argument with a path in the current folder made relative."""
     cwd = Path.cwd()
-    option, equals, value = argument.partition("=") if argument[:1] != "/" else ("", "", argument)
+    option, equals, value = "", "", argument
+    if not argument.startswith("/"):
+        option, equals, value = argument.partition("=")
     if cwd != cwd.parent and value.startswith(f"{cwd}/"):
         return f"{option}{equals}.{value.removeprefix(str(cwd))}"
     return argument

@@ -29,6 +29,8 @@ class UnwritableError(ValueError):
 
 
 class Project(NamedTuple):
+    """The user's project, within which paths are written relative to the root."""
+
     root: Path
     root_name: str  # The expression that gives the root in the written file.
 
@@ -57,7 +59,7 @@ class SourceWriter:
         self, home: ModuleType | None = None, home_name: str = "", project: Project | None = None
     ) -> None:
         self._project = project
-        self.imports: set[str] = set()  # Whole statements.
+        self.imports: set[str] = set()  # Each is a whole import statement.
         self._at_home = {
             id(value): f"{home_name}.{name}"
             for name, value in getattr(home, "__dict__", {}).items()
@@ -66,12 +68,14 @@ class SourceWriter:
         self._written = 0
 
     def named_value(self, name: str, value: object) -> str:
+        """Return the code for a value, and name it in the error if there is none."""
         try:
             return self.value(value)
         except UnwritableError as error:
             raise UnwritableError(f"{name} cannot be written as source: {error}") from None
 
     def value(self, value: Any, depth: int = 0) -> str:
+        """Return an expression that makes the value again, or raise `UnwritableError`."""
         self._written += 1
         _check_size(self._written, depth)
         if type(value) is float and not math.isfinite(value):
@@ -126,6 +130,7 @@ class SourceWriter:
         )
 
     def _reference(self, thing: Any) -> str:
+        """Return the name by which a class or function can be imported."""
         # A package exposes what its private modules define, so the outermost name is the best.
         parts = (getattr(thing, "__module__", None) or "").split(".")
         for count in range(1, len(parts) + 1):
@@ -139,6 +144,7 @@ class SourceWriter:
         )
 
     def _member(self, module: ModuleType, member: str) -> str:
+        """Return the expression for a module's member, and note the import that it needs."""
         name, file = module.__name__, getattr(module, "__file__", None)
         if name == "builtins":
             return member
@@ -176,7 +182,7 @@ def _lookup(module: ModuleType, path: str) -> Any:
 
 
 def _set_fields(value: Any) -> dict[str, Any]:
-    """A dataclass's arguments, less those that are at their defaults."""
+    """Return a dataclass's arguments, without those that are at their defaults."""
     given = {}
     for field in dataclasses.fields(value):
         if field.init:
@@ -189,7 +195,7 @@ def _set_fields(value: Any) -> dict[str, Any]:
 
 
 def _recipe(value: Any) -> tuple[Any, Iterable[Any], Mapping[str, Any]] | None:
-    """A function, and the arguments with which it makes this value."""
+    """Return a function and the arguments with which it makes this value, if any are known."""
     kind = type(value)
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if dataclasses.is_dataclass(value):

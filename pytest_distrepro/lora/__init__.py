@@ -1,4 +1,4 @@
-"""Our own Llama, or any transformers model, with LoRA under FSDP2, described by one value.
+"""Builds our own Llama, or any transformers model, with LoRA under FSDP2, from one value.
 
     model = lora.build(lora.LoraCase(r=8, targets=("attn", "mlp")))
     lora.train_step(model)

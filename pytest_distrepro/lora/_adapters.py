@@ -1,4 +1,4 @@
-"""A case's targets in a transformers model's own names, and PEFT's adapters on them."""
+"""Translates a case's targets into a transformers model's names, and adds PEFT's adapters."""
 
 from __future__ import annotations
 
@@ -32,20 +32,25 @@ def leaf(path: str) -> str:
 
 
 def matching(name: str, paths: Iterable[str]) -> list[str]:
-    """As PEFT matches a target."""
+    """Return the paths that PEFT would match with this target."""
     if is_pattern(name):
         return [path for path in paths if re.fullmatch(name, path)]
     return [path for path in paths if f".{path}".endswith(f".{name}")]
 
 
 class Layers:
-    """What a model without adapters offers to LoRA, by path."""
+    """The modules of a transformers model that LoRA can adapt, by their paths.
+
+    The tables are made before any adapter is added, and go on describing the model as it was then.
+    """
 
     def __init__(self, model: Any, name: str) -> None:
         self.model, self.name = model, name
         self.parts = parts(model)
         self.modules = dict(model.named_modules())
-        self.linear = [p for p, m in self.modules.items() if isinstance(m, nn.Linear | Conv1D)]
+        self.linear = [
+            path for path, module in self.modules.items() if isinstance(module, nn.Linear | Conv1D)
+        ]
         # A mixture keeps the matrices of all its experts in one parameter, which is no module.
         self.experts = [
             path
@@ -56,11 +61,14 @@ class Layers:
         self.head = [path for path in self.linear if self.modules[path] is output]
 
     def block_of(self, path: str) -> Part | None:
-        blocks = (part for part in self.parts if part.index is not None)
-        return next((block for block in blocks if is_within(path, block.paths[0])), None)
+        for part in self.parts:
+            if part.index is not None and is_within(path, part.paths[0]):
+                return part
+        return None
 
     @cached_property
     def _families(self) -> dict[str, list[str]]:
+        """Return the paths in each family. All in a block that is not attention counts as "mlp"."""
         members: dict[str, list[str]] = {"attn": [], "mlp": [], "unembed": self.head}
         for path in (*self.linear, *self.experts):
             if block := self.block_of(path):
@@ -69,11 +77,11 @@ class Layers:
         return members
 
     def in_blocks(self) -> list[str]:
-        """The names of the linear layers and experts in the blocks, attention's first."""
+        """Return the names of the linear layers and experts in the blocks, attention's first."""
         return list(dict.fromkeys(map(leaf, self._families["attn"] + self._families["mlp"])))
 
     def spelled_out(self, target: str) -> list[str]:
-        """One of our names as this model's. PEFT's own stay as they are."""
+        """Return this model's names for one of our targets. PEFT's spellings stay as they are."""
         if target == ALL_LINEAR:
             return self._shortest([path for path in self.linear if path not in self.head])
         if target in FAMILIES:
@@ -87,6 +95,7 @@ class Layers:
         return [llamas_name]
 
     def _takes(self, names: list[str]) -> bool:
+        """Return whether PEFT accepts these names for this model."""
         if all(matching(name, self.linear) for name in names):
             return True
         if not any(matching(name, self.experts) for name in names):
@@ -99,15 +108,17 @@ class Layers:
         return True
 
     def _shortest(self, paths: list[str]) -> list[str]:
-        """Names that match these paths and no others."""
+        """Return short names that match these paths and no others."""
         every, wanted, names = [*self.modules, *self.experts], set(paths), []
         for name in dict.fromkeys(map(leaf, paths)):
-            matched = matching(name, every)
-            names += [name] if wanted.issuperset(matched) else matching(name, paths)
+            if wanted.issuperset(matching(name, every)):
+                names.append(name)
+            else:
+                names += matching(name, paths)
         return names
 
     def config(self, case: LoraCase, targets: Collection[str]) -> Any:
-        """For every block, whatever `adapter_layers` says."""
+        """Return a `LoraConfig` that adapts every block, whatever `adapter_layers` says."""
         self.check_saved(case)
         options: dict[str, Any] = {
             "fan_in_fan_out": any(isinstance(each, Conv1D) for each in self.modules.values())
@@ -124,16 +135,28 @@ class Layers:
         return _lora_config(case, names, **options)
 
     def check_saved(self, case: LoraCase) -> None:
-        names = case.modules_to_save
-        if missing := [n for n in names if not any(path.endswith(n) for path in self.modules)]:
-            holders = (p for p, m in self.modules.items() if list(m.parameters(recurse=False)))
-            offered = ", ".join(sorted({leaf(path) for path in holders if path}))
-            raise ModelError(
-                f"{self.name} has no {', '.join(missing)} to save: its modules are {offered}"
-            )
+        """Refuse a name in `modules_to_save` that matches nothing, which PEFT would pass over."""
+        missing = []
+        for name in case.modules_to_save:
+            if not any(path.endswith(name) for path in self.modules):
+                missing.append(name)
+        if not missing:
+            return
+        offered = set()
+        for path, module in self.modules.items():
+            if path and list(module.parameters(recurse=False)):
+                offered.add(leaf(path))
+        raise ModelError(
+            f"{self.name} has no {', '.join(missing)} to save:"
+            f" its modules are {', '.join(sorted(offered))}"
+        )
 
     def inject(self, config: Any) -> None:
-        """PEFT complains only when no target at all is found, and then lists no others."""
+        """Add the adapters, and refuse each target that the model lacks.
+
+        PEFT itself complains only if no target at all is found, and does not say what the model
+        has.
+        """
         asked = config.target_modules
         names = [asked] if isinstance(asked, str) else list(asked)
         with one_line_errors(self.name):
@@ -153,7 +176,7 @@ class Layers:
 
     @cached_property
     def _parameters(self) -> list[str]:
-        """As they were named before any adapter."""
+        """Return the parameters' names as they were before any adapter was added."""
         return [
             f"{path}.{name}"
             for path, module in self.modules.items()
@@ -174,10 +197,11 @@ class Layers:
             )
 
     def adapt(self, case: LoraCase, targets: Collection[str]) -> None:
+        """Add a case's adapters to the blocks that it names."""
         self.inject(self.config(case, targets))
         if case.adapter_layers is None:
             return
-        # Afterwards, since PEFT's `layers_to_transform` passes over experts and over the head.
+        # The others are removed afterwards, as `layers_to_transform` skips experts and the head.
         for path in self.modules:
             block = self.block_of(path)
             if block and block.index not in case.adapter_layers:
@@ -205,7 +229,7 @@ def _lora_config(case: LoraCase, targets: str | list[str], **options: Any) -> An
 
 
 def config_for(case: LoraCase) -> Any:
-    """`LoraCase.to_peft`."""
+    """Return the `LoraConfig` for `LoraCase.to_peft`, which must also hold `adapter_layers`."""
     if case.model in BUILT_IN:
         config = _lora_config(case, [TRANSFORMERS_NAMES[matrix] for matrix in case._matrices])
         head = [TRANSFORMERS_NAMES["unembed"]]

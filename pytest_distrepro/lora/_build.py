@@ -1,4 +1,4 @@
-"""From a case to a model in the current world."""
+"""Checks that a case fits the current world, and builds its model."""
 
 import torch.distributed as dist
 from torch import nn

@@ -85,15 +85,20 @@ class LoraCase:
         self._check_axes_fit()
 
     def __repr__(self) -> str:
-        shown = (
-            f"{field.name}={getattr(self, field.name)!r}"
-            for field in fields(self)
-            if field.name in ("r", "targets") or getattr(self, field.name) != field.default
-        )
+        shown = (f"{name}={value!r}" for name, value in self._shown_fields().items())
         return f"LoraCase({', '.join(shown)})"
 
+    def _shown_fields(self) -> dict[str, Any]:
+        """Return r, the targets, and the other fields that are not at their defaults."""
+        shown = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name in ("r", "targets") or value != field.default:
+                shown[field.name] = value
+        return shown
+
     def to_peft(self) -> LoraConfig:
-        """The same adapters as a PEFT `LoraConfig`. A built-in model's get a Llama's names."""
+        """Return the same adapters as a PEFT `LoraConfig`. A built-in model's get Llama's names."""
         if not self.targets:
             raise ValueError(f"{self} has no LoRA targets, so it has no LoraConfig")
         try:
@@ -105,6 +110,7 @@ class LoraCase:
         return _adapters.config_for(self)
 
     def _normal_targets(self) -> tuple[str, ...]:
+        """Return the targets in one spelling, so that equal cases compare equal."""
         names = _targets.words(_members("targets", self.targets))
         if self.model in BUILT_IN or (self._geometry and _targets.is_llamas(names)):
             return _targets.llama_targets(names)
@@ -123,7 +129,7 @@ class LoraCase:
 
     @cached_property
     def _geometry(self) -> Geometry | None:
-        """None where only transformers can tell the sizes."""
+        """Return the model's sizes, or None if only transformers can tell them."""
         own = geometry_of(self.model)
         return own and replace(own, depth=self.depth or own.depth, vocab=self.vocab or own.vocab)
 
@@ -137,12 +143,12 @@ class LoraCase:
 
     @property
     def _saved(self) -> tuple[str, ...]:
-        """The modules of a built-in model that `modules_to_save` matches."""
+        """Return the modules of a built-in model that `modules_to_save` matches."""
         ends = tuple(self.modules_to_save)
         return tuple(ours for ours, theirs in SAVEABLE.items() if theirs.endswith(ends))
 
     def _plan(self, world_size: int, geometry: Geometry | None = None) -> dict[str, Any]:
-        """The fields of the reference model's `Plan`, which is not to be had without torch."""
+        """Return the fields of a `Plan`. The class itself cannot be imported without torch."""
         geometry = geometry or self._geometry
         assert geometry
         plan = asdict(self) | asdict(geometry)
@@ -153,7 +159,8 @@ class LoraCase:
         return plan | spelled_out | {"world_size": world_size}
 
     def _check_axes_fit(self) -> None:
-        depth = self._depth or MAX_DEPTH  # Building the model checks its own.
+        """Raise `ConflictError` if the fields contradict each other, or leave nothing to train."""
+        depth = self._depth or MAX_DEPTH  # A depth that is unknown here is checked on building.
         if depth > MAX_DEPTH:
             raise ValueError(f"depth must be at most {MAX_DEPTH}, not {depth}")
         units = set(unit_names(depth))
@@ -171,7 +178,9 @@ class LoraCase:
         if "unembed" in self.targets and TRANSFORMERS_NAMES["unembed"] in self.modules_to_save:
             raise ConflictError("lm_head cannot both be a target and be saved whole")
 
-        trained = set() if self.targets and not self.modules_to_save else units
+        trained = units
+        if self.targets and not self.modules_to_save:
+            trained = set()  # Only the units with adapters train.
         if "unembed" in self.targets:
             trained.add(HEAD)
         if set(self.targets) - {"unembed"}:
@@ -181,7 +190,7 @@ class LoraCase:
 
 
 def unit_names(depth: int) -> list[str]:
-    """The units that hold parameters, in forward order."""
+    """Return the names of the units that hold parameters, in forward order."""
     return [EMBEDDING, *(f"layers.{index}" for index in range(depth)), HEAD]
 
 
@@ -191,6 +200,7 @@ def check_count(name: str, value: object, least: int = 1) -> None:
 
 
 def _members(name: str, value: object) -> list[Any]:
+    """Return the members of a collection. A string counts as one member."""
     if not isinstance(value, Iterable):
         raise ValueError(f"{name} must be a tuple, list or set, not {value!r}")
     return [value] if isinstance(value, str) else list(value)
@@ -214,13 +224,16 @@ def _adapter_layers(value: object) -> tuple[int, ...] | None:
 
 
 def _frozen(value: object) -> tuple[str, ...]:
+    """Return the units' names in one spelling, and in forward order."""
     positions = {}
     for given in _members("frozen", value):
         name = re.sub(r",\s*", ", ", str(given))
         if block := re.fullmatch(r"layers\.([0-9]+)", name):
             positions[name] = int(block[1])
-        elif name in (EMBEDDING, HEAD):
-            positions[name] = -1 if name == EMBEDDING else MAX_DEPTH
+        elif name == EMBEDDING:
+            positions[name] = -1
+        elif name == HEAD:
+            positions[name] = MAX_DEPTH
         else:
             raise ValueError(
                 f"unknown unit {given!r} in frozen: choose from {EMBEDDING!r}, 'layers.N', {HEAD!r}"

@@ -15,7 +15,7 @@ _WHAT_A_MODEL_IS = (
 
 
 def read_config(model: str) -> dict[str, Any]:
-    """The language model's settings, from a config.json, its folder, or a name on the hub."""
+    """Return a language model's settings, from a config.json, its folder, or a name on the hub."""
     path = Path(model).expanduser()
     try:
         if path.is_dir():
@@ -46,7 +46,7 @@ def read_config(model: str) -> dict[str, Any]:
 
 @cache
 def _from_hub(name: str) -> Path:
-    """A copy in the hub's cache is taken as it is, so that ranks need no network."""
+    """Return the path of a hub model's config. A cached copy is used, so ranks need no network."""
     try:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 

@@ -19,11 +19,11 @@ class Geometry:
     head_dim: int
     mlp_dim: int
     vocab: int
-    # As far as the file says: some model types tie them by default.
+    # This is what the file says. Some model types tie them without saying so.
     tied_embeddings: bool = False
 
     def shape(self, matrix: str) -> tuple[int, int]:
-        """The (out, in) features of a matrix. Its adapter is (r, in) and (out, r)."""
+        """Return the (out, in) features of a matrix. Its adapter is (r, in) and (out, r)."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         return {
             "q": (queries, self.dim),
@@ -56,7 +56,7 @@ SAVEABLE = {
 
 
 def geometry_of(model: str) -> Geometry | None:
-    """Of a built-in name, or of a config that gives its sizes under Llama's names."""
+    """Return a model's sizes, or None if its config does not give them under Llama's names."""
     if model in BUILT_IN:
         return BUILT_IN[model]
     config = read_config(model)

@@ -59,6 +59,8 @@ class Plan:
 
 
 class LoraLinear(nn.Module):
+    """A frozen linear layer with a LoRA adapter, and optionally DoRA's magnitude."""
+
     def __init__(self, base_layer: nn.Linear, r: int, dora: bool) -> None:
         super().__init__()
         self.base_layer = base_layer
@@ -77,7 +79,7 @@ class LoraLinear(nn.Module):
 
 
 class Saved(nn.Module):
-    """As PEFT's modules_to_save: a copy trains, and the frozen original stays."""
+    """A module that trains whole, as in PEFT: a copy trains beside the original."""
 
     def __init__(self, original: nn.Module) -> None:
         super().__init__()
@@ -155,6 +157,7 @@ class Llama(nn.Module):
 
 
 def build_llama(plan: Plan, *, sharded: bool = True) -> nn.Module:
+    """Build the model on the meta device, add its adapters, shard it and fill it."""
     with torch.device("meta"):
         model = Llama(plan)
         model.requires_grad_(not plan.matrices)
@@ -240,6 +243,7 @@ def trains(module: nn.Module) -> bool:
 
 
 def shard(model: nn.Module, units: Units, plan: Plan, device_type: str) -> None:
+    """Make each unit an FSDP2 unit, and the rest of the model the root."""
     if plan.replicas == 1:
         mesh = init_device_mesh(device_type, (plan.world_size,))
     else:
@@ -258,7 +262,10 @@ def shard(model: nn.Module, units: Units, plan: Plan, device_type: str) -> None:
 
 
 def untied(units: Units, model: nn.Module) -> Units:
-    """All uses of a weight must be in one unit, so the root keeps those that share."""
+    """Return the units that share no weight with another.
+
+    All uses of a weight must be in one unit, so the root keeps the modules that share.
+    """
 
     def uses(holder: nn.Module) -> Counter[int]:
         named = holder.named_parameters(remove_duplicate=False)
@@ -318,6 +325,7 @@ def next_token_loss(model: nn.Module, tokens: Tensor) -> Tensor:
 
 
 def train_step(model: Any, ranks: Sequence[int] | None = None) -> Tensor:
+    """Average the gradients over the batches of `ranks`, and take one SGD step."""
     plan: Plan = model.plan
     sharded = isinstance(model, FSDPModule)
     if ranks is None:

@@ -1,4 +1,4 @@
-"""Any transformers model on the meta device, from its configuration alone, and its units.
+"""Builds any transformers model on the meta device from its config, and finds its units.
 
 Nothing here knows an architecture. It relies on what all of them declare: the Auto classes, the
 names that a config maps to `num_hidden_layers`, the embeddings, and `_no_split_modules`.
@@ -23,21 +23,21 @@ from pytest_distrepro.lora._outline import EMBEDDING, HEAD, ModelError
 _LONGEST_REASON = 300
 _STACK_DEPTH = re.compile(r"(num_)?(en|de)coder_layers")
 _PER_LAYER = re.compile(r"layer|block")
-# How it is loaded and run, which has no bearing on FSDP2's messages.
+# These settings say how a model is loaded and run, which has no bearing on FSDP2's messages.
 _LOADING = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
 
 
 class Part(NamedTuple):
     """A unit, by the paths of its modules."""
 
-    name: str  # As `LoraCase.frozen` spells it.
+    name: str  # It is spelled as in `LoraCase.frozen`.
     paths: tuple[str, ...]
-    index: int | None = None  # type: ignore[assignment]  # Of a block, within its stack.
+    index: int | None = None  # type: ignore[assignment]  # A block's place in its stack.
 
 
 @contextmanager
 def one_line_errors(model: str) -> Iterator[None]:
-    """transformers and PEFT raise errors of every type at a configuration that they refuse."""
+    """Turn whatever transformers or PEFT raise at a configuration into a `ModelError`."""
     try:
         yield
     except ModelError:
@@ -50,6 +50,7 @@ def one_line_errors(model: str) -> Iterator[None]:
 
 
 def skeleton(model: str, depth: int | None = None, vocab: int | None = None) -> Any:
+    """Build a model with no weights, optionally with another depth or vocabulary."""
     settings = {key: value for key, value in read_config(model).items() if key not in _LOADING}
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -68,6 +69,7 @@ def skeleton(model: str, depth: int | None = None, vocab: int | None = None) -> 
 
 
 def _parsed(settings: dict[str, Any]) -> Any:
+    """Make a config object by way of a file, which is how transformers applies its defaults."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -76,6 +78,8 @@ def _parsed(settings: dict[str, Any]) -> Any:
 def _resized(
     config: Any, settings: dict[str, Any], depth: int | None, vocab: int | None
 ) -> dict[str, Any]:
+    """Return the settings that change the depth and vocabulary, under this model's names."""
+
     def spellings(name: str) -> set[str]:
         return {config.attribute_map.get(name, name)} | ({name} & settings.keys())
 
@@ -94,7 +98,7 @@ def _resized(
 
 
 def _tokens_beyond(config: Any, vocab: int | None) -> list[str]:
-    """The settings that name a special token which such a vocabulary lacks."""
+    """Return the settings that name a special token which such a vocabulary lacks."""
     tokens = {key: value for key, value in config.to_dict().items() if key.endswith("_token_id")}
     return [
         key for key, value in tokens.items() if vocab and isinstance(value, int) and value >= vocab
@@ -102,7 +106,7 @@ def _tokens_beyond(config: Any, vocab: int | None) -> list[str]:
 
 
 def _built(config: Any) -> Any:
-    """With the head that the config names, or else the likeliest that its model has."""
+    """Build the model with the head that the config names, or else the likeliest that it has."""
     for name in config.architectures or ():
         named = getattr(transformers, name, None) if "For" in name else None
         if isinstance(config, getattr(named, "config_class", ())):
@@ -116,7 +120,7 @@ def _built(config: Any) -> Any:
 
 
 def parts(model: Any) -> list[Part]:
-    """The embedding, each block and the head, where the model has them. The root has the rest."""
+    """Return the embedding, the blocks and the head, if the model has them."""
     whole = {
         name for each in model.modules() for name in getattr(each, "_no_split_modules", ()) or ()
     }
@@ -125,14 +129,16 @@ def parts(model: Any) -> list[Part]:
     blocks = list(filter(_is_listed, unsplit))
     if not blocks:  # The model does not say, so take what it keeps in lists.
         lists = (nn.ModuleList, nn.ModuleDict)
-        holders = (p for m, p in paths.items() if any(True for _ in m.parameters()))
-        callable_ones = (p for p in holders if not isinstance(model.get_submodule(p), lists))
-        blocks = _outermost(filter(_is_listed, callable_ones))
+        for module, path in paths.items():
+            if _is_listed(path) and list(module.parameters()) and not isinstance(module, lists):
+                blocks.append(path)
+        blocks = _outermost(blocks)
 
     def is_apart(path: str) -> bool:
         return not any(is_within(path, block) or is_within(block, path) for block in blocks)
 
     def unsplit_around(module: Any) -> str | None:
+        """Return the path of the unit that a module would be in, unless that is a block."""
         if not isinstance(module, nn.Module) or not (path := paths.get(module)):
             return None
         path = next((outer for outer in unsplit if is_within(path, outer)), path)
@@ -167,7 +173,7 @@ def _index(path: str) -> int:
 
 
 def _outermost(paths: Any) -> list[str]:
-    """`paths` come as `named_modules` gives them, each module before its children."""
+    """Drop the paths that lie within another. Each module must come before its children."""
     found: list[str] = []
     for path in paths:
         if path and not (found and is_within(path, found[-1])):
@@ -176,7 +182,7 @@ def _outermost(paths: Any) -> list[str]:
 
 
 def _last_norm(model: nn.Module, last_block: str) -> tuple[str, ...]:
-    """The norm that follows the blocks, if their stack has just one."""
+    """Return the path of the norm that follows the blocks, if their stack has just one."""
     owner, _, stack = last_block.rpartition(".")[0].rpartition(".")
     children = dict(model.get_submodule(owner).named_children())
     norms = [name for name, child in children.items() if "Norm" in type(child).__name__]

@@ -13,16 +13,19 @@ from pytest_distrepro.lora._targets import FAMILIES, by_unit, subsets
 from pytest_distrepro.lora._transformers import adapted, units_of
 
 _MOST_COMBINED = 12
-_DEEPEST_DRAWN = 4  # As `lora_cases` has it.
+_DEEPEST_DRAWN = 4  # This is the same as in `lora_cases`.
 
 Targets = tuple[str, ...]
 
 
 def survey(variants: Sequence[LoraCase], target_sets: Sequence[Targets]) -> Survey:
-    """Raises `ModelError` unless each variant of the model can be built with each set."""
+    """Return the targets and depths that a search of this model may draw.
+
+    Raise `ModelError` unless each variant of the model can be built with each set of targets.
+    """
     plain = LoraCase(model=variants[0].model, vocab=variants[0].vocab, targets=())
     whole = adapted(plain)
-    least = 1 + max((kind[0].index or 0 for kind in _kinds(whole)), default=0)
+    least = _least_depth(_kinds(whole))
     depths: list[int | None] = [
         depth
         for depth in range(least, max(least + 2, _DEEPEST_DRAWN + 1))
@@ -43,7 +46,7 @@ def survey(variants: Sequence[LoraCase], target_sets: Sequence[Targets]) -> Surv
 
     found = Survey(possible(FAMILIES), possible(whole.in_blocks()), tuple(depths))
     if not target_sets and not found.families and not found.names:
-        adapted(variants[-1], ("attn",))  # To say why.
+        adapted(variants[-1], ("attn",))  # This raises the reason.
     return found
 
 
@@ -56,7 +59,7 @@ def _can_build(case: LoraCase, targets: Targets | None = None) -> bool:
 
 
 def _kinds(layers: Layers) -> list[list[Part]]:
-    """The blocks, with those of one stack together that have the same parameters."""
+    """Sort the blocks into kinds. Those of one stack with the same parameters are one kind."""
     kinds: dict[object, list[Part]] = {}
     for part in layers.parts:
         if part.index is not None:
@@ -67,14 +70,22 @@ def _kinds(layers: Layers) -> list[list[Part]]:
     return list(kinds.values())
 
 
+def _least_depth(kinds: list[list[Part]]) -> int:
+    """Return the least depth at which a model has a block of every kind."""
+    return 1 + max((kind[0].index or 0 for kind in kinds), default=0)
+
+
 class Scale:
-    """Weighs a model's units, and the adapters that sets of targets add to them."""
+    """Measures a model's units, and the adapters that sets of targets add to them.
+
+    One block of each kind stands for all that are like it, so only the first few blocks are built.
+    """
 
     def __init__(self, case: LoraCase) -> None:
         plain = LoraCase(model=case.model, targets=())
         whole = adapted(plain)
         kinds = _kinds(whole)
-        depth: int | None = 1 + max((kind[0].index or 0 for kind in kinds), default=0)
+        depth: int | None = _least_depth(kinds)
         if not _can_build(replace(plain, depth=depth)):
             depth = None
         self._case = replace(case, depth=depth)
@@ -93,25 +104,20 @@ class Scale:
         self.base = self._weights(adapted(replace(plain, depth=depth)), trained_only=False)
 
     def adapters(self, targets: Targets) -> Weights:
-        """Each dimension is linear in r, so two builds give it for all."""
-        one, two = (
-            self._weights(adapted(replace(self._case, r=r), targets), trained_only=True)
-            for r in (1, 2)
-        )
-        return {
-            unit: {
-                name: Weight(
-                    weight.rows,
-                    weight.columns,
-                    two[unit][name].rows - weight.rows,
-                    two[unit][name].columns - weight.columns,
+        """Return the trained weights. Their sizes are linear in r, so two builds are enough."""
+        at_one = self._weights(adapted(replace(self._case, r=1), targets), trained_only=True)
+        at_two = self._weights(adapted(replace(self._case, r=2), targets), trained_only=True)
+        for unit, weights in at_one.items():
+            for name, weight in weights.items():
+                grown = at_two[unit][name]
+                weights[name] = weight._replace(
+                    rows_per_r=grown.rows - weight.rows,
+                    columns_per_r=grown.columns - weight.columns,
                 )
-                for name, weight in weights.items()
-            }
-            for unit, weights in one.items()
-        }
+        return at_one
 
     def _weights(self, layers: Layers, *, trained_only: bool) -> Weights:
+        """Return the weights by unit. The root has those that no other unit owns."""
         units = units_of(layers)
         apart = untied(units, layers.model)
         owners = [
@@ -129,7 +135,10 @@ class Scale:
 def weigh(
     case: LoraCase, asked: Sequence[Targets], usual: Sequence[Targets], every: bool
 ) -> tuple[Weights, dict[Targets, Weights]]:
-    """The model's own weights, and each set's adapters. A usual set need not fit the model."""
+    """Return the model's own weights, and the adapters of each set of targets.
+
+    A set that was `asked` for must fit the model. A `usual` one is left out if it does not.
+    """
     scale = Scale(case)
     adapters = {targets: scale.adapters(targets) for each in asked for targets in by_unit(each)}
 
@@ -152,7 +161,7 @@ def weigh(
 
 
 def _unions(alone: dict[Targets, Weights], model: str) -> dict[Targets, Weights]:
-    """Of sets that have one name each. Adapters add up, so these need no building."""
+    """Combine sets of one name each in every way. Adapters add up, so nothing is built."""
     if len(alone) > _MOST_COMBINED:
         raise ModelError(
             f"{model} has {len(alone)} kinds of linear layer, and --targets any takes"

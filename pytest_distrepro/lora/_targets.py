@@ -1,4 +1,8 @@
-"""How LoRA's targets are spelled: by family, by a Llama's matrix, or as PEFT takes them."""
+"""How LoRA's targets are spelled.
+
+A *target* says where adapters go. It is a Llama's matrix, such as "q"; a *family* of matrices, such
+as "attn"; or anything that PEFT takes, such as "qkv_proj" or a regular expression.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,7 +17,7 @@ _LLAMA_NAMES = _OUR_NAMES | {name: (matrix,) for matrix, name in TRANSFORMERS_NA
 
 
 def words(given: Iterable[object]) -> list[str]:
-    """Names, however they are separated, and less the brackets and quotes of a pasted list."""
+    """Split names at commas and spaces, and drop the brackets and quotes of a pasted list."""
     text = " ".join(map(str, given)).strip()
     if text.startswith("[") and text.endswith("]"):
         text = text[1:-1]
@@ -22,16 +26,17 @@ def words(given: Iterable[object]) -> list[str]:
 
 
 def is_pattern(name: str) -> bool:
-    """PEFT takes a regular expression in place of a list of names."""
+    """Return whether this is a regular expression, which PEFT takes in place of names."""
     return bool(re.search(r"[*+?|(\[\\]", name))
 
 
 def is_llamas(names: Iterable[str]) -> bool:
+    """Return whether each name is that of a Llama's matrix, or of a family."""
     return all(name in _LLAMA_NAMES for name in names)
 
 
 def llama_targets(names: Iterable[str]) -> tuple[str, ...]:
-    """In a fixed order, with a whole family under its own name."""
+    """Return a Llama's targets in a fixed order, with a whole family under its own name."""
     known = _LLAMA_NAMES | {ALL_LINEAR: (*FAMILIES["attn"], *FAMILIES["mlp"])}
     chosen: set[str] = set()
     for name in names:
@@ -41,12 +46,15 @@ def llama_targets(names: Iterable[str]) -> tuple[str, ...]:
         chosen.update(known[name])
     targets: list[str] = []
     for family, matrices in FAMILIES.items():
-        targets += [family] if chosen >= set(matrices) else [m for m in matrices if m in chosen]
+        if chosen.issuperset(matrices):
+            targets.append(family)
+        else:
+            targets += [matrix for matrix in matrices if matrix in chosen]
     return tuple(targets)
 
 
 def peft_targets(names: Iterable[str]) -> tuple[str, ...]:
-    """As they were spelled, since only the model can say which of them mean the same."""
+    """Sort the targets and keep their spelling, as only the model knows which mean the same."""
     order = list(dict.fromkeys((*FAMILIES, *MATRICES)))
     given = set(names)
     if len(given) > 1 and (pattern := next(filter(is_pattern, sorted(given)), None)):
@@ -55,12 +63,12 @@ def peft_targets(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def subsets(names: Sequence[str]) -> list[tuple[str, ...]]:
-    """All but the empty one, the smallest first."""
+    """Return every subset but the empty one, the smallest first."""
     masks = sorted(range(1, 2 ** len(names)), key=int.bit_count)
     return [tuple(name for bit, name in enumerate(names) if mask >> bit & 1) for mask in masks]
 
 
 def by_unit(targets: Sequence[str]) -> list[tuple[str, ...]]:
-    """Those of the blocks, and the head's, since a message comes from one unit alone."""
+    """Split targets into the blocks' and the head's, since a message comes from one unit."""
     head = tuple(name for name in targets if name in ("unembed", TRANSFORMERS_NAMES["unembed"]))
     return list(filter(None, [tuple(name for name in targets if name not in head), head]))

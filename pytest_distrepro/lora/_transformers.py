@@ -1,4 +1,4 @@
-"""A case on a transformers model, with PEFT's adapters, and a loss for whatever it takes."""
+"""Builds a case on a transformers model with PEFT's adapters, and gives it a loss."""
 
 from typing import Any
 
@@ -45,7 +45,7 @@ def build_transformer(case: LoraCase, world_size: int, *, sharded: bool) -> nn.M
 
 
 def adapted(case: LoraCase, targets: tuple[str, ...] | None = None) -> Layers:
-    """On the meta device. `targets` stand in for the case's, as the user spelled them."""
+    """Build a case on the meta device. If `targets` are given, they replace the case's own."""
     layers = Layers(skeleton(case.model, case.depth, case.vocab), case.model)
     known = [part.name for part in layers.parts]
     asked = (*case.frozen, *(f"layers.{index}" for index in case.adapter_layers or ()))
@@ -64,7 +64,7 @@ def units_of(layers: Layers) -> Units:
 
 
 def _geometry(layers: Layers) -> Geometry:
-    """Only as far as the step needs it: for the batch, and for the expert that routing adds."""
+    """Return the sizes that the step needs: for the batch, and for the expert that routing adds."""
     config = layers.model.config
     dim = getattr(config, "hidden_size", 1)
     mlp_dim = getattr(config, "intermediate_size", None)
@@ -80,7 +80,7 @@ def _geometry(layers: Layers) -> Geometry:
 
 
 def _initial_buffers(model: Any) -> dict[str, Tensor]:
-    """Rotary frequencies and the like, which were not computed on the meta device."""
+    """Compute the buffers, such as rotary frequencies, which the meta device left empty."""
     for module in model.modules():
         if own := dict(module.named_buffers(recurse=False)):
             for name, buffer in own.items():
@@ -90,14 +90,14 @@ def _initial_buffers(model: Any) -> dict[str, Tensor]:
 
 
 def _ties(model: nn.Module) -> dict[str, str]:
-    """Each further name of a parameter, with its first."""
+    """Map each further name of a shared parameter to its first name."""
     first = {parameter: name for name, parameter in model.named_parameters()}
     every = model.named_parameters(remove_duplicate=False)
     return {name: first[parameter] for name, parameter in every if name != first[parameter]}
 
 
 def _loss(model: Any, tokens: Tensor) -> Tensor:
-    """The next token's, where the model predicts one. Any other head gets a made-up loss."""
+    """Return the next token's loss, if the model predicts one, and else a made-up loss."""
     inputs = {model.main_input_name: _main_input(model, tokens[:, :-1])}
     if getattr(model.config, "is_encoder_decoder", False):
         inputs["decoder_input_ids"] = tokens[:, :-1]
@@ -109,6 +109,7 @@ def _loss(model: Any, tokens: Tensor) -> Tensor:
 
 
 def _main_input(model: Any, tokens: Tensor) -> Tensor:
+    """Make up an input of the kind that the model takes, which differs with the tokens."""
     config = model.config
     match model.main_input_name:
         case "pixel_values":

@@ -1,1 +1,1 @@
-"""From the size of a stuck message to the LoRA configurations that send it."""
+"""Works back from the size of a stuck message to the LoRA configurations that send it."""

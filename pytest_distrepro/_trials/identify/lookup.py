@@ -1,4 +1,4 @@
-"""From a stuck message, typed or in a log, to the configurations that a simulation bears out."""
+"""Looks up a stuck message, typed or read from a log, and confirms each match by simulation."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ USUAL_TARGETS = ("attn,mlp", "attn", "mlp", "q,v", "q,k,v", "unembed", ALL_LINEA
 _MOST_SIMULATED = 16
 
 
-def typed(given: MessageSize) -> MessageSize:
-    """With the number of ranks, which both sizes together imply."""
-    sizes, ranks = sorted(filter(None, (given.numel_in, given.numel_out))), given.ranks
+def typed_message(given: MessageSize) -> MessageSize:
+    """Check a message from the command line. If it has both sizes, they imply the ranks."""
+    sizes = sorted(filter(None, (given.numel_in, given.numel_out)))
     if not sizes:
         raise InputError("give a log, or the message's --numel-in")
+    ranks = given.ranks
     if len(sizes) == 2:
         implied, rest = divmod(sizes[1], sizes[0])
         if rest or ranks not in (None, implied):
@@ -39,7 +40,8 @@ def typed(given: MessageSize) -> MessageSize:
     return given._replace(ranks=_checked_ranks(ranks))
 
 
-def logged(paths: Sequence[str], given: MessageSize) -> list[MessageSize]:
+def logged_messages(paths: Sequence[str], given: MessageSize) -> list[MessageSize]:
+    """Return the distinct all-gathers and reduce-scatters in which a dead job was stuck."""
     if given.numel_in or given.numel_out:
         raise InputError("give a log or the message's sizes, not both")
     stuck = [each for _, run in read_runs(paths) for each in stuck_ops(run)]
@@ -47,11 +49,12 @@ def logged(paths: Sequence[str], given: MessageSize) -> list[MessageSize]:
     messages = []
     for record, group_size, _ in stuck:
         if record.op in ops and record.numel_in:
-            # The sizes say how many ranks share the message, which under HSDP is not the job's.
             part, whole = sorted((record.numel_in, record.numel_out or record.numel_in))
-            shares = whole // part if whole > part and not whole % part else None
-            ranks = _checked_ranks(shares or given.ranks or group_size)
-            numel_out = record.numel_out if shares else None
+            if whole > part and not whole % part:
+                # The sizes say how many ranks share the message. Under HSDP, the job has more.
+                ranks, numel_out = _checked_ranks(whole // part), record.numel_out
+            else:
+                ranks, numel_out = _checked_ranks(given.ranks or group_size), None
             messages.append(MessageSize(ranks, record.op, record.numel_in, numel_out))
     if not messages:
         seen = shortened(sorted({each.record.op for each in stuck})) or "nothing"
@@ -70,13 +73,22 @@ def _checked_ranks(ranks: int | None) -> int:
 
 
 class Identification:
+    """One question about a model. `look_up` fills in its `matches` and `notes`.
+
+    Each of `targets` is a set of targets to try, and "any" asks for every set. If none is given,
+    the usual sets are tried.
+    """
+
     def __init__(
         self, model: str, targets: Sequence[str], *, dora: bool, modules_to_save: Sequence[str]
     ) -> None:
-        """With no `targets`, the usual sets are tried."""
         self.every_set = "any" in targets
-        self._asked = [] if self.every_set else [tuple(words([text])) for text in targets]
-        self._usual = [] if targets else [tuple(words([text])) for text in USUAL_TARGETS]
+        self._asked: list[Targets] = []
+        self._usual: list[Targets] = []
+        if not targets:
+            self._usual = [tuple(words([text])) for text in USUAL_TARGETS]
+        elif not self.every_set:
+            self._asked = [tuple(words([text])) for text in targets]
         if () in self._asked:
             raise InputError("--targets is empty")
         try:
@@ -86,11 +98,12 @@ class Identification:
         except ValueError as error:
             raise InputError(str(error)) from None
         self.model = model
-        self.target_sets: list[Targets] = []  # Those that were tried.
+        self.target_sets: list[Targets] = []  # The sets that were tried.
         self.matches: list[Match] = []
         self.notes: list[str] = []
 
     def look_up(self, wanted: Sequence[MessageSize], launcher: Launcher, *, simulate: bool) -> None:
+        """Find what sends these messages. Sizes are calculated for a Llama, and else measured."""
         simulator = Simulator(launcher, self._template)
         is_built_in = self.model in BUILT_IN
         can_build = is_built_in or all(map(find_spec, ("transformers", "peft")))
@@ -114,8 +127,10 @@ class Identification:
             self._confirm(simulator)
 
     def _calculated(self) -> Scales:
-        geometry, sets = self._template._geometry, [*self._asked, *self._usual]
+        """Return the weights of a Llama-like model, from its sizes alone."""
+        geometry = self._template._geometry
         assert geometry
+        sets = [*self._asked, *self._usual]
         if self.every_set:
             sets = [*subsets(MATRICES[:-1]), MATRICES[-1:]]
         parts = [part for each in sets for part in by_unit(llama_targets(each))]
@@ -124,18 +139,22 @@ class Identification:
         return senders.llama_scales(self._template, geometry, parts)
 
     def _confirm(self, simulator: Simulator) -> None:
-        """Drop the matches that the simulation does not bear out."""
-        found, note = self.matches, self.notes.append
-        for place, match in enumerate(found[:_MOST_SIMULATED]):
+        """Simulate the first matches, and drop those that turn out to send other sizes."""
+        kept = []
+        for match in self.matches[:_MOST_SIMULATED]:
             try:
-                found[place] = replace(match, confirmed=simulator.confirms(match))
+                if simulator.confirms(match):
+                    kept.append(replace(match, confirmed=True))
+                else:
+                    self.notes.append(
+                        f"Left out {match.configuration}: simulated, it sends other sizes."
+                    )
             except SimulationError as error:
-                note(f"{match.configuration} cannot be simulated: {error}")
-            if found[place].confirmed is False:
-                note(f"Left out {match.configuration}: simulated, it sends other sizes.")
-        if found[_MOST_SIMULATED:]:
-            note(f"Only the first {_MOST_SIMULATED} were simulated: narrow --targets.")
-        found[:] = [match for match in found if match.confirmed is not False]
+                self.notes.append(f"{match.configuration} cannot be simulated: {error}")
+                kept.append(match)
+        if untried := self.matches[_MOST_SIMULATED:]:
+            self.notes.append(f"Only the first {_MOST_SIMULATED} were simulated: narrow --targets.")
+        self.matches = kept + untried
 
     def data(self, match: Match) -> dict[str, Any]:
         return {
@@ -147,7 +166,7 @@ class Identification:
         }
 
     def repro(self, number: int | None, backend: str) -> LoraRepro:
-        """Of the match with this number, counted from 1, or of the only one."""
+        """Return the reproducer of the match with this number, counted from 1, or the only one."""
         count = len(self.matches)
         if (number or 1) > count or (count > 1 and not number):
             raise InputError(f"choose what to emit with --match, from 1 to {count}")

@@ -29,7 +29,7 @@ Targets = tuple[str, ...]
 
 
 class MessageSize(NamedTuple):
-    """What a collective carries. None is unknown."""
+    """What a collective carries. A field that is None is unknown, and fits any value."""
 
     ranks: int
     op: str | None
@@ -47,12 +47,14 @@ class MessageSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Match:
-    r: int | None  # None: the unit has no adapter.
-    targets: Targets  # Those within the unit. Others do not change its messages.
+    """A configuration, and the unit in it that sends the message."""
+
+    r: int | None  # None if the unit has no adapter.
+    targets: Targets  # Only the unit's own targets, since others do not change its messages.
     unit: Unit
     message: MessageSize
-    confirmed: bool | None = None  # None: not simulated.
-    r_is_free: bool = False  # The unit trains only modules to save, so r is but an example.
+    confirmed: bool | None = None  # None if it was not simulated.
+    r_is_free: bool = False  # The unit trains only modules to save, so any r would do.
 
     @property
     def configuration(self) -> str:
@@ -63,7 +65,7 @@ class Match:
         return "no LoRA" if self.message.op == "reduce_scatter" else "no adapter in the unit"
 
     def case(self, template: lora.LoraCase) -> lora.LoraCase:
-        """`template` has the model, and the options that go with any adapter."""
+        """Return a case that sends the message. `template` has the model and its other options."""
         if not self.r:
             return lora.LoraCase(model=template.model, targets=(), world_size=self.message.ranks)
         return replace(template, r=self.r, targets=self.targets, world_size=self.message.ranks)
@@ -77,18 +79,20 @@ class Scales(NamedTuple):
 
 
 class SimulationError(Exception):
-    pass
+    """A match could not be simulated. The message is one line."""
 
 
 def llama_scales(case: lora.LoraCase, geometry: Geometry, sets: Sequence[Targets]) -> Scales:
-    """Calculated without torch, for a model with no biases and two norms in a block."""
+    """Calculate the weights of a model with no biases and two norms in a block, without torch."""
     names = tuple(f"layers.{index}" for index in range(geometry.depth))
     block = Unit(names, names[0], 1)
-    embedding, head = (
-        Unit((name,), name, 1)
-        for name in ((ROOT, ROOT) if geometry.tied_embeddings else (EMBEDDING, HEAD))
-    )
-    norm, vocabulary = Weight(geometry.dim, 1), Weight(*geometry.shape("unembed"))
+    if geometry.tied_embeddings:  # A weight can be in only one unit, so the root keeps both.
+        embedding = head = Unit((ROOT,), ROOT, 1)
+    else:
+        embedding = Unit((EMBEDDING,), EMBEDDING, 1)
+        head = Unit((HEAD,), HEAD, 1)
+    norm = Weight(geometry.dim, 1)
+    vocabulary = Weight(*geometry.shape("unembed"))
     saveable = {
         "attn_norm": (block, norm),
         "mlp_norm": (block, norm),
@@ -121,11 +125,14 @@ def llama_scales(case: lora.LoraCase, geometry: Geometry, sets: Sequence[Targets
 
 
 def matches(wanted: MessageSize, scales: Scales) -> Iterator[Match]:
+    """Yield each unit, set of targets and r that sends the message, and then those with no LoRA."""
     ranks = wanted.ranks
     sizes = {unit: _padded(weights, 1, ranks) for unit, weights in scales.base.items()}
 
     def fitting(r: int | None, targets: Targets, unit: Unit, trained: int) -> Iterator[Match]:
-        whole = sizes[unit] + (trained if r else 0)
+        whole = sizes[unit]
+        if r:  # Adapters come on top of the model's own weights.
+            whole += trained
         scatter = MessageSize(ranks, "reduce_scatter", trained, trained // ranks)
         gather = MessageSize(ranks, "all_gather", whole // ranks, whole)
         return (Match(r, targets, unit, sent) for sent in (scatter, gather) if wanted.fits(sent))
@@ -160,7 +167,7 @@ class Simulator:
         self._messages = cache(self._simulate)
 
     def scales(self, asked: Sequence[Targets], usual: Sequence[Targets], every: bool) -> Scales:
-        """As `llama_scales`, with whatever the real model holds: biases, norms, experts."""
+        """Measure what `llama_scales` calculates, with any biases, norms and experts."""
         arguments = self._template, asked, usual, every
         return Scales(*measured(self._launcher, _spec(1), "weigh", *arguments))
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import RankLog, Run, Status
 from pytest_distrepro._report.artifacts import keep_artifacts
-from pytest_distrepro._reproduce.replay_loops import Loop, folded
+from pytest_distrepro._reproduce.replay.loops import Loop, folded
 from pytest_distrepro.cli import main
 
 

@@ -17,12 +17,14 @@ class Loop(NamedTuple):
 
 
 def folded(items: Sequence[Hashable]) -> tuple[Hashable, ...]:
+    """Return the items with each run of repeats replaced by a `Loop`. Loops may nest."""
     while len(shorter := _fold_once(items)) < len(items):
         items = shorter
     return tuple(items)
 
 
 def _fold_once(items: Sequence[Hashable]) -> list[Hashable]:
+    """At each position, take the loop that covers the most items, or else the item itself."""
     places: dict[Hashable, list[int]] = {}
     for position, item in enumerate(items):
         places.setdefault(item, []).append(position)
@@ -35,17 +37,20 @@ def _fold_once(items: Sequence[Hashable]) -> list[Hashable]:
         for place in again[first : first + _CANDIDATES]:
             length = place - start
             if length % period == 0 and length < period * times:
-                continue  # Several passes of the loop that is already found.
+                continue  # This is only several passes of the loop that is already found.
             passes = _passes(items, start, length)
             if passes > 1 and length * passes > period * times:
                 period, times = length, passes
-        body = items[start : start + period]
-        result.append(Loop(times, folded(body)) if times > 1 else items[start])
+        if times > 1:
+            result.append(Loop(times, folded(items[start : start + period])))
+        else:
+            result.append(items[start])
         start += period * times
     return result
 
 
 def _passes(items: Sequence[Hashable], start: int, period: int) -> int:
+    """Count how often the `period` items from `start` come in a row."""
     end = start + period
     while end < len(items) and items[end] == items[end - period]:
         end += 1

@@ -12,12 +12,12 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from .._model.errors import InputError
-from .._model.records import TRANSFERS, Collective, Group
-from .._report.documents import render
-from .._report.timeline import line_text
-from .replay_loops import Loop, folded
-from .replay_schedule import Action, Schedule
+from ..._model.errors import InputError
+from ..._model.records import TRANSFERS, Collective, Group
+from ..._report.documents import render
+from ..._report.timeline import line_text
+from .loops import Loop, folded
+from .schedule import Action, Schedule
 
 _MOST_LINES = 50_000
 _WIDTH = 96
@@ -32,7 +32,7 @@ class _Statement(NamedTuple):
 
 
 def replay_script(schedule: Schedule, remarks: Sequence[str]) -> str:
-    """`remarks` are paragraphs for the comment at its head."""
+    """Return the script's text. Each of `remarks` is a paragraph of the comment at its head."""
     writer = _Writer(schedule)
     lines = [*writer.creations(), *_loop_lines(folded(writer.steps())), *writer.endings()]
     if len(lines) > _MOST_LINES:
@@ -46,7 +46,7 @@ def replay_script(schedule: Schedule, remarks: Sequence[str]) -> str:
 
 
 def one_line(text: str) -> str:
-    """A user's text, fit for a comment."""
+    """Return a user's text with nothing in it that could end a comment."""
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
@@ -60,6 +60,7 @@ def _loop_lines(items: Iterable[Hashable]) -> Iterator[str]:
 
 
 def _ranks_code(ranks: Sequence[int]) -> str:
+    """Return the code for a list of ranks, as a `range` if they are many and evenly spaced."""
     gaps = {after - before for before, after in pairwise(ranks)}
     if len(ranks) < 4 or len(gaps) > 1 or min(gaps) < 1:
         return str(list(ranks))
@@ -68,11 +69,12 @@ def _ranks_code(ranks: Sequence[int]) -> str:
 
 
 def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]:
-    """The name of the function, and its arguments that hold data."""
+    """Return the name of the function to call, and those of its arguments that hold data."""
 
     def tensor(numel: int) -> str:
-        usual = record.dtype in (None, "float32") or not str(record.dtype).isidentifier()
-        return f"zeros({numel})" if usual else f"zeros({numel}, torch.{record.dtype})"
+        if record.dtype in (None, "float32") or not str(record.dtype).isidentifier():
+            return f"zeros({numel})"
+        return f"zeros({numel}, torch.{record.dtype})"
 
     def parts(sizes: Iterable[int]) -> str:
         return f"[{', '.join(map(tensor, sizes))}]"
@@ -104,6 +106,8 @@ def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]
 
 
 class _Writer:
+    """Writes the three parts of a script's body: its groups, its steps and its endings."""
+
     def __init__(self, schedule: Schedule) -> None:
         self.size = max(schedule.run.size, len(schedule.actions))
         self._schedule, self._groups = schedule, schedule.run.groups
@@ -131,6 +135,7 @@ class _Writer:
             yield from self._branches(statements, {})
 
     def steps(self) -> list[str]:
+        """Return the code of each step as one string, so that equal steps can be folded."""
         by_step: dict[tuple[int, int], dict[int, _Statement]] = {}
         peers: dict[tuple[int, int], dict[int, int | None]] = {}
         known: dict[Hashable, _Statement] = {}
@@ -151,11 +156,14 @@ class _Writer:
         ]
 
     def endings(self) -> Iterator[str]:
+        """Yield what the ranks do after their last call, such as dying or waiting for handles."""
         schedule = self._schedule
         statements = dict.fromkeys(schedule.stalled, _Statement("threading.Event().wait()"))
         statements |= dict.fromkeys(schedule.destroyers, _Statement("dist.destroy_process_group()"))
         for rank, code in schedule.exit_codes.items():
-            call = f"os.kill(os.getpid(), {-code})" if code < 0 else f"os._exit({code})"
+            call = f"os._exit({code})"
+            if code < 0:
+                call = f"os.kill(os.getpid(), {-code})"
             statements[rank] = _Statement(call, "it died here")
         for rank in schedule.failures:
             message = schedule.failures[min(schedule.failures)].message.partition("\n")[0]
@@ -198,6 +206,7 @@ class _Writer:
     def _branches(
         self, statements: Mapping[int, _Statement], peers: Mapping[int, int | None]
     ) -> Iterator[str]:
+        """Yield one step's statements, under an `if` for each set of ranks that does the same."""
         alike: dict[_Statement, list[int]] = {}
         for rank, statement in sorted(statements.items()):
             alike.setdefault(statement, []).append(rank)
@@ -227,6 +236,7 @@ class _Writer:
         return f"rank != {others[0]}" if len(others) == 1 else f"rank not in {_ranks_code(others)}"
 
     def _peer_code(self, peers: Mapping[int, int | None]) -> str:
+        """Return an expression for each rank's peer: a constant, an offset or a table."""
         if len(set(peers.values())) == 1:
             return str(next(iter(peers.values())))
         offsets = {(peer - rank) % self.size for rank, peer in peers.items() if peer is not None}
@@ -246,12 +256,17 @@ def _root(record: Collective, group: Group) -> int:
 
 
 def _origin(record: Collective) -> str:
+    """Return the comment that says where the user's program made a call."""
     parts = line_text(record.stack), record.unit and f"unit {record.unit}"
     return one_line(", ".join(filter(None, parts)))
 
 
 def _batch_ends(actions: Sequence[Action]) -> Iterator[bool]:
-    """Where a batch ended is not recorded. It goes on until its group changes or a call repeats."""
+    """Yield for each action whether it is the last of a batch.
+
+    The end of a batch is not recorded. It is taken to go on until its group changes or a call
+    repeats.
+    """
     batch: set[Collective] = set()
     for action, following in zip_longest(actions, actions[1:]):
         if not (action.record.batched and action.handle == "waited"):

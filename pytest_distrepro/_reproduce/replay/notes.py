@@ -1,22 +1,22 @@
-"""A recorded run as a script, with notes on what to expect of it."""
+"""Puts a replay together: the script, and notes on what to expect of it."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from .._model.errors import InputError
-from .._model.findings import STALLS
-from .._model.run import Run
-from .._postmortem.diagnosis import diagnose
-from .._postmortem.wording import verdicts
-from .._report.json_report import VERSION
-from .._report.prose import paragraphs_of
-from .replay_schedule import blame, schedule_of
-from .replay_script import one_line, replay_script
+from ..._model.errors import InputError
+from ..._model.findings import STALLS
+from ..._model.run import Run
+from ..._postmortem.diagnosis import diagnose
+from ..._postmortem.wording import verdicts
+from ..._report.json_report import VERSION
+from ..._report.prose import paragraphs_of
+from .schedule import blame, schedule_of
+from .script import one_line, replay_script
 
 
 def replay(name: str, run: Run, *, whole: bool) -> dict[str, Any]:
-    """The JSON of `distrepro replay`."""
+    """Return the script and its notes, in the form that `distrepro replay --json` prints."""
     if run.simulated:
         raise InputError(f"{name} was simulated, so it has no schedule but rank 0's")
     finding = next(iter(diagnose(run)), None)

@@ -12,17 +12,18 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal, NamedTuple
 
-from .._analysis.diagnosis import diagnose
-from .._analysis.ledger import Ledger
-from .._analysis.waits import wait_for_record
-from .._model.errors import InputError
-from .._model.findings import MISMATCHES, STALLS, Finding, Kind
-from .._model.records import LETTERS, TRANSFERS, Collective, Frame, Meeting, Splits
-from .._model.run import Ending, Failure, RankLog, Role, Run, Status, ThreadState
-from .._report.phrases import group_text
-from .._report.timeline import Call, Timeline, calls_at
+from ..._analysis.diagnosis import diagnose
+from ..._analysis.ledger import Ledger
+from ..._analysis.waits import wait_for_record
+from ..._model.errors import InputError
+from ..._model.findings import MISMATCHES, STALLS, Finding, Kind
+from ..._model.records import LETTERS, TRANSFERS, Collective, Frame, Meeting, Splits
+from ..._model.run import Ending, Failure, RankLog, Role, Run, Status, ThreadState
+from ..._report.phrases import group_text
+from ..._report.timeline import Call, Timeline, calls_at
 
-# Steps of lead-up to try, in turn. Blame can rest on them: a size is odd only beside usual ones.
+# The lead-up is the steps before the fault. These lengths are tried in turn. Blame can rest on the
+# lead-up, since a size is odd only beside usual ones.
 _LEAD_UPS = (0, 1, 2, 4, 8, 16, 32, 64)
 # Where the calls agree the schedule is not the cause, so nothing says which of them matter.
 _UNEXPLAINED_LEAD_UP = 2000
@@ -40,9 +41,12 @@ class Action(NamedTuple):
 
 @dataclass
 class Schedule:
+    """All that a replay does, and what had to be made up or left out."""
+
     run: Run
     actions: list[list[Action]]  # By rank.
-    # By rank, where the ranks disagree on them. Otherwise all create the groups in use.
+    # Each rank's `new_group` calls, if the ranks disagree on them. Otherwise this is empty, and all
+    # ranks create the groups that are used.
     creations: list[list[Meeting]] = field(default_factory=list)
     stalled: tuple[int, ...] = ()
     destroyers: tuple[int, ...] = ()  # These destroy their groups while a transfer is pending.
@@ -55,11 +59,12 @@ class Schedule:
 
 
 def blame(finding: Finding | None) -> dict[str, object] | None:
-    """What a replay must keep of a finding."""
+    """Return the part of a finding that a replay must keep: its kind and its culprits."""
     return {"kind": finding.kind, "culprits": finding.culprits} if finding else None
 
 
 def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Schedule:
+    """Return the shortest schedule that is blamed as the run was, or with `whole` every call."""
     chooser = _Chooser(Timeline(run), finding)
     if whole or finding is None:
         return chooser.schedule(chooser.timeline.length)
@@ -73,6 +78,12 @@ def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Sc
 
 
 class _Chooser:
+    """Makes schedules of one run, with a shorter or longer lead-up.
+
+    A `Call` is a rank and an index into its records. The *needed* calls are those that the finding
+    names.
+    """
+
     def __init__(self, timeline: Timeline, finding: Finding | None) -> None:
         self.timeline, self._ledger, self._run = timeline, timeline.ledger, timeline.run
         self._finding = finding
@@ -82,21 +93,20 @@ class _Chooser:
         if not self._needed:
             self._needed = calls_at(site for section in sections for site in section.sites)
         if not self._needed and self._kind in STALLS:
-            logs = self._run.ranks
-            self._needed = [(log.rank, i) for log in logs for t in log.threads for i in t.records]
+            self._needed = _awaited_calls(self._run)
         # NCCL's host runs ahead, so a dump lists calls that the cycle kept from starting.
         queued = finding and finding.cycle and self._run.is_partial
         self._last = dict(self._needed) if queued else {}
         self._stuck: list[Call] = []
         if finding and self._run.is_partial:
-            self._stuck = [(log.rank, i) for log in self._run.ranks for i in log.waits_in]
+            self._stuck = _awaited_calls(self._run)
             obstacles = {call: _obstacle(self._run, call) for call in self._stuck}
             if why := next(filter(None, map(obstacles.get, self._needed)), None):
                 raise InputError(f"too little evidence for a faithful replay: {why}")
             self._needed += [call for call in self._stuck if not obstacles[call]]
 
     def schedule(self, lead_up: int | None) -> Schedule:
-        """The calls that the finding names and, unless None, all from that many steps before."""
+        """Schedule the needed calls and, unless `lead_up` is None, that many steps before them."""
         run = self._run
         schedule = Schedule(run, [[] for _ in run.ranks])
         chosen: dict[Call, Collective] = {}
@@ -124,6 +134,7 @@ class _Chooser:
         return schedule
 
     def _with_counterparts(self, call: Call) -> dict[Call, Collective]:
+        """Return a call together with the calls that it was paired with on other ranks."""
         ledger, record = self._ledger, self._ledger.record(*call)
         calls: Iterable[Call]
         if not self._run.groups[record.group].paired:
@@ -140,7 +151,7 @@ class _Chooser:
         return _evened(records) if record.op == "all_to_all" else records
 
     def _matched(self, span: range) -> dict[Call, Collective]:
-        """The calls in a span of which every part is known."""
+        """Return the calls in a span of steps whose counterparts are all known."""
         matched: dict[Call, Collective] = {}
         seen: set[Call] = set()
         for log in self._run.ranks:
@@ -155,7 +166,7 @@ class _Chooser:
         return matched
 
     def _borrow(self, chosen: dict[Call, Collective]) -> list[tuple[int, Action]]:
-        """A member that joined, with no record of how, makes the call that most others made."""
+        """Give a rank that joined a call, with no record of how, the call that most others made."""
         if self._kind in MISMATCHES or not self._run.is_partial:
             return []
         slots: dict[tuple[str, int], dict[Call, Collective]] = {}
@@ -174,6 +185,7 @@ class _Chooser:
         return borrowed
 
     def _action(self, call: Call, record: Collective) -> Action:
+        """Decide what becomes of the handle, and name the peer of a receive from any rank."""
         log, index = self._run.ranks[call[0]], call[1]
         handle: Handle = "waited" if record.asynchronous or record.batched else "none"
         # Every handle dies in the end, so only the finding says that one died too soon.
@@ -191,15 +203,15 @@ class _Chooser:
         return Action(self.timeline.step(call), record, handle)
 
     def _add_endings(self, schedule: Schedule) -> None:
-        """What the ranks did besides communicating, where that is the fault."""
+        """Add what the ranks did besides communicating, if that is the fault."""
         if self._finding is None:
             return
         logs = self._run.ranks
         at_fault = self._finding.culprits or range(len(logs))
         if self._kind is Kind.GROUP_CREATION:
-            schedule.creations = [
-                [meeting for meeting in log.meetings if meeting.call == "new_group"] for log in logs
-            ]
+            for log in logs:
+                creations = [meeting for meeting in log.meetings if meeting.call == "new_group"]
+                schedule.creations.append(creations)
         elif self._kind is Kind.STALL and not self._run.is_partial:
             schedule.stalled = tuple(log.rank for log in logs if _is_late(log))
         elif self._kind is Kind.P2P_HANG_AFTER_ABORT:
@@ -207,11 +219,17 @@ class _Chooser:
         elif self._kind is Kind.RANK_CRASH:
             schedule.exit_codes = {rank: logs[rank].exit_code or 0 for rank in at_fault}
         elif self._kind is Kind.RANK_ERROR:
-            schedule.failures = {r: failure for r in at_fault if (failure := logs[r].failure)}
+            for rank in at_fault:
+                if failure := logs[rank].failure:
+                    schedule.failures[rank] = failure
+
+
+def _awaited_calls(run: Run) -> list[Call]:
+    return [(log.rank, index) for log in run.ranks for index in log.waits_in]
 
 
 def _obstacle(run: Run, call: Call) -> str | None:
-    """Why a stuck call cannot be reissued as it was made."""
+    """Return why a stuck call cannot be reissued as it was made, or None if it can."""
     record = run.ranks[call[0]].records[call[1]]
     stuck = f"rank {call[0]} is stuck in"
     if run.lacks_peer(record):
@@ -225,11 +243,16 @@ def _obstacle(run: Run, call: Call) -> str | None:
 
 
 def _drop_handles_first(schedule: Schedule) -> None:
-    """A transfer whose other half is already waiting can finish before its handle is freed."""
+    """Move the transfers whose handles are dropped to the start, and put a barrier after them.
+
+    Otherwise a transfer whose other half is already waiting could finish before its handle is
+    freed.
+    """
     if any(action.handle == "dropped" for actions in schedule.actions for action in actions):
         everyone = next(name for name, group in schedule.run.groups.items() if group.is_default)
         for actions in schedule.actions:
-            actions[:] = [a._replace(step=-2) if a.handle == "dropped" else a for a in actions]
+            for index in _handled(actions, "dropped"):
+                actions[index] = actions[index]._replace(step=-2)
             actions.append(Action(-1, Collective("barrier", everyone), "none"))
 
 
@@ -239,12 +262,13 @@ def _is_late(log: RankLog) -> bool:
 
 def _can_be_reissued(record: Collective) -> bool:
     if record.op in TRANSFERS and record.peer is None:
-        return record.op == "recv" and record.device is not None  # From any rank, not unrecorded.
+        # Only a full record has a device. There, no peer means a receive from any rank.
+        return record.op == "recv" and record.device is not None
     return record.op in LETTERS
 
 
 def _evened(records: dict[Call, Collective]) -> dict[Call, Collective]:
-    """Unrecorded splits become even, and of one size: the ranks' own totals would conflict."""
+    """Give an all-to-all without splits one size, as the ranks' own totals would conflict."""
     if any(record.splits != Splits((), ()) for record in records.values()):
         return records
     most = max(record.numel_in or 0 for record in records.values())
@@ -252,7 +276,7 @@ def _evened(records: dict[Call, Collective]) -> dict[Call, Collective]:
 
 
 def _foreseen(schedule: Schedule) -> Run:
-    """The run that the script would make."""
+    """Return the run that the script would make, for the rules to diagnose."""
     reissued = cache(_as_reissued)
 
     def record_of(action: Action) -> Collective:
@@ -289,7 +313,10 @@ def _handled(actions: Sequence[Action], handle: Handle) -> Iterator[int]:
 
 
 def _as_reissued(action: Action) -> Collective:
-    """Less what only the user's program knew. One line's calls at one step share a line again."""
+    """Return the record that the script's call would make.
+
+    It lacks what only the user's program knew. Calls that shared a line and a step still share one.
+    """
     record = action.record
     return Collective(
         record.op,
@@ -309,6 +336,7 @@ def _as_reissued(action: Action) -> Collective:
 
 
 def _blocked_thread(ledger: Ledger, log: RankLog) -> ThreadState | None:
+    """Return the wait that a rank's script would never get past, if there is one."""
     for number, meeting in enumerate(log.meetings):
         if log.rank in meeting.ranks and ledger.absent_from(meeting):
             return ThreadState("MainThread", Role.WAITING, meeting=number)
