@@ -45,7 +45,7 @@ from .._report.wording import verdict_on_trace
 from .._virtual import races
 from . import exiting, joining, process, reuse
 from .children import Children
-from .injection import Injector
+from .interventions.faults import Injector
 from .replicated import members_of, values_in
 from .world import World
 
@@ -241,7 +241,7 @@ def _recorder_for(
     needing_digests = {Kind.REPLICA_DIVERGENCE, Kind.NO_TRAINING, Kind.NOT_FINITE}
     recorder.models.enabled = not recorder.simulated and not needing_digests <= spec.unchecked
     if (injector := Injector(events, spec, start.rank)).is_active:
-        recorder.interference = injector
+        recorder.interventions.append(injector)
     return recorder
 
 

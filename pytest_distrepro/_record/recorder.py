@@ -46,8 +46,8 @@ _SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that soon gives up is le
 _CALLBACK_THREAD = "callback"  # A backend's own, which runs a future's callbacks.
 
 
-class Interference(Protocol):
-    """What a launcher may plug in, to disturb the calls that are recorded."""
+class CallIntervention(Protocol):
+    """What a launcher may add to `Recorder.interventions`, to disturb the recorded calls."""
 
     def before_joining(self, record: Collective) -> bool:
         """Return whether the call is to stall, once it has been recorded."""
@@ -116,7 +116,7 @@ class Recorder:
         self.models = ModelReader(self)
         self.lifetimes = Lifetimes(self.models)
         self.steps = StepWatcher(self.models)
-        self.interference: Interference | None = None
+        self.interventions: list[CallIntervention] = []
         self.expects_absence = False  # A monitored barrier is left to find a rank missing.
         self.simulated = False  # So calls on meta tensors are meant.
         self._cache: dict[_Circumstances, tuple[int, Collective]] = {}
@@ -149,10 +149,10 @@ class Recorder:
             return result
         if call.in_backward and arguments.op in ("all_reduce", "reduce_scatter"):
             self.models.reductions.note(operator.inputs_of(args))
-        issued, stalls = self._issue(call, group, process_group)
+        issued, stalling = self._issue(call, group, process_group)
         tracked = (issued,) if group.paired else ()
-        if stalls and self.interference:
-            self.waiting.hold(tracked, self.interference.stall, issued.index)
+        if stalling:
+            self.waiting.hold(tracked, stalling.stall, issued.index)
         if arguments.op == "monitored_barrier":  # The one operator that waits before it returns.
             if self.expects_absence or args[3] <= _SHORT_WAIT:
                 tracked = ()
@@ -174,8 +174,8 @@ class Recorder:
         elif not host_runs_ahead:
             outputs = [tensor.data_ptr() for tensor in flat(args[0]) if not tensor.is_sparse]
             self.waiting.track_handleless(issued, outputs)
-        if self.interference:
-            self.interference.after_issuing()
+        for intervention in self.interventions:
+            intervention.after_issuing()
         return result
 
     def _enqueue(self, issued: Issued, issue: Callable[..., Any], *args: Any) -> Any:
@@ -198,14 +198,19 @@ class Recorder:
             calls, self.streams.launching, first.record, indices, issue, *args
         )
 
-    def _issue(self, call: _Circumstances, group: Group, process_group: Any) -> tuple[Issued, bool]:
-        """Record a call. Also return whether an injected fault is to stall it."""
+    def _issue(
+        self, call: _Circumstances, group: Group, process_group: Any
+    ) -> tuple[Issued, CallIntervention | None]:
+        """Record a call. Also return the intervention that is to stall it, if any is."""
         _, record = self._cache.get(call) or (None, _record(call, group, process_group))
         if record.handling and record.handling != self._handled:
             self._handled = record.handling
             self.report_earlier(sys.exception())
-        stalls = self.interference is not None and self.interference.before_joining(record)
-        return self._send(call, record, group, process_group), stalls
+        stalling = None
+        for intervention in self.interventions:
+            if intervention.before_joining(record):
+                stalling = intervention
+        return self._send(call, record, group, process_group), stalling
 
     def _send(
         self, call: _Circumstances, record: Collective, group: Group, process_group: Any

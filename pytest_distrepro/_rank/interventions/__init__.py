@@ -1,6 +1,8 @@
 """Things that are done to a rank on purpose, to see what its program makes of them.
 
 Faults and jitter are part of a world's spec, because a marker and a reproducer name them there.
+`faults.py` carries them out, from the recorder's list of interventions.
+
 Any other intervention travels with the job, wrapped around its body by `Intervened`. It therefore
 needs no variable, and its ranks are forked from the templates that are already running.
 """
