@@ -62,6 +62,9 @@ class Backend:
     # What its flight recorder shows.
     dumps_transfers: bool = False
     dumps_completion: bool = False  # Otherwise a call that timed out looks like one that finished.
+    dumps_last_number: bool = False  # Its summary of a group has the last collective's number.
+    dumps_batches: bool = False  # An entry closes each batch. Otherwise only stacks show batches.
+    dumps_only_at_timeout: bool = False  # A rank that has not timed out itself writes no dump.
 
     def has_pairs(self, *, eager: bool) -> bool:
         """Return whether a group's unbatched transfers use a communicator for each pair."""
@@ -142,8 +145,18 @@ NCCL = Backend(
     dropping_cancels=False,
     dumps_transfers=True,
     dumps_completion=True,
+    dumps_last_number=True,
+    dumps_batches=True,
 )
-NCCL2 = replace(NCCL, name="nccl2", always_eager=True, pairs_in="no groups")
+NCCL2 = replace(
+    NCCL,
+    name="nccl2",
+    always_eager=True,
+    pairs_in="no groups",
+    dumps_last_number=False,
+    dumps_batches=False,
+    dumps_only_at_timeout=True,
+)
 NCCL2_ON_2_14 = replace(NCCL2, always_eager=False)
 NCCL_LAZY = replace(NCCL2, name="nccl-lazy", pairs_in="all groups")  # nccl2, with pairs.
 FAKE = replace(GLOO, name="fake", simulated=True)

@@ -96,3 +96,8 @@ class Event:
     named: tuple[int, ...] = ()  # The ranks that the message points at.
     values: dict[str, str] = field(default_factory=dict)  # Its other blanks, such as an address.
     fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # By rank.
+
+    @property
+    def timed_out_after(self) -> float:
+        """The seconds for which a call had run, if this is nccl2's watchdog. Otherwise 0."""
+        return int(self.values.get("milliseconds", 0)) / 1000

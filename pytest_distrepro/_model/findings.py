@@ -180,6 +180,7 @@ class Caveat(Enum):
     CAUSE_NOT_IN_LOG = auto()
     STACKS_SHOW_ONE_MOMENT = auto()
     TRACEBACKS_LACK_GROUPS = auto()
+    TIMEOUT_LACKS_CALL = auto()
     WATCHDOG_MAY_BE_A_VICTIM = auto()
     # Of dumps.
     DUMPS_WRAPPED = auto()

@@ -64,6 +64,8 @@ def timed_out(rank, pair):
         options.timeout = timedelta(milliseconds=200)
         with suppress(RuntimeError):
             dist.group.WORLD.allreduce([torch.ones(2)], options).wait()
+    # From torch 2.16 a call that failed is never retired.
+    return rank != 3 or None
 
 
 def run_rank(rank, scenario, store, folder, together):

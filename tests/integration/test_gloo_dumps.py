@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 from folders import DATA
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from pytest_distrepro._model.errors import InputError
 from pytest_distrepro._postmortem.diagnosis import explain
 from pytest_distrepro._postmortem.reading import read_runs
 
+SHOWS_FAILED_CALLS = torch.__version__ >= "2.16"  # Earlier, a call that timed out looks finished.
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
@@ -41,7 +43,7 @@ def verdicts(*paths, ranks=None):
         ("mismatch", [("collective_mismatch", (2,), True)]),
         ("wrapped_missing", [("missing_rank", (1,), True)]),
         ("subgroup_missing", [("missing_rank", (), True)]),
-        ("timed_out", [("missing_rank", (3,), False)]),
+        ("timed_out", [("missing_rank", (3,), SHOWS_FAILED_CALLS)]),
     ],
 )
 def test_real_gloo_dumps(gloo, scenario, pattern, expected):

@@ -18,6 +18,7 @@ from typing import Annotated, Any, NoReturn
 import msgspec
 import psutil
 
+from ..._model import backends
 from ..._model.errors import InputError
 from ..._model.records import DEFAULT_GROUP, TRANSFERS, UNKNOWN_OP, Collective, Frame, Stack
 from ..calls import call, plain_dtype, plain_op, users_stack
@@ -204,6 +205,7 @@ class DumpLoader:
         latest: dict[str, int] = {}
         records, numbers = dump.records, dump.numbers
         first = len(records)
+        backend = backends.named(dump.backend)
         watched = bool(first) or any(entry.retired for entry in entries)
         for entry in entries:
             frames = tuple(map(id, entry.frames))  # A pickle holds each distinct frame once.
@@ -219,6 +221,8 @@ class DumpLoader:
             finished = entry.retired or entry.state == "completed"
             if entry.time_discovered_completed_ns and watched and entry.timeout_ms:
                 finished = not entry.timed_out
+            if record.op in TRANSFERS and not backend.dumps_transfers:
+                finished = True  # It is left out later, so it must not be what the rank waits in.
             if _closes_batch(entry):
                 _close_batch(dump, open_calls.pop(group, []), entry, finished)
                 continue
@@ -234,6 +238,8 @@ class DumpLoader:
                 if entry.state == "started":
                     dump.started.add(len(records))
                 open_calls.setdefault(group, []).append(len(records))
+                if not backend.dumps_batches and _is_in_batch(entry, record):
+                    _join_batch(dump, record)
             records.append(record)
             numbers.append(number)
         dump.distinct.update((id(record), record) for record in records[first:])
@@ -289,7 +295,7 @@ def _record(entry: _Call, stack: Stack) -> Collective:
         numel_in = numel_out = numel_out if numel_in is None else numel_in
     elif op == "scatter" and not entry.profiling_name.startswith("gloo"):
         numel_in = numel_out = None  # Which is the root's depends on the version.
-    elif entry.profiling_name.endswith(("_v", "_oop")):
+    elif entry.profiling_name.endswith(("_v", "_oop")) or _has_uneven_parts(entry):
         numel_in = numel_out = None  # Each rank has a size of its own.
     dtype = next(iter(entry.input_dtypes or entry.output_dtypes), None)
     dtype = dtype and plain_dtype(dtype)
@@ -297,6 +303,27 @@ def _record(entry: _Call, stack: Stack) -> Collective:
     if op in TRANSFERS and (peer := _PEER.search(entry.profiling_name)):
         return replace(record, peer=int(peer[1]))
     return record
+
+
+def _has_uneven_parts(entry: _Call) -> bool:
+    """Return whether this gathers or scatters a list of tensors whose sizes differ."""
+    takes_list = entry.profiling_name.endswith((":all_gather", ":reduce_scatter"))
+    return takes_list and max(len(set(entry.input_sizes)), len(set(entry.output_sizes))) > 1
+
+
+def _is_in_batch(entry: _Entry, record: Collective) -> bool:
+    functions = (frame.get("name") for frame in entry.frames)
+    return record.op in TRANSFERS and "batch_isend_irecv" in functions
+
+
+def _join_batch(dump: Dump, record: Collective) -> None:
+    """Put the transfer that comes next into the batch of the last one, if one line issued both."""
+    position = len(dump.records)
+    dump.batches[position] = position
+    if position - 1 in dump.batches:
+        last = dump.records[-1]
+        if (last.group, last.stack) == (record.group, record.stack):
+            dump.batches[position] = dump.batches[position - 1]
 
 
 def _closes_batch(entry: _Call) -> bool:

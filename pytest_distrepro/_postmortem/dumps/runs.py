@@ -105,7 +105,7 @@ def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) 
     _find_groups(run, dumps, max(rank or 0 for rank in files) + 1, given_size)
     aligned = len(run.evidence.whole) == len(dumps)
     histories = {rank: _history(run, rank, dump, aligned) for rank, dump in dumps.items()}
-    if run.semantics.dumps_completion:  # gloo's summary counts otherwise.
+    if run.semantics.dumps_last_number:
         add_summaries(run, dumps, histories)
     if any(dump.started for dump in dumps.values()):
         run.evidence.unstarted = {
@@ -192,6 +192,9 @@ def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> CallHistory:
         record, number = dump.records[position], dump.numbers[position]
         index: int | None
         if record.op in TRANSFERS:
+            # From torch 2.16 gloo's are listed, but without the tags by which they pair.
+            if not run.semantics.dumps_transfers:
+                continue
             # Transfers pair by their order from the start, which a wrapped dump has lost.
             if not aligned and position not in dump.unfinished:
                 continue

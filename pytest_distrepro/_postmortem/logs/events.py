@@ -20,6 +20,7 @@ def events_of(story: Story) -> list[Event]:
     said = _without_repeats(story.said)
     _find_ranks(story, said)
     _mark_late(story, said)
+    _mark_late_after_nccl2(said)
     _match_nameless(said)
     # Once torch has begun to prefix exceptions, it prefixes every one that ends a rank.
     prefixed = any(report.rank is not None for report in story.reports)
@@ -136,6 +137,25 @@ def _mark_late(story: Story, said: Sequence[Said]) -> None:
         event.late |= each.file in stopped and not _is_torchruns(each)
         if event.sign is Sign.STOPPED:
             stopped.add(each.file)
+
+
+def _mark_late_after_nccl2(said: Sequence[Said]) -> None:
+    """Mark what came after a timeout of nccl2's watchdog, which is an event and has no report."""
+    timeouts = [each.event for each in said if each.event.timed_out_after]
+    first_time = min((event.time for event in timeouts if event.time), default=None)
+    timed_out = {event.rank for event in timeouts} - {None}
+    hung_files: set[str] = set()
+    for each in said:
+        event = each.event
+        event.outlived |= event.rank in timed_out
+        if event.timed_out_after:
+            hung_files.add(each.file)
+        elif event.sign in _IN_HINDSIGHT:
+            continue
+        elif event.time and first_time:
+            event.late |= event.time >= first_time
+        else:
+            event.late |= each.file in hung_files
 
 
 def _match_nameless(said: Sequence[Said]) -> None:

@@ -65,9 +65,9 @@ def _places(reports: Sequence[Report]) -> dict[int, int]:
 
 def log_evidence(story: Story, given_size: int | None) -> Run:
     run = Run([], backend=backends.NCCL.name, ending=Ending.POSTMORTEM, evidence=Evidence("log"))
-    run.timeout = story.timeout
     run.evidence.environment = _environment(story)
     run.evidence.events = events = events_of(story)
+    run.timeout = story.timeout or max((event.timed_out_after for event in events), default=0)
     if story.warnings and not any(event.sign is Sign.NETWORK_ERROR for event in events):
         host, text, *_ = story.warnings[0]
         run.evidence.remarks.append(Remark(Caveat.NCCL_WARNED, values=(host or "a host", text)))

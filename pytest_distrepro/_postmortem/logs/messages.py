@@ -31,6 +31,7 @@ def _message(sign: Sign | None, word: str, pattern: str = "") -> Message:
 
 _CODE = r"(?P<code>-?\d{1,3})"
 _ADDRESS = r"(?P<address>[\w.:%-]{1,80})"
+_NCCL2 = r"\[TC\]\[rank=(?P<place>\d{1,9})\]\[name=[^\]]{0,200}\] "
 _LOST = r"Connection (?:closed|reset)|Broken pipe|[Ff]ailed to recv"
 
 # Lines that stand by themselves.
@@ -124,6 +125,18 @@ LINES = (
         r"dump signal due to a collective timeout from (?:rank (?P<named>\d{1,9})|(?P<own>this))",
     ),
     _message(Sign.DUMP_SIGNAL, "Received a global ", r"Received a global (?:dump|timeout)"),
+    # c10d/nccl2: WorkNCCL.cpp and ProcessGroupNCCLUtils.cpp. They never say which call it was.
+    _message(
+        Sign.TIMED_OUT,
+        "Operation timed out after",
+        rf"{_NCCL2}Operation timed out after (?P<milliseconds>\d{{1,12}}) ms",
+    ),
+    _message(
+        Sign.LOST_PEER,
+        "hit async error",
+        rf"{_NCCL2}nccl hit async error on rank \d+: remote process exited",
+    ),
+    _message(Sign.BACKEND_ERROR, "hit async error", rf"{_NCCL2}nccl hit async error on rank"),
     # c10d/ProcessGroupWrapper.cpp
     _message(Sign.CALLS_DIFFER, "Detected mismatch", r"Detected mismatch between collectives"),
     # ProcessGroupGloo.cpp
@@ -163,6 +176,7 @@ LINES = (
 
 # What an exception may say, in Python or C++. Any other is the rank's own.
 EXCEPTIONS = (
+    _message(Sign.TIMED_OUT, "NCCL operation timed out"),  # nccl2
     # Launchers
     _message(None, "ChildFailedError"),
     _message(None, "ProcessRaisedException"),

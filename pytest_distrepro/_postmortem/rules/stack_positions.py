@@ -1,4 +1,4 @@
-"""No watchdog spoke, but stacks show where the ranks were: py-spy's, or those of their timeouts."""
+"""No watchdog named a call, but stacks or timeouts show which ranks were waiting."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -50,12 +50,16 @@ def find(case: Case) -> Iterator[StackPositions]:
         sites += tuple(Site(rank, State.UNHEARD) for rank in silent)
     elif len(waiting) > 1 and any({event.call for event in waiting} == {op} for op in TRANSFERS):
         kind = Kind.P2P_DEADLOCK
-    caveat = Caveat.TRACEBACKS_LACK_GROUPS if Sign.TIMED_OUT in signs else None
+    caveat = Caveat.STACKS_SHOW_ONE_MOMENT
+    if any(event.timed_out_after for event in seen):
+        caveat = Caveat.TIMEOUT_LACKS_CALL
+    elif Sign.TIMED_OUT in signs:
+        caveat = Caveat.TRACEBACKS_LACK_GROUPS
     yield StackPositions(
         kind=kind,
         culprits=culprits,
         sections=(Section(sites),),
-        doubts=(Remark(caveat or Caveat.STACKS_SHOW_ONE_MOMENT), *doubts_about_ranks(seen)),
+        doubts=(Remark(caveat), *doubts_about_ranks(seen)),
         shape=shape,
         waiting=waiting,
         outside=outside,

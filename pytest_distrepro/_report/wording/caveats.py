@@ -31,6 +31,8 @@ _COLLECT_FOR = {
     Caveat.CAUSE_NOT_IN_LOG: _ALL_LOGS,
     Caveat.STACKS_SHOW_ONE_MOMENT: "To settle it, take every rank's stack again a minute later.",
     Caveat.TRACEBACKS_LACK_GROUPS: _RUN_IT,
+    Caveat.TIMEOUT_LACKS_CALL: "To settle it, explain the dumps along with the log. Each rank that"
+    " timed out wrote one, under ~/.cache/torch unless TORCH_FR_DUMP_TEMP_FILE was set.",
     Caveat.DUMP_MAY_BE_EARLY: "To settle it, explain the job's log along with the dumps.",
     Caveat.WATCHDOG_MAY_BE_A_VICTIM: "To settle it, take every rank's stack with `py-spy dump`"
     " while the job hangs, and explain those.",
@@ -110,6 +112,7 @@ _TEXTS = {
     Caveat.STACKS_SHOW_ONE_MOMENT: "A stack shows one moment, and a rank that waits for its GPU may"
     " look busy.",
     Caveat.TRACEBACKS_LACK_GROUPS: "A traceback shows neither the call's group nor its number.",
+    Caveat.TIMEOUT_LACKS_CALL: "nccl2's timeout message does not say which call it is about.",
     Caveat.WATCHDOG_MAY_BE_A_VICTIM: "A watchdog can also get stuck on a rank that only waits for"
     " another.",
     Caveat.DUMPS_WRAPPED: "The dumps' early entries are gone, so only unfinished transfers are"
@@ -144,4 +147,6 @@ def remark_text(remark: Remark, run: Run) -> str:
     text = _TEXTS[caveat].format(*values, ranks=ranks_text(ranks), ranks_are=are, lost=lost)
     if caveat is Caveat.DUMPS_LACK_MEMBERS and ranks:
         text += " " + sentence(f"{are} in no collective")
+    if caveat is Caveat.DUMP_MISSING and run.semantics.dumps_only_at_timeout:
+        text += f" {run.backend} writes one only on a rank whose own call has timed out."
     return text

@@ -1,6 +1,7 @@
 """An input for each way in which a job dies, with its model-labelled reading in `expected.json`.
 
-They are synthetic, but for the two `torch_2_14` logs, which torch printed on virtual GPUs.
+They are synthetic, but for the `torch_2_14` and `torch_2_16` inputs. torch wrote those on virtual
+GPUs, and only the paths in them were changed.
 """
 
 import bz2
