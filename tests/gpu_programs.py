@@ -4,6 +4,7 @@ Each takes its rank, and starts in an NCCL world on its own card, unless it has 
 world is lazy up to torch 2.14.
 """
 
+import os
 import tempfile
 import threading
 
@@ -50,6 +51,13 @@ def ones(count=4):
     return torch.ones(count, device="cuda")
 
 
+def connected_group():
+    group = dist.new_group()
+    dist.all_reduce(ones(), group=group)
+    torch.cuda.synchronize()
+    return group
+
+
 def wait_all(*works):
     for work in works:
         work.wait()
@@ -79,7 +87,7 @@ def buffered_send_after_a_batch(rank):
         wait_all(*dist.batch_isend_irecv([dist.P2POp(dist.isend, ones(), 1)]))  # <- here
 
 
-@bug("p2p_deadlock", [], "through transfers")
+@bug("p2p_deadlock", [], "This depends on the link")
 def large_sends_first(rank):
     for sender in range(2):
         (dist.send if rank == sender else dist.recv)(ones(), 1 - rank)
@@ -193,6 +201,90 @@ def hook_in_a_backward_on_another_thread(rank):
 
     (thread := threading.Thread(target=train)).start()
     thread.join()
+
+
+@bug("p2p_deadlock", [1], "NCCL passes a broadcast from rank to rank", ranks=3)
+def broadcast_through_a_rank_that_waits(rank):
+    host, group = dist.new_group(backend="gloo"), connected_group()
+    if rank == 1:
+        dist.recv(torch.ones(1), 2, host)  # <- here
+    dist.broadcast(ones(), 0, group)  # <- here
+    torch.cuda.synchronize()
+    if rank == 2:
+        dist.send(torch.ones(1), 1, host)
+
+
+@bug("group_cycle", [], "while destroying a group")
+def destroyed_before_and_after_a_barrier(rank):
+    host, group = dist.new_group(backend="gloo"), connected_group()
+    if rank == 0:
+        dist.destroy_process_group(group)  # <- here
+    dist.barrier(host)  # <- here
+    if rank == 1:
+        dist.destroy_process_group(group)
+
+
+@bug("missing_rank", [], "rank 1 never joins")
+def one_rank_leaves_early(rank):
+    group = connected_group()
+    if rank == 0:
+        dist.all_reduce(total := ones(), group=group)  # <- here
+        total.tolist()
+    dist.destroy_process_group()
+
+
+@bug("group_cycle", [], "in different groups")
+def blocking_wait_under_its_old_name(rank):
+    os.environ["NCCL_BLOCKING_WAIT"] = "true"
+    groups = connected_group(), connected_group()
+    dist.all_reduce(ones(), group=groups[rank], async_op=True).wait()  # <- here
+
+
+@bug("group_cycle", [], "NCCL keeps the host of ranks 0-1 inside the call")
+@own_init
+def crossed_groups_while_launches_block(rank):
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    join_eagerly(rank)
+    groups = connected_group(), connected_group()
+    for group in groups[:: -1 if rank else 1]:
+        dist.all_reduce(ones(), group=group, async_op=True)  # <- here
+
+
+@bug("group_cycle", [], "NCCL keeps the host of rank 0 inside the call")
+def second_algorithm_connects_late(rank):
+    os.environ["NCCL_ALGO"] = "Ring;AllReduce:Tree"
+    host, group = dist.new_group(backend="gloo"), dist.new_group()
+    dist.broadcast(ones(), 0, group)
+    if rank == 0:
+        dist.all_reduce(ones(), group=group, async_op=True)  # <- here
+    dist.barrier(host)  # <- here
+
+
+@bug("group_cycle", [], "waiting for the GPU")
+def cache_is_emptied_behind_a_lone_call(rank):
+    host, group = dist.new_group(backend="gloo"), connected_group()
+    torch.empty(1 << 22, device="cuda")  # Leaves a block to free.
+    if rank == 0:
+        dist.all_reduce(ones(), group=group)  # <- here
+        torch.cuda.empty_cache()  # <- here
+    dist.barrier(host)  # <- here
+
+
+@healthy
+def only_one_rank_destroys_its_groups(rank):
+    connected_group()
+    if rank == 0:
+        dist.destroy_process_group()
+
+
+@healthy
+def straggler_in_the_ring_and_at_the_end(rank):
+    """Rank 1 is late for longer than any wait needs to be believed."""
+    group = connected_group()
+    if rank == 1:
+        threading.Event().wait(2.5)
+    dist.broadcast(ones(), 0, group)
+    dist.destroy_process_group()
 
 
 @healthy

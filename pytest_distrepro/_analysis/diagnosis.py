@@ -17,6 +17,7 @@ from .._model.findings import (
     Section,
     Topic,
 )
+from .._model.records import TRANSFERS
 from .._model.run import Ending, Role, Run
 from .case import Case
 from .first_exceptions import with_first_exceptions, with_peer_failures
@@ -137,12 +138,15 @@ def _hang(case: Case) -> Finding | None:
         return None
     if run.ending is Ending.FINISHED and any(map(run.excuses, run.ranks)):
         return None  # The survivors of an injected kill leave collectives half joined.
+    observed: tuple[Remark, ...] = ()
     if run.ending is Ending.STOPPED and deadlocked(ledger, stuck := stuck_ranks(ledger)):
         case = Case(ledger, among=stuck)
+        observed = tuple(_what_the_proof_observed(ledger, stuck))
     hang = next(_ask(Stage.HANG, case), None)
     if hang is None:
         return None
-    hang = replace(hang, sections=(*hang.sections, *blocked_hosts(ledger, hang.sites)))
+    sections = (*hang.sections, *blocked_hosts(ledger, hang.sites))
+    hang = replace(hang, sections=sections, remarks=(*hang.remarks, *observed))
     if run.ending in (Ending.TIMEOUT, Ending.DEADLINE):
         return _timed_out(case, hang)
     if hang.kind in run.unchecked:
@@ -152,6 +156,19 @@ def _hang(case: Case) -> Finding | None:
     if hang.kind in STALLS and not gave_up:
         return None
     return hang
+
+
+def _what_the_proof_observed(ledger: Ledger, stuck: set[int]) -> Iterator[Remark]:
+    """Say where a deadlock rests on how NCCL behaved here, and not on the program's order alone."""
+    logs = [ledger.run.ranks[rank] for rank in sorted(stuck)]
+    if holding := tuple(log.rank for log in logs if log.queue.holding):
+        yield Remark(Caveat.HOST_HELD_IN_CALL, holding)
+    overflowing = [(log.rank, log.records[i].op) for log in logs for i in log.queue.overflowing]
+    if overflowing and not deadlocked(ledger, stuck_ranks(ledger, on_any_link=True)):
+        if senders := {rank for rank, op in overflowing if op == "send"}:
+            yield Remark(Caveat.DEPENDS_ON_BUFFERS, tuple(sorted(senders)))
+        if collectives := {op for _, op in overflowing} - TRANSFERS:
+            yield Remark(Caveat.DEPENDS_ON_RING, values=(min(collectives),))
 
 
 def _timed_out(case: Case, hang: Finding) -> Finding:

@@ -16,7 +16,7 @@ On NCCL a host waits for its GPU, and the GPU for the peers: `order.queues` adds
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from .._model import backends
@@ -43,6 +43,10 @@ class Wait:
     @property
     def is_transfer(self) -> bool:
         return self.record is not None and self.record.op in TRANSFERS
+
+    @property
+    def is_destroy(self) -> bool:
+        return self.meeting is not None and self.meeting.call == "destroy_process_group"
 
     @property
     def lacks_bystanders(self) -> bool:
@@ -79,6 +83,8 @@ def thread_wait(ledger: Ledger, rank: int, thread: ThreadState) -> Wait | None:
     if thread.meeting is not None:
         meeting = ledger.run.ranks[rank].meetings[thread.meeting]
         return Wait(rank, ledger.absent_from(meeting), meeting=meeting)
+    if thread.destroying is not None:
+        return _wait_to_destroy(ledger, rank, thread.destroying)
     if resource := thread.resource:
         providers = _providers(ledger, rank, resource)
         return Wait(rank, providers, resource=resource, stack=thread.stack) if providers else None
@@ -90,6 +96,19 @@ def thread_wait(ledger: Ledger, rank: int, thread: ThreadState) -> Wait | None:
         if wait.absent:
             break
     return wait
+
+
+def _wait_to_destroy(ledger: Ledger, rank: int, group: str) -> Wait | None:
+    """NCCL's destroy waits for the members on the same host, until they destroy it or end."""
+    own = ledger.run.ranks[rank]
+    members = (ledger.run.ranks[member] for member in ledger.members(group))
+    beside = [log for log in members if log.host == own.host and not log.over]
+    absent = frozenset(log.rank for log in beside if group not in log.destroyed)
+    if not absent:
+        return None
+    ranks = tuple(log.rank for log in beside)
+    meeting = Meeting("destroy_process_group", group, ranks, own.destroyed.get(group, ()))
+    return Wait(rank, absent, meeting=meeting)
 
 
 def _providers(ledger: Ledger, rank: int, resource: Resource) -> frozenset[int]:
@@ -110,12 +129,15 @@ def _only_ranks_provide(ledger: Ledger, log: RankLog, resource: Resource) -> boo
     return all(other.private_store == address for other in logs)
 
 
-def stuck_ranks(ledger: Ledger) -> set[int]:
-    """The ranks that can never act again, or whose GPU has a call that can never end."""
+def stuck_ranks(ledger: Ledger, *, on_any_link: bool = False) -> set[int]:
+    """Return the ranks that can never act again, or whose GPU has a call that can never end.
+
+    With `on_any_link`, they must also be stuck with larger buffers, and on any order of the ring.
+    """
     playout, logs = Playout(), ledger.run.ranks
     queues = Queues(ledger, playout)
     for log in logs:
-        _enqueue(queues, log, issuing=log.still)
+        _enqueue(queues, log, issuing=log.still, on_any_link=on_any_link)
         playout.any_of(acts(log.rank), _ways_to_act(ledger, playout, queues, log))
     queues.close()
     stuck = {log.rank for log in logs if not playout.happens(acts(log.rank))}
@@ -126,10 +148,17 @@ def stuck_ranks(ledger: Ledger) -> set[int]:
     return stuck
 
 
-def _enqueue(queues: Queues, log: RankLog, *, issuing: bool, hung: Collection[int] = ()) -> None:
+def _enqueue(
+    queues: Queues,
+    log: RankLog,
+    *,
+    issuing: bool,
+    on_any_link: bool = False,
+    hung: Collection[int] = (),
+) -> None:
     for index, behind in log.queue.behind.items():
-        buffered = index not in log.queue.overflowing
-        queues.add(log.rank, index, behind, buffered=buffered, hangs=index in hung)
+        overflows = index in log.queue.overflowing and not on_any_link
+        queues.add(log.rank, index, behind, overflows=overflows, hangs=index in hung)
     for thread in log.threads if issuing else ():
         if thread.gpu == "issuing" and thread.records[0] not in log.queue.behind:
             connected = queues.connects(log.rank, thread.records)
@@ -138,9 +167,18 @@ def _enqueue(queues: Queues, log: RankLog, *, issuing: bool, hung: Collection[in
 
 
 def _ways_to_act(ledger: Ledger, playout: Playout, queues: Queues, log: RankLog) -> list[Step]:
+    def one_acts(ranks: frozenset[int]) -> Step:
+        return playout.any_of(("one acts", ranks), map(acts, ranks)) if ranks else DONE
+
     def wakes(thread: ThreadState) -> Step:
         if thread.gpu == "issuing":
-            return queues.connects(log.rank, thread.records)
+            connects = queues.connects(log.rank, thread.records)
+            if thread.records[0] not in log.queue.holding:
+                return connects
+            absent = frozenset[int]().union(*(ledger.absent(log.rank, i) for i in thread.records))
+            return playout.all_of(
+                ("returns", log.rank, thread.records), [connects, one_acts(absent)]
+            )
         if thread.gpu == "syncing":
             ended = (ends(log.rank, index) for index in thread.records)
             return playout.all_of(("syncs", log.rank, thread.records), ended)
@@ -148,9 +186,8 @@ def _ways_to_act(ledger: Ledger, playout: Playout, queues: Queues, log: RankLog)
             return DONE
         if thread.resource and not _only_ranks_provide(ledger, log, thread.resource):
             return DONE
-        if (wait := thread_wait(ledger, log.rank, thread)) and wait.absent:
-            return playout.any_of(("one acts", wait.absent), map(acts, wait.absent))
-        return DONE
+        wait = thread_wait(ledger, log.rank, thread)
+        return one_acts(wait.absent) if wait else DONE
 
     if log.unrecorded:
         return [DONE]
@@ -222,7 +259,33 @@ def current_waits(ledger: Ledger) -> dict[int, Wait]:
             waits[rank] = wait
     # A call that holds nothing up is no reason for another rank's wait.
     alone = {rank: wait for rank, wait in in_the_air.items() if wait.absent.isdisjoint(waits)}
-    return dict(sorted((waits | alone).items()))
+    return _without_fallout(ledger, dict(sorted((waits | alone).items())))
+
+
+def _without_fallout(ledger: Ledger, waits: dict[int, Wait]) -> dict[int, Wait]:
+    """Leave out a rank's wait to destroy its groups, if a peer still waits for it in one of them.
+
+    That is no cycle. The rank has left for good, and the fault is the call that it never made.
+    """
+    logs = ledger.run.ranks
+    destroying = {rank for rank, wait in waits.items() if wait.is_destroy}
+    left = set()
+    for wait in waits.values():
+        if wait.record:
+            awaited = wait.absent & destroying
+            left |= {rank for rank in awaited if wait.record.group in logs[rank].destroyed}
+    return {rank: wait for rank, wait in waits.items() if rank not in left}
+
+
+def waits_of_gpus(ledger: Ledger, ranks: Collection[int]) -> dict[int, Wait]:
+    """Return what holds up these ranks' GPUs, other than a receive that was posted early."""
+    waits = {}
+    for rank, hold in _holds(ledger).items():
+        if hold and hold.absent and rank in ranks:
+            record = ledger.record(rank, hold.index)
+            if not (record.op == "recv" and record.asynchronous):
+                waits[rank] = wait_in_queue(ledger, rank, hold)
+    return waits
 
 
 def _first_unmatched(ledger: Ledger) -> dict[int, int]:
@@ -241,10 +304,29 @@ def _holds(ledger: Ledger) -> dict[int, Hold | None]:
     timed_out = ledger.run.ending in (Ending.TIMEOUT, Ending.DEADLINE)
     queues = Queues(ledger, playout)
     for log in logs:
-        _enqueue(queues, log, issuing=True, hung=set(log.unfinished if timed_out else ()))
+        hung = {*log.unfinished, *_parts_in_held_calls(ledger, log)} if timed_out else set()
+        _enqueue(queues, log, issuing=True, hung=hung)
         playout.any_of(acts(log.rank), ())
     queues.close()
     return {log.rank: queues.hold(log.rank, log.waits_in) for log in logs}
+
+
+def _parts_in_held_calls(ledger: Ledger, log: RankLog) -> Iterator[int]:
+    """Yield the rank's records that need a call which an injected stall holds on a peer.
+
+    Such a run ends at once, and perhaps before torch has polled those calls.
+    """
+    for peer in ledger.run.ranks:
+        if peer.held is None or not backends.carrying(peer.records[peer.held]).host_runs_ahead:
+            continue
+        held = peer.records[peer.held]
+        members = ledger.members(held.group)
+        is_party = log.rank == held.peer if held.op in TRANSFERS else log.rank in members
+        index = ledger.part(peer.rank, peer.held, log.rank) if is_party else None
+        if index is not None and peer.rank in backends.NCCL.needs(
+            log.records[index], log.rank, members
+        ):
+            yield index
 
 
 def _seen_wait(ledger: Ledger, log: RankLog) -> Wait | None:

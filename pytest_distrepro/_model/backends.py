@@ -59,7 +59,8 @@ class Backend:
     buffers_sends: bool = False  # A small send may finish before its receive is posted.
     dropping_cancels: bool = True  # Freeing a transfer's handle cancels the transfer.
 
-    # What its flight recorder shows.
+    # What its flight recorder and its events show.
+    records_starts: bool = False  # It records an event before each call, even without timing.
     dumps_transfers: bool = False
     dumps_completion: bool = False  # Otherwise a call that timed out looks like one that finished.
     dumps_last_number: bool = False  # Its summary of a group has the last collective's number.
@@ -83,7 +84,8 @@ class Backend:
     def needs(self, record: Collective, rank: int, members: Sequence[int]) -> Sequence[int]:
         """The ranks whose part must start before this rank's can end, however small the message.
 
-        It is `members` itself where all are needed.
+        It is `members` itself where all are needed. A broadcast or a reduce also needs the ranks
+        that NCCL's ring passes it through, but which those are depends on the machine.
         """
         if is_empty(record):
             return ()
@@ -153,6 +155,7 @@ NCCL2 = replace(
     name="nccl2",
     always_eager=True,
     pairs_in="no groups",
+    records_starts=True,
     dumps_last_number=False,
     dumps_batches=False,
     dumps_only_at_timeout=True,

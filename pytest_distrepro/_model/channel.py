@@ -185,7 +185,13 @@ class Again(NamedTuple):
     preload: bytes | None  # A pickled function that does the imports which this world adds.
 
 
-Command = Look | ReplicaCheck | Again
+class Release(NamedTuple):
+    """Tells a finished rank to let go of NCCL groups that its peers are destroying."""
+
+    groups: frozenset[str]
+
+
+Command = Look | ReplicaCheck | Release | Again
 
 
 def framed(pickled: bytes) -> bytes:

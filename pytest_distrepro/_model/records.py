@@ -118,6 +118,7 @@ class Meeting:
         "init_process_group",
         "new_group",
         "split_group",
+        "destroy_process_group",
         "assert_same_on_all_ranks",
         "assert_replicated",
     ]

@@ -50,6 +50,7 @@ class ThreadState:
     gpu: Literal["issuing", "syncing"] | None = None
     resource: Resource | None = None
     gives_up_after: float | None = None  # Seconds, if the program catches this wait's timeout.
+    destroying: str | None = None  # The NCCL group whose other members it waits for, to destroy it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,10 @@ class GpuQueue:
     """What a rank has handed to NCCL, and has not seen end. All are indices into its records."""
 
     behind: dict[int, tuple[int, ...]] = field(default_factory=dict)  # What each must wait for.
-    overflowing: tuple[int, ...] = ()  # Started, and too large for NCCL's buffers.
+    # These might have ended without all their peers, and are still running long after they began.
+    overflowing: tuple[int, ...] = ()
+    begun: tuple[int, ...] = ()  # Its recent collectives of that kind that began a while ago.
+    holding: tuple[int, ...] = ()  # NCCL has long kept their host inside the call that issues them.
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,7 @@ class RankLog:
     unrecorded: str | None = None  # Why its recorder gave up. Its later calls are missing.
     unfinished: tuple[int, ...] = ()  # What its GPU had yet to finish at the end, oldest first.
     unstarted: tuple[int, ...] = ()  # Those of them that it had not begun, where that is known.
+    starts_unknown: bool = False  # It may not have begun the others either.
     cards: list[CardUse] = field(default_factory=list)
     unrecorded_children: bool = False  # A process below it has made a process group.
     silent: bool = False  # Its node's watcher cannot be heard, so it may be further than it seems.
@@ -152,6 +157,7 @@ class Evidence:
     whole: set[int] = field(default_factory=set)  # Ranks whose records go back to the start.
     unfinished: dict[int, list[int]] = field(default_factory=dict)  # By rank, as its dump has them.
     unstarted: set[int] = field(default_factory=set)  # Ranks whose GPU has begun none of those.
+    shows_starts: bool = False  # Every rank that has unfinished calls has begun one of them.
     anonymous: bool = False  # Nothing says which rank spoke, so the numbers are placeholders.
     numbered: bool = True  # Otherwise the numbers of its collectives are placeholders too.
     events: list[Event] = field(default_factory=list)  # In the order in which they were printed.

@@ -28,6 +28,7 @@ from .._model.channel import (
     Look,
     Note,
     RankStart,
+    Release,
     ReplicaCheck,
     stream_path,
 )
@@ -146,6 +147,9 @@ class Rank:
                         self._comparisons.put(finding)
                     case Look() as look:
                         self._monitor.look(look)
+                    case Release(groups):
+                        with guarding(self._give_up):
+                            self.recorder.groups.release(groups)
                     case Again() as again:
                         self._again = again
                         return

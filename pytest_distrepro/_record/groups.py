@@ -7,7 +7,7 @@ import os
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from .._model.records import CPU_LANE, DEFAULT_GROUP, Group, Meeting
 from .._torch_private import nccl
 from .._torch_private import recording as private
 from .gpu.cards import Cards
+from .gpu.settings import GroupSettings, group_settings
 from .gpu.streams import Streams
 from .stacks import user_stack
 from .waiting import Awaited, Waiting
@@ -46,6 +47,7 @@ class Groups:
         self._events, self._waiting, self._streams, self._cards = events, waiting, streams, cards
         self._identity = identity
         self._known: dict[str, Group] = {}  # By torch's name.
+        self._settings: dict[str, GroupSettings] = {}  # Of the NCCL groups, by our name.
         self._default: Group | None = None
         self._destroyed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._kept: list[Any] = []
@@ -80,6 +82,13 @@ class Groups:
     def names(self) -> dict[str, str]:
         """Ours, by torch's."""
         return {name: group.name for name, group in list(self._known.items()) if group.paired}
+
+    def settings(self, name: str) -> GroupSettings:
+        return self._settings.get(name, GroupSettings())
+
+    def nccl_backends(self) -> set[str]:
+        """Return the names of the NCCL backends that this rank's groups have."""
+        return {group.nccl for group in list(self._known.values()) if group.nccl}
 
     def _adopt(self, process_group: Any) -> Group:
         name = process_group.group_name
@@ -118,6 +127,10 @@ class Groups:
 
     def _register(self, torch_name: str, group: Group) -> Group:
         self._known[torch_name] = group
+        if group.nccl:
+            self._settings[group.name] = settings = group_settings(group.nccl)
+            if settings.wait_blocks:
+                self._waiting.blocking_groups.add(group.name)
         self._events.send(group)
         return group
 
@@ -240,15 +253,19 @@ class Groups:
         self.timeouts[self.of(process_group).name] = timeout.total_seconds()
 
     def destroy(self, shutdown: Callable[..., Any], process_group: Any) -> Any:
-        """NCCL first waits for the group's calls to end."""
+        """NCCL waits for the group's calls to end, and then for the members on this host."""
         __tracebackhide__ = True
-        name = self._note_destroyed(process_group)
-        with ExitStack() as waiting:
-            if unended := self._streams.last_in(name):
-                waiting.enter_context(self._waiting.on(Awaited(unended, gpu="syncing")))
+        name, group = self._note_destroyed(process_group), self.of(process_group)
+        if not group.nccl or not group.paired:
+            return shutdown(process_group)
+        with self._waiting.on(Awaited(self._streams.last_in(name), gpu="syncing", destroying=name)):
             result = shutdown(process_group)
         self._streams.forget(name)
         return result
+
+    def release(self, names: Collection[str]) -> None:
+        """Let go of these groups' communicators, as the process would by exiting."""
+        nccl.abort_communicators([torchs for torchs, ours in self.names().items() if ours in names])
 
     def abort(self, abort: Callable[..., Any], process_group: Any) -> Any:
         __tracebackhide__ = True

@@ -397,6 +397,7 @@ def _record(call: _Circumstances, group: Group, process_group: Any) -> Collectiv
     from_backward_alone = call.caller is not site and not site.codes
     is_transfer, on_card = arguments.op in TRANSFERS, arguments.device == backends.NCCL.device
     on_nccl = on_card and has_nccl(process_group)
+    has_pairs = backends.named(group.nccl).has_pairs(eager=group.eager)
     batched = is_transfer and (call.coalescing or "batch_isend_irecv" in site.api)
     return Collective(
         op=arguments.op,
@@ -425,7 +426,7 @@ def _record(call: _Circumstances, group: Group, process_group: Any) -> Collectiv
         gradients=purpose.gradients,
         opens_pass=purpose.opens_pass,
         opens_batch=batched and call.opens_batch,
-        pairwise=is_transfer and on_nccl and not batched and not group.eager,
+        pairwise=is_transfer and on_nccl and not batched and has_pairs,
         through_host=on_card and not on_nccl,
         parts=arguments.parts,
         layout=arguments.layout,

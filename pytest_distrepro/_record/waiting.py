@@ -6,7 +6,6 @@ come from dropping one.
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +31,7 @@ class Awaited(NamedTuple):
     gpu: Literal["issuing", "syncing"] | None = None
     resource: Resource | None = None
     timeout: float | None = None  # Seconds, where it is not that of the records' group.
+    destroying: str | None = None  # An NCCL group. Once `records` end, it waits for the members.
 
 
 class Issued(NamedTuple):
@@ -49,6 +49,7 @@ class Waiting:
         self.unwaited: dict[int, str] = {}  # The op of each.
         self.waited_at: dict[int, int] = {}
         self.callbacks: dict[object, tuple[int, ...]] = {}  # Not run yet, and what each waits for.
+        self.blocking_groups: set[str] = set()  # On NCCL, those whose `wait()` blocks the host.
         self._events, self._records = events, records
         self._outlived: set[int] = set()
         self._handles: dict[int, tuple[tuple[Issued, ...], weakref.ref[Any]]] = {}
@@ -131,11 +132,17 @@ class Waiting:
     def wait_for(self, calls: tuple[Issued, ...], wait: Callable[..., Any], *args: Any) -> Any:
         __tracebackhide__ = True
         self._note_waited(calls)
-        if blocking := [call for call in calls if _blocks_host(call.record)]:
+        if blocking := [call for call in calls if self._blocks_host(call.record)]:
             on_gpu = backends.carrying(blocking[0].record).on_gpu
             awaited = Awaited(_indices(blocking), gpu="syncing" if on_gpu else None)
             return self._block(awaited, wait, *args)
         return wait(*args)
+
+    def _blocks_host(self, record: Collective) -> bool:
+        """Return whether `wait()` does. On NCCL it mostly holds up the current stream alone."""
+        if not backends.carrying(record).host_runs_ahead or record.group in self.blocking_groups:
+            return True
+        return record.op == "barrier" and not record.asynchronous
 
     def _block(self, awaited: Awaited, wait: Callable[..., Any], *args: Any) -> Any:
         # Spelled out rather than `with self.on(...)`, as every collective comes through here.
@@ -230,14 +237,6 @@ def _wait_on_other_future(wait: Callable[..., Any], future: Any) -> Any:
 
 def _indices(calls: Sequence[Issued]) -> tuple[int, ...]:
     return tuple([call.index for call in calls])
-
-
-def _blocks_host(record: Collective) -> bool:
-    """Whether `wait()` does. On NCCL it mostly holds up the current stream alone."""
-    if not backends.carrying(record).host_runs_ahead or record.op == "barrier":
-        return True
-    has_work = record.asynchronous or record.op in TRANSFERS
-    return has_work and os.environ.get("TORCH_NCCL_BLOCKING_WAIT") == "1"
 
 
 private.hide_from_dynamo(Waiting.forget)  # It runs wherever the user's code drops a handle.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from .._analysis import diagnosis
 from .._analysis.assertions import sequence_difference, value_difference
 from .._analysis.leaving import world_is_over
 from .._analysis.waits import deadlocked, held_by_injection, stuck_ranks
-from .._model.channel import Look, ReplicaCheck
+from .._model.channel import Look, Release, ReplicaCheck
 from .._model.findings import DEADLOCKS, Finding
 from .._model.run import Ending, RankLog, Role, Run, Status
 from .._model.spec import TimeLimit
@@ -61,6 +62,7 @@ class Supervisor:
         self._deadline = math.inf  # Set once the ranks are ready.
         self._progressed = self._looked = self._clock.now()
         self._looking = False
+        self._released: dict[int, set[str]] = defaultdict(set)  # Groups, by rank.
         self._stuck: set[int] = set()
         self._deadlocked = False
         self._troubles, self._troubled = 0, math.inf  # How many so far, and when the last came.
@@ -121,8 +123,18 @@ class Supervisor:
         gap = min(max(self._pace.shortest_gap, quiet / 8), self._pace.longest_gap)
         due = quiet >= self._pace.shortest_gap and now - self._looked >= gap
         if due and not self._starting() and self._may_be_stuck(quiet):
+            self._release_finished_ranks()
             self._looking = True
             self._ask(Look())
+
+    def _release_finished_ranks(self) -> None:
+        """NCCL's destroy waits for a peer until it exits, and we keep a finished rank alive."""
+        logs = self._run.ranks
+        destroyed = {name for log in logs if not log.over for name in log.destroyed}
+        for log in (log for log in logs if log.status is Status.FINISHED):
+            if groups := destroyed - log.destroyed.keys() - self._released[log.rank]:
+                self._released[log.rank] |= groups
+                self._ranks.tell(log.rank, Release(frozenset(groups)))
 
     def _may_be_stuck(self, quiet: float) -> bool:
         ledger = self._builder.ledger

@@ -1,10 +1,12 @@
-"""The private torch names that tell which NCCL backend a group has, and how it is set up."""
+"""The private torch names that tell which NCCL backend a group has, and how it is getting on."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Collection
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -42,3 +44,29 @@ def splits_default_group(backend: str, options: Any, *, is_member: bool) -> bool
 
 def _is_put_off(options: Any) -> bool:
     return bool(getattr(options, "lazy_init", False))
+
+
+def flight_recorder(backend: str) -> str:
+    """Return an NCCL backend's flight recorder as JSON, or "" if it has none.
+
+    ProcessGroupNCCL's polls the events of each call that it lists, and waits for none.
+    """
+    bindings: Any = torch._C._distributed_c10d
+    if backend == "nccl" and hasattr(bindings, "_dump_nccl_trace_json"):
+        return str(bindings._dump_nccl_trace_json().decode())
+    if "backend" in bindings._dump_fr_trace_json.__doc__:
+        return str(bindings._dump_fr_trace_json(backend=backend).decode())
+    return ""
+
+
+def is_idle(card: int, handle: int) -> bool:
+    """Return whether a stream has finished all its work. The handle 0 is the default stream's."""
+    stream = torch.cuda.ExternalStream(handle, card) if handle else torch.cuda.default_stream(card)
+    return bool(stream.query())
+
+
+def abort_communicators(names: Collection[str]) -> None:
+    """Abort the NCCL backends of the groups that torch knows by these names, past our hooks."""
+    for process_group, name in list(c10d._world.pg_names.items()):
+        if name in names and "nccl" in cuda_backend(process_group):
+            process_group._get_backend(torch.device("cuda")).abort()

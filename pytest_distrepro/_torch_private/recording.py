@@ -139,14 +139,6 @@ def after_backward(callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def backend_names(process_group: Any) -> dict[str, str]:
-    """By the type of device."""
-    return {
-        device.type: process_group._get_backend(device).name()
-        for device in process_group._device_types
-    }
-
-
 def destroys_world(frame: FrameType | None) -> bool:
     """Whether this is below a `destroy_process_group` that ends every group."""
     while frame and frame.f_code is not c10d.destroy_process_group.__code__:
@@ -175,14 +167,6 @@ def group_of_backend(backend: Any) -> Any:
 def waits_in_cpp(code: CodeType) -> bool:
     """Return whether this function of torch's calls C++ code that waits for other ranks."""
     return code.co_filename in _WAITING_FILES or code.co_name == RUN_BACKWARD
-
-
-def nccl_flight_recorder() -> str:
-    """JSON. It polls each op's CUDA event, and waits for none."""
-    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
-    if dump is None:  # A build without NCCL.
-        return ""
-    return str(dump().decode())
 
 
 def source_of(work: Any) -> int:

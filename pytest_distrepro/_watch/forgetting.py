@@ -93,7 +93,12 @@ def _fields(fields: Mapping[str, Any], numbering: Numbering) -> dict[str, Any]:
                 new[name] = tuple(replace(t, records=numbering.of(t.records)) for t in value)
             case "queue":
                 behind = {i: numbering.of(on) for i, on in numbering.by_key(value.behind).items()}
-                new[name] = GpuQueue(behind, numbering.of(value.overflowing))
+                new[name] = GpuQueue(
+                    behind,
+                    overflowing=numbering.of(value.overflowing),
+                    begun=numbering.of(value.begun),
+                    holding=numbering.of(value.holding),
+                )
             case "cards":
                 new[name] = [_card(use, numbering) for use in value]
             case "failure" | "earlier" if value:

@@ -23,7 +23,7 @@ from ..._model import backends
 from ..._model.backends import Communicator, Link
 from ..._model.records import TRANSFERS, Collective
 from ..ledger import Ledger
-from .playout import NEVER, Playout, Step
+from .playout import DONE, NEVER, Playout, Step
 
 
 class Hold(NamedTuple):
@@ -63,6 +63,7 @@ class Queues:
         self._last: dict[tuple[int, Communicator], int] = {}
         self._unissued: dict[Step, tuple[int, Communicator]] = {}
         self._absent: dict[Step, frozenset[int]] = {}
+        self._one_more: dict[Step, Step] = {}  # By slot.
 
     def add(
         self,
@@ -72,9 +73,13 @@ class Queues:
         *,
         after: Iterable[Step] = (),
         buffered: bool = True,
+        overflows: bool = False,
         hangs: bool = False,
     ) -> None:
-        """Queue a call. Unless it is `buffered`, it needs all its peers."""
+        """Queue a call. Unless it is `buffered`, it needs all its peers.
+
+        One that `overflows` has been seen not to end with the peers that have begun it.
+        """
         record = self._ledger.record(rank, index)
         self._behind[rank][index] = behind
         self._last[rank, backends.communicator(record)] = index
@@ -85,6 +90,8 @@ class Queues:
             members = self._ledger.members(record.group)
             needed = backends.carrying(record).needs(record, rank, members)
         parts = [NEVER] if hangs else self._parts(rank, index, needed)
+        if overflows:
+            parts.append(self._one_more_part(rank, index))
         self._playout.all_of(ends(rank, index), [start, *parts])
 
     def connects(self, rank: int, indices: Collection[int]) -> Step:
@@ -172,6 +179,24 @@ class Queues:
             return list(parts)
         slot = self._slot(rank, index)  # All its members share one step, to keep this linear.
         return [self._playout.all_of(slot, parts)]
+
+    def _one_more_part(self, rank: int, index: int) -> Step:
+        """Return the step of any peer's starting its part, of those that may not have yet.
+
+        The order of NCCL's ring is not known, so any one of them could be enough.
+        """
+        record, logs = self._ledger.record(rank, index), self._ledger.run.ranks
+        if record.op in TRANSFERS:
+            return DONE if record.peer is None else self._part(rank, index, record.peer)
+        slot = self._slot(rank, index)  # All its members share one step, to keep this linear.
+        if slot not in self._one_more:
+            lacking = [
+                self._part(rank, index, peer)
+                for peer in self._peers(record)
+                if self._ledger.part(rank, index, peer) not in logs[peer].queue.begun
+            ]
+            self._one_more[slot] = self._playout.any_of(("one more", slot), lacking or [DONE])
+        return self._one_more[slot]
 
     def _part(self, rank: int, index: int, peer: int) -> Step:
         """The start of a peer's part in a call."""

@@ -45,7 +45,8 @@ def find(analysis: Case) -> Iterator[Finding]:
         case Cycle() as cycle:
             yield wait_cycle.explain(analysis, cycle)
         case Absence(late=late) as absence if late:
-            yield late_rank.explain(analysis, absence)
+            hidden_cycle = wait_cycle.suspect_behind_late_ranks(analysis, absence)
+            yield hidden_cycle or late_rank.explain(analysis, absence)
         case Absence(Wait(meeting=meeting, absent=absent)) if meeting:
             yield missed_meeting.explain(analysis, meeting, absent)
         case Absence(wait) if wait.is_transfer:

@@ -16,6 +16,7 @@ from . import nccl_hazard, rank_error
 class NeverFinished(Finding):
     stuck: Unfinished
     op: str = ""
+    surely_begun: bool = True  # No GPU can have been busy with something before it.
     likely_cause: Finding | None = None
 
 
@@ -64,8 +65,10 @@ def _broke_off(case: Case) -> bool:
 def _earned(case: Case, found: NeverFinished) -> Finding:
     """The transport is at fault only if every GPU began the call, and its order is sound."""
     ledger, waits = case.ledger, case.waits
-    if not case.run.semantics.host_runs_ahead or case.run.ending is not Ending.TIMEOUT:
+    if not case.run.semantics.host_runs_ahead:
         return found
+    if case.run.ending is not Ending.TIMEOUT:
+        return replace(found, surely_begun=not _not_known_to_have_begun(case, found.stuck.inside))
     inside = found.stuck.inside
     if behind := tuple(r for r in inside if waits[r].index in case.run.ranks[r].unstarted):
         doubts = (Remark(Caveat.CALL_NOT_STARTED, behind),)
@@ -79,4 +82,23 @@ def _earned(case: Case, found: NeverFinished) -> Finding:
         return replace(
             found, kind=Kind.STALL, sections=sections, doubts=doubts, likely_cause=hazard
         )
+    if unknown := _not_known_to_have_begun(case, inside):
+        doubts = (Remark(Caveat.START_UNKNOWN, unknown),)
+        return replace(found, kind=Kind.STALL, doubts=doubts, surely_begun=False)
     return found
+
+
+def _not_known_to_have_begun(case: Case, inside: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the ranks whose GPU may still be busy with something before the call."""
+    unknown = []
+    for rank in inside:
+        log, wait = case.run.ranks[rank], case.waits[rank]
+        threads = [thread for thread in log.threads if wait.index in thread.records]
+        if any(thread.gpu is None for thread in threads):
+            return ()  # The call is gloo's, or an injected stall holds it.
+        is_first_use = wait.index in case.ledger.first_uses.get(rank, {}).values()
+        is_connecting = is_first_use and any(thread.gpu == "issuing" for thread in threads)
+        is_running = wait.index in log.unfinished and not log.starts_unknown
+        if not is_connecting and not is_running:
+            unknown.append(rank)
+    return tuple(unknown)

@@ -14,13 +14,14 @@ from ..standstill import vain_waits
 class Unconnected(Finding):
     kind: Kind = Kind.MISSING_RANK
     group: str
+    batched: bool
     present: frozenset[int]
     absent: frozenset[int]
 
 
 def find(case: Case) -> Iterator[Unconnected]:
     for wait in vain_waits(case.standstill):
-        if not wait.lacks_bystanders or wait.link is None:
+        if not wait.lacks_bystanders or wait.link is None or wait.record is None:
             continue
         group = wait.link.group
         members = case.ledger.members(group)
@@ -29,6 +30,7 @@ def find(case: Case) -> Iterator[Unconnected]:
             culprits=minority({rank: rank in wait.absent for rank in members}),
             sections=(here, *bystanders(case.ledger, case.waits, members)),
             group=group,
+            batched=wait.record.batched,
             present=frozenset(members) - wait.absent,
             absent=wait.absent,
         )

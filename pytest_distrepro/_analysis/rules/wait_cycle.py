@@ -3,14 +3,15 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from ..._model.findings import Finding, Kind, Section, Topic
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Topic
 from ..._model.records import Collective
+from ..._model.run import Ending
 from ..blame import minority
 from ..case import Case
 from ..ledger import Ledger
 from ..sites import positions
-from ..standstill import Cycle
-from ..waits import Wait
+from ..standstill import Absence, Cycle, follow
+from ..waits import Wait, waits_of_gpus
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +34,27 @@ def explain(analysis: Case, cycle: Cycle) -> WaitCycle:
     return found
 
 
+def suspect_behind_late_ranks(analysis: Case, absence: Absence) -> WaitCycle | None:
+    """Suspect a cycle through ranks that seem slow, while their GPUs wait for those who wait.
+
+    A host can block behind its GPU where nothing shows it: in a launch once CUDA's queue is full,
+    or in the first launch of a kernel that has yet to be loaded.
+    """
+    if analysis.run.ending is not Ending.TIMEOUT:
+        return None
+    unseen = waits_of_gpus(analysis.ledger, absence.late)
+    standstill = follow(analysis.ledger, {**analysis.waits, **unseen})
+    if not isinstance(standstill, Cycle):
+        return None
+    cycle = explain(analysis, standstill)
+    doubt = Remark(Caveat.HOST_MAY_BE_BLOCKED, tuple(sorted(unseen)))
+    return replace(cycle, doubts=(*cycle.doubts, doubt))
+
+
 def describe(case: Case, cycle: Cycle) -> WaitCycle:
     waits = tuple(cycle.blocked[rank] for rank in cycle.ranks)
     kind = Kind.GROUP_CYCLE
-    if any(wait.meeting for wait in waits):
+    if any(wait.meeting and not wait.is_destroy for wait in waits):
         kind = Kind.GROUP_CREATION
     elif any(wait.is_transfer for wait in waits):
         kind = Kind.P2P_DEADLOCK

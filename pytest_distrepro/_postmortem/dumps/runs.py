@@ -111,6 +111,7 @@ def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) 
         run.evidence.unstarted = {
             rank for rank in run.evidence.unfinished if not dumps[rank].started
         }
+        run.evidence.shows_starts = not run.evidence.unstarted
     run.ranks = [
         histories[rank].log if rank in histories else RankLog(rank, Status.UNHEARD)
         for rank in range(run.size)

@@ -80,9 +80,11 @@ def find(analysis: Case) -> Iterator[Finding]:
     stuck = analysis.standstill
     if not isinstance(stuck, Unfinished):
         return
-    stall = transport_stall.describe(analysis, stuck)
+    run = analysis.run
+    surely_begun = run.evidence.shows_starts or not run.semantics.host_runs_ahead
+    stall = replace(transport_stall.describe(analysis, stuck), surely_begun=surely_begun)
     if stuck.group is None or stuck.number is None:
-        yield with_doubts(stall, analysis.run)  # It is a transfer.
+        yield with_doubts(stall, run)  # It is a transfer.
         return
 
     call = _StuckCall(analysis, stuck, stuck.group, stuck.number, stall.sections)

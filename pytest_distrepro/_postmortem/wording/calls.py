@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..._model.run import Run
 from ..._model.text import ranks_text
 from ..._report.phrases import call_text, group_text, ranks_do
-from ..._report.wording.hangs import SUSPECT_THE_NETWORK
+from ..._report.wording.hangs import SUSPECT_THE_NETWORK, UNLESS_NOT_BEGUN
 from ..._report.wording.words import Words, words
 from ..rules.root_of_waits import RootOfWaits
 from ..rules.undecided import IdleRanks, OnlyTransfers, Undecided
@@ -22,10 +22,13 @@ from ..rules.unfinished import (
 def _stuck_collective(found: StuckCollective, run: Run) -> Words:
     op, stuck = found.stall.op, found.stall.stuck
     if not found.surely_agreed:
+        advice = f"If the calls agree, {SUSPECT_THE_NETWORK}"
+        if not found.stall.surely_begun:
+            advice = f"Check that the calls agree. {UNLESS_NOT_BEGUN}"
         return Words(
             f"the ranks that are known joined the {op}, and {ranks_text(stuck.inside)} never"
             " finished it",
-            f"If the calls agree, {SUSPECT_THE_NETWORK}",
+            advice,
         )
     as_in_a_live_run = words(found.stall, run)
     if not found.elsewhere:

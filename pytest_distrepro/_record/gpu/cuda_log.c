@@ -6,6 +6,9 @@
 // returns its result, and appends to a ring buffer. Python reads the buffer later, on a thread of
 // its own.
 //
+// The answers that torch gets when it polls an event go into a table instead. A watchdog repeats
+// its questions for as long as a job hangs, and would overwrite the buffer.
+//
 // The file needs no header of torch, CUDA or Python, so one build serves every version of them.
 
 #define _GNU_SOURCE
@@ -17,12 +20,13 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 // The same numbers and fields as `Step` and `Entry` in cuda_log.py.
 enum step { RECORD, WAIT, STREAM_SYNC, EVENT_SYNC, DEVICE_SYNC, UPLOAD, FREE, RETURNED, FAILED };
 struct entry {
-  uint64_t step, thread, native_id, card, stream, event;
+  uint64_t step, thread, native_id, card, stream, event, time;
 };
 
 enum { CAPACITY = 32768 };
@@ -34,10 +38,44 @@ static pthread_mutex_t ring_lock = PTHREAD_MUTEX_INITIALIZER;
 static void lock_ring(void) { pthread_mutex_lock(&ring_lock); }
 static void unlock_ring(void) { pthread_mutex_unlock(&ring_lock); }
 
+// In nanoseconds, on the clock of Python's `time.monotonic`.
+static uint64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * UINT64_C(1000000000) + time.tv_nsec;
+}
+
+// What CUDA has said of an event since it was last recorded. A time of 0 means never.
+struct answers {
+  uint64_t event, recorded_at, ready_by, unready_at;
+};
+enum { TABLE_SIZE = 16384, PLACES = 8 };
+static struct answers table[TABLE_SIZE + PLACES];  // Guarded by the ring's lock.
+
+// Returns the event's row, or else the row among its places that was recorded longest ago.
+static struct answers* row_for(uint64_t event) {
+  struct answers* first = table + (event * UINT64_C(0x9E3779B97F4A7C15) >> 40) % TABLE_SIZE;
+  struct answers* oldest = first;
+  for (struct answers* row = first; row < first + PLACES; row++) {
+    if (row->event == event) return row;
+    if (row->recorded_at < oldest->recorded_at) oldest = row;
+  }
+  return oldest;
+}
+
+// Copies an event's row. The copy has another event if this one has been pushed out.
+void copy_answers(uint64_t event, struct answers* copy) {
+  lock_ring();
+  *copy = *row_for(event);
+  unlock_ring();
+}
+
 static void append(struct entry entry) {
   entry.thread = (uintptr_t)pthread_self();
+  entry.time = now();
   lock_ring();
   ring[appended++ % CAPACITY] = entry;
+  if (entry.step == RECORD) *row_for(entry.event) = (struct answers){entry.event, entry.time};
   unlock_ring();
 }
 
@@ -65,6 +103,7 @@ static struct {
   int (*cudaPointerGetAttributes)(void*, const void*);
   int (*cudaEventRecord)(void*, void*);
   int (*cudaEventRecordWithFlags)(void*, void*, unsigned);
+  int (*cudaEventQuery)(void*);
   int (*cudaStreamWaitEvent)(void*, void*, unsigned);
   int (*cudaStreamSynchronize)(void*);
   int (*cudaEventSynchronize)(void*);
@@ -74,6 +113,7 @@ static struct {
 } cuda;
 
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2 };
+enum { NOT_READY = 600 };
 
 static struct entry entry_for(enum step step, void* stream, void* event) {
   int card = 0;
@@ -104,6 +144,20 @@ static int event_record(void* event, void* stream) {
 
 static int event_record_with_flags(void* event, void* stream, unsigned flags) {
   return log_order(cuda.cudaEventRecordWithFlags(event, stream, flags), RECORD, stream, event);
+}
+
+static int event_query(void* event) {
+  const uint64_t asked_at = now();
+  const int result = cuda.cudaEventQuery(event);
+  const uint64_t answered_by = now();
+  lock_ring();
+  struct answers* row = row_for((uintptr_t)event);
+  if (row->event == (uintptr_t)event && row->recorded_at <= asked_at) {
+    if (result == NOT_READY) row->unready_at = asked_at;
+    if (result == 0 && !row->ready_by) row->ready_by = answered_by;
+  }
+  unlock_ring();
+  return result;
 }
 
 static int stream_wait_event(void* stream, void* event, unsigned flags) {
@@ -161,6 +215,7 @@ static const struct import {
     IMPORT(cudaPointerGetAttributes, NULL),
     IMPORT(cudaEventRecord, event_record),
     IMPORT(cudaEventRecordWithFlags, event_record_with_flags),
+    IMPORT(cudaEventQuery, event_query),
     IMPORT(cudaStreamWaitEvent, stream_wait_event),
     IMPORT(cudaStreamSynchronize, stream_synchronize),
     IMPORT(cudaEventSynchronize, event_synchronize),

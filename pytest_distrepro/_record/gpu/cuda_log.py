@@ -22,7 +22,9 @@ _LIBRARY = "cuda_log.so"
 _PROBLEM = "cuda_log.problem"  # Says why there is no library.
 _FLAGS = ("-O1", "-shared", "-fPIC", "-pthread", "-Wl,-Bsymbolic")
 _LONGEST_BUILD = 60  # Seconds. It takes a fraction of one.
-_ENTRY = struct.Struct("6Q")
+_ENTRY = struct.Struct("7Q")
+_ANSWERS = ctypes.c_uint64 * 4
+_NANOSECOND = 1e-9
 _ENTRIES_AT_ONCE = 512  # The program's threads cannot append while entries are being copied.
 
 
@@ -56,6 +58,26 @@ class Entry(NamedTuple):
     card: int = 0
     stream: int = 0  # In a mark, its first number.
     event: int = 0  # In a mark, its second number.
+    nanoseconds: int = 0
+
+    @property
+    def time(self) -> float:
+        """When it was appended, on the clock of `time.monotonic`."""
+        return self.nanoseconds * _NANOSECOND
+
+
+class Recording(NamedTuple):
+    """One use of an event, from when it is recorded until it is recorded again."""
+
+    event: int
+    time: float
+
+
+class Answers(NamedTuple):
+    """What CUDA has told torch of a recording, if anything."""
+
+    ready_by: float | None = None  # When it was first found ready.
+    unready_at: float | None = None  # When it was last found not to be.
 
 
 class UnavailableError(Exception):
@@ -98,7 +120,22 @@ class CudaLog:
         self.mark.argtypes = ctypes.c_uint, ctypes.c_uint, ctypes.c_uint64
         self.mark.restype = None
         self._copy_entries = library.copy_entries
+        self._copy_answers = library.copy_answers
+        self._copy_answers.argtypes = ctypes.c_uint64, _ANSWERS
+        self._copy_answers.restype = None
         self._next = 0
+
+    def answers(self, recording: Recording) -> Answers:
+        """Return what torch's polls have found out about a recording. This does not ask CUDA."""
+        row = _ANSWERS()
+        self._copy_answers(recording.event, row)
+        event, *times = row
+        recorded_at, ready_by, unready_at = (each * _NANOSECOND for each in times)
+        if event != recording.event:
+            return Answers()
+        if recorded_at != recording.time:  # torch reuses an event once its call is over.
+            return Answers(ready_by=recorded_at)
+        return Answers(ready_by or None, unready_at or None)
 
     def read(self) -> Iterator[Entry]:
         """Yield the entries that have been appended since the last read, oldest first."""

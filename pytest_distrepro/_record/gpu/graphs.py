@@ -23,13 +23,17 @@ class Graphs:
         self._has_captured_calls = False
 
     @property
+    def is_capturing(self) -> bool:
+        return self._capturing is not None
+
+    @property
     def spoil_flight_recorder(self) -> bool:
         """Whether torch's flight recorder must be left alone.
 
         Reading it queries CUDA events, and that fails a capture under way. It also lists a graph's
         calls at capture and not at replay, so its entries no longer line up with the records.
         """
-        return self._capturing is not None or self._has_captured_calls
+        return self.is_capturing or self._has_captured_calls
 
     def begin_capture(self, begin: Callable[..., Any], graph: Any, *args: Any, **kw: Any) -> Any:
         __tracebackhide__ = True

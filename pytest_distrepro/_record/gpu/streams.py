@@ -18,12 +18,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..._model import backends
 from ..._model.backends import Communicator
 from ..._model.records import Collective
-from .cuda_log import CudaLog, Entry, Step
+from .cuda_log import Answers, CudaLog, Entry, Recording, Step
 
 _REMEMBERED = 2048  # Launches on each communicator. CUDA lets a host get only half as far ahead.
 # Seconds. CUDA does not say when a free or an upload waits for the GPU. One this long does.
@@ -36,6 +37,7 @@ class Launch(NamedTuple):
     records: tuple[int, ...]  # One call, or a batch.
     behind: tuple[int, ...]
     card: int
+    events: tuple[Recording, ...]  # Those that torch recorded around it, on its stream.
 
 
 Frontier = Mapping[Communicator, Launch]
@@ -64,13 +66,15 @@ class _Target(NamedTuple):
 
 
 @dataclass
-class _Issuing:
+class Handover:
     """A thread is handing records to NCCL."""
 
     target: _Target
+    since: float
+    stream: Stream | None = None  # The last one on which it recorded or awaited an event.
     records: list[int] = field(default_factory=list)
     # The events that it has recorded since it began, or since it last made a stream wait.
-    events: list[tuple[int, Stream]] = field(default_factory=list)
+    events: list[tuple[Recording, Stream]] = field(default_factory=list)
 
 
 class Streams:
@@ -83,8 +87,12 @@ class Streams:
         self._events: dict[int, Frontier] = {}
         self._launches: dict[Communicator, deque[Launch]] = {}
         self._ended: dict[Communicator, int] = {}  # The last record that a sync has seen end.
-        self._issuing: dict[int, _Issuing] = {}  # By thread.
+        self._issuing: dict[int, Handover] = {}  # By thread.
         self._calls: dict[int, _CudaCall] = {}  # By thread.
+
+    @property
+    def is_following(self) -> bool:
+        return self._log is not None
 
     def follow(self, log: CudaLog) -> None:
         """Follow the calls from now on. What is in the log already belongs to an earlier world."""
@@ -132,14 +140,36 @@ class Streams:
 
     def behind(self) -> dict[int, tuple[int, ...]]:
         """Return, for each record that no sync has seen end, those that it is queued behind."""
+        return {index: launch.behind for launch in self.unended() for index in launch.records}
+
+    def unended(self) -> list[Launch]:
+        """Return the launches that no sync has seen end, oldest first."""
         with self._lock:
             self._replay()
-            behind: dict[int, tuple[int, ...]] = {}
+            unended: list[Launch] = []
             for communicator, launches in self._launches.items():
-                for launch in launches:
-                    if not self._has_ended(communicator, launch):
-                        behind.update(dict.fromkeys(launch.records, launch.behind))
-            return behind
+                unended += (each for each in launches if not self._has_ended(communicator, each))
+            return sorted(unended)
+
+    def latest(self, count: int) -> list[Launch]:
+        """Return the last `count` launches on each communicator, ended or not."""
+        with self._lock:
+            self._replay()
+            latest: list[Launch] = []
+            for launches in self._launches.values():
+                latest += islice(reversed(launches), count)
+            return latest
+
+    def handovers(self) -> list[Handover]:
+        """Return the calls to NCCL that threads are inside."""
+        with self._lock:
+            self._replay()
+            return list(self._issuing.values())
+
+    def answers(self, recording: Recording) -> Answers:
+        """Return what torch's polls have found out about one of a launch's events."""
+        assert self._log is not None
+        return self._log.answers(recording)
 
     def last_in(self, group: str) -> tuple[int, ...]:
         """Return the records of the last launch on each of a group's communicators."""
@@ -169,7 +199,7 @@ class Streams:
                 case Step.WAIT:
                     self._wait_for_event(entry)
                 case Step.ISSUING:
-                    issuing = _Issuing(self._targets[entry.stream])
+                    issuing = Handover(self._targets[entry.stream], entry.time)
                     self._issuing.setdefault(entry.thread, issuing).records.append(entry.event)
                 case Step.ISSUED:
                     self._launch(entry.thread)
@@ -186,11 +216,13 @@ class Streams:
         stream = entry.card, entry.stream
         self._events[entry.event] = self._streams.get(stream, {})
         if issuing := self._issuing.get(entry.thread):
-            issuing.events.append((entry.event, stream))
+            issuing.events.append((Recording(entry.event, entry.time), stream))
+            issuing.stream = stream
 
     def _wait_for_event(self, entry: Entry) -> None:
         if issuing := self._issuing.get(entry.thread):
             issuing.events.clear()
+            issuing.stream = entry.card, entry.stream
         if awaited := self._events.get(entry.event):
             stream = entry.card, entry.stream
             frontier = self._unended(self._streams.get(stream, {}))
@@ -205,12 +237,13 @@ class Streams:
             return
         communicator = issuing.target.communicator
         _, stream = issuing.events[-1]
-        events = [event for event, where in issuing.events if where == stream]
+        recordings = tuple(recording for recording, where in issuing.events if where == stream)
+        events = [recording.event for recording in recordings]
         launches = self._launches.setdefault(communicator, deque(maxlen=_REMEMBERED))
         earlier = self._unended(self._events[events[0]])
         if launches:
             earlier[communicator] = launches[-1]
-        launch = Launch(tuple(issuing.records), _records_of(earlier), card=stream[0])
+        launch = Launch(tuple(issuing.records), _records_of(earlier), stream[0], recordings)
         launches.append(launch)
         frontier = {**earlier, communicator: launch}
         self._streams[stream] = frontier

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from ..._model.channel import Changed, Look, Seen
 from ..._model.run import Role, Status, ThreadState
 from .. import environment, stack_dumps
 from ..exceptions import being_handled
-from ..gpu.progress import Progress
 from ..guard import guarding
 from ..recorder import Recorder
+from .progress import Progress
 from .threads import ThreadInspector
 
 
@@ -21,7 +20,9 @@ class Monitor:
     def __init__(self, recorder: Recorder, hints: environment.Hints) -> None:
         self._recorder, self._hints = recorder, hints
         self._threads = ThreadInspector(recorder)
-        self._progress = Progress(recorder.records, recorder.groups.names)
+        self._progress = Progress(
+            recorder.records, recorder.groups, recorder.streams, recorder.graphs
+        )
 
     # The supervisor waits for each of these three, so their last event is sent whatever happens.
 
@@ -36,9 +37,8 @@ class Monitor:
         with guarding(self._recorder.give_up):
             seen = self._look(look)
         self._recorder.events.send(seen)
-        if not self._recorder.graphs.spoil_flight_recorder:
-            with guarding(self._recorder.give_up):
-                self._progress.update(seen)
+        with guarding(self._recorder.give_up):
+            self._progress.prepare_next_look(seen)
 
     def report_end(self) -> None:
         with guarding(self._recorder.give_up):
@@ -51,8 +51,7 @@ class Monitor:
         self._report(status=Status.FINISHED)
 
     def _look(self, look: Look) -> Seen:
-        seen = self._threads.look()
-        seen = seen._replace(queue=replace(seen.queue, overflowing=self._progress.overflowing))
+        seen = self._progress.add_to(self._threads.look())
         if look.last:
             self._report(threads=seen.threads)  # At once, as what follows may block.
             self._recorder.report_earlier(being_handled())
@@ -71,10 +70,9 @@ class Monitor:
         files = {}
         if log := environment.nccl_log():
             files["nccl.log"] = log
-        if not self._recorder.graphs.spoil_flight_recorder and (standing := self._progress.read()):
-            files["flight_recorder.json"] = standing.dump
-            self._report(unfinished=standing.unfinished, unstarted=standing.unstarted)
-        self._report(files=files)
+        if dump := self._progress.flight_recorder():
+            files["flight_recorder.json"] = dump
+        self._report(files=files, **self._progress.standing(dump)._asdict())
 
     def _waits_outside_the_model(self, thread: ThreadState) -> bool:
         records = (self._recorder.records[index] for index in thread.records)

@@ -16,13 +16,13 @@ from ..._model.channel import Seen
 from ..._model.frames import is_machinery, package_folder
 from ..._model.records import Stack
 from ..._model.run import GpuQueue, Role, ThreadState
-from ..gpu.progress import FLIGHT_RECORDER_THREAD
 from ..gpu.streams import GpuWait
 from ..recorder import Recorder, is_native
 from ..resources import polled_lock
 from ..sites import runs_backward
 from ..stacks import catches_errors, other_threads, places_of, split, without_collection
 from ..waiting import Awaited
+from .progress import ASKING_THREAD
 
 _TASKS = Path("/proc/self/task")
 # Libraries whose threads neither communicate nor run the user's code.
@@ -57,12 +57,12 @@ class ThreadInspector:
     def look(self) -> Seen:
         recorder = self._recorder
         self._gpu_waits = recorder.streams.waits()
-        with without_collection():
-            threads, still = self._threads()
         queue, resources = GpuQueue(recorder.streams.behind()), recorder.resources
+        with without_collection():
+            threads, still = self._threads(has_gpu_calls=bool(queue.behind))
         return Seen(threads, still, queue, resources.held(), resources.private_store())
 
-    def _threads(self) -> tuple[tuple[ThreadState, ...], bool]:
+    def _threads(self, has_gpu_calls: bool) -> tuple[tuple[ThreadState, ...], bool]:
         known = {thread.ident: thread for thread in threading.enumerate()}
         frames = other_threads()
         main = threading.main_thread().ident
@@ -91,6 +91,10 @@ class ThreadInspector:
         surely = all(map(self._surely_blocks, _busy(threads)))
         if not tasks:  # There is no /proc to ask.
             return threads, surely
+        # NCCL's proxy thread spins while a call is open on the network. It wakes no Python thread.
+        if has_gpu_calls or any(thread.gpu for thread in threads):
+            unparked = (thread for thread in _busy(threads) if thread.role is not Role.PARKED)
+            surely = all(map(self._surely_blocks, unparked))
         idle = (
             _is_idle(tasks_before.get(task), now, task in watched, surely)
             for task, now in tasks.items()
@@ -139,9 +143,10 @@ class ThreadInspector:
                 wait.gpu,
                 wait.resource,
                 self._gives_up_after(wait, stack),
+                wait.destroying,
             )
         role = Role.ACTIVE
-        if name == FLIGHT_RECORDER_THREAD:
+        if name == ASKING_THREAD:
             role = Role.SERVICE
         elif any(_SERVICES.search(file) for file, _, _ in places):
             # Otherwise the user's code is calling the library, whose thread may wake it.

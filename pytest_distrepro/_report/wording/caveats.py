@@ -54,6 +54,16 @@ _TEXTS = {
     Caveat.MAY_NOT_JAM: "",  # The advice says how likely it is.
     Caveat.CALL_NOT_STARTED: "Nothing shows what {ranks} ran before it: it was no NCCL call that"
     " torch issued.",
+    Caveat.START_UNKNOWN: "Nothing shows that the GPU of {ranks} began the call. Up to torch 2.14,"
+    " TORCH_NCCL_ENABLE_TIMING=1 records that.",
+    Caveat.HOST_MAY_BE_BLOCKED: "The host of {ranks} had gone on, and may only be slow. If its line"
+    " below launches a kernel, it is blocked: CUDA queues only so many behind a stuck call.",
+    Caveat.HOST_HELD_IN_CALL: "NCCL keeps the host of {ranks} inside the call. It does so to"
+    " connect each algorithm at its first use, and for every call under CUDA_LAUNCH_BLOCKING=1.",
+    Caveat.DEPENDS_ON_BUFFERS: "This depends on the link: what {ranks} sent did not fit NCCL's"
+    " buffers here. With larger ones, as over NVLink, it may pass until the messages grow.",
+    Caveat.DEPENDS_ON_RING: "This depends on the link: NCCL passes a {} from rank to rank, through"
+    " buffers. With another order of the ranks or larger buffers, it may pass.",
     Caveat.NODE_SILENT: "Silence proves nothing: those ranks may have gone on unheard.",
     Caveat.UNDER_WAY: "This world has not run to its end.",
     Caveat.LAST_SEEN: "Last seen of {ranks}: {}  {}",

@@ -25,6 +25,10 @@ SUSPECT_THE_NETWORK = (
     "suspect the network, its NCCL plugin or a device. Try NCCL_NET=Socket, another NCCL version or"
     " other nodes, several times each."
 )
+UNLESS_NOT_BEGUN = (
+    "A kernel before it that is slow or stuck looks the same, such as one of DeepEP or symmetric"
+    f" memory. Only if there is none, {SUSPECT_THE_NETWORK}"
+)
 
 
 @words.register
@@ -93,7 +97,13 @@ def _handle_dropped(dropped: HandleDropped, run: Run) -> Words:
 @words.register
 def _wait_cycle(cycle: WaitCycle, run: Run) -> Words:
     waits = cycle.waits
-    if any(wait.meeting for wait in waits):
+    if any(wait.is_destroy for wait in waits):
+        how = "while destroying a group"
+        advice = (
+            "On NCCL, destroy_process_group waits for the group's other ranks on the same host."
+            " Call it at the same point on all of them."
+        )
+    elif any(wait.meeting for wait in waits):
         splits = any(wait.meeting and wait.meeting.splits for wait in waits)
         how, advice = "while creating groups", SPLIT_BY_ALL if splits else SAME_GROUPS
     elif all(wait.is_transfer and wait.record and not wait.record.batched for wait in waits):
@@ -117,9 +127,10 @@ def _wait_cycle(cycle: WaitCycle, run: Run) -> Words:
 
 @words.register
 def _unconnected(found: Unconnected, run: Run) -> Words:
+    first = "a batch of transfers" if found.batched else "a transfer"
     return Words(
-        f"{ranks_do(found.present, 'starts')} {group_text(run, found.group)} with a batch of"
-        f" transfers, which {ranks_do(found.absent, 'never joins')}",
+        f"{ranks_do(found.present, 'starts')} {group_text(run, found.group)} with {first},"
+        f" which {ranks_do(found.absent, 'never joins')}",
         FIRST_BATCH,
         [_FIRST_USE],
     )
@@ -187,6 +198,8 @@ def _never_finished(found: NeverFinished, run: Run) -> Words:
         )
     assert group is not None
     advice = f"The calls agree, so {SUSPECT_THE_NETWORK}"
+    if not found.surely_begun:
+        advice = f"The calls agree. {UNLESS_NOT_BEGUN}"
     if found.likely_cause:
         cause = words(found.likely_cause, run)
         advice = f"The likely cause is that {cause.headline}. {cause.advice}"

@@ -3,7 +3,9 @@
 import _ctypes
 import ctypes
 import os
+import queue
 import shutil
+import subprocess
 import threading
 from datetime import timedelta
 
@@ -11,7 +13,7 @@ import gpu_programs
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_programs import ones
+from gpu_programs import connected_group, ones
 from programs import marked_lines
 
 from pytest_distrepro import _virtual, faults
@@ -23,6 +25,20 @@ from pytest_distrepro._postmortem.reading import read_runs
 from pytest_distrepro._rank.bodies import Call
 
 pytestmark = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
+
+
+# As NCCL's proxy thread does while a call is open on the network.
+SPINNER = b"""#include <pthread.h>
+#include <sched.h>
+static void* spin(void* unused) { for (;;) sched_yield(); }
+void start(void) { pthread_t thread; pthread_create(&thread, 0, spin, 0); }"""
+
+# A sample of what differs on nccl2: its communicators, its events and its watchdog.
+ON_NCCL2 = ("large_sends_first", "hang_after_a_batch", "destroyed_before_and_after_a_barrier")
+opts_in_to_nccl2 = pytest.mark.skipif(
+    not torch.__version__.startswith("2.14."), reason="only torch 2.14 has nccl2 as an option"
+)
+NCCL2 = {"TORCH_DIST_USE_NCCL2": "1"}
 
 
 @pytest.fixture
@@ -46,16 +62,19 @@ def verdicts_from_dumps(run, folder):
         return []
 
 
-@pytest.mark.parametrize("name", gpu_programs.BUGS)
-def test_bug(name, run, tmp_path):
-    bug = gpu_programs.BUGS[name]
-    outcome = run(bug.function, bug.ranks)
-    verdict = outcome.verdicts[0]
+def assert_is_diagnosed(bug, verdict):
     assert (verdict.kind, list(verdict.culprits)) == (bug.kind, bug.culprits), verdict.message
     assert verdict.proven
     assert bug.says in " ".join(verdict.message.split())
     shown = {frame.line for site in verdict.sites for frame in site.stack}
     assert marked_lines(bug.function) <= shown, verdict.message
+
+
+@pytest.mark.parametrize("name", gpu_programs.BUGS)
+def test_bug(name, run, tmp_path):
+    bug = gpu_programs.BUGS[name]
+    outcome = run(bug.function, bug.ranks)
+    assert_is_diagnosed(bug, outcome.verdicts[0])
 
     # torch's own dumps say less. What they do say must not contradict the live verdict.
     for from_dumps in verdicts_from_dumps(outcome.run, tmp_path):
@@ -71,6 +90,71 @@ def test_healthy(name, run):
     assert outcome.run.ranks[0].records
 
 
+@opts_in_to_nccl2
+@pytest.mark.parametrize("name", ON_NCCL2)
+def test_bug_on_nccl2(name, run):
+    bug = gpu_programs.BUGS[name]
+    outcome = run(bug.function, bug.ranks, env=NCCL2)
+    assert outcome.run.groups["default"].nccl == "nccl2"
+    assert_is_diagnosed(bug, outcome.verdicts[0])
+
+
+@opts_in_to_nccl2
+def test_a_first_transfer_on_nccl2_needs_the_whole_group(run):
+    def transfer(rank):
+        if rank < 2:
+            (dist.recv if rank else dist.send)(ones(), 1 - rank)
+
+    (verdict,) = run(transfer, 3, env=NCCL2).verdicts
+    assert (verdict.kind, verdict.culprits, verdict.proven) == ("missing_rank", (2,), True)
+
+
+def test_a_spinning_proxy_and_an_idle_prefetcher_do_not_stop_a_proof(run, tmp_path):
+    library = tmp_path / "spinner.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=SPINNER, check=True)
+
+    def crossed(rank):
+        groups = connected_group(), connected_group()
+        threading.Thread(target=lambda: queue.Queue().get(), daemon=True).start()
+        ctypes.CDLL(str(library)).start()
+        dist.all_reduce(total := ones(), group=groups[rank])
+        total.tolist()
+
+    verdict = run(crossed).verdicts[0]
+    assert (verdict.kind, verdict.proven) == ("group_cycle", True)
+
+
+def test_a_cycle_through_a_full_launch_queue_is_suspected(run):
+    def launches(rank):
+        host, group = dist.new_group(backend="gloo"), connected_group()
+        if rank == 0:
+            dist.all_reduce(total := ones(), group=group)
+            for _ in range(5000):
+                total.add_(1)
+        dist.barrier(host)
+
+    verdict = run(launches, timeout=3).verdicts[0]
+    assert not verdict.proven
+    assert verdict.headline.startswith("ranks 0-1 wait for each other in different groups")
+
+
+@pytest.mark.parametrize("timing", ["0", "1"])
+def test_the_network_is_not_blamed_for_a_call_behind_another_kernel(run, timing):
+    def busy(rank):
+        os.environ["TORCH_NCCL_ENABLE_TIMING"] = timing
+        group = connected_group()
+        if rank == 1:
+            torch.cuda._sleep(10**12)
+        dist.all_reduce(total := ones(), group=group)
+        total.tolist()
+
+    outcome = run(busy, timeout=3)
+    verdict = outcome.verdicts[0]
+    assert (verdict.kind, verdict.proven) == ("stall", False)
+    knows_starts = timing == "1" or outcome.run.groups["default"].nccl == "nccl2"
+    assert verdict.culprits == ((1,) if knows_starts else ()), verdict.message
+
+
 def test_a_call_that_torch_timed_out_is_still_unfinished(run):
     def with_a_short_timeout(rank):
         group = dist.new_group(timeout=timedelta(seconds=0.5))
@@ -84,9 +168,9 @@ def test_a_call_that_torch_timed_out_is_still_unfinished(run):
 
 def test_stacks_arrive_though_the_flight_recorder_blocks(run):
     def blocked(rank):
-        from pytest_distrepro._torch_private import recording
+        from pytest_distrepro._torch_private import nccl
 
-        recording.nccl_flight_recorder = threading.Event().wait
+        nccl.flight_recorder = lambda backend: threading.Event().wait()
         dist.all_reduce(ones())
         threading.Event().wait(600)
 

@@ -1,37 +1,32 @@
-"""The monitor and the ending main thread both read the flight recorder."""
+"""The monitor and the ending main thread both ask CUDA how far the GPU has got."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from pytest_distrepro._record.gpu import progress
-
-DUMP = '{"version": "2.10", "entries": []}'
+from pytest_distrepro._record.looking import progress
 
 
-def read_from_two_threads(times):
-    reader = progress.Progress([], dict)
+def ask_from_two_threads(question, times):
+    asker = progress.Asker()
     with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(lambda _: reader.read(), range(times)))
+        return list(threads.map(lambda _: asker.ask(question), range(times)))
 
 
-def test_readings_that_overlap_each_get_a_dump(monkeypatch):
+def test_questions_that_overlap_each_get_an_answer(monkeypatch):
     monkeypatch.setattr(progress, "_PATIENCE", 60)
-    monkeypatch.setattr(progress.private, "nccl_flight_recorder", lambda: DUMP)
-    assert set(read_from_two_threads(200)) == {progress.DeviceStanding(DUMP, (), ())}
+    assert ask_from_two_threads(lambda: "dump", 200) == ["dump"] * 200
 
 
-def test_a_reading_that_blocks_holds_up_no_one_and_is_not_repeated(monkeypatch):
+def test_a_question_that_blocks_holds_up_no_one_and_is_not_repeated(monkeypatch):
     released, askers = threading.Event(), []
 
     def blocked():
         askers.append(threading.current_thread())
         released.wait()
-        return ""
 
     monkeypatch.setattr(progress, "_PATIENCE", 0.01)
-    monkeypatch.setattr(progress.private, "nccl_flight_recorder", blocked)
     try:
-        assert read_from_two_threads(4) == [None] * 4
+        assert ask_from_two_threads(blocked, 4) == [None] * 4
         assert len(askers) <= 1
     finally:
         released.set()
