@@ -2,7 +2,8 @@
 //
 // NCCL gives each communicator a proxy thread, to which the peers on the same host connect when
 // they map its buffers. A rank closes its connections to the other proxies when it finalizes,
-// revokes or aborts the communicator, or when its process ends.
+// revokes or aborts the communicator, or when its process ends. ncclCommDestroy joins the rank's
+// own proxy, which lives for as long as any peer is connected to it. So destroying waits for peers.
 #include "device/cards.h"
 #include "device/progress.h"
 #include "nccl/communicator.h"
@@ -26,6 +27,12 @@ std::vector<int> peersOfProxy(Communicator& comm) {
 void closeConnections(Communicator& comm) {
   if (comm.closed.exchange(true)) return;
   for (int peer : peersOfProxy(comm)) comm.send(peer, Lane::kClosed, share(""));
+}
+
+void waitForPeerToClose(Communicator& comm, int peer) {
+  const Address address = comm.members[peer].address;
+  const Route closed = comm.route(peer, comm.rank, Lane::kClosed);
+  waitUntil([&] { return comm.aborted || take(closed) || hasEnded(address); });
 }
 
 }  // namespace
@@ -62,7 +69,14 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t handle) { return ncclCommFinalize(handle); }
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+  if (!handle) return ncclSuccess;
+  ncclCommFinalize(handle);
+  Communicator& comm = Communicator::of(handle);
+  if (comm.revoked) return ncclSuccess;  // Revoking has already stopped the proxy.
+  for (int peer : peersOfProxy(comm)) waitForPeerToClose(comm, peer);
+  return ncclSuccess;
+}
 
 }  // extern "C"
 }  // namespace vgpu

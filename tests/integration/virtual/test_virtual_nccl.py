@@ -273,6 +273,27 @@ def test_under_launch_blocking_a_call_waits_for_its_kernel(on_ranks):
             values[full(7, dtype=torch.long)]
 
 
+@pytest.mark.parametrize("ending", ["destroy", "abort", "exit"])
+def test_destroying_waits_for_the_peers_on_the_host(on_ranks, ending):
+    @on_ranks(3)
+    def _(rank, store):
+        os.environ["NCCL_HOSTID"] = "far" if rank == 2 else "near"
+        join(rank, store)
+        connect(rank)
+        if rank == 2:
+            store.wait(["destroyed"])
+            return
+        with rank_0_waits_for_rank_1(rank, store, "destroying"):
+            if rank == 0 or ending == "destroy":
+                dist.destroy_process_group()
+            elif ending == "abort":
+                dist.distributed_c10d._abort_process_group()
+            else:
+                os.kill(os.getpid(), signal.SIGKILL)
+        if rank == 0:
+            store.set("destroyed", "")
+
+
 def test_a_communicator_keeps_its_order_across_streams_and_others_pass_it(on_ranks):
     @on_ranks(2)
     def _(rank, store):
