@@ -21,8 +21,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from .._model import artifact
 from .._model.errors import InputError
+from .._storage import run_file
 
 STANDARD_INPUT = "-"
 _HEAD = 4096
@@ -41,7 +41,7 @@ _UNREADABLE = {b"\x28\xb5\x2f\xfd": "zstd", b"7z\xbc\xaf": "7z", b"Rar!\x1a": "r
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, RuntimeError)
 _JSON = rb"(?:\xef\xbb\xbf)?\s*\{\s*"
 _ARTIFACT = re.compile(_JSON + rb'"format"\s*:\s*"pytest-distrepro run')
-_ARTIFACT_START = b'{"format":"%s"' % artifact.FORMAT.encode()  # Even that may be cut short.
+_ARTIFACT_START = b'{"format":"%s"' % run_file.FORMAT.encode()  # Even that may be cut short.
 _WEIGHTS = (".pt", ".pth", ".bin", ".ckpt", ".distcp", ".safetensors", ".npy", ".npz", ".pth.tar")
 # These may quote a message without being a log.
 _PROGRAMS = (".py", ".pyc", ".ipynb", ".sh", ".sbatch", ".cpp", ".h", ".so", ".whl", ".patch")
@@ -59,7 +59,7 @@ class Source:
 
     @property
     def is_artifact(self) -> bool:
-        cut_short = PurePath(self.name).name == artifact.FILE_NAME and _ARTIFACT_START.startswith(
+        cut_short = PurePath(self.name).name == run_file.FILE_NAME and _ARTIFACT_START.startswith(
             self.head
         )
         return cut_short or bool(_ARTIFACT.match(self.head))
@@ -128,13 +128,13 @@ def _files(name: str) -> Iterator[str]:
         return
     for folder, folders, files in os.walk(name):
         folders[:] = sorted(each for each in folders if not each.startswith("."))
-        kept = Path(folder, artifact.FILE_NAME)
+        kept = Path(folder, run_file.FILE_NAME)
         if kept.is_file():
             with opened(str(kept)) as source:
                 if source.is_artifact:
-                    files, folders[:] = [artifact.FILE_NAME], []
+                    files, folders[:] = [run_file.FILE_NAME], []
                 else:
-                    files.remove(artifact.FILE_NAME)
+                    files.remove(run_file.FILE_NAME)
         paths = (Path(folder, file) for file in sorted(files) if _is_wanted(file))
         yield from (str(path) for path in paths if path.is_file())
 

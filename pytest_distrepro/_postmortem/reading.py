@@ -9,8 +9,8 @@ from pathlib import PurePath
 from .._model.errors import InputError
 from .._model.run import Run
 from .._model.text import COLLECT_DUMPS, shortened
+from .._storage import run_file
 from . import files
-from .artifacts import read_artifact
 from .calls import MOST_RANKS
 from .dumps.file import DumpLoader
 from .dumps.runs import Dumps
@@ -40,7 +40,7 @@ def read_runs(
     artifact_folders = set()
     for source in files.sources(names):
         if source.is_artifact:
-            runs.append(read_artifact(source))
+            runs.append(_read_artifact(source))
             artifact_folders.add(PurePath(source.name).parent)
         elif source.is_dump:
             dumps.add(source, loader)
@@ -62,6 +62,14 @@ def read_runs(
     if not runs:
         raise InputError(dumps.damage() or shortened(unread[:1]) or _nothing_found(names, logs))
     return runs
+
+
+def _read_artifact(source: files.Source) -> tuple[str, Run]:
+    data = source.document()
+    try:
+        return run_file.decode_checked(data)
+    except InputError as error:
+        raise InputError(f"{source.name}: {error}") from None
 
 
 def _nothing_found(names: list[str], logs: list[Log]) -> str:

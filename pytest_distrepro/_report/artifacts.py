@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from .._model import artifact
 from .._model.run import RankLog, Run
 from .._model.verdicts import Verdict
+from .._storage import run_file
 
 
 class NotKeptError(Exception):
@@ -33,7 +33,7 @@ def keep_artifacts(root: Path, name: str, run: Run, verdicts: Sequence[Verdict])
 
 def _fill(folder: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> None:
     """`run.json` has everything. The text files beside it are for reading."""
-    (folder / artifact.FILE_NAME).write_bytes(artifact.encode(name, run))
+    (folder / run_file.FILE_NAME).write_bytes(run_file.encode(name, run))
     texts = {"report.txt": "\n\n".join(verdict.message for verdict in verdicts)}
     for log in run.ranks:
         parts = {"stdout": log.stdout, "stderr": log.stderr, "stacks": _stacks(log)}

@@ -10,10 +10,10 @@ from typing import Any
 import pytest
 
 from ..._launch.devices.choice import torch_build
-from ..._model import artifact
 from ..._report.html import Diagnosed, Entry, report_page
 from ..._report.json_report import report_text
 from ..._report.wording import explain
+from ..._storage import run_file
 from ..options import SETTINGS
 
 
@@ -85,5 +85,5 @@ class ReportWriter:
 
 def _diagnosed(encoded: list[str]) -> Iterator[Diagnosed]:
     for text in encoded:
-        _, run = artifact.decode(text.encode())
+        _, run = run_file.decode(text.encode())
         yield run, explain(run)

@@ -8,13 +8,13 @@ from typing import Any
 
 import pytest
 
-from ..._model import artifact
 from ..._model.frames import is_machinery
 from ..._model.records import Frame
 from ..._model.text import place_text
 from ..._report.artifacts import NotKeptError, keep_artifacts
 from ..._report.json_report import verdict_data
 from ..._report.wording.caveats import REUSED
+from ..._storage import run_file
 from ..compat import plain_failure
 from ..marker import Misuse, is_marked
 from . import xfails
@@ -61,7 +61,7 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
     if repeats := worlds.experiment.results():
         entry["repeats"] = repeats
     if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
-        runs = (artifact.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
+        runs = (run_file.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
         vars(report)["dist_runs"] = [run.decode() for run in runs]
 
 

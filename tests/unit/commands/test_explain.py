@@ -7,12 +7,12 @@ import random
 import pytest
 from folders import DATA
 
-from pytest_distrepro._model import artifact
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
 from pytest_distrepro._postmortem import files
 from pytest_distrepro._postmortem.diagnosis import explain as verdicts_on
 from pytest_distrepro._report.json_report import verdict_data
+from pytest_distrepro._storage import run_file
 from pytest_distrepro.cli import main
 
 LOGS = DATA / "logs"
@@ -37,7 +37,7 @@ def live_run(absent=None):
 
 def keep(folder, run):
     folder.mkdir()
-    (folder / "run.json").write_bytes(artifact.encode(f"test_a.py::{folder.name}", run))
+    (folder / "run.json").write_bytes(run_file.encode(f"test_a.py::{folder.name}", run))
     (folder / "rank0.stderr.txt").write_bytes(SAMPLE)
     return folder / "run.json"
 
