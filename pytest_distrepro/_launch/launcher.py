@@ -82,7 +82,8 @@ class Launcher:
         _log.debug("starting %d ranks on %s, with seed %d", spec.size, spec.backend, spec.seed)
         world = ClusterWorld(self._machine, self._cluster, spec)
         with _abandoned_on_error(world):
-            world.start(job, reusable=self._reuse and not spec.semantics.simulated)
+            is_single_use = spec.semantics.simulated or spec.scratch
+            world.start(job, reusable=self._reuse and not is_single_use)
             return self._watch(world, spec, job, _builder_for(spec, world, echo), time_limit)
 
     def _watch(

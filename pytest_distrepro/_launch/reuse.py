@@ -38,7 +38,7 @@ class SpareRanks:
 
 def _process_part(spec: WorldSpec) -> tuple[object, ...]:
     """What cannot be changed once the ranks have started."""
-    return spec.size, spec.backend, spec.env, spec.share_gpus, spec.virtual
+    return spec.size, spec.backend, spec.env, spec.share_gpus, spec.virtual, spec.scratch
 
 
 def passed_cleanly(outcome: Outcome, ledger: Ledger) -> bool:

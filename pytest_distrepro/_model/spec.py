@@ -42,6 +42,8 @@ class WorldSpec:
     # Its ranks get virtual cards. Not in the repr, by which a search knows its stored journal.
     virtual: bool = field(default=False, repr=False)
     strict: bool = field(default=False, repr=False)  # Its warnings are errors.
+    # Its ranks serve no other world, and what they write to files is thrown away.
+    scratch: bool = field(default=False, repr=False)
 
     @property
     def semantics(self) -> Backend:

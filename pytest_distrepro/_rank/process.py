@@ -29,7 +29,7 @@ from .._model.records import Group
 from .._record import stack_dumps
 from .._record.recorder import Recorder
 from .._record.stacks import user_stack
-from . import exiting
+from . import exiting, scratch
 from .children import Children
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -101,6 +101,10 @@ def take_over(start: RankStart) -> None:
     os.setsid()
     exiting.start_afresh()
     enter_surroundings(start)
+    # Ranks on several nodes could not see each other's overlays.
+    if start.spec.scratch and os.environ["GROUP_WORLD_SIZE"] == "1":
+        scratch.enter(start.folder)
+        os.chdir(start.cwd)  # The working folder is still the one below the overlay.
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
     outputs: dict[int, Stream] = {1: "stdout", 2: "stderr"}
     for target, stream in outputs.items():
