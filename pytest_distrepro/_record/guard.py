@@ -42,11 +42,10 @@ def guarded(
     give_up: GiveUp,
     hook: Callable[..., Any],
     function: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
-    """Call `hook(function, ...)`. If the hook fails, it is as if the function alone had run."""
+    """Call `hook(function, *args, **kwargs)`. If it fails, act as if only the function had run."""
     __tracebackhide__ = True
     original = _Original(function)
     try:

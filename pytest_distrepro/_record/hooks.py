@@ -25,6 +25,9 @@ from .._torch_private.replicas import SHARDED_STATE
 from .guard import guarded, guarding
 from .operators import Operator
 from .recorder import Recorder
+from .units import UnitTracker, marking
+
+Function = Callable[..., Any]
 
 _recorder: Recorder | None = None
 
@@ -42,53 +45,76 @@ def detach() -> None:
     _recorder = None
 
 
-def _through(method: str) -> Callable[..., Any]:
-    """A hook that sends its calls through the recorder's `method`, a dotted path."""
+def _hook(owner: Any, name: str, method: str) -> None:
+    """Send the calls of one of torch's functions through a method of the recorder."""
+    private.wrap(owner, name, partial(_wrapper, method))
+
+
+def _wrapper(method: str, original: Function) -> Function:
+    """Return a wrapper that calls the recorder's `method` with `original` and the arguments."""
     find = attrgetter(method)
 
-    def hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         recorder = _recorder
         if recorder is None:
             return original(*args, **kwargs)
-        return guarded(recorder.give_up, find(recorder), original, *args, **kwargs)
+        return guarded(recorder.give_up, find(recorder), original, args, kwargs)
 
-    return hook
-
-
-def _hook(owner: Any, name: str, method: str) -> None:
-    private.around(owner, name, _through(method))
+    return wrapper
 
 
-def _record(operator: Operator) -> Callable[..., Any]:
-    carry_on = operator.carry_on
+def _kernel(operator: Operator) -> Function:
+    """Return the kernel that sees every call of a c10d operator, from Python or from C++."""
+    redispatch = operator.redispatch
 
     def kernel(keyset: Any, *args: Any) -> Any:
         __tracebackhide__ = True
+        keyset &= private.BELOW_RECORDER
         recorder = _recorder
         if recorder is None:
-            return carry_on(keyset, *args)
+            return redispatch(keyset, *args)
         dispatch = partial(recorder.dispatch, operator, sys._getframe().f_back)
-        return guarded(recorder.give_up, dispatch, carry_on, keyset, *args)
+        return guarded(recorder.give_up, dispatch, redispatch, (keyset, *args), {})
 
     return kernel
 
 
 def _watch_wait_tensor() -> None:
     operator = private.wait_tensor_operator()
-    carry_on, hook = private.redispatcher(operator), _through("waiting.wait_on_tensor")
+    redispatch = private.redispatcher(operator)
+    wait = _wrapper("waiting.wait_on_tensor", redispatch)
 
     def kernel(keyset: Any, tensor: Any) -> Any:
         __tracebackhide__ = True
+        keyset &= private.BELOW_RECORDER
         if private.is_weightless(tensor):
-            return carry_on(keyset, tensor)
-        return hook(carry_on, keyset, tensor)
+            return redispatch(keyset, tensor)
+        return wait(keyset, tensor)
 
     private.intercept(operator, kernel)
 
 
+def _watch_units() -> None:
+    """Hook FSDP and DDP, to learn which unit or model each collective serves."""
+    _hook(private.UNIT, "__init__", "units.make_unit")
+    private.wrap(private.UNIT, "unshard", marking(UnitTracker.gathering))
+    private.wrap(private.UNIT, "post_backward", marking(UnitTracker.finishing))
+    private.wrap(*private.UNIT_REDUCE, marking(UnitTracker.reducing))
+    _hook(*private.UNITS_END_BACKWARD, "units.end_backward")
+
+    _hook(private.FLAT_UNIT, "__init__", "units.make_unit")
+    _hook(*private.FLAT_UNITS_START, "units.name_flat_units")
+    private.wrap(private.FLAT_UNIT, "unshard", marking(UnitTracker.gathering_flat))
+    for owner, name in private.FLAT_UNIT_REDUCES:
+        private.wrap(owner, name, marking(UnitTracker.reducing_flat))
+    _hook(*private.FLAT_UNITS_END_BACKWARD, "units.end_backward")
+
+    private.wrap(*private.DDP_SYNC_STATES, marking(UnitTracker.copying_states))
+
+
 def _tell(method: str, *args: Any) -> None:
-    """For a hook that stands in for no function."""
+    """Call a method of the recorder from a hook that wraps no function."""
     if recorder := _recorder:
         with guarding(recorder.give_up):
             attrgetter(method)(recorder)(*args)
@@ -151,7 +177,7 @@ def _install() -> None:
     for name, overload in private.c10d_operators():
         operator = Operator(name, overload)
         if operator.has_group:
-            private.intercept(overload, _record(operator))
+            private.intercept(overload, _kernel(operator))
     _watch_wait_tensor()
 
     for name in private.work_methods(dist.ProcessGroup):
@@ -190,19 +216,8 @@ def _install() -> None:
     for name in ("set", "add", "append", "compare_set", "multi_set"):
         _hook(dist.Store, name, "resources.set_keys")
 
-    _hook(private.UNIT, "__init__", "units.make_unit")
-    _hook(private.UNIT, "unshard", "units.gather")
-    _hook(private.UNIT, "post_backward", "units.finish_unit")
-    _hook(*private.UNIT_REDUCE, "units.reduce")
-    _hook(*private.UNITS_END_BACKWARD, "units.end_backward")
-    _hook(private.FLAT_UNIT, "__init__", "units.make_unit")
-    _hook(*private.FLAT_UNITS_START, "units.name_flat_units")
-    _hook(private.FLAT_UNIT, "unshard", "units.gather_flat")
-    for place in private.FLAT_UNIT_REDUCES:
-        _hook(*place, "units.reduce_flat")
-    _hook(*private.FLAT_UNITS_END_BACKWARD, "units.end_backward")
+    _watch_units()
     _watch_models()
     _watch_steps()
-    _hook(*private.DDP_SYNC_STATES, "units.copy_states")
     private.hide_from_dynamo(_ddp_dies)
     DistributedDataParallel.__del__ = _ddp_dies  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class Operator:
     def __init__(self, name: str, operator: Any) -> None:
         names = private.argument_names(operator)
         self.op = plain_name(name)
-        self.carry_on: Callable[..., Any] = private.redispatcher(operator)
+        self.redispatch = private.redispatcher(operator)
         self._defaults = (*private.argument_defaults(operator), None)
         self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")
         self._coalesces = "coalesced" in name

@@ -1,4 +1,8 @@
-"""Knows which FSDP unit or DDP model a collective serves, and which parameters it carries."""
+"""Knows which FSDP unit or DDP model a collective serves, and which parameters it carries.
+
+FSDP calls `unshard` and its like far more often than they communicate. So their wrappers only note
+that the thread is inside them. The `Purpose` is worked out when a collective is really issued.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,13 @@ from .._torch_private import recording as private
 from .._torch_private import replicas as wrapped
 from .replicas.wrappers import Wrappers, Wrapping, ddp_wrapping
 
+Function = Callable[..., Any]
 Gradients = Literal["synced", "unsynced", "frozen"]
 
 
 class Purpose(NamedTuple):
+    """Why FSDP or DDP issues a collective. The fields go into its record."""
+
     unit: str | None = None
     model: int = 0
     params: tuple[str, ...] = ()
@@ -40,13 +47,45 @@ def _gradients(*, syncs: bool, frozen: bool) -> Gradients:
     return "frozen" if frozen else "synced"
 
 
-class _Current(threading.local):
-    purpose = Purpose()
+_NO_PURPOSE = Purpose()
+
+# A call of a marked function: the method of `UnitTracker` that gives its purpose, its arguments,
+# and the marked call that it was made from. It is a plain tuple because that is quickest to make.
+_MarkedCall = tuple[Callable[..., Purpose], tuple[Any, ...], dict[str, Any], "_MarkedCall | None"]
+
+
+class _ThisThread(threading.local):
+    call: _MarkedCall | None = None  # The innermost one.
+
+
+_thread = _ThisThread()
+
+
+def marking(describe: Callable[..., Purpose]) -> Callable[[Function], Function]:
+    """Return a decorator for a function whose collectives have the purpose that `describe` gives.
+
+    `describe` is called with the tracker, the purpose of the enclosing call, and the arguments.
+    """
+
+    def decorate(original: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            outer = _thread.call
+            _thread.call = describe, args, kwargs, outer
+            try:
+                return original(*args, **kwargs)
+            finally:
+                _thread.call = outer
+
+        return wrapper
+
+    return decorate
 
 
 class UnitTracker:
+    """Names and numbers the units of FSDP models, and gives each collective its purpose."""
+
     def __init__(self, events: EventWriter, wrappers: Wrappers) -> None:
-        self._current = _Current()
         self._events, self._wrappers = events, wrappers
         self._backward_passes = 0
         self._last_pass: dict[tuple[int, str], int] = {}
@@ -57,8 +96,8 @@ class UnitTracker:
         self._flat_units: weakref.WeakKeyDictionary[Any, _FlatUnit] = weakref.WeakKeyDictionary()
 
     def purpose_of_next(self, in_backward: bool) -> Purpose:
-        """To be asked once for each collective."""
-        purpose = self._current.purpose
+        """Return the purpose of the collective that this thread is issuing. Ask only once."""
+        purpose = self._purpose_of(_thread.call)
         if not in_backward or purpose.unit is None:
             return purpose
         unit = purpose.model, purpose.unit
@@ -67,25 +106,23 @@ class UnitTracker:
         self._last_pass[unit] = self._backward_passes
         return purpose._replace(opens_pass=True)
 
-    def _serving(self, purpose: Purpose, call: Callable[..., Any], *args: Any, **kw: Any) -> Any:
-        __tracebackhide__ = True
-        before, self._current.purpose = self._current.purpose, purpose
-        try:
-            return call(*args, **kw)
-        finally:
-            self._current.purpose = before
+    def _purpose_of(self, call: _MarkedCall | None) -> Purpose:
+        if call is None:
+            return _NO_PURPOSE
+        describe, args, kwargs, outer = call
+        return describe(self, self._purpose_of(outer), *args, **kwargs)
 
     def _model_of(self, unit: Any) -> int:
-        """The number of the first-made unit of the same model."""
-        if (first := self._models.get(unit)) is None:
-            group = private.unit_group(unit)
-            siblings = {
-                other: serial
-                for other, serial in self._serials.items()
-                if private.same_model(unit, other) and private.unit_group(other) == group
-            }
-            first = min(siblings.values(), default=0)
-            self._models.update(dict.fromkeys([unit, *siblings], first))
+        """Return the number of the first unit that was made for the same model and group."""
+        if (first := self._models.get(unit)) is not None:
+            return first
+        group = private.unit_group(unit)
+        siblings = {}
+        for other, serial in self._serials.items():
+            if private.same_model(unit, other) and private.unit_group(other) == group:
+                siblings[other] = serial
+        first = min(siblings.values(), default=0)
+        self._models.update(dict.fromkeys([unit, *siblings], first))
         return first
 
     def make_unit(self, init: Callable[..., None], unit: Any, *args: Any, **kwargs: Any) -> None:
@@ -95,28 +132,24 @@ class UnitTracker:
         self._serials[unit] = self._made[group]
         self._made[group] += 1
 
-    def gather(self, unshard: Callable[..., Any], unit: Any, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
+    def gathering(self, outer: Purpose, unit: Any, *args: Any, **kwargs: Any) -> Purpose:
+        """Return the purpose of FSDP2's `unshard`."""
         name, model = private.unit_name(unit), self._model_of(unit)
         if private.in_backward_task() == -1:
-            purpose = Purpose(name, model, forward=private.unit_runs_forward(unit))
-        else:
-            syncs, frozen = private.unit_syncs_gradients(unit), private.unit_is_frozen(unit)
-            purpose = Purpose(name, model, gradients=_gradients(syncs=syncs, frozen=frozen))
-        return self._serving(purpose, unshard, unit, *args, **kwargs)
+            return Purpose(name, model, forward=private.unit_runs_forward(unit))
+        syncs, frozen = private.unit_syncs_gradients(unit), private.unit_is_frozen(unit)
+        return Purpose(name, model, gradients=_gradients(syncs=syncs, frozen=frozen))
 
-    def finish_unit(self, post_backward: Callable[..., Any], unit: Any, *args: Any) -> Any:
-        __tracebackhide__ = True
-        purpose = Purpose(private.unit_name(unit), self._model_of(unit))
-        return self._serving(purpose, post_backward, unit, *args)
+    def finishing(self, outer: Purpose, unit: Any, *args: Any, **kwargs: Any) -> Purpose:
+        """Return the purpose of FSDP2's `post_backward`."""
+        return Purpose(private.unit_name(unit), self._model_of(unit))
 
-    def reduce(self, reduce: Callable[..., Any], params: list[Any], *args: Any, **kw: Any) -> Any:
-        __tracebackhide__ = True
-        purpose = self._current.purpose._replace(params=private.parameter_names(params))
-        return self._serving(purpose, reduce, params, *args, **kw)
+    def reducing(self, outer: Purpose, params: Any, *args: Any, **kw: Any) -> Purpose:
+        """Return the purpose of FSDP2's `foreach_reduce`, which `post_backward` calls."""
+        return outer._replace(params=private.parameter_names(params))
 
     def name_flat_units(self, share: Callable[..., None], state: Any, root: Any) -> None:
-        """On FSDP1's first forward pass, when it learns which wrapper is the root."""
+        """Name FSDP1's units in its first forward pass, when it learns which one is the root."""
         __tracebackhide__ = True
         share(state, root)
         by_group: dict[str | None, list[tuple[str, Any, Any]]] = defaultdict(list)
@@ -129,42 +162,43 @@ class UnitTracker:
                 purpose = Purpose(name, model, fsdp1=True)
                 self._flat_units[handle] = _FlatUnit(purpose, weakref.ref(wrapper))
 
-    def gather_flat(self, unshard: Callable[..., Any], handle: Any) -> Any:
-        __tracebackhide__ = True
+    def gathering_flat(self, outer: Purpose, handle: Any) -> Purpose:
+        """Return the purpose of FSDP1's `unshard`."""
         if handle not in self._flat_units:
-            return unshard(handle)
+            return outer
         purpose, wrapper = self._flat_units[handle]
         if private.in_backward_task() == -1:
-            purpose = purpose._replace(forward=private.unit_runs_forward(handle))
-        else:
-            syncs = private.flat_unit_syncs_gradients(wrapper())
-            frozen = not handle.flat_param.requires_grad
-            purpose = purpose._replace(gradients=_gradients(syncs=syncs, frozen=frozen))
-        return self._serving(purpose, unshard, handle)
+            return purpose._replace(forward=private.unit_runs_forward(handle))
+        syncs = private.flat_unit_syncs_gradients(wrapper())
+        frozen = not handle.flat_param.requires_grad
+        return purpose._replace(gradients=_gradients(syncs=syncs, frozen=frozen))
 
-    def reduce_flat(self, reduce: Callable[..., None], state: Any, handle: Any) -> None:
-        __tracebackhide__ = True
+    def reducing_flat(self, outer: Purpose, state: Any, handle: Any) -> Purpose:
+        """Return the purpose of FSDP1's reduction of one unit's gradients."""
         unit = self._flat_units.get(handle)
-        self._serving(unit.purpose if unit else Purpose(), reduce, state, handle)
+        return unit.purpose if unit else _NO_PURPOSE
 
     def end_backward(self, callback: Callable[..., None], *args: Any) -> None:
         __tracebackhide__ = True
         callback(*args)
-        # Not yet: another model in the same backward may still have reductions to issue.
+        # Another model in the same backward pass may still have reductions to issue.
         private.after_backward(self._count_pass)
 
     def _count_pass(self) -> None:
         self._backward_passes += 1
 
-    def copy_states(self, sync: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """DDP copies parameters and buffers from one rank by position, so their order matters."""
-        __tracebackhide__ = True
-        module = args[0] if args else kwargs["module"]
-        names = tuple(name for name, _ in (*module.named_parameters(), *module.named_buffers()))
-        return self._serving(Purpose(params=names), sync, *args, **kwargs)
+    def copying_states(self, outer: Purpose, module: Any, *args: Any, **kw: Any) -> Purpose:
+        """Return the purpose of DDP's first broadcasts, which pair tensors by their position."""
+        names = []
+        for name, _tensor in (*module.named_parameters(), *module.named_buffers()):
+            names.append(name)
+        return Purpose(params=tuple(names))
 
     def report_unused(self, *models: Any) -> None:
-        """Not from within a backward pass, where the reducer's lock may be held."""
+        """Report the parameters whose gradients DDP still waits for, in these models or in all.
+
+        Within a backward pass it does nothing, because the reducer's lock may be held.
+        """
         if private.in_backward_task() != -1:
             return
         for model in models or self._wrappers.ddp_models():

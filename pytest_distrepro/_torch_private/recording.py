@@ -23,7 +23,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 from torch.nn.parallel import distributed as ddp
 from torch.utils import _device
 
-Hook = Callable[..., Any]  # Called with the original, then the original's arguments.
+Function = Callable[..., Any]
 
 in_backward_task: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside a backward.
 MODULE_CALL: CodeType = torch.nn.Module._call_impl.__code__
@@ -35,10 +35,10 @@ RUN_BACKWARD = "_engine_run_backward"  # The last Python function before the aut
 _RENDEZVOUS = import_module("torch.distributed.rendezvous")
 _WAITING_FILES = (*C10D_FILES, DDP_FILE, _RENDEZVOUS.__file__, utils.__file__)
 
-_BELOW_RECORDER = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+BELOW_RECORDER = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
-# Where `around` can put a hook: the owner and the attribute.
+# Where `wrap` can put a hook: the owner and the attribute.
 NEW_GROUP = c10d, "_new_process_group_helper"
 NEW_STORE = _RENDEZVOUS, "_create_c10d_store"
 COLLECT_FUTURES = torch._C, "_collect_all"
@@ -64,19 +64,19 @@ def hide_from_dynamo(function: Callable[..., Any]) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
-def around(owner: Any, name: str, hook: Hook) -> None:
+def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+    """Replace a function or method with the wrapper that `make_wrapper` makes of it."""
     original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        return hook(original, *args, **kwargs)
-
+    wrapper = functools.update_wrapper(make_wrapper(original), original)
     hide_from_dynamo(wrapper)
     if not inspect.isfunction(original):
-        # Dynamo breaks the graph at a C++ method. It must not trace into the stand-in either.
+        # Dynamo breaks the graph at a C++ method. It must not trace into the wrapper either.
         vars(wrapper)["_torchdynamo_disable"] = True
     setattr(owner, name, wrapper)
+
+
+def around(owner: Any, name: str, hook: Function) -> None:
+    wrap(owner, name, lambda original: lambda *args, **kwargs: hook(original, *args, **kwargs))
 
 
 def c10d_operators() -> Iterator[tuple[str, Any]]:
@@ -103,14 +103,10 @@ def intercept(operator: Any, kernel: Callable[..., Any]) -> None:
     _libraries[-1].impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
-def redispatcher(operator: Any) -> Callable[..., Any]:
-    redispatch = operator._handle.redispatch_boxed
-
-    def carry_on(keyset: Any, *args: Any) -> Any:
-        __tracebackhide__ = True
-        return redispatch(keyset & _BELOW_RECORDER, *args)
-
-    return carry_on
+def redispatcher(operator: Any) -> Function:
+    """Return the function that runs an operator's kernel for a set of dispatch keys."""
+    redispatch: Function = operator._handle.redispatch_boxed
+    return redispatch
 
 
 def wait_tensor_operator() -> Any:
