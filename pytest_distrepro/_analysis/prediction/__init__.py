@@ -1,1 +1,1 @@
-"""Says from a run that passed whether it would jam on NCCL."""
+"""Predicts whether a run that passed, usually on gloo, would jam on NCCL."""

@@ -1,7 +1,7 @@
 """A quick test for programs that cannot jam, which is nearly all of them.
 
-It runs the ranks with every call blocking until all its peers are in it too. No backend is stricter
-than that, so a program that gets through needs no replay.
+It runs the ranks in lockstep: every call blocks until all of its peers are in it too. No backend is
+stricter than that, so a program that gets through needs no replay.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from collections.abc import Hashable, Iterator, Mapping
 from ..._model.records import TRANSFERS
 from ..ledger import Ledger
 
-Meet = tuple[Hashable, int]  # What is joined, and by how many.
-Turn = tuple[int, list[Meet]]  # The index of a call or batch, and all that it joins.
+# These are plain tuples, because there is one for each record of a run.
+Rendezvous = tuple[Hashable, int]  # A name for a place where ranks meet, and how many must come.
+Turn = tuple[int, list[Rendezvous]]  # The index of a call or a batch, and all that it joins.
 
 
 def first_jam(
@@ -21,72 +22,79 @@ def first_jam(
 ) -> list[int] | None:
     """Return, by rank, the index of the record at which it stops, or None if all get to their end.
 
-    With `lazy`, a group's first call needs all its members. With `pairs`, unbatched transfers have
-    communicators of their own.
+    `left_out` has each rank's records that are to be skipped. With `lazy`, a group's first call
+    needs all its members. With `pairs`, unbatched transfers have communicators of their own.
     """
     logs = ledger.run.ranks
     turns = [_turns(ledger, log.rank, left_out[log.rank], lazy, pairs) for log in logs]
-    stops: list[int | None] = [0] * len(logs)
-    open_meets = [0] * len(logs)
+    positions = [0] * len(logs)
+    unmet = [0] * len(logs)  # How many rendezvous of its present turn each rank still waits in.
     arrived: dict[Hashable, list[int]] = defaultdict(list)
     ready = list(range(len(logs)))
     while ready:
         rank = ready.pop()
-        stops[rank], meets = next(turns[rank], (None, ()))
-        open_meets[rank] = len(meets)
-        for key, needed in meets:
-            arrived[key].append(rank)
-            if len(arrived[key]) == needed:
-                for each in arrived.pop(key):
-                    open_meets[each] -= 1
-                    if not open_meets[each]:
-                        ready.append(each)
-    if not arrived:
-        return None
-    return [
-        len(log.records) if stop is None else stop for log, stop in zip(logs, stops, strict=True)
-    ]
+        turn = next(turns[rank], None)
+        if turn is None:
+            positions[rank] = len(logs[rank].records)
+            continue
+        positions[rank], joined = turn
+        unmet[rank] = len(joined)
+        for name, needed in joined:
+            arrived[name].append(rank)
+            if len(arrived[name]) < needed:
+                continue
+            for member in arrived.pop(name):
+                unmet[member] -= 1
+                if unmet[member] == 0:
+                    ready.append(member)
+    return positions if arrived else None
 
 
 def _turns(
     ledger: Ledger, rank: int, left_out: set[int], lazy: bool, pairs: bool
 ) -> Iterator[Turn]:
-    groups = ledger.run.groups
-    whole: dict[str, list[Meet]] = {
-        name: [(name, len(groups[name].ranks))] for name in _groups_of(ledger, rank)
-    }
-    unused = {name for name in whole if lazy and not groups[name].cpu_only}
-    counts: Counter[Hashable] = Counter()
-    batch: Turn = 0, []
-    for index, record in enumerate(ledger.run.ranks[rank].records):
-        if batch[1] and (record.opens_batch or not record.batched):
-            yield batch
-            batch = 0, []
-        group, transfers = record.group, record.op in TRANSFERS
-        pairwise = pairs and transfers and not record.batched
-        if group in unused and not pairwise:
-            unused.remove(group)
+    """Yield one rank's turns in the order of its records. A batch of transfers is one turn."""
+    groups, records = ledger.run.groups, ledger.run.ranks[rank].records
+    collective_in: dict[str, list[Rendezvous]] = {}
+    unconnected = set()
+    for name in {record.group for record in records}:
+        if groups[name].paired:
+            collective_in[name] = [(name, len(groups[name].ranks))]
+            if lazy and not groups[name].cpu_only:
+                unconnected.add(name)
+
+    transfers_so_far: Counter[Hashable] = Counter()  # By route.
+    batch: list[Rendezvous] = []
+    batch_start = 0
+    for index, record in enumerate(records):
+        if batch and (record.opens_batch or not record.batched):
+            yield batch_start, batch
+            batch = []
+        group = record.group
+        is_transfer = record.op in TRANSFERS
+        is_pairwise = pairs and is_transfer and not record.batched
+        if group in unconnected and not is_pairwise:
+            unconnected.remove(group)
             yield index, [(("communicator", group), len(groups[group].ranks))]
-        if index in left_out or group not in whole:
+        if index in left_out or group not in collective_in:
             continue
-        if not transfers:
-            yield index, whole[group]
+        if not is_transfer:
+            yield index, collective_in[group]
             continue
-        ends = (rank, record.peer) if record.op == "send" else (record.peer, rank)
-        on_cpu = groups[group].cpu_only
-        route = group, ends, record.tag if on_cpu else pairwise
-        counts[route] += 1
-        meet = (route, counts[route]), 2
-        if not record.batched:
-            yield index, [meet]
-        elif batch[1]:
-            batch[1].append(meet)
+
+        # gloo tells the transfers between two ranks apart by tag, and NCCL by communicator.
+        lane = record.tag if groups[group].cpu_only else is_pairwise
+        if record.op == "send":
+            route: Hashable = group, rank, record.peer, lane
         else:
-            batch = index, [meet]
-    if batch[1]:
-        yield batch
-
-
-def _groups_of(ledger: Ledger, rank: int) -> set[str]:
-    used = {record.group for record in ledger.run.ranks[rank].records}
-    return {name for name in used if ledger.run.groups[name].paired}
+            route = group, record.peer, rank, lane
+        transfers_so_far[route] += 1
+        transfer = (route, transfers_so_far[route]), 2
+        if not record.batched:
+            yield index, [transfer]
+            continue
+        if not batch:
+            batch_start = index
+        batch.append(transfer)
+    if batch:
+        yield batch_start, batch
