@@ -1,4 +1,4 @@
-"""What the first release wrote still runs. See the README beside the files."""
+"""What earlier releases wrote still runs. See the README beside the files."""
 
 import json
 import shutil
@@ -7,6 +7,9 @@ import sys
 
 import pytest
 from folders import DATA
+from sessions import run_pytest
+
+from pytest_distrepro import _virtual
 
 STORED = DATA / "version_1" / "project"
 FAILURES = {
@@ -72,3 +75,11 @@ def test_a_journal_resumes_without_running_a_case_again(project, tmp_path):
         assert len(found[field]) == len(stored[field]) > 0
         for now, then in zip(found[field], stored[field], strict=True):
             assert now.items() >= then.items()
+
+
+@pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
+def test_reproducers_of_the_later_release_fail_as_they_did(tmp_path):
+    project = shutil.copytree(DATA / "release_c4b9ae7", tmp_path / "project")
+    session = run_pytest(project, "--dist-virtual-gpus", "search", "emitted")
+    kinds = [entry["findings"][0]["kind"] for entry in session.entries.values()]
+    assert kinds == ["missing_rank"] * 2, session.output

@@ -107,3 +107,22 @@ def test_an_experiments_rates_and_environment_are_read(tmp_path, capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert "failed (rank_crash), 2 of 2 runs failed" in text
     assert "2.30.7" in text
+
+
+LATER = DATA / "release_c4b9ae7"
+LATER_TESTS = json.loads((LATER / "report.json").read_text())["tests"]
+
+
+@pytest.mark.parametrize("test", LATER_TESTS, ids=lambda test: test["nodeid"].partition("::")[2])
+def test_an_artifact_of_the_later_release_explains_to_what_was_reported(test, answer):
+    status, result = answer("explain", LATER / "artifacts" / test["nodeid"].replace("::", "_"))
+    (finding,), (reported,) = result["findings"], test["findings"]
+    assert status == 1
+    for field in ("kind", "severity", "culprits", "sites"):
+        assert finding[field] == reported[field]
+    assert ("virtual GPUs" in finding["message"]) == test["virtual"]
+
+
+def test_reports_of_both_releases_compare(answer):
+    status, result = answer("compare", STORED / "report.json", LATER / "report.json")
+    assert (status, result["tests"]) == (1, len(REPORTED) + len(LATER_TESTS))
