@@ -336,7 +336,8 @@ def device_is_left_to_the_mesh(rank):
 def checkpoint_is_saved_in_the_background(rank):
     folder = [tempfile.mkdtemp()]
     dist.broadcast_object_list(folder)
-    saving = dcp.async_save({"weight": ones()}, checkpoint_id=folder[0])
+    on_cpu = dist.new_group(backend="gloo")
+    saving = dcp.async_save({"weight": ones()}, checkpoint_id=folder[0], process_group=on_cpu)
     dist.all_reduce(ones())
     saving.result()
 

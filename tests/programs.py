@@ -687,3 +687,99 @@ def groups_of_one_and_empty_tensors(rank, size):
     dist.all_reduce(torch.empty(0))
     dist.all_reduce(torch.eye(2).to_sparse())
     dist.destroy_process_group()
+
+
+@bug("collective_mismatch", [1], "run the same collectives in different orders")
+def two_functions_in_opposite_orders(rank, size):
+    def reduce_loss():
+        dist.all_reduce(torch.ones(1))  # <- here
+
+    def reduce_accuracy():
+        dist.all_reduce(torch.zeros(1))  # <- here
+
+    for reduce in (reduce_loss, reduce_accuracy)[:: -1 if rank == 1 else 1]:
+        reduce()
+
+
+@bug("collective_mismatch", [0], "run the same collectives in different orders")
+def two_lines_swapped_in_one_branch(rank, size):
+    loss, accuracy = torch.ones(1), torch.zeros(1)
+    if rank == 0:
+        dist.all_reduce(loss)  # <- here
+        dist.all_reduce(accuracy)
+    else:
+        dist.all_reduce(accuracy)  # <- here
+        dist.all_reduce(loss)
+
+
+@healthy
+def ranks_take_turns_at_a_role(rank, size):
+    def contribute():
+        dist.all_reduce(torch.ones(1))
+
+    def abstain():
+        dist.all_reduce(torch.zeros(1))
+
+    for owner in range(size):
+        if rank == owner:
+            contribute()
+        else:
+            abstain()
+    for owner in range(size):
+        (contribute if rank == owner else abstain)()
+
+
+@bug("collective_mismatch", [2], "Rank 2 has the shape [3, 2]")
+def transposed_on_one_rank(rank, size):
+    dist.all_reduce(torch.ones((3, 2) if rank == 2 else (2, 3)))  # <- here
+
+
+@bug("p2p_mismatch", [], "differ in their shape", ranks=2)
+def received_transposed(rank, size):
+    if rank == 0:
+        dist.send(torch.ones(2, 3), 1)  # <- here
+    else:
+        dist.recv(torch.empty(3, 2), 0)  # <- here
+
+
+@healthy
+def one_buffer_in_several_shapes(rank, size):
+    dist.all_reduce(torch.ones([(6,), (1, 2, 3), (2, 3, 1)][rank]))
+
+
+@bug("unwaited_work", [], "never wait for an asynchronous operation")
+def result_is_never_waited_for(rank, size):
+    dist.all_reduce(torch.ones(4), async_op=True)  # <- here
+
+
+@bug("unwaited_work", [1], "rank 1 changes the tensor of an asynchronous operation")
+def written_before_the_wait(rank, size):
+    work = dist.all_reduce(total := torch.ones(4), async_op=True)  # <- here
+    if rank == 1:
+        total /= size
+    work.wait()
+
+
+@healthy
+def writes_that_miss_the_call_in_flight(rank, size):
+    buckets = torch.ones(8).chunk(2)
+    work = dist.all_reduce(buckets[0], async_op=True)
+    buckets[1].mul_(2)
+    work.wait()
+
+    work = dist.all_reduce(total := torch.ones(4), async_op=True)
+    dist.barrier()
+    total /= size
+    work.wait()
+
+    # In these two it is gloo that writes to the input.
+    parts = [torch.ones(4) for _ in range(size)]
+    gathering = dist.all_gather(parts, parts[rank], async_op=True)
+    averaging = dist.all_reduce(total, dist.ReduceOp.AVG, async_op=True)
+    for work in (gathering, averaging):
+        while not work.is_completed():
+            pass
+
+    with torch.inference_mode():
+        dist.all_reduce(torch.ones(4), async_op=True).wait()
+        dist.all_reduce(total, async_op=True).wait()

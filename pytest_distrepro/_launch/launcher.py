@@ -168,6 +168,7 @@ def _builder_for(
         virtual=spec.virtual,
         reused=reused,
         strict=spec.strict,
+        gloo_by_default=spec.gloo_by_default,
     )
     return RunBuilder(run, echo)
 

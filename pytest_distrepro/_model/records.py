@@ -92,6 +92,8 @@ class Collective:
     through_host: bool = False  # On CUDA tensors, in a group that has no NCCL.
     parts: tuple[int, ...] = ()  # The elements of each tensor, if it coalesces several.
     layout: str | None = None  # Only where the backend takes the tensor's memory as it lies.
+    shape: tuple[int, ...] = ()  # Of the one tensor of a transfer or an in-place collective.
+    misguesses_card: bool = False  # A barrier for which torch guesses a GPU that is not current.
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +102,7 @@ class Group:
     ranks: tuple[int, ...]
     label: str = ""  # What the user or a device mesh called it.
     cpu_only: bool = False  # Asked for gloo by name, so it would not be NCCL on a cluster either.
+    names_gloo: bool = False  # The program made this world itself, and named gloo as a backend.
     has_device: bool = True  # It is bound to a device, or a launcher has set the device.
     paired: bool = True  # False where its members are not this world's ranks, as when simulated.
     eager: bool = False  # NCCL set up its communicator as the group was made.

@@ -102,6 +102,8 @@ class RankLog:
     sources: dict[int, int] = field(default_factory=dict)  # Who answered each any-source receive.
     unwaited: set[int] = field(default_factory=set)  # Async records that nobody waited for.
     waited_at: dict[int, int] = field(default_factory=dict)  # How many records it had by then.
+    written_early: set[int] = field(default_factory=set)  # Their input changed before the wait.
+    synced: int = 0  # A sync of the whole device has waited for the records before this index.
     abandoned: set[int] = field(default_factory=set)  # Records whose wait timed out.
     dropped: set[int] = field(default_factory=set)  # Transfers whose handle died before a wait.
     destroyed: dict[str, Stack] = field(default_factory=dict)  # By group.
@@ -179,6 +181,7 @@ class Run:
     reused: bool = False  # Its ranks had run an earlier world.
     strict: bool = False  # Its warnings are errors.
     virtual: bool = False  # Its GPUs were. Reports say so, and no rule asks.
+    gloo_by_default: bool = False  # Its backend was "auto", and there were too few GPUs for NCCL.
     replicas: dict[str, History] = field(default_factory=dict)  # By roster.
     evidence: Evidence = field(default_factory=Evidence)
 
@@ -201,6 +204,12 @@ class Run:
     @property
     def environment(self) -> dict[str, str]:
         return self.evidence.environment or self.ranks[0].environment
+
+    def stands_in_for_nccl(self, group: str) -> bool:
+        """Return whether a group ran on gloo only for want of GPUs: nobody asked for gloo."""
+        if not self.gloo_by_default or self.groups[group].cpu_only:
+            return False
+        return not any(each.names_gloo for each in self.groups.values())
 
     def knows(self, rank: int, group: str) -> bool:
         """Whether the evidence says how far a rank had come in a group."""

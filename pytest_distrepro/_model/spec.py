@@ -44,6 +44,7 @@ class WorldSpec:
     strict: bool = field(default=False, repr=False)  # Its warnings are errors.
     # Its ranks serve no other world, and what they write to files is thrown away.
     scratch: bool = field(default=False, repr=False)
+    gloo_by_default: bool = field(default=False, repr=False)  # "auto" found too few GPUs.
 
     @property
     def semantics(self) -> Backend:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+import warnings
 
 import torch
 import torch.distributed as dist
 
 from .._model.spec import WorldSpec
-from .._torch_private import lenient_nccl
 
+# At a barrier torch gives this advice about a call of `init_process_group` that is not the user's.
+ASKS_FOR_DEVICE_ID = r"barrier\(\). using the device under current context"
 _NCCL_VARIABLES = {
     # The supervisor ends a hung world, once it has the evidence. torch would abort the ranks first.
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
@@ -36,7 +38,7 @@ def join(spec: WorldSpec, device: torch.device) -> None:
         _wait_for_peers(spec.size)
     elif spec.semantics.on_gpu:
         torch.cuda.set_device(device)
-        lenient_nccl.install()
+        warnings.filterwarnings("ignore", ASKS_FOR_DEVICE_ID)
         dist.init_process_group(spec.backend)
     else:
         dist.init_process_group(spec.backend)

@@ -179,8 +179,10 @@ class Rank:
         if self.failed or self.is_forked_child:
             return
         if self._backend.host_runs_ahead and torch.cuda.is_initialized():
-            for card in sorted(self.recorder.streams.cards() | {torch.cuda.current_device()}):
-                torch.cuda.synchronize(card)  # An enqueued collective is not yet a finished one.
+            streams = self.recorder.streams
+            with streams.own_syncs():
+                for card in sorted(streams.cards() | {torch.cuda.current_device()}):
+                    torch.cuda.synchronize(card)  # An enqueued call is not yet a finished one.
 
     def run(self, listener: int | None, keeps_group: bool = False) -> Again:
         """It returns only if the rank is handed on to another world."""

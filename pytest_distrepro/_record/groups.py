@@ -157,6 +157,8 @@ class Groups:
         everyone, whole = tuple(range(size)), size == identity.size and not _is_simulated(given)
         self._generation += whole
         group = self._group(DEFAULT_GROUP, everyone, given, ours=whole)
+        if not self.launcher_is_calling and backends.GLOO.name in str(given["backend"]):
+            group = replace(group, names_gloo=True)
         if not whole:
             self._default = self._register(given["group_name"], group)
             return make()

@@ -54,6 +54,7 @@ class Arguments(NamedTuple):
     names_device: bool
     parts: tuple[int, ...]
     layout: str | None
+    shape: tuple[int, ...]
 
 
 def flat(tensors: Any) -> list[torch.Tensor]:
@@ -80,6 +81,7 @@ class Operator:
         self._defaults = (*private.argument_defaults(operator), None)
         self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")
         self._coalesces = "coalesced" in name
+        self._has_one_tensor = self.op in _IN_PLACE | TRANSFERS and not self._coalesces
 
         def find(*starts: str, default: int = _ABSENT) -> int:
             return next((i for i, each in enumerate(names) if each.startswith(starts)), default)
@@ -135,6 +137,7 @@ class Operator:
             names_device=bool(args[self._device_ids]),
             parts=tuple(sent) if self._coalesces else (),
             layout=_layout(sample) if self.op in _IN_PLACE and not self._coalesces else None,
+            shape=sample.shape if self._has_one_tensor else (),
         )
 
 
@@ -143,7 +146,9 @@ def backend_arguments(
 ) -> Arguments:
     """Read what it takes to pair a call of a backend's method: a transfer's peer and tag."""
     nothing = Arguments._make([None] * len(Arguments._fields))
-    arguments = nothing._replace(op=UNKNOWN_OP, device=device, asynchronous=False, parts=())
+    arguments = nothing._replace(
+        op=UNKNOWN_OP, device=device, asynchronous=False, parts=(), shape=()
+    )
     if (op := plain_name(method)) not in TRANSFERS:
         return arguments
     numbers = [value for value in args if isinstance(value, int)]

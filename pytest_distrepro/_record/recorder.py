@@ -15,6 +15,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn, Protocol
 
+import torch
 import torch.distributed as dist
 
 from .._model import backends
@@ -105,9 +106,9 @@ class Recorder:
         self.events, self.records, self.give_up = events, records, give_up
         self._cuda_log_folder: Path | None = cuda_log_folder  # Until NCCL is first used.
         self.sites = CallSites()
-        self.waiting = Waiting(events, self.records)
-        self.resources = Resources(self.waiting)
         self.streams = Streams()
+        self.waiting = Waiting(events, self.records, self.streams.synced)
+        self.resources = Resources(self.waiting)
         self.graphs = Graphs()
         self.cards = Cards(events)
         self.groups = Groups(events, self.waiting, self.streams, self.cards, identity)
@@ -293,7 +294,7 @@ class Recorder:
         finally:
             thread.in_python_method = False
         if work is not None and thread.last and thread.batch is None:
-            self.waiting.track_new_work(work, thread.last)
+            self.waiting.track_new_work(work, thread.last, args)
         return work
 
     def call_backend(self, method: Callable[..., Any], backend: Any, *args: Any, **kw: Any) -> Any:
@@ -382,6 +383,13 @@ def _frame_that_ran_backward() -> FrameType | None:
     return next(in_backward, main)
 
 
+def _misguesses_card(arguments: Arguments) -> bool:
+    """A barrier that is told no GPU takes the rank's number, modulo the number of GPUs."""
+    if arguments.op != "barrier" or arguments.names_device:
+        return False
+    return dist.get_rank() % torch.cuda.device_count() != arguments.card
+
+
 def _phase(call: _Circumstances) -> Phase:
     if call.in_backward:
         return "backward"
@@ -430,4 +438,6 @@ def _record(call: _Circumstances, group: Group, process_group: Any) -> Collectiv
         through_host=on_card and not on_nccl,
         parts=arguments.parts,
         layout=arguments.layout,
+        shape=tuple(arguments.shape),
+        misguesses_card=on_nccl and _misguesses_card(arguments),
     )

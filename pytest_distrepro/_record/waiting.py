@@ -19,6 +19,7 @@ from .._model.channel import Abandoned, Answered, Dropped, EventWriter
 from .._model.records import TRANSFERS, Collective, Resource
 from .._torch_private import recording as private
 from .exceptions import is_peer_failure, waits_for_no_peer
+from .inputs import InputVersions
 from .sites import CallSite, Key
 
 _REMEMBERED = 2048  # Handle-less ops. A thread waits for recent ones, and forgetting costs a proof.
@@ -44,13 +45,19 @@ class Issued(NamedTuple):
 
 
 class Waiting:
-    def __init__(self, events: EventWriter, records: Sequence[Collective]) -> None:
+    def __init__(
+        self, events: EventWriter, records: Sequence[Collective], synced: Callable[[], int]
+    ) -> None:
+        """`synced` returns the index before which a sync of the device has ended every call."""
         self.threads: dict[int, Awaited] = {}
         self.unwaited: dict[int, str] = {}  # The op of each.
         self.waited_at: dict[int, int] = {}
+        self.written_early: set[int] = set()
         self.callbacks: dict[object, tuple[int, ...]] = {}  # Not run yet, and what each waits for.
         self.blocking_groups: set[str] = set()  # On NCCL, those whose `wait()` blocks the host.
         self._events, self._records = events, records
+        self._synced = synced
+        self._inputs = InputVersions()
         self._outlived: set[int] = set()
         self._handles: dict[int, tuple[tuple[Issued, ...], weakref.ref[Any]]] = {}
         self._by_output: OrderedDict[int, Issued] = OrderedDict()
@@ -75,11 +82,31 @@ class Waiting:
         identity = id(handle)
         self._handles[identity] = issued, weakref.ref(handle, partial(self.forget, identity))
 
-    def track_new_work(self, work: object, issued: Issued) -> None:
+    def track_new_work(self, work: object, issued: Issued, arguments: Sequence[Any]) -> None:
+        """Track the `Work` that a `ProcessGroup` method has returned for these arguments."""
         self.track(work, (issued,))
         record = issued.record
-        if record.asynchronous and record.issuer == "user" and len(self.unwaited) < _MOST_WAITS:
+        if not record.asynchronous or record.issuer != "user" or private.compiled_code_may_wait():
+            return
+        if len(self.unwaited) < _MOST_WAITS:
             self.unwaited[issued.index] = record.op
+        if len(issued.members) > 1:
+            self._inputs.note(issued.index, record, arguments)
+
+    def _settle(self, index: int) -> bool:
+        """Note that the program has waited for a call. Return whether that wait was still owed."""
+        if self.unwaited.pop(index, None) is None:
+            return False
+        if self._inputs.was_written(index) and not self._may_have_ended(index):
+            self.written_early.add(index)
+        return True
+
+    def _may_have_ended(self, index: int) -> bool:
+        """Return whether the program has waited for a later call, or for the whole device."""
+        for later in range(index + 1, len(self._records)):
+            if later not in self.unwaited:
+                return True
+        return index < self._synced()
 
     def forget(self, identity: int, _: object) -> None:
         for index, record, _, _ in self._handles.pop(identity, ((),))[0]:
@@ -91,10 +118,21 @@ class Waiting:
                 self._events.send(Dropped(index))
 
     def never_waited(self) -> set[int]:
-        """Less the sends whose handles lived through a later call, such as a barrier."""
-        held = {call.index for calls, _ in list(self._handles.values()) for call in calls}
-        outlived = self._outlived | {index for index in held if index < len(self._records) - 1}
-        return {i for i, op in list(self.unwaited.items()) if op != "send" or i not in outlived}
+        """Return the indices of the asynchronous calls that nobody waited for.
+
+        A send is excused if its handle was still alive at a later call, such as a barrier, because
+        the send may have finished by then.
+        """
+        latest = len(self._records) - 1
+        outlived = set(self._outlived)
+        for calls, _ in list(self._handles.values()):
+            outlived.update(call.index for call in calls if call.index < latest)
+
+        unwaited = set()
+        for index, op in list(self.unwaited.items()):
+            if op != "send" or index not in outlived:
+                unwaited.add(index)
+        return unwaited
 
     def calls_behind(self, handle: object) -> tuple[Issued, ...]:
         return self._handles.get(id(handle), ((),))[0]
@@ -160,7 +198,7 @@ class Waiting:
 
     def _note_waited(self, calls: tuple[Issued, ...]) -> None:
         for call in calls:
-            if self.unwaited.pop(call.index, None) and len(self.waited_at) < _MOST_WAITS:
+            if self._settle(call.index) and len(self.waited_at) < _MOST_WAITS:
                 self.waited_at[call.index] = len(self._records)
 
     def wait_on_work(self, wait: Callable[..., Any], work: Any, timeout: Any = None) -> Any:
@@ -191,14 +229,14 @@ class Waiting:
     def poll(self, is_completed: Callable[..., bool], work: Any) -> bool:
         if completed := is_completed(work):
             for call in self.calls_behind(work):
-                self.unwaited.pop(call.index, None)
+                self._settle(call.index)
         return completed
 
     def hand_over(self, method: Callable[..., Any], work: Any) -> Any:
         """`get_future` and its like: the wait is now another object's, perhaps in C++."""
         result, calls = method(work), self.calls_behind(work)
         for call in calls:
-            self.unwaited.pop(call.index, None)
+            self._settle(call.index)
             if not backends.carrying(call.record).host_runs_ahead:
                 self._handleless.append((get_ident(), call))
         if result is not None:

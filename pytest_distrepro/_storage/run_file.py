@@ -85,7 +85,8 @@ def _flaws_of_rank(run: Run, log: RankLog) -> Iterator[str]:
     if _any_outside(named_ranks, run.size):
         yield "names a rank outside the world"
 
-    if _any_outside([*log.waits_in, *log.sources, *log.unwaited, *log.dropped], len(log.records)):
+    indices = [*log.waits_in, *log.sources, *log.unwaited, *log.written_early, *log.dropped]
+    if _any_outside(indices, len(log.records)):
         yield "refers to a record that it does not have"
     if not all(run.groups[log.records[index].group].paired for index in log.waits_in):
         yield "waits in a group that has no other real ranks"

@@ -51,6 +51,8 @@ class StoredRank(Struct):
     sources: dict[int, int] = {}
     unwaited: set[int] = set()
     waited_at: dict[int, int] = {}
+    written_early: set[int] = set()
+    synced: int = 0
     abandoned: set[int] = set()
     dropped: set[int] = set()
     destroyed: dict[str, Stack] = {}
@@ -97,6 +99,7 @@ class StoredRun(Struct):
     reused: bool = False
     strict: bool = False
     virtual: bool = False
+    gloo_by_default: bool = False
     replicas: dict[str, History] = {}
 
 

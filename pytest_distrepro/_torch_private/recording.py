@@ -36,6 +36,9 @@ _RENDEZVOUS = import_module("torch.distributed.rendezvous")
 _WAITING_FILES = (*C10D_FILES, DDP_FILE, _RENDEZVOUS.__file__, utils.__file__)
 
 BELOW_RECORDER = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+with torch.inference_mode(False):
+    _NO_DATA = torch.empty(0, device="cpu")
 _libraries: list[torch.library.Library] = []  # A kernel lasts as long as its library.
 
 # Where `wrap` can put a hook: the owner and the attribute.
@@ -115,6 +118,39 @@ def wait_tensor_operator() -> Any:
 
 def is_weightless(tensor: torch.Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
+
+
+def version_counter(tensor: torch.Tensor, others: list[torch.Tensor]) -> torch.Tensor | None:
+    """Return an empty tensor that shares this one's version counter, unseen by any mode.
+
+    Return None unless the tensor fills its storage, and shares it with none of the `others`.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if not all(map(_is_plain, [tensor, *others])) or tensor.is_inference():
+            return None
+        storage = tensor.untyped_storage()
+        if tensor.nbytes != storage.nbytes():
+            return None
+        if any(other.untyped_storage() is storage for other in others):
+            return None
+        counter = tensor.detach()
+        counter.data = _NO_DATA  # Setting `data` keeps the version counter.
+        return counter
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
+    return is_dense and (tensor.is_cpu or tensor.is_cuda)
+
+
+def version_of(counter: torch.Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return counter._version
+
+
+def compiled_code_may_wait() -> bool:
+    """Return whether a compiled graph may wait for eager calls, through their tensors alone."""
+    return torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
 
 
 def work_methods(owner: type) -> list[str]:

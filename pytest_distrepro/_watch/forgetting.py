@@ -85,6 +85,10 @@ def _fields(fields: Mapping[str, Any], numbering: Numbering) -> dict[str, Any]:
         match name:
             case "unwaited" | "abandoned" | "dropped" | "unfinished" | "unstarted":
                 new[name] = type(value)(numbering.of(value))
+            case "written_early":
+                new[name] = set(numbering.of(value))
+            case "synced":
+                new[name] = numbering.count(value)
             case "sources":
                 new[name] = numbering.by_key(value)
             case "waited_at":

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pytest_distrepro import DeadlockError, MismatchError, StallError, faults, lora
+from pytest_distrepro import DeadlockError, HazardWarning, MismatchError, StallError, faults, lora
 
 on_nccl = pytest.mark.dist(ranks=2, backend="nccl")
 
@@ -18,12 +18,34 @@ def ones(count=4):
 
 
 @on_nccl
-def test_gpu_and_cpu_tensors(dist_world, collectives):
-    for tensor in (ones(), torch.ones(4)):
-        dist.all_reduce(tensor)
-        assert tensor.tolist() == [2] * 4
-    assert [record.device for record in collectives] == ["cuda", "cpu"]
+@pytest.mark.filterwarnings("error:barrier")
+def test_the_default_group_is_plain_nccl(dist_world, collectives):
+    dist.all_reduce(tensor := ones())
+    assert tensor.tolist() == [2] * 4
+    with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
+        dist.all_reduce(torch.ones(4))
+    dist.barrier()
+    assert [record.device for record in collectives] == ["cuda", "cuda"]
     assert (dist.get_backend(), torch.cuda.current_device()) == ("nccl", dist_world.device.index)
+
+
+def test_the_refusal_of_a_cpu_tensor_says_what_to_do(dist_run):
+    with pytest.raises(RuntimeError, match="No backend type") as raised:
+        dist_run(lambda: dist.all_reduce(torch.ones(1)), ranks=2, backend="nccl")
+    assert "Move the tensor to the rank's GPU" in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize("order", ["device sync", "later wait"])
+def test_a_call_that_something_later_orders_is_only_suspected(order, dist_run):
+    def without_its_own_wait():
+        dist.all_reduce(ones(), async_op=True)
+        if order == "device sync":
+            torch.cuda.synchronize()
+        else:
+            dist.all_reduce(ones(), async_op=True).wait()
+
+    with pytest.warns(HazardWarning, match="A later call or sync waits for it"):
+        dist_run(without_its_own_wait, ranks=2, backend="nccl")
 
 
 @on_nccl

@@ -1,5 +1,7 @@
 """Importing torch is most of what these tests cost, so they share one import where they can."""
 
+import os
+import shutil
 import sys
 from functools import partial
 
@@ -20,6 +22,18 @@ FIRST = [
 def pytest_collection_modifyitems(items):
     places = {("integration", f"test_{name}.py"): place for place, name in enumerate(FIRST)}
     items.sort(key=lambda item: places.get(item.path.parts[-2:], len(places)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_real_gpus(tmp_path_factory):
+    """These tests use CPU tensors with the default backend, so it must be gloo on any machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        if shutil.which("nvidia-smi"):
+            folder = tmp_path_factory.mktemp("no-gpus")
+            (folder / "nvidia-smi").write_text("#!/bin/sh\n")
+            (folder / "nvidia-smi").chmod(0o700)
+            patch.setenv("PATH", str(folder), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ ERRORS = {
     "p2p_mismatch": MismatchError,
     "forward_order_violation": MismatchError,
     "stall": StallError,
+    "unwaited_work": DistReproError,
 }
 
 

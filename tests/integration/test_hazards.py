@@ -1,4 +1,4 @@
-"""What passes on gloo and can hang NCCL gets a warning, and torch's own patterns get none."""
+"""What is certain to jam NCCL fails, what may jam it warns, and torch's own patterns pass."""
 
 import pytest
 import torch
@@ -7,7 +7,7 @@ from programs import on_this_rank
 from torch import nn
 from torch.distributed import pipelining
 
-from pytest_distrepro import HazardWarning
+from pytest_distrepro import DistReproError, HazardWarning
 
 quiet = pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")
 pytestmark = quiet
@@ -76,23 +76,46 @@ def never_waited(rank, size):
         (never_waited, "never wait for an asynchronous operation"),
     ],
 )
-def test_hazard(program, says, dist_run):
+def test_a_hazard_only_warns_where_gloo_was_asked_for(program, says, dist_run):
     with pytest.warns(HazardWarning, match=says) as caught:
-        dist_run(on_this_rank, program, ranks=3)
+        dist_run(on_this_rank, program, ranks=3, backend="gloo")
     assert [warning.filename for warning in caught] == [__file__]
 
 
-def start_with(first):
-    dist.init_process_group("gloo")
-    first()
-    dist.barrier()
+@pytest.mark.parametrize("program", [both_send_first, matched_by_tag])
+def test_a_certain_jam_fails_where_gloo_only_stands_in(program, dist_run):
+    with pytest.raises(DistReproError, match="is certain") as raised:
+        dist_run(on_this_rank, program, ranks=3)
+    assert (raised.value.kind, raised.value.findings[0].proven) == ("nccl_hazard", True)
 
 
-@lazy_groups
-def test_first_barrier_without_a_device(dist_run):
-    with pytest.warns(HazardWarning, match="without device_id starts with a barrier"):
-        dist_run(start_with, int, init=False)
-    dist_run(start_with, lambda: dist.all_reduce(torch.ones(1)), init=False)
+def in_own_world(backend, program):
+    dist.init_process_group(backend)
+    on_this_rank(program)
+
+
+def test_a_program_that_names_gloo_is_only_warned(dist_run):
+    with pytest.warns(HazardWarning, match="is certain"):
+        dist_run(in_own_world, "gloo", matched_by_tag, init=False)
+    with pytest.raises(DistReproError, match="is certain"):
+        dist_run(in_own_world, None, matched_by_tag, init=False)
+
+
+def test_a_first_barrier_on_gloo_guesses_no_gpu(dist_run):
+    results = dist_run(in_own_world, "gloo", lambda rank, size: dist.barrier(), init=False)
+    assert results.traces[0].pattern == "|"
+
+
+def waits_only_for_the_last(rank, size):
+    works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2)]
+    works[-1].wait()
+
+
+def test_a_later_wait_orders_a_call_on_nccl_and_not_on_gloo(dist_run):
+    with pytest.warns(HazardWarning, match="never wait"):
+        dist_run(on_this_rank, waits_only_for_the_last)
+    with pytest.raises(DistReproError, match="never wait"):
+        dist_run(on_this_rank, waits_only_for_the_last, backend="gloo")
 
 
 def cpu_groups_may_cross(rank, size):

@@ -30,7 +30,7 @@ def in_a_new_python():
 
 @pytest.mark.parametrize("alone", [int, own_world])
 def test_ranks_that_never_join_one_world(alone, dist_run):
-    with pytest.warns(HazardWarning, match="the ranks never joined one process group"):
+    with pytest.raises(DistReproError, match="the ranks never joined one process group"):
         dist_run(alone, init=False)
 
 

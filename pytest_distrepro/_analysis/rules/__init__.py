@@ -13,6 +13,7 @@ from ..._model.findings import Finding
 from ..case import Case
 from . import (
     collective_mismatch,
+    crossed_lines,
     group_clash,
     hang,
     nccl_hazard,
@@ -55,6 +56,7 @@ RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
     (Stage.SYMPTOM, rank_error.find_symptoms),
     (Stage.CORRUPTION, stream_race.find),
     (Stage.WARNING, not_checked.find),
+    (Stage.WARNING, crossed_lines.find),
     (Stage.WARNING, replica_divergence.find),
     (Stage.WARNING, not_finite.find),
     (Stage.WARNING, no_training.find),

@@ -1,7 +1,7 @@
 """The records in one slot must describe the same message."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -27,6 +27,7 @@ class Aspect(Enum):
     PARTS = auto()
     DTYPE = auto()
     LAYOUT = auto()
+    SHAPE = auto()  # The same dimensions, in another order.
     GAPS = auto()  # The ranks agree, on a tensor that the backend would misread.
     DEVICE = auto()
     REDUCE_OP = auto()
@@ -127,12 +128,32 @@ def _difference(records: Records, members: tuple[int, ...]) -> Difference | None
             if len(set(map(read, distinct)) - {None}) > 1:
                 acts = {rank: read(each) for rank, each in known.items() if read(each) is not None}
                 return Difference(aspect, acts, minority(acts))
+        if are_permuted(distinct):
+            acts = {rank: _dimensions(record) for rank, record in known.items()}
+            return Difference(Aspect.SHAPE, acts, minority(acts))
     if any(record.layout == WITH_GAPS for record in distinct) and len(members) > 1:
         return Difference(Aspect.GAPS, dict.fromkeys(records, WITH_GAPS), ())
     exchanges = len(distinct) > 1 and distinct[0].op == "all_to_all"
     if exchanges or any(record.splits for record in distinct):
         return _flow_difference(records, members)
     return None
+
+
+def are_permuted(records: Iterable[Collective]) -> bool:
+    """Return whether two tensors have the same dimensions in different orders.
+
+    Backends treat a tensor as flat, so [6] may rightly meet [2, 3]. But if [3, 2] meets [2, 3], one
+    of them has been transposed, and the wrong elements are paired.
+    """
+    shapes = set(map(_dimensions, records))
+    return len({tuple(sorted(shape)) for shape in shapes}) < len(shapes)
+
+
+def _dimensions(record: Collective) -> tuple[int, ...]:
+    """Return the dimensions that decide where an element lies. An empty tensor has none."""
+    if 0 in record.shape:
+        return ()
+    return tuple(size for size in record.shape if size != 1)
 
 
 def _packing_difference(records: Records) -> Difference | None:

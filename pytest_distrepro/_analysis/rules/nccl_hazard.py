@@ -1,12 +1,17 @@
-"""What passed here, and would jam or mix up messages on NCCL."""
+"""What passed here, and would jam or mix up messages on NCCL.
+
+A hazard is proven only if the jam is certain and the program was meant for NCCL, which is when gloo
+merely stood in for it. A program that asks for gloo may never meet NCCL, and so gets a warning.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site
+from ..._model.findings import Finding, Kind, Section, Site
 from ..._model.records import DEFAULT_GROUP
+from ..._model.run import Run
 from ..case import Case
 from ..ledger import Ledger
 from ..prediction.replay import Odds, predict, predicted_backend
@@ -35,19 +40,28 @@ class Hazard(Finding):
 
 
 def find(case: Case) -> Iterator[Hazard]:
-    yield from jams(case)
-    yield from _first_barriers(case.ledger)
-    if not case.run.semantics.on_gpu:
-        yield from _partial_split(case.ledger)
-        yield from _matched_by_tag(case.ledger)
+    hazards = list(jams(case))
+    if case.run.semantics.on_gpu:
+        hazards += _first_barriers(case.ledger)
+    else:
+        hazards += _partial_split(case.ledger)
+        hazards += _matched_by_tag(case.ledger)
+    for hazard in hazards:
+        yield replace(hazard, certain=_is_certain(hazard.odds, case.run))
+
+
+def _is_certain(odds: Odds, run: Run) -> bool:
+    if DEFAULT_GROUP not in run.groups or not run.stands_in_for_nccl(DEFAULT_GROUP):
+        return False
+    # A launcher's world is lazy on NCCL. A program that makes its own may pass `device_id` there.
+    is_launchers_world = run.groups[DEFAULT_GROUP].has_device
+    return odds is Odds.CERTAIN or (odds is Odds.CERTAIN_IF_LAZY and is_launchers_world)
 
 
 def _hazard(
     risk: Risk, odds: Odds, section: Section, absent: frozenset[int] = frozenset()
 ) -> Hazard:
-    certain = odds in (Odds.CERTAIN, Odds.CERTAIN_IF_LAZY)
-    doubts = () if certain else (Remark(Caveat.MAY_NOT_JAM),)
-    return Hazard(sections=(section,), doubts=doubts, risk=risk, odds=odds, absent=absent)
+    return Hazard(sections=(section,), risk=risk, odds=odds, absent=absent)
 
 
 def jams(case: Case) -> Iterator[Hazard]:
@@ -81,16 +95,13 @@ def _risk(ledger: Ledger, waits: list[Wait]) -> Risk:
 
 
 def _first_barriers(ledger: Ledger) -> Iterator[Hazard]:
-    """torch has to guess each rank's GPU, and two guesses may be the same."""
-    if predicted_backend(ledger.run).always_eager:
-        return
+    """Find groups that a barrier has set up on a GPU which the rank had not chosen."""
     for name in ledger.lanes:
         group = ledger.run.groups[name]
         if group.cpu_only or group.has_device or len(group.ranks) == 1:
             continue
         slot = ledger.slot(name, 1).items()
-        first = [ledger.record(*each) for each in slot]
-        if any(record.op == "barrier" and not record.names_device for record in first):
+        if any(ledger.record(*call).misguesses_card for call in slot):
             section = Section(call_sites(ledger, slot), name)
             yield _hazard(Risk.FIRST_BARRIER, Odds.POSSIBLE, section)
 

@@ -38,4 +38,4 @@ def find(case: Case) -> Iterator[NotChecked]:
         # A helper, such as one that saves checkpoints, may have a group beside the real work.
         yield NotChecked(parents=parents, certain=not any(log.records for log in run.ranks))
     elif not any(group.paired for group in run.groups.values()):
-        yield NotChecked(parents=())
+        yield NotChecked(parents=(), certain=True)

@@ -8,6 +8,7 @@ from ..._model.records import Collective
 from ..case import Case
 from ..ledger import Channel, Ledger, Route
 from ..sites import call_sites
+from .collective_mismatch import are_permuted
 
 Half = tuple[int, int]  # A rank, and an index into its records.
 
@@ -17,7 +18,7 @@ class TransferMismatch(Conflict):
     """Its sites are the send, then the receive."""
 
     kind: Kind = Kind.P2P_MISMATCH
-    field: str  # Of the records: "size", "dtype", "device", "tag", "group" or "batching".
+    field: str  # One of "size", "shape", "dtype", "device", "tag", "group" or "batching".
 
 
 def find(case: Case) -> Iterator[TransferMismatch]:
@@ -55,7 +56,10 @@ def _difference(send: Collective, receive: Collective) -> str | None:
         "dtype": (send.dtype, receive.dtype),
         "device": (send.device, receive.device),
     }
-    return next((name for name, pair in fields.items() if len({*pair} - {None}) > 1), None)
+    for name, pair in fields.items():
+        if len({*pair} - {None}) > 1:
+            return name
+    return "shape" if send.shape != receive.shape and are_permuted([send, receive]) else None
 
 
 def mismatch(case: Case, send: Half, receive: Half, field: str) -> TransferMismatch:

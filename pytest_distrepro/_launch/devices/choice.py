@@ -120,7 +120,7 @@ def choose(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) 
         _check_virtual()
         return Choice(replace(on_nccl, virtual=True), "on virtual GPUs")
     if spec.backend == AUTO and (obstacle := nccl_obstacle(spec.size, share_gpus, spec.env)):
-        return Choice(replace(spec, backend=GLOO.name), obstacle)
+        return Choice(replace(spec, backend=GLOO.name, gloo_by_default=True), obstacle)
     if share_gpus and nccl_obstacle(spec.size, env=spec.env):
         return Choice(
             replace(on_nccl, share_gpus=True), "ranks share GPUs, and talk through sockets"

@@ -52,6 +52,8 @@ class ItemBody:
     example: bytes | None
 
     def __call__(self, rank: Rank) -> None:
+        from ..._rank.joining import ASKS_FOR_DEVICE_ID  # It imports torch, which only ranks have.
+
         if (item := self._find(rank)) is None:
             return
         config = item.config
@@ -60,6 +62,8 @@ class ItemBody:
         own_folder = rank.world.shared_dir.with_name(f"rank{rank.world.rank}")
         own_folder.mkdir(parents=True, exist_ok=True)
         compat.move_temporary_paths(config, own_folder)
+        if rank.start.spec.init:  # pytest puts the user's filters before the rank's own.
+            item.add_marker(pytest.mark.filterwarnings(f"ignore:{ASKS_FOR_DEVICE_ID}"))
         example: AbstractContextManager[None] = nullcontext()
         if self.example is not None:
             example = pinned_example(item, pickle.loads(self.example), rank)

@@ -16,7 +16,8 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class _CudaCall(NamedTuple):
 
     frontier: Frontier
     native_id: int
+    is_device_sync: bool
     unsure_since: float | None  # When it was first seen, if it is one that only may wait.
 
 
@@ -89,6 +91,7 @@ class Streams:
         self._ended: dict[Communicator, int] = {}  # The last record that a sync has seen end.
         self._issuing: dict[int, Handover] = {}  # By thread.
         self._calls: dict[int, _CudaCall] = {}  # By thread.
+        self._synced = 0
 
     @property
     def is_following(self) -> bool:
@@ -177,6 +180,21 @@ class Streams:
             self._replay()
             return _records_of(self._latest_in(group))
 
+    def synced(self) -> int:
+        """Return the index before which the program's syncs of a whole device have ended calls."""
+        with self._lock:
+            self._replay()
+            return self._synced
+
+    @contextmanager
+    def own_syncs(self) -> Iterator[None]:
+        """Keep the syncs within the block, which are not the program's, out of `synced`."""
+        synced = self.synced()
+        yield
+        with self._lock:
+            self._replay()
+            self._synced = synced
+
     def cards(self) -> set[int]:
         """Return the cards on which each communicator last launched a call."""
         with self._lock:
@@ -261,12 +279,17 @@ class Streams:
         else:
             frontier = self._latest_on(entry.card)
         unsure_since = time.monotonic() if entry.step in (Step.UPLOAD, Step.FREE) else None
-        self._calls[entry.thread] = _CudaCall(frontier, entry.native_id, unsure_since)
+        is_device_sync = entry.step == Step.DEVICE_SYNC
+        self._calls[entry.thread] = _CudaCall(
+            frontier, entry.native_id, is_device_sync, unsure_since
+        )
 
     def _leave_call(self, entry: Entry) -> None:
         call = self._calls.pop(entry.thread, None)
         if call and call.unsure_since is None and entry.step == Step.RETURNED:
             self._note_ended(call.frontier)
+            if call.is_device_sync and call.frontier:
+                self._synced = max(self._synced, _records_of(call.frontier)[-1] + 1)
 
     def _start_over(self) -> None:
         """Drop all that lost entries may have changed."""

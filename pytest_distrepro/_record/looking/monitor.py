@@ -47,7 +47,12 @@ class Monitor:
             self._recorder.units.report_unused()
             self._report_evidence()
             waiting = self._recorder.waiting
-            self._report(unwaited=waiting.never_waited(), waited_at=dict(waiting.waited_at))
+            self._report(
+                unwaited=waiting.never_waited(),
+                waited_at=dict(waiting.waited_at),
+                written_early=set(waiting.written_early),
+                synced=self._recorder.streams.synced(),
+            )
         self._report(status=Status.FINISHED)
 
     def _look(self, look: Look) -> Seen:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ..._analysis.rules.collective_mismatch import Aspect, CollectiveMismatch
 from ..._analysis.rules.crossed_devices import CrossedDevices
+from ..._analysis.rules.crossed_lines import CrossedLines
 from ..._analysis.rules.group_clash import GroupClash
 from ..._analysis.rules.p2p_mismatch import TransferMismatch
 from ..._analysis.rules.wrong_device import WrongDevice
@@ -43,6 +44,10 @@ _ASPECTS = {
     Aspect.LAYOUT: (
         "the layout of the {op}'s tensor",
         "Make it dense and `.contiguous()` on every rank, or sparse on every rank.",
+    ),
+    Aspect.SHAPE: (
+        "the shape of the {op}'s tensor",
+        "Elements are paired by position, so transpose the tensor on every rank or on none.",
     ),
     Aspect.DEVICE: (
         "the {op}'s device type",
@@ -86,7 +91,23 @@ def _transfer_mismatch(mismatch: TransferMismatch, run: Run) -> Words:
         advice = f"Give both sides the same {field}. NCCL pairs sends with receives in order."
         if field == "tag":
             advice = "NCCL ignores tags, and paired these two. Receive in the order of the sends."
-    return Words(headline, advice, _aftermath(mismatch, run))
+    notes = []
+    if field == "shape":
+        notes = [_shape_text([site.rank], site.act) for site in mismatch.sites]
+    return Words(headline, advice, [*notes, *_aftermath(mismatch, run)])
+
+
+def _shape_text(ranks: list[int], record: object) -> str:
+    assert isinstance(record, Collective)
+    return sentence(f"{ranks_do(ranks, 'has', 'have')} the shape {list(record.shape)}")
+
+
+@words.register
+def _crossed_lines(crossed: CrossedLines, run: Run) -> Words:
+    ranks = {site.rank for site in crossed.sites}
+    headline = f"{ranks_text(ranks)} run the same collectives in different orders"
+    notes = ["The sizes agree, so the backend combined the tensors of different lines."]
+    return Words(headline, blaming(crossed, SAME_CALLS), notes)
 
 
 @words.register
@@ -164,6 +185,11 @@ def _particulars(mismatch: CollectiveMismatch) -> list[str]:
     if difference.aspect is Aspect.ORDER:
         moved = sorted(names[0] for names in zip(*packings, strict=True) if len(set(names)) > 1)
         return [f"These are copied by position, and their order differs: {shortened(moved)}."]
+    if difference.aspect is Aspect.SHAPE:
+        holders: dict[object, list[int]] = {}
+        for rank, shape in sorted(difference.acts.items()):
+            holders.setdefault(shape, []).append(rank)
+        return [_shape_text(ranks, mismatch.records[ranks[0]]) for ranks in holders.values()]
     if difference.aspect is Aspect.GRADIENTS:
         everything, notes = set[str]().union(*packings), []
         for packing in packings:

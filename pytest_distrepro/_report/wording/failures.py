@@ -17,6 +17,23 @@ from .log_events import end_text
 from .words import Words, words
 
 _MOST_MESSAGES = 5
+# What to do about an exception of torch's, by words from its message.
+_ADVICE = {
+    "default process group twice": (
+        "The default group is ready in a dist test. To make it yourself, pass init=False."
+    ),
+    "No backend type associated with device type cpu": (
+        "NCCL carries only GPU tensors. Move the tensor to the rank's GPU, which in a test is"
+        ' dist_world.device, or make the call on a group from new_group(backend="gloo"). A test'
+        ' that is meant for CPUs can say backend="gloo".'
+    ),
+    "A CPU backend must be enabled for async save": (
+        'Pass async_save a process_group from new_group(backend="gloo").'
+    ),
+    "not safe to split any process groups": (
+        "Pass device_id to init_process_group. In a test, make that call yourself, with init=False."
+    ),
+}
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -50,9 +67,7 @@ def _raised(raised: Raised, run: Run) -> Words:
     notes = [f"On {ranks_text(ranks)}: {_first_line(message)}" for message, ranks in others]
     if len(variants) > _MOST_MESSAGES:
         notes.append(f"... and {len(variants) - _MOST_MESSAGES} more messages.")
-    advice = ""
-    if "default process group twice" in failure.message:
-        advice = "The default group is ready in a dist test. To make it yourself, pass init=False."
+    advice = next((text for words, text in _ADVICE.items() if words in failure.message), "")
     when = "" if failure.when == "call" else f" in {failure.when}"
     summary = _first_line(failure.message) or "an exception"
     details = [failure.traceback] if failure.traceback else []

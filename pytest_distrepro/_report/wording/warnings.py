@@ -16,10 +16,19 @@ from .words import FIRST_BATCH, SPLIT_BY_ALL, Words, words
 
 @words.register
 def _unwaited_work(work: UnwaitedWork, run: Run) -> Words:
-    ranks = (site.rank for site in work.sites)
+    ranks = [site.rank for site in work.sites]
+    if work.was_written:
+        return Words(
+            f"{ranks_do(ranks, 'changes')} the tensor of an asynchronous operation before its wait",
+            "Call wait() on the handle first: until then, the backend reads and writes the tensor.",
+        )
+    notes = []
+    if not work.certain:
+        notes.append("A later call or sync waits for it, but its tensors may be used before that.")
     return Words(
         f"{ranks_do(ranks, 'never waits')} for an asynchronous operation",
         "Keep the handle and wait() on it: until then, its tensors are not safe to use.",
+        notes,
     )
 
 
@@ -64,8 +73,8 @@ _RISKS = {
     ),
     Risk.FIRST_BARRIER: (
         "a group made without device_id starts with a barrier",
-        "That barrier has to guess its GPU, and sets up NCCL as it runs. On GPUs, pass device_id to"
-        " init_process_group, or device_ids to the barrier.",
+        "That barrier had to guess its GPU, and set up NCCL on one that is not the rank's current"
+        " device. Call torch.cuda.set_device first, or pass device_id to init_process_group.",
     ),
     Risk.PARTIAL_SPLIT: ("a group is made without NCCL's split by {absent}", SPLIT_BY_ALL),
 }
@@ -80,6 +89,8 @@ _ODDS = {
 @words.register
 def _hazard(hazard: Hazard, run: Run) -> Words:
     notes = [_which_backend(run)]
+    if hazard.certain:
+        notes.append('If this code will only ever run on gloo, say so with backend="gloo".')
     if hazard.risk is Risk.MATCHED_BY_TAG:
         sender, receiver = (site.rank for site in hazard.sites)
         return Words(

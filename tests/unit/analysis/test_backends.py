@@ -54,10 +54,16 @@ def test_a_receive_that_crosses_a_collective_is_certain_to_jam_on_nccl2():
     assert "a jam on NCCL is certain" in predictions(NEW, programs)[0]
 
 
-def test_a_first_barrier_guesses_its_gpu_only_in_a_lazy_group():
-    programs = [[Collective("barrier")]] * 3
-    assert "starts with a barrier" in predictions(OLD, programs, has_device=False)[0]
-    assert predictions(NEW, programs, has_device=False) == []
+@pytest.mark.parametrize(
+    ("has_device", "misguesses", "warns"),
+    [(False, True, True), (True, True, False), (False, False, False)],
+)
+def test_a_first_barrier_may_set_up_a_lazy_group_on_the_wrong_gpu(has_device, misguesses, warns):
+    barrier = Collective("barrier", device="cuda", misguesses_card=misguesses)
+    logs = [RankLog(rank, Status.FINISHED, records=[barrier]) for rank in range(2)]
+    groups = {"default": Group("default", (0, 1), has_device=has_device)}
+    headlines = [verdict.headline for verdict in explain(Run(logs, groups, backend="nccl"))]
+    assert ["starts with a barrier" in headline for headline in headlines] == [True] * warns
 
 
 def test_every_rank_must_split_equally_often_from_2_15():
