@@ -19,7 +19,7 @@ from .._model.findings import (
 )
 from .._model.records import TRANSFERS
 from .._model.run import Ending, Role, Run
-from .case import Case
+from .analysis import Analysis
 from .first_exceptions import with_first_exceptions, with_peer_failures
 from .ledger import Ledger
 from .rules import RULES, Stage, not_checked
@@ -38,17 +38,17 @@ def diagnose(run: Run) -> list[Finding]:
 
 def findings(ledger: Ledger) -> list[Finding]:
     """Of a run that has ended, or is about to be."""
-    if found := _with_corruption(Case(ledger), _errors(Case(ledger))):
+    if found := _with_corruption(Analysis(ledger), _errors(Analysis(ledger))):
         found[0] = with_first_exceptions(found[0], ledger.run)
         found[0] = with_peer_failures(found[0], ledger.run)
     else:
-        found = _warnings(Case(ledger))
+        found = _warnings(Analysis(ledger))
     return found
 
 
 def conflicts(ledger: Ledger) -> list[Conflict]:
     """The earliest first. It is cheap to ask again as the run grows."""
-    found = [each for each in _ask(Stage.CONFLICT, Case(ledger)) if isinstance(each, Conflict)]
+    found = [each for each in _ask(Stage.CONFLICT, Analysis(ledger)) if isinstance(each, Conflict)]
     return sorted(found, key=earliest_record)
 
 
@@ -59,58 +59,58 @@ def earliest_record(finding: Finding) -> int:
 def suspicions(ledger: Ledger) -> list[Finding]:
     """Return what can be said of a run that is under way, which the rest of it may still undo."""
     run, found = ledger.run, []
-    for finding in _ask(Stage.UNDER_WAY, Case(ledger)):
+    for finding in _ask(Stage.UNDER_WAY, Analysis(ledger)):
         if finding.kind not in run.unchecked:
             doubts = finding.doubts or (Remark(Caveat.REPLICAS_MAY_REJOIN),)
             found.append(replace(finding, doubts=doubts, fatal=run.strict))
     return found
 
 
-def _ask(stage: Stage, case: Case) -> Iterator[Finding]:
+def _ask(stage: Stage, analysis: Analysis) -> Iterator[Finding]:
     for its_stage, rule in RULES:
         if its_stage is stage:
-            yield from rule(case)
+            yield from rule(analysis)
 
 
-def _errors(case: Case) -> list[Finding]:
-    run = case.run
-    failures = list(_ask(Stage.FAILURE, case))
+def _errors(analysis: Analysis) -> list[Finding]:
+    run = analysis.run
+    failures = list(_ask(Stage.FAILURE, analysis))
     rejected = any(log.failure and log.failure.verb == "reject" for log in run.ranks)
     cut_short = bool(failures) or rejected
     if any(log.unrecorded for log in run.ranks):  # Calls are missing, so no pairing means anything.
-        return [*failures, *not_checked.find_unrecorded(case)]
-    for conflict in conflicts(case.ledger):
+        return [*failures, *not_checked.find_unrecorded(analysis)]
+    for conflict in conflicts(analysis.ledger):
         if not (cut_short and _is_fallout(run, conflict)):
             # That is how gloo answers a message of the wrong size.
             aborted = frozenset(log.rank for log in run.ranks if log.exit_code == -signal.SIGABRT)
             conflict = replace(conflict, explains=conflict.explains | aborted)
             return [conflict, *_unexplained(failures, conflict.explains)]
-    for cause in _ask(Stage.CAUSE, case):
+    for cause in _ask(Stage.CAUSE, analysis):
         if cause.kind not in run.unchecked and not _unexplained(failures, cause.explains):
             return [cause]
     if cut_short:
         return failures
-    if hang := _hang(case):
+    if hang := _hang(analysis):
         return [hang]
-    return list(_ask(Stage.SYMPTOM, case))
+    return list(_ask(Stage.SYMPTOM, analysis))
 
 
-def _with_corruption(case: Case, errors: list[Finding]) -> list[Finding]:
-    run = case.run
-    found = [each for each in _ask(Stage.CORRUPTION, case) if each.kind not in run.unchecked]
+def _with_corruption(analysis: Analysis, errors: list[Finding]) -> list[Finding]:
+    run = analysis.run
+    found = [each for each in _ask(Stage.CORRUPTION, analysis) if each.kind not in run.unchecked]
     raised = {log.failure.type_name for log in run.ranks if log.failure}
     if raised == {"AssertionError"} and all(error.kind is Kind.RANK_ERROR for error in errors):
         return found + errors
     return errors + found
 
 
-def _warnings(case: Case) -> list[Finding]:
-    run = case.run
+def _warnings(analysis: Analysis) -> list[Finding]:
+    run = analysis.run
     if run.ending is Ending.UNDER_WAY:
-        return suspicions(case.ledger)
+        return suspicions(analysis.ledger)
     if run.ending is not Ending.FINISHED or any(log.failure for log in run.ranks):
         return []
-    checked = (found for found in _ask(Stage.WARNING, case) if found.kind not in run.unchecked)
+    checked = (found for found in _ask(Stage.WARNING, analysis) if found.kind not in run.unchecked)
     proven_first = sorted(checked, key=lambda found: not found.proven)
     return [replace(found, fatal=found.proven or run.strict) for found in proven_first]
 
@@ -132,23 +132,23 @@ def _is_fallout(run: Run, conflict: Conflict) -> bool:
     return False
 
 
-def _hang(case: Case) -> Finding | None:
-    run, ledger = case.run, case.ledger
+def _hang(analysis: Analysis) -> Finding | None:
+    run, ledger = analysis.run, analysis.ledger
     if run.ending is Ending.UNDER_WAY:
         return None
     if run.ending is Ending.FINISHED and any(map(run.excuses, run.ranks)):
         return None  # The survivors of an injected kill leave collectives half joined.
     observed: tuple[Remark, ...] = ()
     if run.ending is Ending.STOPPED and deadlocked(ledger, stuck := stuck_ranks(ledger)):
-        case = Case(ledger, among=stuck)
+        analysis = Analysis(ledger, among=stuck)
         observed = tuple(_what_the_proof_observed(ledger, stuck))
-    hang = next(_ask(Stage.HANG, case), None)
+    hang = next(_ask(Stage.HANG, analysis), None)
     if hang is None:
         return None
     sections = (*hang.sections, *blocked_hosts(ledger, hang.sites))
     hang = replace(hang, sections=sections, remarks=(*hang.remarks, *observed))
     if run.ending in (Ending.TIMEOUT, Ending.DEADLINE):
-        return _timed_out(case, hang)
+        return _timed_out(analysis, hang)
     if hang.kind in run.unchecked:
         return None
     # Only a timeout shows a stall: ours, or one that a rank ran into.
@@ -171,9 +171,9 @@ def _what_the_proof_observed(ledger: Ledger, stuck: set[int]) -> Iterator[Remark
             yield Remark(Caveat.DEPENDS_ON_RING, values=(min(collectives),))
 
 
-def _timed_out(case: Case, hang: Finding) -> Finding:
+def _timed_out(analysis: Analysis, hang: Finding) -> Finding:
     """A deadlock that could be proven would have ended the run before its timeout."""
-    run = case.run
+    run = analysis.run
     if run.ending is Ending.DEADLINE:
         doubts = (Remark(Caveat.MAY_BE_PROGRESSING),)
         hang = OutOfTime(
@@ -182,12 +182,12 @@ def _timed_out(case: Case, hang: Finding) -> Finding:
     elif hang.kind in DEADLOCKS or hang.kind in run.unchecked:
         hang = replace(hang, kind=Kind.STALL, doubts=(*hang.doubts, _why_unproven(run, hang.kind)))
     running = (log for log in run.ranks if log.records and not log.over)
-    last = [(log.rank, len(log.records) - 1) for log in running if log.rank not in case.waits]
+    last = [(log.rank, len(log.records) - 1) for log in running if log.rank not in analysis.waits]
     unseen = {log.rank: log.streams_unseen for log in run.ranks if log.streams_unseen}
     if unseen:
         remark = Remark(Caveat.STREAMS_UNSEEN, tuple(unseen), (unseen[min(unseen)],))
         hang = replace(hang, remarks=(*hang.remarks, remark))
-    last_calls = Section(call_sites(case.ledger, last), topic=Topic.LAST_CALL)
+    last_calls = Section(call_sites(analysis.ledger, last), topic=Topic.LAST_CALL)
     return replace(hang, sections=(*hang.sections, last_calls), seconds=run.timeout)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from .._analysis import diagnosis as live
-from .._analysis.case import Case
+from .._analysis.analysis import Analysis
 from .._analysis.ledger import Ledger
 from .._model.findings import Finding
 from .._model.run import Run
@@ -24,7 +24,7 @@ def diagnose(run: Run) -> list[Finding]:
     if not run.is_partial:
         return live.diagnose(run)
 
-    analysis = Case(Ledger(run))
+    analysis = Analysis(Ledger(run))
     findings = list(_ask(FAILURES, analysis))
     conflict = min(_ask(CONFLICTS, analysis), key=live.earliest_record, default=None)
     if conflict:
@@ -38,6 +38,6 @@ def diagnose(run: Run) -> list[Finding]:
     return findings
 
 
-def _ask(rules: Iterable[Rule], analysis: Case) -> Iterator[Finding]:
+def _ask(rules: Iterable[Rule], analysis: Analysis) -> Iterator[Finding]:
     for rule in rules:
         yield from rule(analysis)

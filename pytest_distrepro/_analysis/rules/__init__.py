@@ -1,7 +1,7 @@
 """The rules for a run whose ranks were recorded. Dead jobs have theirs in `_postmortem.rules`.
 
-A rule is a function that takes a `Case` and yields findings. It does not depend on the other rules
-of its stage. Their order only decides which of several findings is reported first.
+A rule is a function that takes an `Analysis` and yields findings. It does not depend on the other
+rules of its stage. Their order only decides which of several findings is reported first.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 from ..._model.findings import Finding
-from ..case import Case
+from ..analysis import Analysis
 from . import (
     collective_mismatch,
     crossed_lines,
@@ -44,7 +44,7 @@ class Stage(Enum):
     UNDER_WAY = auto()  # Asked instead of a run that still goes on, or was cancelled. All count.
 
 
-RULES: tuple[tuple[Stage, Callable[[Case], Iterable[Finding]]], ...] = (
+RULES: tuple[tuple[Stage, Callable[[Analysis], Iterable[Finding]]], ...] = (
     (Stage.CONFLICT, wrong_device.find),
     (Stage.CONFLICT, group_clash.find),
     (Stage.CONFLICT, collective_mismatch.find),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section, Site, State
 from ..._model.records import TRANSFERS, same_group
-from ..case import Case
+from ..analysis import Analysis
 from ..ledger import Route, route_of
 from ..sites import bystanders, call_site
 from ..waits import dropped_half
@@ -24,46 +24,46 @@ class HandleDropped(Finding):
     waiting: int
 
 
-def find(case: Case) -> Iterator[Finding]:
-    for wait in case.waits.values():
+def find(analysis: Analysis) -> Iterator[Finding]:
+    for wait in analysis.waits.values():
         if wait.absent and wait.is_transfer and wait.index is not None:
             own = wait.rank, wait.index
-            yield from _destroyed(case, own)
-            if half := dropped_half(case.ledger, *own):
-                sections = _sections(case, call_site(case.ledger, *half), own)
+            yield from _destroyed(analysis, own)
+            if half := dropped_half(analysis.ledger, *own):
+                sections = _sections(analysis, call_site(analysis.ledger, *half), own)
                 yield HandleDropped(culprits=(half[0],), sections=sections, waiting=wait.rank)
-            yield from _on_another_route(case, own)
+            yield from _on_another_route(analysis, own)
 
 
-def _destroyed(case: Case, own: tuple[int, int]) -> Iterator[GroupDestroyed]:
-    for rank, index in filter(None, [own, case.ledger.counterpart(*own)]):
-        record = case.ledger.record(rank, index)
+def _destroyed(analysis: Analysis, own: tuple[int, int]) -> Iterator[GroupDestroyed]:
+    for rank, index in filter(None, [own, analysis.ledger.counterpart(*own)]):
+        record = analysis.ledger.record(rank, index)
         if record.peer is None:
             continue
-        destroyed = case.run.ranks[record.peer].destroyed
+        destroyed = analysis.run.ranks[record.peer].destroyed
         if record.group in destroyed:
             cause = Site(record.peer, State.DESTROYED_GROUP, destroyed[record.group])
-            sections = _sections(case, cause, own)
+            sections = _sections(analysis, cause, own)
             yield GroupDestroyed(culprits=(record.peer,), sections=sections, pending=rank)
 
 
-def _sections(case: Case, cause: Site, own: tuple[int, int]) -> tuple[Section, ...]:
-    ledger = case.ledger
+def _sections(analysis: Analysis, cause: Site, own: tuple[int, int]) -> tuple[Section, ...]:
+    ledger = analysis.ledger
     pair = Section((cause, call_site(ledger, *own)), ledger.record(*own).group)
-    return pair, *bystanders(ledger, case.waits, {own[0], cause.rank})
+    return pair, *bystanders(ledger, analysis.waits, {own[0], cause.rank})
 
 
-def _on_another_route(case: Case, own: tuple[int, int]) -> Iterator[Finding]:
-    record = case.ledger.record(*own)
+def _on_another_route(analysis: Analysis, own: tuple[int, int]) -> Iterator[Finding]:
+    record = analysis.ledger.record(*own)
     route = route_of(own[0], record)
-    for other in case.ledger.unmatched():
-        theirs = case.ledger.record(*other)
-        if {record.op, theirs.op} != TRANSFERS or other[0] not in case.waits:
+    for other in analysis.ledger.unmatched():
+        theirs = analysis.ledger.record(*other)
+        if {record.op, theirs.op} != TRANSFERS or other[0] not in analysis.waits:
             continue
         their_route = route_of(other[0], theirs)
         if (their_route.sender, their_route.receiver) == (route.sender, route.receiver):
             send, receive = (own, other) if record.op == "send" else (other, own)
-            yield mismatch(case, send, receive, _difference(route, their_route))
+            yield mismatch(analysis, send, receive, _difference(route, their_route))
 
 
 def _difference(one: Route, other: Route) -> str:

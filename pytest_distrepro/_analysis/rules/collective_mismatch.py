@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ..._model.findings import Conflict, Kind, Section
 from ..._model.records import UNKNOWN_OP, WITH_GAPS, Collective, Splits
 from ..._model.run import Ending
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..ledger import Ledger
 from ..parting import parting
 from ..sites import call_sites
@@ -79,17 +79,17 @@ _READERS: dict[Aspect, Callable[[Collective], Hashable]] = {
 }
 
 
-def find(case: Case) -> Iterator[CollectiveMismatch]:
+def find(analysis: Analysis) -> Iterator[CollectiveMismatch]:
     """The first in each group."""
-    for group in list(case.ledger.unsettled_groups):
-        if mismatch := _first_in(group, case):
+    for group in list(analysis.ledger.unsettled_groups):
+        if mismatch := _first_in(group, analysis):
             yield mismatch
         else:
-            del case.ledger.unsettled_groups[group]
+            del analysis.ledger.unsettled_groups[group]
 
 
-def _first_in(group: str, case: Case) -> CollectiveMismatch | None:
-    ledger = case.ledger
+def _first_in(group: str, analysis: Analysis) -> CollectiveMismatch | None:
+    ledger = analysis.ledger
     complete = ledger.joined_by_all(group)
     compared = set()  # A loop issues the very same records again and again.
     for number in _numbers(ledger, group, complete):
@@ -98,7 +98,7 @@ def _first_in(group: str, case: Case) -> CollectiveMismatch | None:
         identities = *records, *map(id, records.values())
         if identities not in compared:
             difference = _difference(records, ledger.members(group))
-            if difference and _kind(difference, records) not in case.run.unchecked:
+            if difference and _kind(difference, records) not in analysis.run.unchecked:
                 return _mismatch(ledger, group, number, difference, records)
             compared.add(identities)
         if number <= complete:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
 from ..._model.records import same_group
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..sites import positions
 from ..standstill import vain_waits
 
@@ -17,19 +17,19 @@ class CrossedDevices(Finding):
     op: str
 
 
-def find(case: Case) -> Iterator[CrossedDevices]:
-    for wait in vain_waits(case.standstill):
+def find(analysis: Analysis) -> Iterator[CrossedDevices]:
+    for wait in vain_waits(analysis.standstill):
         if (record := wait.record) is None or wait.is_transfer:
             continue
         alike = {
             rank: each.record
-            for rank, each in case.waits.items()
+            for rank, each in analysis.waits.items()
             if each.record and each.record.op == record.op
             if same_group(each.record.group, record.group)
         }
         if any(rank in alike and alike[rank].group != record.group for rank in wait.absent):
             yield CrossedDevices(
                 culprits=minority({rank: each.device for rank, each in alike.items()}),
-                sections=(Section(positions(case.ledger, case.waits, alike)),),
+                sections=(Section(positions(analysis.ledger, analysis.waits, alike)),),
                 op=record.op,
             )

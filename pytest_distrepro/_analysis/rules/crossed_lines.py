@@ -18,8 +18,8 @@ from typing import NamedTuple
 from ..._model.findings import Finding, Kind, Section
 from ..._model.frames import own_frames
 from ..._model.records import Collective, Frame, Stack
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..ledger import Ledger
 from ..sites import call_sites
 
@@ -44,12 +44,12 @@ class _Crossing(NamedTuple):
     branches: tuple[int, int] | None  # The line numbers, if the stacks part within one function.
 
 
-def find(case: Case) -> Iterator[CrossedLines]:
-    for group, lanes in case.ledger.lanes.items():
+def find(analysis: Analysis) -> Iterator[CrossedLines]:
+    for group, lanes in analysis.ledger.lanes.items():
         ranks = sorted(lanes)
         for other in ranks[1:]:
-            if numbers := _first_swap(case.ledger, group, ranks[0], other):
-                yield _finding(case.ledger, group, numbers)
+            if numbers := _first_swap(analysis.ledger, group, ranks[0], other):
+                yield _finding(analysis.ledger, group, numbers)
                 return
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._model.findings import Conflict, Kind, Section, Site
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,11 +17,11 @@ class GroupClash(Conflict):
     kind: Kind = Kind.GROUP_CREATION
 
 
-def find(case: Case) -> Iterator[GroupClash]:
-    if Kind.GROUP_CREATION in case.run.unchecked:
+def find(analysis: Analysis) -> Iterator[GroupClash]:
+    if Kind.GROUP_CREATION in analysis.run.unchecked:
         return
-    for name in list(case.ledger.unsettled_creations):
-        calls = case.ledger.creations[name]
+    for name in list(analysis.ledger.unsettled_creations):
+        calls = analysis.ledger.creations[name]
         # Only members of groups that connect write under the name, so only they can collide.
         meant = {m.ranks for rank, m in calls.items() if rank in m.ranks and len(m.ranks) > 1}
         if len(meant) > 1:
@@ -29,7 +29,7 @@ def find(case: Case) -> Iterator[GroupClash]:
             yield GroupClash(
                 culprits=minority({rank: meeting.ranks for rank, meeting in calls.items()}),
                 sections=(Section(sites),),
-                awaited=frozenset(range(len(case.run.ranks))).difference(calls),
+                awaited=frozenset(range(len(analysis.run.ranks))).difference(calls),
             )
             return
-        del case.ledger.unsettled_creations[name]
+        del analysis.ledger.unsettled_creations[name]

@@ -7,7 +7,7 @@ explanation, unless the records show a more specific cause.
 from collections.abc import Iterator
 
 from ..._model.findings import Finding
-from ..case import Case
+from ..analysis import Analysis
 from ..standstill import Absence, Cycle, Unfinished
 from ..waits import Wait
 from . import (
@@ -36,7 +36,7 @@ _SPECIFIC_CAUSES = (
 )
 
 
-def find(analysis: Case) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Finding]:
     """Yield the explanations that fit, the best first."""
     for rule in _SPECIFIC_CAUSES:
         yield from rule(analysis)

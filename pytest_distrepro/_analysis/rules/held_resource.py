@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
 from ..._model.records import Resource
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..sites import positions
 from ..standstill import vain_waits
 
@@ -18,19 +18,21 @@ class HeldResource(Finding):
     waiting: frozenset[int]
 
 
-def find(case: Case) -> Iterator[HeldResource]:
-    for wait in vain_waits(case.standstill):
+def find(analysis: Analysis) -> Iterator[HeldResource]:
+    for wait in vain_waits(analysis.standstill):
         if wait.resource is None:
             continue
-        waiting = frozenset(r for r, each in case.waits.items() if each.resource == wait.resource)
-        everyone = range(len(case.run.ranks))
+        waiting = frozenset(
+            r for r, each in analysis.waits.items() if each.resource == wait.resource
+        )
+        everyone = range(len(analysis.run.ranks))
         culprits = tuple(sorted(wait.absent))
         if wait.resource.kind == "key":  # Any rank could have set it.
             culprits = minority({rank: rank in waiting for rank in everyone})
-        shown = {*case.waits, *wait.absent}
+        shown = {*analysis.waits, *wait.absent}
         yield HeldResource(
             culprits=culprits,
-            sections=(Section(positions(case.ledger, case.waits, shown)),),
+            sections=(Section(positions(analysis.ledger, analysis.waits, shown)),),
             resource=wait.resource,
             waiting=waiting,
         )

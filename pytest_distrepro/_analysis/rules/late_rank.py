@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..sites import call_site, positions
 from ..standstill import Absence
 
@@ -15,7 +15,7 @@ class LateRanks(Finding):
     waiting: frozenset[int]
 
 
-def explain(analysis: Case, absence: Absence) -> LateRanks:
+def explain(analysis: Analysis, absence: Absence) -> LateRanks:
     ledger, waits = analysis.ledger, analysis.waits
     wait, late = absence
     group = wait.record.group if wait.record else None

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
 from ..._model.records import Meeting
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..sites import positions
 
 
@@ -15,7 +15,7 @@ class MissedMeeting(Finding):
     absent: frozenset[int]
 
 
-def explain(analysis: Case, meeting: Meeting, absent: frozenset[int]) -> MissedMeeting:
+def explain(analysis: Analysis, meeting: Meeting, absent: frozenset[int]) -> MissedMeeting:
     shown = {*meeting.ranks, *analysis.waits}
     return MissedMeeting(
         kind=Kind.MISSING_RANK if meeting.is_assertion else Kind.GROUP_CREATION,

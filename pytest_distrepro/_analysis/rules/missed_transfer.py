@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
 from ..._model.records import Collective
-from ..case import Case
+from ..analysis import Analysis
 from ..ledger import Ledger
 from ..sites import bystanders, positions
 from ..waits import Wait
@@ -18,7 +18,7 @@ class MissedTransfer(Finding):
     left: bool  # The rank finished without waiting for it.
 
 
-def explain(analysis: Case, wait: Wait) -> MissedTransfer:
+def explain(analysis: Analysis, wait: Wait) -> MissedTransfer:
     ledger, waits = analysis.ledger, analysis.waits
     rank, absent, record = wait.rank, wait.absent, wait.record
     assert record is not None

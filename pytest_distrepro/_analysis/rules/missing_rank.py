@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
 from ..._model.records import Collective
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..parting import parting
 from ..sites import bystanders, positions
 from ..waits import Wait
@@ -20,7 +20,7 @@ class MissingRank(Finding):
     silent: frozenset[int]  # Nothing says whether these have.
 
 
-def explain(analysis: Case, wait: Wait) -> MissingRank:
+def explain(analysis: Analysis, wait: Wait) -> MissingRank:
     ledger, run, waits = analysis.ledger, analysis.run, analysis.waits
     record = wait.record
     assert record is not None

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from ..._model.findings import Finding, Kind, Section, Site
 from ..._model.records import DEFAULT_GROUP
 from ..._model.run import Run
-from ..case import Case
+from ..analysis import Analysis
 from ..ledger import Ledger
 from ..prediction.replay import Odds, predict, predicted_backend
 from ..sites import call_sites
@@ -39,15 +39,15 @@ class Hazard(Finding):
     absent: frozenset[int] = frozenset()
 
 
-def find(case: Case) -> Iterator[Hazard]:
-    hazards = list(jams(case))
-    if case.run.semantics.on_gpu:
-        hazards += _first_barriers(case.ledger)
+def find(analysis: Analysis) -> Iterator[Hazard]:
+    hazards = list(jams(analysis))
+    if analysis.run.semantics.on_gpu:
+        hazards += _first_barriers(analysis.ledger)
     else:
-        hazards += _partial_split(case.ledger)
-        hazards += _matched_by_tag(case.ledger)
+        hazards += _partial_split(analysis.ledger)
+        hazards += _matched_by_tag(analysis.ledger)
     for hazard in hazards:
-        yield replace(hazard, certain=_is_certain(hazard.odds, case.run))
+        yield replace(hazard, certain=_is_certain(hazard.odds, analysis.run))
 
 
 def _is_certain(odds: Odds, run: Run) -> bool:
@@ -64,8 +64,8 @@ def _hazard(
     return Hazard(sections=(section,), risk=risk, odds=odds, absent=absent)
 
 
-def jams(case: Case) -> Iterator[Hazard]:
-    if (jam := predict(case.ledger)) is None:
+def jams(analysis: Analysis) -> Iterator[Hazard]:
+    if (jam := predict(analysis.ledger)) is None:
         return
     standstill = follow(jam.ledger, jam.waits, predicted=True)
     if not (waits := vain_waits(standstill)):
@@ -76,9 +76,11 @@ def jams(case: Case) -> Iterator[Hazard]:
     calls = [
         (r, w.index) for r, w in jam.waits.items() if w.absent in lacking and w.index is not None
     ]
-    groups = {case.ledger.record(*call).group for call in calls}
-    section = Section(call_sites(case.ledger, calls), groups.pop() if len(groups) == 1 else None)
-    yield _hazard(_risk(case.ledger, waits), jam.odds, section, first.absent)
+    groups = {analysis.ledger.record(*call).group for call in calls}
+    section = Section(
+        call_sites(analysis.ledger, calls), groups.pop() if len(groups) == 1 else None
+    )
+    yield _hazard(_risk(analysis.ledger, waits), jam.odds, section, first.absent)
 
 
 def _risk(ledger: Ledger, waits: list[Wait]) -> Risk:

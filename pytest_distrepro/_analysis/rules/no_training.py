@@ -16,7 +16,7 @@ from ..._model.replicas import (
     digest_at,
 )
 from ..._model.run import Ending
-from ..case import Case
+from ..analysis import Analysis
 
 
 class Reason(Enum):
@@ -33,8 +33,8 @@ class NoTraining(Finding):
     reason: Reason
 
 
-def find(case: Case) -> Iterator[NoTraining]:
-    run = case.run
+def find(analysis: Analysis) -> Iterator[NoTraining]:
+    run = analysis.run
     by_model: dict[Hashable, list[History]] = defaultdict(list)
     for history in run.replicas.values():
         by_model[history.roster.stack].append(history)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind
-from ..case import Case
+from ..analysis import Analysis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +24,14 @@ class Unrecorded(Finding):
     reason: str  # That of the first of them.
 
 
-def find_unrecorded(case: Case) -> Iterator[Unrecorded]:
-    reasons = {log.rank: log.unrecorded for log in case.run.ranks if log.unrecorded}
+def find_unrecorded(analysis: Analysis) -> Iterator[Unrecorded]:
+    reasons = {log.rank: log.unrecorded for log in analysis.run.ranks if log.unrecorded}
     if reasons:
         yield Unrecorded(ranks=tuple(reasons), reason=reasons[min(reasons)])
 
 
-def find(case: Case) -> Iterator[NotChecked]:
-    run = case.run
+def find(analysis: Analysis) -> Iterator[NotChecked]:
+    run = analysis.run
     if run.simulated:
         return
     if parents := tuple(log.rank for log in run.ranks if log.unrecorded_children):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
 from ..._model.replicas import Snapshot
+from ..analysis import Analysis
 from ..blame import unless_all
-from ..case import Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +20,8 @@ class NotFinite(Finding):
     latest_step: int
 
 
-def find(case: Case) -> Iterator[NotFinite]:
-    run = case.run
+def find(analysis: Analysis) -> Iterator[NotFinite]:
+    run = analysis.run
     firsts: dict[int, Snapshot] = {}
     for history in run.replicas.values():
         for rank, snapshot in history.overflows.items():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..._model.findings import Conflict, Kind, Section
 from ..._model.records import Collective
-from ..case import Case
+from ..analysis import Analysis
 from ..ledger import Channel, Ledger, Route
 from ..sites import call_sites
 from .collective_mismatch import are_permuted
@@ -21,9 +21,9 @@ class TransferMismatch(Conflict):
     field: str  # One of "size", "shape", "dtype", "device", "tag", "group" or "batching".
 
 
-def find(case: Case) -> Iterator[TransferMismatch]:
-    ledger = case.ledger
-    if Kind.P2P_MISMATCH in case.run.unchecked:
+def find(analysis: Analysis) -> Iterator[TransferMismatch]:
+    ledger = analysis.ledger
+    if Kind.P2P_MISMATCH in analysis.run.unchecked:
         return
     for route, channel in ledger.channels.items():
         if route.sender is None:
@@ -31,7 +31,7 @@ def find(case: Case) -> Iterator[TransferMismatch]:
         for sent, received in _new_pairs(ledger, route, channel):
             send, receive = (route.sender, sent), (route.receiver, received)
             if field := _difference(ledger.record(*send), ledger.record(*receive)):
-                yield mismatch(case, send, receive, field)
+                yield mismatch(analysis, send, receive, field)
                 return
 
 
@@ -62,8 +62,8 @@ def _difference(send: Collective, receive: Collective) -> str | None:
     return "shape" if send.shape != receive.shape and are_permuted([send, receive]) else None
 
 
-def mismatch(case: Case, send: Half, receive: Half, field: str) -> TransferMismatch:
-    ledger = case.ledger
+def mismatch(analysis: Analysis, send: Half, receive: Half, field: str) -> TransferMismatch:
+    ledger = analysis.ledger
     sections = (Section(call_sites(ledger, [send, receive]), ledger.record(*send).group),)
     return TransferMismatch(
         culprits=_odd_half(ledger, send, receive),

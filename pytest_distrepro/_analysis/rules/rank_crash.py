@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section, Site, State
 from ..._model.run import RankLog, Status
-from ..case import Case
+from ..analysis import Analysis
 from ..sites import survivors
 
 
@@ -17,16 +17,19 @@ class Crash(Finding):
     asked_for: bool  # The rank was seen to end itself.
 
 
-def find(case: Case) -> Iterator[Crash]:
+def find(analysis: Analysis) -> Iterator[Crash]:
     alike: dict[int, list[RankLog]] = defaultdict(list)
-    for log in case.run.ranks:
-        if log.status is Status.DEAD and not case.run.excuses(log):
+    for log in analysis.run.ranks:
+        if log.status is Status.DEAD and not analysis.run.excuses(log):
             alike[log.exit_code or 0].append(log)
     for code, logs in alike.items():
         ranks = tuple(log.rank for log in logs)
         yield Crash(
             culprits=ranks,
-            sections=(Section(tuple(map(_site, logs))), *survivors(case.ledger, case.waits, ranks)),
+            sections=(
+                Section(tuple(map(_site, logs))),
+                *survivors(analysis.ledger, analysis.waits, ranks),
+            ),
             exit_code=code,
             asked_for=any(log.exit_stack for log in logs),
         )

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section, Site, State
 from ..._model.run import Failure, RankLog
+from ..analysis import Analysis
 from ..blame import minority, unless_all
-from ..case import Case
 from ..sites import survivors
 
 
@@ -17,17 +17,17 @@ class Raised(Finding):
     fatal: bool = True  # It may have the kind of a warning, if that is what the rank asserted.
 
 
-def find(case: Case) -> Iterator[Raised]:
-    return _raised(case, gave_up=False)
+def find(analysis: Analysis) -> Iterator[Raised]:
+    return _raised(analysis, gave_up=False)
 
 
-def find_symptoms(case: Case) -> Iterator[Raised]:
+def find_symptoms(analysis: Analysis) -> Iterator[Raised]:
     """The backend's own timeouts and lost connections."""
-    return _raised(case, gave_up=True)
+    return _raised(analysis, gave_up=True)
 
 
-def _raised(case: Case, *, gave_up: bool) -> Iterator[Raised]:
-    logs = case.run.ranks
+def _raised(analysis: Analysis, *, gave_up: bool) -> Iterator[Raised]:
+    logs = analysis.run.ranks
     unanimous = len({log.failure and log.failure.verb for log in logs}) == 1
     alike: dict[Hashable, dict[int, Failure]] = defaultdict(dict)
     for log in logs:
@@ -38,7 +38,7 @@ def _raised(case: Case, *, gave_up: bool) -> Iterator[Raised]:
             alike[failure.type_name, failure.when, failure.stack][log.rank] = failure
     for place, failures in enumerate(sorted(alike.values(), key=_precedence)):
         sites = tuple(Site(rank, State.FAILED, each.stack) for rank, each in failures.items())
-        others = [] if place else survivors(case.ledger, case.waits, failures)
+        others = [] if place else survivors(analysis.ledger, analysis.waits, failures)
         ours = next(iter(failures.values())).finding
         yield Raised(
             kind=ours.kind if ours else Kind.RANK_ERROR,

@@ -24,8 +24,8 @@ from ..._model.replicas import (
     moment_of,
 )
 from ..._model.run import Ending, Run
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..drift_causes import Cause, cause_of
 from ..replicas import is_current
 from ..undeclared import suspects_among
@@ -81,9 +81,9 @@ class _Drift(NamedTuple):
         return self.doubt is not None, step, roster.standing is not Standing.MANAGED, roster.group
 
 
-def find(case: Case) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Finding]:
     """Yield one for each model: what comes after its first divergence may only follow from it."""
-    run = case.run
+    run = analysis.run
     by_model: dict[Hashable, list[History]] = defaultdict(list)
     for history in run.replicas.values():
         if history.roster.standing is not Standing.UNSHARED:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
 from ..._model.run import Ending
-from ..case import Case
+from ..analysis import Analysis
 from ..sites import positions
 
 
@@ -15,14 +15,16 @@ class SilentRanks(Finding):
     silent: tuple[int, ...]
 
 
-def find(case: Case) -> Iterator[SilentRanks]:
-    logs = case.run.ranks
+def find(analysis: Analysis) -> Iterator[SilentRanks]:
+    logs = analysis.run.ranks
     if not (silent := tuple(log.rank for log in logs if log.silent)):
         return
     gave_up = any(log.failure and log.failure.gave_up for log in logs)
-    awaited = any(not wait.absent.isdisjoint(silent) for wait in case.waits.values())
-    if gave_up or awaited or case.run.ending is Ending.TIMEOUT:
-        heard = positions(case.ledger, case.waits, (log.rank for log in logs if not log.silent))
+    awaited = any(not wait.absent.isdisjoint(silent) for wait in analysis.waits.values())
+    if gave_up or awaited or analysis.run.ending is Ending.TIMEOUT:
+        heard = positions(
+            analysis.ledger, analysis.waits, (log.rank for log in logs if not log.silent)
+        )
         yield SilentRanks(
             sections=(Section((*heard, *(Site(rank, State.UNHEARD) for rank in silent))),),
             doubts=(Remark(Caveat.NODE_SILENT),),

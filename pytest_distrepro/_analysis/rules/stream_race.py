@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section, Site
 from ..._model.records import Race
+from ..analysis import Analysis
 from ..blame import unless_all
-from ..case import Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,8 +16,8 @@ class StreamRace(Finding):
     race: Race
 
 
-def find(case: Case) -> Iterator[StreamRace]:
-    logs = case.run.ranks
+def find(analysis: Analysis) -> Iterator[StreamRace]:
+    logs = analysis.run.ranks
     ranks_of: dict[Race, list[int]] = defaultdict(list)
     for log in logs:
         if log.race:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
 from ..._model.run import Ending, Status
+from ..analysis import Analysis
 from ..blame import unless_all
-from ..case import Case
 from ..sites import positions
 
 
@@ -15,9 +15,9 @@ class StuckOutside(Finding):
     stuck: tuple[int, ...]
 
 
-def find(case: Case) -> Iterator[StuckOutside]:
-    logs = case.run.ranks
-    if case.run.ending not in (Ending.TIMEOUT, Ending.DEADLINE):
+def find(analysis: Analysis) -> Iterator[StuckOutside]:
+    logs = analysis.run.ranks
+    if analysis.run.ending not in (Ending.TIMEOUT, Ending.DEADLINE):
         return
     everyone = range(len(logs))
     starting = tuple(log.rank for log in logs if log.status is Status.STARTING)
@@ -26,6 +26,6 @@ def find(case: Case) -> Iterator[StuckOutside]:
     yield StuckOutside(
         kind=Kind.INIT_TIMEOUT if starting else Kind.STALL,
         culprits=unless_all(stuck, logs),
-        sections=(Section(positions(case.ledger, {}, everyone)),),
+        sections=(Section(positions(analysis.ledger, {}, everyone)),),
         stuck=stuck,
     )

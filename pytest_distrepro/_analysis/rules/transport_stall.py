@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Ending
+from ..analysis import Analysis
 from ..blame import unless_all
-from ..case import Case
 from ..sites import positions
 from ..standstill import Unfinished
 from . import nccl_hazard, rank_error
@@ -28,7 +28,7 @@ class NeverStarted(Finding):
     behind: tuple[int, ...]
 
 
-def explain(analysis: Case, stuck: Unfinished) -> Iterator[Finding]:
+def explain(analysis: Analysis, stuck: Unfinished) -> Iterator[Finding]:
     found = describe(analysis, stuck)
     if found.kind is not Kind.TRANSPORT_STALL:
         yield found
@@ -38,7 +38,7 @@ def explain(analysis: Case, stuck: Unfinished) -> Iterator[Finding]:
         yield _earned(analysis, found)
 
 
-def describe(analysis: Case, stuck: Unfinished) -> NeverFinished:
+def describe(analysis: Analysis, stuck: Unfinished) -> NeverFinished:
     """Say what kind of call never ended, without yet weighing whether the transport is at fault."""
     run = analysis.run
     sites = positions(analysis.ledger, analysis.waits, analysis.waits, stuck.group)
@@ -55,48 +55,50 @@ def describe(analysis: Case, stuck: Unfinished) -> NeverFinished:
     return NeverFinished(kind=kind, sections=sections, stuck=stuck, op=record.op)
 
 
-def _broke_off(case: Case) -> bool:
+def _broke_off(analysis: Analysis) -> bool:
     """The backend raised before anyone had waited in vain, so its own words say the most."""
-    logs = case.run.ranks
-    timed_out = case.run.ending is Ending.TIMEOUT or any(log.abandoned for log in logs)
+    logs = analysis.run.ranks
+    timed_out = analysis.run.ending is Ending.TIMEOUT or any(log.abandoned for log in logs)
     return not timed_out and any(log.failure and log.failure.gave_up for log in logs)
 
 
-def _earned(case: Case, found: NeverFinished) -> Finding:
+def _earned(analysis: Analysis, found: NeverFinished) -> Finding:
     """The transport is at fault only if every GPU began the call, and its order is sound."""
-    ledger, waits = case.ledger, case.waits
-    if not case.run.semantics.host_runs_ahead:
+    ledger, waits = analysis.ledger, analysis.waits
+    if not analysis.run.semantics.host_runs_ahead:
         return found
-    if case.run.ending is not Ending.TIMEOUT:
-        return replace(found, surely_begun=not _not_known_to_have_begun(case, found.stuck.inside))
+    if analysis.run.ending is not Ending.TIMEOUT:
+        return replace(
+            found, surely_begun=not _not_known_to_have_begun(analysis, found.stuck.inside)
+        )
     inside = found.stuck.inside
-    if behind := tuple(r for r in inside if waits[r].index in case.run.ranks[r].unstarted):
+    if behind := tuple(r for r in inside if waits[r].index in analysis.run.ranks[r].unstarted):
         doubts = (Remark(Caveat.CALL_NOT_STARTED, behind),)
         culprits = unless_all(behind, inside)
         return NeverStarted(
             culprits=culprits, sections=found.sections, doubts=doubts, behind=behind
         )
-    if not ledger.has_loose_ends() and (hazard := next(nccl_hazard.jams(case), None)):
+    if not ledger.has_loose_ends() and (hazard := next(nccl_hazard.jams(analysis), None)):
         sections = (*found.sections, *hazard.sections)
         doubts = (Remark(Caveat.MAY_NOT_JAM),)
         return replace(
             found, kind=Kind.STALL, sections=sections, doubts=doubts, likely_cause=hazard
         )
-    if unknown := _not_known_to_have_begun(case, inside):
+    if unknown := _not_known_to_have_begun(analysis, inside):
         doubts = (Remark(Caveat.START_UNKNOWN, unknown),)
         return replace(found, kind=Kind.STALL, doubts=doubts, surely_begun=False)
     return found
 
 
-def _not_known_to_have_begun(case: Case, inside: tuple[int, ...]) -> tuple[int, ...]:
+def _not_known_to_have_begun(analysis: Analysis, inside: tuple[int, ...]) -> tuple[int, ...]:
     """Return the ranks whose GPU may still be busy with something before the call."""
     unknown = []
     for rank in inside:
-        log, wait = case.run.ranks[rank], case.waits[rank]
+        log, wait = analysis.run.ranks[rank], analysis.waits[rank]
         threads = [thread for thread in log.threads if wait.index in thread.records]
         if any(thread.gpu is None for thread in threads):
             return ()  # The call is gloo's, or an injected stall holds it.
-        is_first_use = wait.index in case.ledger.first_uses.get(rank, {}).values()
+        is_first_use = wait.index in analysis.ledger.first_uses.get(rank, {}).values()
         is_connecting = is_first_use and any(thread.gpu == "issuing" for thread in threads)
         is_running = wait.index in log.unfinished and not log.starts_unknown
         if not is_connecting and not is_running:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..sites import bystanders, positions
 from ..standstill import vain_waits
 
@@ -19,16 +19,16 @@ class Unconnected(Finding):
     absent: frozenset[int]
 
 
-def find(case: Case) -> Iterator[Unconnected]:
-    for wait in vain_waits(case.standstill):
+def find(analysis: Analysis) -> Iterator[Unconnected]:
+    for wait in vain_waits(analysis.standstill):
         if not wait.lacks_bystanders or wait.link is None or wait.record is None:
             continue
         group = wait.link.group
-        members = case.ledger.members(group)
-        here = Section(positions(case.ledger, case.waits, members, group), group)
+        members = analysis.ledger.members(group)
+        here = Section(positions(analysis.ledger, analysis.waits, members, group), group)
         yield Unconnected(
             culprits=minority({rank: rank in wait.absent for rank in members}),
-            sections=(here, *bystanders(case.ledger, case.waits, members)),
+            sections=(here, *bystanders(analysis.ledger, analysis.waits, members)),
             group=group,
             batched=wait.record.batched,
             present=frozenset(members) - wait.absent,

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._model.findings import Finding, Kind, Section
+from ..analysis import Analysis
 from ..blame import unless_all
-from ..case import Case
 from ..sites import positions
 
 _DDP_GAVE_UP = "Expected to have finished reduction"  # torch raises this in the next forward.
@@ -17,16 +17,16 @@ class UnusedParameter(Finding):
     lacking: tuple[int, ...]  # Their logs name the parameters.
 
 
-def find(case: Case) -> Iterator[UnusedParameter]:
-    logs = case.run.ranks
+def find(analysis: Analysis) -> Iterator[UnusedParameter]:
+    logs = analysis.run.ranks
     raised = {log.rank for log in logs if log.failure and _DDP_GAVE_UP in log.failure.message}
     silent = {log.rank for log in logs if log.unused_parameters and not log.failure}
-    in_ddp = any(wait.record and wait.record.issuer == "ddp" for wait in case.waits.values())
+    in_ddp = any(wait.record and wait.record.issuer == "ddp" for wait in analysis.waits.values())
     if raised or (silent and in_ddp):
         lacking = tuple(sorted(raised | silent))
         yield UnusedParameter(
             culprits=unless_all(lacking, logs),
-            sections=(Section(positions(case.ledger, case.waits, range(len(logs)))),),
+            sections=(Section(positions(analysis.ledger, analysis.waits, range(len(logs)))),),
             explains=frozenset(raised),
             lacking=lacking,
         )

@@ -14,8 +14,8 @@ from ..._model import backends
 from ..._model.findings import Finding, Kind, Section
 from ..._model.records import TRANSFERS, Collective, Stack
 from ..._model.run import RankLog, Run
+from ..analysis import Analysis
 from ..blame import unless_all
-from ..case import Case
 from ..sites import call_sites
 
 Call = tuple[int, int]  # A rank, and an index into its records.
@@ -29,22 +29,22 @@ class UnwaitedWork(Finding):
     was_written: bool = False  # The wait did come, but the input had been changed by then.
 
 
-def find(case: Case) -> Iterator[UnwaitedWork]:
+def find(analysis: Analysis) -> Iterator[UnwaitedWork]:
     written: list[Call] = []
     unordered: list[Call] = []
     ordered_later: list[Call] = []
-    for log in case.run.ranks:
+    for log in analysis.run.ranks:
         written += ((log.rank, index) for index in log.written_early)
-        ordered = _ordered_later(case.run, log)
+        ordered = _ordered_later(analysis.run, log)
         ordered_later += ((log.rank, index) for index in ordered)
         unordered += ((log.rank, index) for index in log.unwaited - ordered)
 
     if written:
-        yield _finding(case, written, certain=True, was_written=True)
+        yield _finding(analysis, written, certain=True, was_written=True)
     if unordered:
-        yield _finding(case, unordered, certain=True)
+        yield _finding(analysis, unordered, certain=True)
     elif ordered_later:
-        yield _finding(case, ordered_later, certain=False)
+        yield _finding(analysis, ordered_later, certain=False)
 
 
 def _ordered_later(run: Run, log: RankLog) -> set[int]:
@@ -75,16 +75,16 @@ def _is_ordered_by(later_ops: set[str], record: Collective, run: Run) -> bool:
 
 
 def _finding(
-    case: Case, calls: Iterable[Call], *, certain: bool, was_written: bool = False
+    analysis: Analysis, calls: Iterable[Call], *, certain: bool, was_written: bool = False
 ) -> UnwaitedWork:
     """Return a finding that shows each rank's first call on each line."""
     first_on_line: dict[tuple[int, Stack], Call] = {}
     for rank, index in sorted(calls):
-        first_on_line.setdefault((rank, case.ledger.record(rank, index).stack), (rank, index))
+        first_on_line.setdefault((rank, analysis.ledger.record(rank, index).stack), (rank, index))
     ranks = {rank for rank, _ in first_on_line}
     return UnwaitedWork(
-        culprits=unless_all(ranks, case.run.ranks),
-        sections=(Section(call_sites(case.ledger, list(first_on_line.values()))),),
+        culprits=unless_all(ranks, analysis.run.ranks),
+        sections=(Section(call_sites(analysis.ledger, list(first_on_line.values()))),),
         certain=certain,
         was_written=was_written,
     )

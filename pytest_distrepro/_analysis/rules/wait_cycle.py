@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Topic
 from ..._model.records import Collective
 from ..._model.run import Ending
+from ..analysis import Analysis
 from ..blame import minority
-from ..case import Case
 from ..ledger import Ledger
 from ..sites import positions
 from ..standstill import Absence, Cycle, follow
@@ -19,7 +19,7 @@ class WaitCycle(Finding):
     waits: tuple[Wait, ...]  # Those in the cycle.
 
 
-def explain(analysis: Case, cycle: Cycle) -> WaitCycle:
+def explain(analysis: Analysis, cycle: Cycle) -> WaitCycle:
     """Describe the cycle, and blame the ranks that skipped a call which other groups got through.
 
     That comparison counts calls from the start of the run, so it needs a live run's records.
@@ -34,7 +34,7 @@ def explain(analysis: Case, cycle: Cycle) -> WaitCycle:
     return found
 
 
-def suspect_behind_late_ranks(analysis: Case, absence: Absence) -> WaitCycle | None:
+def suspect_behind_late_ranks(analysis: Analysis, absence: Absence) -> WaitCycle | None:
     """Suspect a cycle through ranks that seem slow, while their GPUs wait for those who wait.
 
     A host can block behind its GPU where nothing shows it: in a launch once CUDA's queue is full,
@@ -51,17 +51,19 @@ def suspect_behind_late_ranks(analysis: Case, absence: Absence) -> WaitCycle | N
     return replace(cycle, doubts=(*cycle.doubts, doubt))
 
 
-def describe(case: Case, cycle: Cycle) -> WaitCycle:
+def describe(analysis: Analysis, cycle: Cycle) -> WaitCycle:
     waits = tuple(cycle.blocked[rank] for rank in cycle.ranks)
     kind = Kind.GROUP_CYCLE
     if any(wait.meeting and not wait.is_destroy for wait in waits):
         kind = Kind.GROUP_CREATION
     elif any(wait.is_transfer for wait in waits):
         kind = Kind.P2P_DEADLOCK
-    sections = (Section(positions(case.ledger, cycle.blocked, cycle.blocked), topic=Topic.CYCLE),)
+    sections = (
+        Section(positions(analysis.ledger, cycle.blocked, cycle.blocked), topic=Topic.CYCLE),
+    )
     return WaitCycle(
         kind=kind,
-        culprits=_out_of_step(case.ledger, waits),
+        culprits=_out_of_step(analysis.ledger, waits),
         sections=sections,
         cycle=cycle.ranks,
         waits=waits,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..._model.findings import Conflict, Kind, Section, Site
 from ..._model.records import TRANSFERS, CardUse
-from ..case import Case
+from ..analysis import Analysis
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +31,11 @@ class _Fault(NamedTuple):
     owner: int | None
 
 
-def find(case: Case) -> Iterator[WrongDevice]:
-    logs = case.run.ranks
-    if Kind.WRONG_DEVICE in case.run.unchecked:
+def find(analysis: Analysis) -> Iterator[WrongDevice]:
+    logs = analysis.run.ranks
+    if Kind.WRONG_DEVICE in analysis.run.unchecked:
         return
-    faults = {fault.rank: fault for fault in (*_moved(case), *_shared(case))}
+    faults = {fault.rank: fault for fault in (*_moved(analysis), *_shared(analysis))}
     if not faults:
         return
     first = faults[min(faults)]
@@ -43,7 +43,7 @@ def find(case: Case) -> Iterator[WrongDevice]:
     lines = {use.act.stack for log in logs for use in log.cards}
     # NCCL or torch may have refused the call, on any rank.
     refused = (log for log in logs if log.failure and log.failure.stack in lines)
-    expected = set(case.ledger.members(first.use.group))
+    expected = set(analysis.ledger.members(first.use.group))
     yield WrongDevice(
         culprits=tuple(sorted(faults)),
         sections=(Section(sites),),
@@ -57,10 +57,10 @@ def find(case: Case) -> Iterator[WrongDevice]:
     )
 
 
-def _shared(case: Case) -> Iterator[_Fault]:
+def _shared(analysis: Analysis) -> Iterator[_Fault]:
     """A rank's nth card in a group goes into one communicator with its peers' nth."""
     users: dict[Hashable, list[tuple[int, CardUse]]] = defaultdict(list)
-    for log in case.run.ranks:
+    for log in analysis.run.ranks:
         counts: dict[Hashable, int] = defaultdict(int)
         for use in log.cards:
             communicator = use.group, use.peer is not None and frozenset({log.rank, use.peer})
@@ -75,8 +75,8 @@ def _shared(case: Case) -> Iterator[_Fault]:
                 yield _Fault(rank, use, own, owner)
 
 
-def _moved(case: Case) -> Iterator[_Fault]:
-    logs = [log for log in case.run.ranks if log.cards]
+def _moved(analysis: Analysis) -> Iterator[_Fault]:
+    logs = [log for log in analysis.run.ranks if log.cards]
     owners = {log.cards[0].card: log.rank for log in reversed(logs)}
     for log in logs:
         home = log.cards[0]
@@ -84,14 +84,14 @@ def _moved(case: Case) -> Iterator[_Fault]:
             if use.card == home.card:
                 continue
             owner = owners.get(use.card)
-            if owner is not None or _moves_alone(case, log.rank, use):
+            if owner is not None or _moves_alone(analysis, log.rank, use):
                 yield _Fault(log.rank, use, home.index, owner)
                 break
 
 
-def _moves_alone(case: Case, rank: int, use: CardUse) -> bool:
+def _moves_alone(analysis: Analysis, rank: int, use: CardUse) -> bool:
     """It then sets up a new communicator, while its peers use the old one."""
-    logs, ledger = case.run.ranks, case.ledger
+    logs, ledger = analysis.run.ranks, analysis.ledger
     if use.record is None or use.record >= len(logs[rank].records):
         return False
     record = ledger.record(rank, use.record)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._model.findings import Finding
 from . import (
     cause_not_logged,
@@ -24,7 +24,7 @@ from . import (
     wait_graph,
 )
 
-Rule = Callable[[Case], Iterable[Finding]]
+Rule = Callable[[Analysis], Iterable[Finding]]
 
 # The ranks' calls contradict each other. The earliest such conflict is the cause.
 CONFLICTS: tuple[Rule, ...] = (conflicts.find_in_collectives, conflicts.find_in_transfers)

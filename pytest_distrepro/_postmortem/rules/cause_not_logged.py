@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from .events import ranks_of, sites_of
@@ -30,8 +30,8 @@ class OnlyAftermath(Finding):
     event: Event
 
 
-def find(case: Case) -> Iterator[Finding]:
-    events = case.run.evidence.events
+def find(analysis: Analysis) -> Iterator[Finding]:
+    events = analysis.run.evidence.events
     elsewhere = (Remark(Caveat.CAUSE_NOT_IN_LOG),)
     stops = [e for e in events if e.sign is Sign.STOPPED and "cleanup" not in e.values]
     ended = [e for e in events if e.sign is Sign.EXITED and not e.late]

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._analysis.rules import collective_mismatch, p2p_mismatch
 from ..._model.findings import Caveat, Finding, Remark
 from .wait_graph import with_doubts
 
 
-def find_in_collectives(analysis: Case) -> Iterator[Finding]:
+def find_in_collectives(analysis: Analysis) -> Iterator[Finding]:
     for mismatch in collective_mismatch.find(analysis):
         if mismatch.awaited:
             number = mismatch.sections[0].number
@@ -18,6 +18,6 @@ def find_in_collectives(analysis: Case) -> Iterator[Finding]:
         yield mismatch
 
 
-def find_in_transfers(analysis: Case) -> Iterator[Finding]:
+def find_in_transfers(analysis: Analysis) -> Iterator[Finding]:
     for mismatch in p2p_mismatch.find(analysis):
         yield with_doubts(mismatch, analysis.run)

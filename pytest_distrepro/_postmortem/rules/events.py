@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._analysis.sites import positions
 from ..._model.events import DEATHS, GAVE_UP, OWN_FAULTS, Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, Topic
@@ -46,12 +46,12 @@ def silent_ranks(run: Run) -> tuple[int, ...]:
     return tuple(r.rank for r in run.ranks if r.status is Status.UNHEARD and r.rank not in spoke)
 
 
-def aftermath(case: Case, causes: Collection[int]) -> Section:
+def aftermath(analysis: Analysis, causes: Collection[int]) -> Section:
     """What the other ranks were waiting in, or gave up on."""
-    waiting = case.waits.keys() - set(causes)
+    waiting = analysis.waits.keys() - set(causes)
     shown = {*waiting, *causes}
-    gave_up = (e for e in case.run.evidence.events if e.sign in GAVE_UP and e.rank not in shown)
-    sites = (*positions(case.ledger, case.waits, waiting), *sites_of(gave_up))
+    gave_up = (e for e in analysis.run.evidence.events if e.sign in GAVE_UP and e.rank not in shown)
+    sites = (*positions(analysis.ledger, analysis.waits, waiting), *sites_of(gave_up))
     return Section(sites, topic=Topic.AFTERMATH)
 
 

@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..._analysis.analysis import Analysis
 from ..._analysis.blame import unless_all
-from ..._analysis.case import Case
 from ..._model.events import DEATHS, GAVE_UP, OWN_FAULTS, Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Run, Status
@@ -35,20 +35,20 @@ class Death(Finding):
     events: Sequence[Event]
 
 
-def find(case: Case) -> Iterator[OwnFault | Death]:
-    run = case.run
+def find(analysis: Analysis) -> Iterator[OwnFault | Death]:
+    run = analysis.run
     faults = [event for event in run.evidence.events if _is_own_fault(run, event)]
     at_fault = set(ranks_of(faults))
     deaths = [e for e in in_time(run, *DEATHS) if e.rank not in at_fault and not e.outlived]
     causes = [*_alike([event for event in deaths if _is_violent(event)]), *_alike(faults)]
     if not causes:
-        causes = _alike(_unexplained(case, deaths))[:1]
+        causes = _alike(_unexplained(analysis, deaths))[:1]
     elif sure := [alike for alike in causes if not _is_weak(alike)]:
         causes = sure
     for place, events in enumerate(_earliest_first(run, causes)[:_MOST_FINDINGS]):
         if events[0].sign in DEATHS:
             events = [*events, *(e for e in deaths if _tells_more(e, events))]
-        yield _finding(case, events, first=place == 0)
+        yield _finding(analysis, events, first=place == 0)
 
 
 def _is_own_fault(run: Run, event: Event) -> bool:
@@ -71,14 +71,14 @@ def _is_weak(alike: Sequence[Event]) -> bool:
     return all(e.late or e.maybe_caught or e.sign is Sign.BACKEND_ERROR for e in alike)
 
 
-def _unexplained(case: Case, deaths: Sequence[Event]) -> list[Event]:
+def _unexplained(analysis: Analysis, deaths: Sequence[Event]) -> list[Event]:
     """The ordinary ends of ranks that gave no reason, while no other rank had given up waiting."""
-    reasons = [e for e in case.run.evidence.events if e.sign in _EXPLAIN_AN_END and not e.late]
+    reasons = [e for e in analysis.run.evidence.events if e.sign in _EXPLAIN_AN_END and not e.late]
     if any(e.rank is None or e.sign not in (Sign.LOST_PEER, Sign.NETWORK_ERROR) for e in reasons):
         return []
-    if in_time(case.run, Sign.DUMP_SIGNAL) and not case.waits:
+    if in_time(analysis.run, Sign.DUMP_SIGNAL) and not analysis.waits:
         return []
-    explained: set[int | None] = {*ranks_of(reasons), *case.waits}
+    explained: set[int | None] = {*ranks_of(reasons), *analysis.waits}
     if explained:
         explained.add(None)
     ends = [e for e in deaths if e.rank not in explained and e.exit_code not in _ASKED_TO_END]
@@ -121,15 +121,15 @@ def _earliest_first(run: Run, causes: list[list[Event]]) -> list[list[Event]]:
     return causes
 
 
-def _finding(case: Case, events: Sequence[Event], *, first: bool) -> OwnFault | Death:
+def _finding(analysis: Analysis, events: Sequence[Event], *, first: bool) -> OwnFault | Death:
     sign, ranks = events[0].sign, ranks_of(events)
-    culprits = ranks if len(ranks) == 1 else unless_all(ranks, case.run.ranks)
+    culprits = ranks if len(ranks) == 1 else unless_all(ranks, analysis.run.ranks)
     if sign is Sign.SHARED_GPU:
         culprits = tuple(sorted({*ranks, *(rank for event in events for rank in event.named)}))
     sections = [Section(sites_of(events))]
     if first:
-        sections.append(aftermath(case, ranks))
-    doubts = (*_doubts(case, events), *doubts_about_ranks(events))
+        sections.append(aftermath(analysis, ranks))
+    doubts = (*_doubts(analysis, events), *doubts_about_ranks(events))
     if sign in DEATHS:
         return Death(culprits=culprits, sections=tuple(sections), doubts=doubts, events=events)
     kind = Kind.UNUSED_PARAMETER if sign is Sign.UNUSED_PARAMETERS else Kind.RANK_ERROR
@@ -138,7 +138,7 @@ def _finding(case: Case, events: Sequence[Event], *, first: bool) -> OwnFault | 
     )
 
 
-def _doubts(case: Case, events: Sequence[Event]) -> Iterator[Remark]:
+def _doubts(analysis: Analysis, events: Sequence[Event]) -> Iterator[Remark]:
     first = events[0]
     if all(event.maybe_caught for event in events):
         yield Remark(Caveat.MAY_HAVE_BEEN_CAUGHT)
@@ -147,5 +147,5 @@ def _doubts(case: Case, events: Sequence[Event]) -> Iterator[Remark]:
     if first.sign in DEATHS and not _is_violent(first):
         if first.exit_code != -signal.SIGABRT:
             yield Remark(Caveat.LOG_LACKS_ERROR)
-        elif case.waits:
+        elif analysis.waits:
             yield Remark(Caveat.MAY_BE_THE_WATCHDOGS_ABORT)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._analysis.sites import positions
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
@@ -41,7 +41,7 @@ class LostPeer(Finding):
     events: Sequence[Event]
 
 
-def find_broken_link(analysis: Case) -> Iterator[BrokenLink]:
+def find_broken_link(analysis: Analysis) -> Iterator[BrokenLink]:
     events = in_time(analysis.run, Sign.NETWORK_ERROR)
     if not events:
         return
@@ -54,7 +54,7 @@ def find_broken_link(analysis: Case) -> Iterator[BrokenLink]:
     )
 
 
-def find_named_absent(analysis: Case) -> Iterator[NamedAbsent]:
+def find_named_absent(analysis: Analysis) -> Iterator[NamedAbsent]:
     run = analysis.run
     events = in_time(run, Sign.BARRIER_MISSED) or in_time(run, Sign.NO_NCCL_ID)
     if not events:
@@ -82,7 +82,7 @@ def find_named_absent(analysis: Case) -> Iterator[NamedAbsent]:
     )
 
 
-def find_failed_start(analysis: Case) -> Iterator[FailedStart]:
+def find_failed_start(analysis: Analysis) -> Iterator[FailedStart]:
     run = analysis.run
     if analysis.waits or in_time(run, Sign.TIMED_OUT):
         return  # The job had got as far as communicating.
@@ -106,7 +106,7 @@ def find_failed_start(analysis: Case) -> Iterator[FailedStart]:
     yield FailedStart(kind=kind, sections=(Section(sites_of(events)),), doubts=doubts, event=event)
 
 
-def find_lost_peer(analysis: Case) -> Iterator[LostPeer]:
+def find_lost_peer(analysis: Analysis) -> Iterator[LostPeer]:
     events = in_time(analysis.run, Sign.LOST_PEER)
     if not events:
         return

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from ..._analysis.analysis import Analysis
 from ..._analysis.blame import minority
-from ..._analysis.case import Case
 from ..._model.events import Event, Fingerprint, Sign
 from ..._model.findings import Finding, Kind, Section, Site
 from .events import doubts_about_ranks, in_time, sites_of
@@ -24,8 +24,8 @@ class SizesDiffer(Finding):
     event: Event
 
 
-def find(case: Case) -> Iterator[CallsDiffer | SizesDiffer]:
-    if events := in_time(case.run, Sign.CALLS_DIFFER):
+def find(analysis: Analysis) -> Iterator[CallsDiffer | SizesDiffer]:
+    if events := in_time(analysis.run, Sign.CALLS_DIFFER):
         calls = _calls(events)
         stacks = {event.rank: event.stack for event in events}
         sites = (
@@ -38,7 +38,7 @@ def find(case: Case) -> Iterator[CallsDiffer | SizesDiffer]:
             doubts=doubts_about_ranks(events),
             calls=calls,
         )
-    elif events := in_time(case.run, Sign.SIZES_DIFFER):
+    elif events := in_time(analysis.run, Sign.SIZES_DIFFER):
         yield SizesDiffer(sections=(Section(sites_of(events)),), event=events[0])
 
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._analysis.ledger import Ledger
 from ..._analysis.sites import call_sites, positions
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State, Topic
@@ -37,8 +37,8 @@ class RootOfWaits(Finding):
     on_gpu: tuple[int, ...]  # The culprits whose host had gone on.
 
 
-def find(case: Case) -> Iterator[RootOfWaits]:
-    run, ledger = case.run, case.ledger
+def find(analysis: Analysis) -> Iterator[RootOfWaits]:
+    run, ledger = analysis.run, analysis.ledger
     unfinished = run.evidence.unfinished
     if not unfinished or run.evidence.anonymous or not run.semantics.dumps_completion:
         return

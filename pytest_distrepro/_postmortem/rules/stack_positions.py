@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ..._analysis.analysis import Analysis
 from ..._analysis.blame import minority
-from ..._analysis.case import Case
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
 from ..._model.records import TRANSFERS
@@ -27,15 +27,15 @@ class StackPositions(Finding):
     outside: Sequence[Event]
 
 
-def find(case: Case) -> Iterator[StackPositions]:
-    seen = _one_each(case.run.evidence.events)
+def find(analysis: Analysis) -> Iterator[StackPositions]:
+    seen = _one_each(analysis.run.evidence.events)
     signs = {event.sign for event in seen}
     interrupted = sum(event.sign is Sign.STOPPED for event in seen) > 1
-    if case.waits or not (signs & {Sign.SEEN, Sign.TIMED_OUT} or interrupted):
+    if analysis.waits or not (signs & {Sign.SEEN, Sign.TIMED_OUT} or interrupted):
         return
     waiting = [event for event in seen if _waits(event)]
     outside = [event for event in seen if not _waits(event)]
-    silent = silent_ranks(case.run) if Sign.TIMED_OUT in signs else ()
+    silent = silent_ranks(analysis.run) if Sign.TIMED_OUT in signs else ()
     sites = sites_of(seen)
     kind, shape, culprits = Kind.STALL, Shape.ONE_CALL, tuple[int, ...]()
     if not waiting:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._model.events import Event, Sign
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Run, Status
@@ -16,27 +16,27 @@ class StuckWatchdog(Finding):
     events: Sequence[Event]
 
 
-def find(case: Case) -> Iterator[StuckWatchdog]:
-    run = case.run
+def find(analysis: Analysis) -> Iterator[StuckWatchdog]:
+    run = analysis.run
     stuck = [event for event in run.evidence.events if event.sign is Sign.WATCHDOG_STUCK]
-    awaited = frozenset[int]().union(*{wait.absent for wait in case.waits.values()})
+    awaited = frozenset[int]().union(*{wait.absent for wait in analysis.waits.values()})
 
     def may_be_cause(event: Event) -> bool:
         if _stuck_only_after_a_timeout(event, run):
             return False
         if event.rank is None:
-            return not case.waits
+            return not analysis.waits
         # Some versions say the same of a rank that was told to dump, and has reported on that.
         heard = run.ranks[event.rank].status is not Status.UNHEARD
-        if event.rank in case.waits or (event.late and heard):
+        if event.rank in analysis.waits or (event.late and heard):
             return False
         return not awaited or event.rank in awaited
 
     if events := list(filter(may_be_cause, stuck)):
         ranks = ranks_of(events)
         yield StuckWatchdog(
-            culprits=ranks if len(ranks) <= len(case.waits) else (),
-            sections=(Section(sites_of(events)), aftermath(case, ranks)),
+            culprits=ranks if len(ranks) <= len(analysis.waits) else (),
+            sections=(Section(sites_of(events)), aftermath(analysis, ranks)),
             doubts=(Remark(Caveat.WATCHDOG_MAY_BE_A_VICTIM),),
             events=events,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._analysis.sites import seen_waiting
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
 from ..stuck import Stuck, stuck_ops
@@ -28,9 +28,9 @@ class Undecided(Finding):
     commonest: Stuck | None
 
 
-def find(case: Case) -> Iterator[Finding]:
-    run = case.run
-    if not run.is_partial or not (sites := seen_waiting(case.ledger)):
+def find(analysis: Analysis) -> Iterator[Finding]:
+    run = analysis.run
+    if not run.is_partial or not (sites := seen_waiting(analysis.ledger)):
         return
     waiting = frozenset(site.rank for site in sites)
     records = [log.records[index] for log in run.ranks for index in log.waits_in]

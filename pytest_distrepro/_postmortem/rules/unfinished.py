@@ -7,8 +7,8 @@ another, that the group has members which left no trace, or that some ranks came
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ..._analysis.analysis import Analysis
 from ..._analysis.blame import minority
-from ..._analysis.case import Case
 from ..._analysis.rules import transport_stall
 from ..._analysis.rules.transport_stall import NeverFinished
 from ..._analysis.sites import call_sites
@@ -75,7 +75,7 @@ class StuckCollective(Finding):
     elsewhere: tuple[int, ...]  # These ranks are stuck in other groups.
 
 
-def find(analysis: Case) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Finding]:
     """Yield the explanations that fit, the best first."""
     stuck = analysis.standstill
     if not isinstance(stuck, Unfinished):
@@ -104,7 +104,7 @@ def find(analysis: Case) -> Iterator[Finding]:
 class _StuckCall:
     """The collective that did not end, with a method for each way to explain it."""
 
-    analysis: Case
+    analysis: Analysis
     stuck: Unfinished
     group: str
     number: int

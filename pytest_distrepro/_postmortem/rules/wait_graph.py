@@ -7,7 +7,7 @@ support them, and adds what they leave open.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..._analysis.case import Case
+from ..._analysis.analysis import Analysis
 from ..._analysis.ledger import Ledger
 from ..._analysis.rules import broken_transfer, missed_transfer, missing_rank, wait_cycle
 from ..._analysis.standstill import Absence, Cycle, Unfinished
@@ -17,7 +17,7 @@ from ..._model.records import TRANSFERS, Collective
 from ..._model.run import RankLog, Run, Status
 
 
-def find(analysis: Case) -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Finding]:
     run = analysis.run
     for broken in broken_transfer.find(analysis):
         yield with_doubts(broken, run)
@@ -49,7 +49,7 @@ def with_doubts(finding: Finding, run: Run) -> Finding:
     return replace(finding, doubts=tuple(doubts))
 
 
-def _missing_rank(analysis: Case, wait: Wait) -> Iterator[Finding]:
+def _missing_rank(analysis: Analysis, wait: Wait) -> Iterator[Finding]:
     """Weigh the ranks that are known to be absent against those that are only silent."""
     run = analysis.run
     missing = missing_rank.explain(analysis, wait)
@@ -86,7 +86,7 @@ def _hidden_cycle(run: Run) -> Iterator[Finding]:
         return
 
     reached = replace(run, ranks=[_as_far_as_reached(log) for log in run.ranks])
-    analysis = Case(Ledger(reached))
+    analysis = Analysis(Ledger(reached))
     if isinstance(analysis.standstill, Cycle):
         cycle = with_doubts(wait_cycle.describe(analysis, analysis.standstill), run)
         yield replace(cycle, doubts=(*cycle.doubts, Remark(Caveat.DUMPS_LACK_STREAMS)))

@@ -9,7 +9,7 @@ from .standstill import Standstill, follow
 from .waits import Waits, current_waits
 
 
-class Case:
+class Analysis:
     """A run as it stands now, with its records paired and its waits followed."""
 
     def __init__(self, ledger: Ledger, among: set[int] | None = None) -> None:
