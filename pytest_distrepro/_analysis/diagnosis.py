@@ -56,14 +56,9 @@ def earliest_record(finding: Finding) -> int:
     return min(site.record or 0 for site in finding.sites)
 
 
-def suspicions(ledger: Ledger) -> list[Finding]:
-    """Return what can be said of a run that is under way, which the rest of it may still undo."""
-    run, found = ledger.run, []
-    for finding in _ask(Stage.UNDER_WAY, Analysis(ledger)):
-        if finding.kind not in run.unchecked:
-            doubts = finding.doubts or (Remark(Caveat.REPLICAS_MAY_REJOIN),)
-            found.append(replace(finding, doubts=doubts, fatal=run.strict))
-    return found
+def findings_so_far(ledger: Ledger) -> list[Finding]:
+    """Return what is wrong with the training of a run that is under way, or was cancelled."""
+    return _checked(Stage.UNDER_WAY, Analysis(ledger))
 
 
 def _ask(stage: Stage, analysis: Analysis) -> Iterator[Finding]:
@@ -107,10 +102,16 @@ def _with_corruption(analysis: Analysis, errors: list[Finding]) -> list[Finding]
 def _warnings(analysis: Analysis) -> list[Finding]:
     run = analysis.run
     if run.ending is Ending.UNDER_WAY:
-        return suspicions(analysis.ledger)
+        return _checked(Stage.UNDER_WAY, analysis)
     if run.ending is not Ending.FINISHED or any(log.failure for log in run.ranks):
         return []
-    checked = (found for found in _ask(Stage.WARNING, analysis) if found.kind not in run.unchecked)
+    return _checked(Stage.WARNING, analysis)
+
+
+def _checked(stage: Stage, analysis: Analysis) -> list[Finding]:
+    """Return a stage's warnings that are not switched off. A proven one is an error."""
+    run = analysis.run
+    checked = (found for found in _ask(stage, analysis) if found.kind not in run.unchecked)
     proven_first = sorted(checked, key=lambda found: not found.proven)
     return [replace(found, fatal=found.proven or run.strict) for found in proven_first]
 

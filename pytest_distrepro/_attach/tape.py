@@ -45,14 +45,14 @@ class SegmentWriter:
             os.close(fd)
 
 
-class Position(NamedTuple):
+class TapePosition(NamedTuple):
     part: int = 0
     offset: int = 0
 
 
 class SegmentReader:
-    def __init__(self, stem: Path, position: Position | None = None) -> None:
-        self.position = position or Position()
+    def __init__(self, stem: Path, position: TapePosition | None = None) -> None:
+        self.position = position or TapePosition()
         self._stem = stem
         self._oldest = self.position.part
         self._has_begun = False
@@ -70,7 +70,7 @@ class SegmentReader:
             return b""
         if data := self._rest_of_part():  # Written just before the next file was begun.
             return data
-        self.position = Position(following)
+        self.position = TapePosition(following)
         return self._rest_of_part()
 
     def is_removed(self) -> bool:
@@ -88,7 +88,7 @@ class SegmentReader:
                 data = file.readall()
         except FileNotFoundError:
             return b""
-        self.position = Position(part, offset + len(data))
+        self.position = TapePosition(part, offset + len(data))
         return data
 
     def trim(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .._model.errors import InputError
+from .._model.findings import OPTIONAL
 from .._model.spec import DEFAULT_TIMEOUT
 
 
@@ -34,6 +35,17 @@ def env_from(texts: Sequence[str]) -> dict[str, str]:
     if malformed := [text for text in texts if "=" not in text]:
         raise InputError(f"--env must look like NCCL_NET=Socket, not {malformed[0]!r}")
     return dict(text.split("=", 1) for text in texts)
+
+
+def add_ignore(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        choices=sorted(map(str, OPTIONAL)),
+        metavar="KIND",
+        help="switch off the check for a kind of finding (repeatable)",
+    )
 
 
 def add_strict(add_argument: Callable[..., object]) -> None:

@@ -16,7 +16,6 @@ from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, print_labelled, print_notice
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
-from .._model.findings import OPTIONAL
 from .._model.spec import AUTO, WorldSpec, checked_spec
 from .._rank.bodies import program_named
 from .._report.artifacts import NotKeptError, keep_artifacts
@@ -26,7 +25,15 @@ from .._trials.repeats import MOST_REPEATS
 from .._trials.repeats.experiment import Experiment
 from .._trials.runner import Runner
 from .._trials.scripts import judge_script, write_script_reproducers
-from .options import add_env, add_strict, add_timeout, add_virtual_gpus, check_folder, env_from
+from .options import (
+    add_env,
+    add_ignore,
+    add_strict,
+    add_timeout,
+    add_virtual_gpus,
+    check_folder,
+    env_from,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run the script N times, and report how often it hangs or fails",
     )
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
-    add(
-        "--ignore",
-        action="append",
-        default=[],
-        choices=sorted(map(str, OPTIONAL)),
-        metavar="KIND",
-        help="switch off the check for a kind of finding (repeatable)",
-    )
+    add_ignore(add)
     add("-m", "--module", action="store_true", help="run SCRIPT as a module, as `python -m` does")
     add("script", help="a script that calls init_process_group, as under torchrun")
     add("arguments", nargs=argparse.REMAINDER, help="passed to the script")

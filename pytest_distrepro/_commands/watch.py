@@ -11,11 +11,12 @@ from pathlib import Path
 from .. import _virtual
 from .._launch.launcher import print_notice
 from .._model.errors import InputError
+from .._model.findings import Kind
 from .._model.spec import checked_amount
 from .._report.json_report import VERSION
 from .._watch.monitor import WatchSettings
 from .._watch.watcher import watch
-from .options import add_strict, add_timeout
+from .options import add_ignore, add_strict, add_timeout
 
 _TIMEOUT = 300.0  # Longer than most checkpoints, and half of NCCL's own timeout.
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timeout(add)
     parser.set_defaults(timeout=_TIMEOUT)
     add_strict(add)
+    add_ignore(add)
     add("--virtual-gpus", type=int, metavar="N", help="show the job N virtual GPUs")
     add("job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="as you would run it anyway")
 
@@ -40,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         checked_amount(arguments.timeout, "--timeout", "seconds"),
         stop=arguments.stop,
         strict=arguments.strict,
+        unchecked=frozenset(map(Kind, arguments.ignore)),
         virtual=arguments.virtual_gpus is not None,
         keep=root is not None,
     )

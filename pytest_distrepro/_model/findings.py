@@ -147,7 +147,6 @@ class Caveat(Enum):
     UNDER_WAY = auto()
     LAST_SEEN = auto()
     EARLY_CALLS_FORGOTTEN = auto()
-    REPLICAS_MAY_REJOIN = auto()
     STILL_WATCHED = auto()
     WATCHER_SILENT = auto()
     WATCH_GIVEN_UP = auto()

@@ -30,7 +30,7 @@ from typing import Any, ClassVar, Self, get_args, get_type_hints
 Layouts = dict[str, list[str]]  # The names of each class's fields, in order.
 # From a stored "Class" or "Class.field" to its name today. None means that it has been removed.
 Renames = Mapping[str, str | None]
-Load = Callable[[bytes], Any]
+Loader = Callable[[bytes], Any]
 
 _OUR_MODULES = "pytest_distrepro."
 _STANDARD = {
@@ -66,7 +66,7 @@ class Schema:
         """Load a pickle that was written with today's layouts."""
         return _Unpickler(data, self.classes).load()
 
-    def loader(self, layouts: Layouts, renames: Renames) -> Load:
+    def loader(self, layouts: Layouts, renames: Renames) -> Loader:
         """Return a function that loads pickles which were written with these `layouts`."""
         classes = dict(self.classes)
         for old, new in renames.items():

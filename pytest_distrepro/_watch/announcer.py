@@ -20,10 +20,12 @@ from .monitor import Change, WatchSettings, WorldUpdate
 from .state import JobState, WatchedWorld
 
 _NOTABLY_IDLE = 3.0  # Seconds. Whoever ends such a job probably took it for hung.
-_MOST_SOUND_WORLDS = 20  # A test suite has thousands.
+_MOST_LISTED_WORLDS = 20  # Healthy ones that are kept, and given-up ones. A suite has thousands.
 
 
-class Audience(Protocol):
+class OrderSender(Protocol):
+    """How the announcer reaches the nodes."""
+
     def send(self, node: int, order: Order) -> None: ...
 
     def flush(self) -> None: ...
@@ -32,34 +34,48 @@ class Audience(Protocol):
 
 
 class Announcer:
+    """Acts on each `WorldUpdate`: it prints, withdraws, stops the job and keeps the evidence.
+
+    It also notes in the job's state what has been said, so that no coordinator says it again.
+    """
+
     def __init__(
-        self, nodes: Audience, job: JobState, folder: JobFolder, epoch: int, settings: WatchSettings
+        self,
+        sender: OrderSender,
+        job: JobState,
+        folder: JobFolder,
+        epoch: int,
+        settings: WatchSettings,
     ) -> None:
-        self._nodes, self._job, self._settings = nodes, job, settings
-        self._folder, self._epoch = folder, epoch
+        self._sender = sender
+        self._job = job
+        self._folder = folder
+        self._epoch = epoch
+        self._settings = settings
 
     def announce(self, world: WatchedWorld, update: WorldUpdate) -> None:
-        """A world that has closed or overflowed is also removed from the job's state."""
+        """Act on an update. A world that has closed or overflowed leaves the job's state."""
         run = world.state.run
         verdicts = wording.verdicts(update.findings, run)
         match update.change:
             case Change.STALLED:
-                self._report(world, verdicts, watching.report(verdicts, run))
+                self._report(world, verdicts, goes_on=True)
                 self._keep(world, verdicts)
             case Change.RESUMED:
                 self._retract_stall(world)
-            case Change.DIVERGED:
-                world.divergences_reported = len(verdicts)
-                self._report(world, verdicts, watching.suspicions(verdicts))
-            case Change.REJOINED:
-                self._retract_divergence(world)
+            case Change.FOUND:
+                self._report(world, verdicts, goes_on=True)
+                world.note_reported(verdicts)
+                self._stop_if_asked(world, verdicts[0])
+            case Change.WITHDRAWN:
+                self._withdraw(world, update.withdrawn)
             case Change.OVERFLOWED:
                 del self._job.worlds[world.number]
                 self._note_given_up(world)
                 self._say(world, watching.overflowed(run))
             case Change.CLOSED:
                 del self._job.worlds[world.number]
-                if world.state.lost:
+                if world.state.has_lost_a_rank:
                     self._note_given_up(world)
                 self._close(world, verdicts, update.idle)
 
@@ -70,68 +86,75 @@ class Announcer:
         if run.ending is Ending.FINISHED and kinds <= WARNINGS and not has_failed:
             if world.stalled_at is not None:
                 self._retract_stall(world)
-            if world.divergences_reported and Kind.REPLICA_DIVERGENCE not in kinds:
-                self._retract_divergence(world)
-        are_suspicions = run.ending is Ending.UNDER_WAY and kinds <= {Kind.REPLICA_DIVERGENCE}
-        are_known = are_suspicions and len(verdicts) <= world.divergences_reported
-        if world.stalled_at is not None and (are_known or kinds <= STALLS):
-            return  # The stall's report stands, and has the stacks from before the end.
+            if passed := world.reported_kinds - kinds:
+                self._withdraw(world, passed)
 
-        if verdicts and not are_known:
-            self._report(world, verdicts, watching.report(verdicts, run))
-            if self._settings.stop and verdicts[0].severity == "error" and not are_suspicions:
-                self._stop(world, verdicts[0])
+        with_news = world.kinds_with_news((each.kind, each.proven) for each in verdicts)
+        if world.stalled_at is not None and with_news <= STALLS:
+            return  # The stall's report stands, and has the stacks from before the end.
+        if news := [verdict for verdict in verdicts if verdict.kind in with_news]:
+            self._report(world, news, goes_on=False)
+            self._stop_if_asked(world, news[0])
         elif text := watching.unchecked(run):
             self._say(world, text)
         elif idle >= _NOTABLY_IDLE:
             self._say(world, watching.ended_while_idle(run, idle))
+
         self._keep(world, verdicts)
         if not verdicts:
-            self._drop_old_sound_worlds(world)
+            self._note_healthy(world)
 
-    def _note_given_up(self, world: WatchedWorld) -> None:
-        self._job.given_up = [*self._job.given_up, world.number][-_MOST_SOUND_WORLDS:]
+    def _say(self, world: WatchedWorld, text: str) -> None:
+        self._sender.send(self._sender.speaker_among(world.nodes), Say(text))
+
+    def _report(self, world: WatchedWorld, verdicts: list[Verdict], *, goes_on: bool) -> None:
+        """Have one node print the verdicts, and have all of the world's nodes count them."""
+        findings = [verdict_data(verdict) | {"world": world.number} for verdict in verdicts]
+        speaker = self._sender.speaker_among(world.nodes)
+        self._sender.send(speaker, Say(watching.report(verdicts, goes_on=goes_on)))
+        for node in world.nodes:
+            self._sender.send(node, Found(world.number, findings))
+            if node != speaker:
+                self._sender.send(node, Say(watching.pointer(self._job.nodes[speaker].host)))
 
     def _retract_stall(self, world: WatchedWorld) -> None:
+        """Withdraw a stall, and any error that was reported with it."""
         world.stalled_at = None
         self._say(world, watching.RESUMED)
         for node in world.nodes:
-            self._nodes.send(node, Retracted(world.number, is_divergence=False))
+            self._sender.send(node, Retracted(world.number, frozenset(Kind) - WARNINGS))
         self._folder.drop_world(world.number)
 
-    def _retract_divergence(self, world: WatchedWorld) -> None:
-        world.divergences_reported, world.has_rejoined = 0, True
-        self._say(world, watching.REJOINED)
+    def _withdraw(self, world: WatchedWorld, kinds: frozenset[Kind]) -> None:
+        world.note_withdrawn(kinds)
+        for kind in sorted(kinds):
+            self._say(world, watching.withdrawn(kind))
         for node in world.nodes:
-            self._nodes.send(node, Retracted(world.number, is_divergence=True))
+            self._sender.send(node, Retracted(world.number, kinds))
 
-    def _say(self, world: WatchedWorld, text: str) -> None:
-        self._nodes.send(self._nodes.speaker_among(world.nodes), Say(text))
+    def _stop_if_asked(self, world: WatchedWorld, verdict: Verdict) -> None:
+        """End the job under `--stop`, if the fault is proven or a rank has already failed.
 
-    def _report(self, world: WatchedWorld, verdicts: list[Verdict], text: str) -> None:
-        findings = [verdict_data(verdict) | {"world": world.number} for verdict in verdicts]
-        if verdicts[0].kind in STALLS:
-            findings[0]["proven"] = False
-        speaker = self._nodes.speaker_among(world.nodes)
-        self._nodes.send(speaker, Say(text))
-        for node in world.nodes:
-            self._nodes.send(node, Found(world.number, findings))
-            if node != speaker:
-                self._nodes.send(node, Say(watching.pointer(self._job.nodes[speaker].host)))
-
-    def _stop(self, world: WatchedWorld, verdict: Verdict) -> None:
-        """A launcher has its own plans for a rank that failed: a restart, or the next test."""
-        if verdict.kind in STALLS:
+        A job that is hung is ended at once. In any other case the launcher may have plans of its
+        own, such as a restart or the next test, so it first gets a chance to end the ranks.
+        """
+        state = world.state
+        if not self._settings.stop or verdict.kind in STALLS or verdict.severity != "error":
             return
-        leave_to_launcher = world.state.troubled or world.state.run.ending is not Ending.STOPPED
+        if not verdict.proven and not state.has_fault:
+            return
+        is_hung = state.run.ending is Ending.STOPPED and not state.has_fault
         for node in world.nodes:
-            processes = tuple(world.members[rank].number for rank in world.ranks_on(node))
-            self._nodes.send(node, Stop(processes if leave_to_launcher else None))
+            if is_hung:
+                self._sender.send(node, Stop(verdict.headline))
+            else:
+                processes = tuple(world.members[rank].number for rank in world.ranks_on(node))
+                self._sender.send(node, Stop(verdict.headline, unless_gone=processes))
 
     def _keep(self, world: WatchedWorld, verdicts: list[Verdict]) -> None:
         if not self._settings.keep:
             return
-        self._nodes.flush()
+        self._sender.flush()
         try:
             kept = self._folder.keep_world(self._epoch, world.number, world.state.run, verdicts)
         except NotKeptError as problem:
@@ -140,8 +163,13 @@ class Announcer:
             if verdicts:
                 self._say(world, watching.kept(kept))
 
-    def _drop_old_sound_worlds(self, latest: WatchedWorld) -> None:
-        sound = self._job.sound_worlds
-        sound.append(latest.number)
-        if len(sound) > _MOST_SOUND_WORLDS:
-            self._folder.drop_world(sound.pop(0))
+    def _note_healthy(self, world: WatchedWorld) -> None:
+        """List a world that had no finding, and remove the evidence of the oldest such world."""
+        healthy = self._job.healthy_worlds
+        healthy.append(world.number)
+        if len(healthy) > _MOST_LISTED_WORLDS:
+            self._folder.drop_world(healthy.pop(0))
+
+    def _note_given_up(self, world: WatchedWorld) -> None:
+        self._job.given_up.append(world.number)
+        del self._job.given_up[:-_MOST_LISTED_WORLDS]

@@ -1,9 +1,10 @@
 """Runs the user's command as if nothing stood in front of it.
 
-It shares our process group, terminal and files. So a signal from the terminal, from `kill -- -PGID`
-or from Slurm has reached it already, and to pass that on would deliver it twice: a second Ctrl-C
-cuts a launcher's clean-up short. A *witness*, an idle process in the same group, tells the two
-apart. A signal that the witness did not get was sent to us alone, and is passed on.
+The command shares our process group, terminal and files. So a signal from the terminal, from
+`kill -- -PGID` or from Slurm has reached it already. To pass that on would deliver it twice, and a
+second Ctrl-C cuts a launcher's clean-up short. But a signal that was sent to us alone must be
+passed on. A *probe*, which is an idle process in the same group, tells the two apart: a signal that
+the probe did not get was sent to us alone.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from .._record import stack_dumps
 
 _ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
-_WITNESS = f"""
+# It writes the number of each signal to its stdout, and exits when its stdin is closed.
+_PROBE = f"""
 import os, signal
 os.set_blocking(1, False)
 signal.set_wakeup_fd(1)
@@ -33,11 +35,13 @@ for number in {tuple(map(int, _PASSED_ON))}:
     signal.signal(number, lambda *_: None)
 os.read(0, 1)
 """
-_TESTIMONY = 0.2  # Seconds for the witness to get its turn on a busy machine.
+_PROBE_PATIENCE = 0.2  # Seconds for the probe to get its turn on a busy machine.
 _CLEAN_UP = 5.0  # Seconds between SIGTERM and SIGKILL.
 
 
-class Command:
+class JobCommand:
+    """The running command. Making one starts it, and takes over this process's signals."""
+
     def __init__(
         self,
         arguments: Sequence[str],
@@ -46,14 +50,14 @@ class Command:
         on_ending_signal: Callable[[], None],
     ) -> None:
         self._on_ending_signal = on_ending_signal
-        self._witness = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _WITNESS],
+        self._probe = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _PROBE],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
-        self._witnessed = b""
-        self._received: list[int] = []
+        self._probed = b""  # The signals that the probe has reported, and we have yet to match.
+        self._received: list[int] = []  # Those that we have yet to pass on or drop.
         for number in _PASSED_ON:
             if signal.getsignal(number) != signal.SIG_IGN:  # The command inherits that: see nohup.
                 signal.signal(number, self._receive)
@@ -73,11 +77,14 @@ class Command:
 
     @property
     def is_asked_to_end(self) -> bool:
-        """Whether a signal has come that there is no command left to pass on to."""
+        """Return whether a signal to end has come since the command was last waited for."""
         return any(number in _ENDING for number in self._received)
 
     def wait(self, seconds: float) -> int | None:
-        """The exit status as a shell has it, once the command has exited."""
+        """Wait for the command, and pass on the signals that have come meanwhile.
+
+        Return its exit status as a shell would give it, or None if it still runs.
+        """
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         while self._received:
@@ -85,20 +92,23 @@ class Command:
             if not self._has_reached_the_command(number):
                 self._process.send_signal(number)
         code = self._process.returncode
-        return code if code is None or code >= 0 else 128 - code
+        if code is not None and code < 0:
+            return 128 - code
+        return code
 
     def _has_reached_the_command(self, number: int) -> bool:
-        assert self._witness.stdout
-        pipe = self._witness.stdout.fileno()
-        if number not in self._witnessed and select.select([pipe], [], [], _TESTIMONY)[0]:
-            self._witnessed += os.read(pipe, 256)
-        was_witnessed = number in self._witnessed
-        self._witnessed = self._witnessed.replace(bytes([number]), b"", 1)
+        assert self._probe.stdout
+        pipe = self._probe.stdout.fileno()
+        if number not in self._probed and select.select([pipe], [], [], _PROBE_PATIENCE)[0]:
+            self._probed += os.read(pipe, 256)
+        reached_the_group = number in self._probed
+        self._probed = self._probed.replace(bytes([number]), b"", 1)
         with suppress(ProcessLookupError):
-            return was_witnessed and os.getpgid(self._process.pid) == os.getpgrp()
+            return reached_the_group and os.getpgid(self._process.pid) == os.getpgrp()
         return True
 
-    def _family(self) -> list[psutil.Process]:
+    def _process_tree(self) -> list[psutil.Process]:
+        """Return the command's process and all below it, or nothing once it has exited."""
         with suppress(psutil.Error):
             if self._process.returncode is None:
                 root = psutil.Process(self._process.pid)
@@ -106,23 +116,26 @@ class Command:
         return []
 
     def dump_stacks(self, pid: int) -> None:
-        """Only below the command: inside a container, a process has another id."""
-        if any(process.pid == pid for process in self._family()):
+        """Make a rank dump its stacks, if the id is of a process below the command.
+
+        A rank inside a container reports an id that is another process's out here.
+        """
+        if any(process.pid == pid for process in self._process_tree()):
             stack_dumps.request(pid)
 
     def end(self) -> None:
-        """The command and all below it. Ranks may be in sessions of their own."""
-        family = self._family()
-        _signal(family, signal.SIGTERM)
-        give_up = time.monotonic() + _CLEAN_UP
-        while any(map(_is_alive, family)) and time.monotonic() < give_up:
+        """End the command and each process below it, since ranks may have their own groups."""
+        processes = self._process_tree()
+        _signal(processes, signal.SIGTERM)
+        deadline = time.monotonic() + _CLEAN_UP
+        while any(map(_is_alive, processes)) and time.monotonic() < deadline:
             time.sleep(0.02)
-        _signal([*family, *self._family()], signal.SIGKILL)
+        _signal([*processes, *self._process_tree()], signal.SIGKILL)
         self._process.wait()
 
     def close(self) -> None:
-        self._witness.kill()
-        self._witness.communicate()
+        self._probe.kill()
+        self._probe.communicate()
 
 
 def _signal(processes: Sequence[psutil.Process], number: int) -> None:

@@ -1,4 +1,6 @@
-"""The folder that a job's nodes share. Creating a directory is their only way to take turns.
+"""The folder that a job's nodes share.
+
+It needs no locks. Wherever only one node may do something, the nodes race to create a directory.
 
 job-N/                  one for each job that has been given this --dir
     distrepro-watch-V   the marker: V is the format's version, and it holds the pickles' layouts
@@ -19,7 +21,6 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from .._attach.tape import private
@@ -27,7 +28,7 @@ from .._model.errors import InputError
 from .._model.run import Run
 from .._model.verdicts import Verdict
 from .._report.artifacts import NotKeptError, keep_artifacts
-from .._storage.schemas import Load
+from .._storage.schemas import Loader
 from .._supervise.clock import Clock
 from .format import MARKER, VERSION, loader
 from .messages import SILENCE
@@ -37,11 +38,17 @@ _MARKER_NAME = "distrepro-watch-"
 
 
 def _numbers(folder: Path, prefix: str) -> list[int]:
-    endings = (name.removeprefix(prefix) for name in os.listdir(folder) if name.startswith(prefix))  # noqa: PTH208
-    return sorted(int(ending) for ending in endings if ending.isdecimal())
+    """Return, in order, each N for which the folder has an entry that is named `prefix` and N."""
+    numbers = []
+    for name in os.listdir(folder):  # noqa: PTH208
+        ending = name.removeprefix(prefix)
+        if name.startswith(prefix) and ending.isdecimal():
+            numbers.append(int(ending))
+    return sorted(numbers)
 
 
 def _claim(folder: Path) -> bool:
+    """Create a directory, and return whether this process was the first to do so."""
     try:
         folder.mkdir(mode=0o700)
     except FileExistsError:
@@ -51,11 +58,13 @@ def _claim(folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class JobFolder:
+    """One `job-N` folder. The module's docstring lists what it holds."""
+
     path: Path
 
     @classmethod
     def find(cls, path: Path) -> JobFolder | None:
-        """The job at a path, or the latest one below it."""
+        """Return the job at a path, or the latest one below it, or None if there is neither."""
         latest = [path / f"job-{number}" for number in _numbers(path, "job-")[-1:]]
         for folder in filter(Path.is_dir, (path, *latest)):
             if versions := _numbers(folder, _MARKER_NAME):
@@ -66,19 +75,20 @@ class JobFolder:
 
     @classmethod
     def current(cls, root: Path, clock: Clock) -> JobFolder:
-        """The job that is under way in `root`, or else a new one."""
+        """Return the job that is under way in `root`, or else make a new one."""
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         number = max(_numbers(root, "job-"), default=0)
         if not number or not cls(root / f"job-{number}").can_be_joined(clock):
             number += 1
-        _claim(path := root / f"job-{number}")
+        path = root / f"job-{number}"
+        _claim(path)
         # Every node writes the same bytes. None truncates the file, since others may be reading it.
         marker = private(path / f"{_MARKER_NAME}{VERSION}", os.O_WRONLY | os.O_CREAT)
         with os.fdopen(marker, "wb") as file:
             file.write(MARKER)
         return cls(path)
 
-    def loader(self) -> Load:
+    def loader(self) -> Loader:
         """Return the function that loads this folder's pickles, whichever release wrote them."""
         version = max(_numbers(self.path, _MARKER_NAME))
         return loader(version, self._marker(version))
@@ -87,7 +97,10 @@ class JobFolder:
         return (self.path / f"{_MARKER_NAME}{version}").read_bytes()
 
     def can_be_joined(self, clock: Clock) -> bool:
-        """A job that was killed looks like one that runs, but for its nodes' heartbeats."""
+        """Return whether this job is starting or running, so that a new node belongs to it.
+
+        A job that was killed looks like one that runs, except that its nodes have no heartbeat.
+        """
         if not self.path.is_dir():
             return False
         for version in _numbers(self.path, _MARKER_NAME):
@@ -107,16 +120,16 @@ class JobFolder:
 
         A node that does neither for `SILENCE` seconds is never yielded.
         """
-        unheard = {node: self._written(node) for node in nodes}
-        give_up = clock.now() + SILENCE
-        while unheard and clock.now() < give_up:
+        unheard = {node: self._end_of_tape(node) for node in nodes}
+        deadline = clock.now() + SILENCE
+        while unheard and clock.now() < deadline:
             clock.sleep(0.1)
             for node, before in list(unheard.items()):
-                if self._written(node) != before or self.has_left(node):
+                if self._end_of_tape(node) != before or self.has_left(node):
                     del unheard[node]
                     yield node
 
-    def _written(self, node: int) -> tuple[int, int] | None:
+    def _end_of_tape(self, node: int) -> tuple[int, int] | None:
         """Return the number and the size of the last segment of a node's tape."""
         stem = self.reports(node)
         for part in _numbers(stem.parent, f"{stem.name}.")[-1:]:
@@ -129,24 +142,28 @@ class JobFolder:
         return _numbers(self.path, "node-")
 
     def add_node(self) -> int:
-        return next(node for node in count(len(self.nodes())) if _claim(self._of(node)))
+        """Claim the next free number for a new node, and return it."""
+        node = len(self.nodes())
+        while not _claim(self._node_folder(node)):
+            node += 1
+        return node
 
-    def _of(self, node: int) -> Path:
+    def _node_folder(self, node: int) -> Path:
         return self.path / f"node-{node}"
 
     def reports(self, node: int) -> Path:
-        return self._of(node) / "reports"
+        return self._node_folder(node) / "reports"
 
     def orders(self, node: int, epoch: int) -> Path:
-        return self._of(node) / f"orders-{epoch}"
+        return self._node_folder(node) / f"orders-{epoch}"
 
     def leave(self, node: int) -> None:
         with suppress(OSError):  # On a full disk the node is taken for dead, which harms nobody.
-            (self._of(node) / "left").touch(mode=0o600)
+            (self._node_folder(node) / "left").touch(mode=0o600)
 
     def has_left(self, node: int) -> bool:
-        """By a listing, because NFS remembers that a name was not there."""
-        return "left" in os.listdir(self._of(node))  # noqa: PTH208
+        """Look in a listing, because NFS remembers for a while that a name was not there."""
+        return "left" in os.listdir(self._node_folder(node))  # noqa: PTH208
 
     def epoch(self) -> int:
         """Return how many coordinators the job has had."""
@@ -165,9 +182,12 @@ class JobFolder:
             unfinished.unlink(missing_ok=True)
         return size
 
-    def load_state(self, load: Load) -> JobState:
+    def load_state(self, load: Loader) -> JobState:
+        """Return the saved state, or that of a job which has only just begun."""
         saved = self.saved_state()
-        state = load(saved) if saved else JobState()
+        if not saved:
+            return JobState()
+        state = load(saved)
         if not isinstance(state, JobState):
             raise pickle.UnpicklingError(f"{self.path / 'state'} is not a job's state")
         return state
@@ -179,14 +199,17 @@ class JobFolder:
             return None
 
     def worlds(self) -> list[int]:
-        """Those that have been kept."""
+        """Return the numbers of the worlds whose evidence has been kept."""
         return _numbers(self.path, "world_")
 
     def world(self, number: int) -> Path:
         return self.path / f"world_{number}"
 
     def keep_world(self, epoch: int, number: int, run: Run, verdicts: Sequence[Verdict]) -> Path:
-        """Written aside, so that nobody reads half of it."""
+        """Store a world's report and records, and return where.
+
+        They are written aside and then moved into place, so that nobody reads half of them.
+        """
         whole = keep_artifacts(self.path / f"judge-{epoch}", f"world {number}", run, verdicts)
         self.drop_world(number)
         try:

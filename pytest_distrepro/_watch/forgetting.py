@@ -37,6 +37,10 @@ class Numbering:
     kept: list[int] = field(default_factory=list)  # The old indices that are left, in order.
     horizon: int = 0  # No record from this one on has been forgotten.
 
+    @property
+    def forgotten(self) -> int:
+        return self.horizon - len(self.kept)
+
     def count(self, index: int) -> int:
         """How many of the records before this one are left."""
         if index >= self.horizon:
@@ -60,7 +64,7 @@ class Numbering:
         return Numbering(kept, later.horizon + shift)
 
 
-def translated(event: Event, numbering: Numbering) -> Event | None:
+def renumbered(event: Event, numbering: Numbering) -> Event | None:
     """None if the event is only about a record that has been forgotten."""
     match event:
         case Answered(record=record) | Dropped(record=record):

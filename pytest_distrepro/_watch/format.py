@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .._model.channel import Changed, Event
-from .._storage.schemas import Layouts, Load, Renames, Schema
+from .._storage.schemas import Layouts, Loader, Renames, Schema
 from .messages import NodeMessage, Order
 from .state import JobState
 
@@ -23,6 +23,15 @@ VERSION = 2
 RENAMED: Renames = {
     "BuildState": "BuilderState",
     "JobRoster": "JobState",
+    "Position": "TapePosition",
+    "BuildState.kept": "records_kept",
+    "BuildState.joined": "has_joined",
+    "BuildState.signalled": "is_signalled",
+    "BuildState.cancelled": "is_cancelled",
+    "BuildState.troubled": "has_fault",
+    "BuildState.lost": "has_lost_a_rank",
+    "JobRoster.sound_worlds": "healthy_worlds",
+    "JobRoster.seats": "membership",
     "WatchedWorld.progress": "state",
 }
 
@@ -37,14 +46,14 @@ def stored_layouts(version: int, marker: bytes) -> Layouts:
     return layouts
 
 
-def loader(version: int, marker: bytes) -> Load:
+def loader(version: int, marker: bytes) -> Loader:
     """Return a function that loads the pickles of a folder with this marker file."""
     if version == VERSION and MARKER.startswith(marker):  # It may be half written.
         return SCHEMA.load
     return partial(_load_earlier, SCHEMA.loader(stored_layouts(version, marker), RENAMED))
 
 
-def _load_earlier(load: Load, data: bytes) -> Any:
+def _load_earlier(load: Loader, data: bytes) -> Any:
     """`Changed` names fields of `RankLog` in strings, which a schema cannot see."""
     value = load(data)
     if not isinstance(value, Changed):

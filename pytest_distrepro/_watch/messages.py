@@ -1,6 +1,7 @@
-"""All that the nodes and the coordinator say to each other, and the tapes that carry it.
+"""All that the nodes and the coordinator say to each other, and how it is written on a tape.
 
-A frame is a 4-byte length and a pickled list of messages. An empty list says "still here".
+A tape carries frames. Each is a 4-byte length and a pickled list of messages. A sender that has
+nothing to say writes an empty list every second, as its heartbeat.
 """
 
 from __future__ import annotations
@@ -10,33 +11,40 @@ import struct
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .._attach.tape import Position, SegmentReader, SegmentWriter
+from .._attach.tape import SegmentReader, SegmentWriter, TapePosition
 from .._model.channel import Look, Stream
-from .._storage.schemas import Load
+from .._model.findings import Kind
+from .._storage.schemas import Loader
 from .._supervise.clock import Clock
 
-# Seconds, each by the clock of the one who waits. No node ever reads another's clock.
+# Both are in seconds, by the clock of the node that waits. No node ever reads another's clock.
 HEARTBEAT = 1.0
-SILENCE = 5.0
+SILENCE = 5.0  # A sender that is not heard for this long is taken to be dead or cut off.
 
-_LENGTH = struct.Struct("<I")
-
-# In place of an exit code.
+# The watcher is not the parent of the ranks, so it often has one of these in place of an exit code.
 UNEXPLAINED = 256
 STOPPED_RECORDING = 257
 
+_LENGTH = struct.Struct("<I")
+
 
 class Hello(NamedTuple):
+    """A node's first message."""
+
     host: str
 
 
 class Output(NamedTuple):
+    """New bytes from a process on the node."""
+
     process: int  # Counted on its node. A process gets a new number in each world that it joins.
     stream: Stream
     data: bytes
 
 
 class Gone(NamedTuple):
+    """A process has ended, or will write nothing more for its world."""
+
     process: int
     code: int  # Negative for a signal.
 
@@ -46,109 +54,138 @@ class Signalled(NamedTuple):
 
 
 class Leaving(NamedTuple):
-    """The node's command has exited. It waits to be dismissed."""
+    """The node's command has exited. The node waits to be dismissed."""
 
 
 NodeMessage = Hello | Output | Gone | Signalled | Leaving
 
 
-class Tell(NamedTuple):
+class AskForState(NamedTuple):
+    """Pass this request on to a process."""
+
     process: int
-    look: Look
+    request: Look
 
 
 class AskForStacks(NamedTuple):
+    """Make a process that does not answer requests dump its stacks."""
+
     process: int
 
 
 class Say(NamedTuple):
+    """Print this on standard error."""
+
     text: str
 
 
 class Found(NamedTuple):
+    """Count these findings in the node's exit status and its JSON."""
+
     world: int
     findings: list[dict[str, Any]]  # As in the JSON.
 
 
 class Retracted(NamedTuple):
-    """What was reported of a world has turned out to be no fault."""
+    """The findings of these kinds in a world have turned out to be no fault."""
 
     world: int
-    is_divergence: bool  # Otherwise it was a stall, with whatever was reported beside it.
+    kinds: frozenset[Kind]
 
 
 class Stop(NamedTuple):
-    """End the job: at once, or if these processes outlive their launcher's chance to do it."""
+    """End the job, as `--stop` asks."""
 
+    headline: str  # Of the finding that it is ended for.
+    # None means at once. Otherwise the launcher first gets a chance to end these processes.
     unless_gone: tuple[int, ...] | None = None
 
 
 class Dismissed(NamedTuple):
-    pass
+    """No verdict is left to wait for, so the node may exit."""
 
 
 class Resigned(NamedTuple):
     """The coordinator has saved its state, and is leaving."""
 
 
-Order = Tell | AskForStacks | Say | Found | Retracted | Stop | Dismissed | Resigned
-Message = TypeVar("Message", NodeMessage, Order)
+Order = AskForState | AskForStacks | Say | Found | Retracted | Stop | Dismissed | Resigned
+_Message = TypeVar("_Message", NodeMessage, Order)
 
 
-class Outbox(Generic[Message]):
+class Outbox(Generic[_Message]):
+    """Collects messages, and writes them to a tape as one frame."""
+
     def __init__(self, stem: Path, clock: Clock) -> None:
         self._clock = clock
         self._tape = SegmentWriter(stem)
-        self._unsent: list[Message] = []
-        self._sent = self._clock.now() - HEARTBEAT
+        self._unsent: list[_Message] = []
+        self._sent_at = clock.now() - HEARTBEAT
 
-    def put(self, *messages: Message) -> None:
+    def put(self, *messages: _Message) -> None:
         self._unsent += messages
 
     def flush(self) -> None:
-        if self._unsent or self._clock.now() - self._sent >= HEARTBEAT:
-            frame, self._unsent = pickle.dumps(self._unsent), []
-            self._tape.write(_LENGTH.pack(len(frame)) + frame)
-            self._tape.close()
-            self._sent = self._clock.now()
+        """Write the messages that have been put in, or else a heartbeat if one is due."""
+        if not self._unsent and self._clock.now() - self._sent_at < HEARTBEAT:
+            return
+        frame = pickle.dumps(self._unsent)
+        self._unsent = []
+        self._tape.write(_LENGTH.pack(len(frame)) + frame)
+        self._tape.close()
+        self._sent_at = self._clock.now()
 
 
 class Bookmark(NamedTuple):
-    position: Position = Position()
+    """How far a tape has been read. It is saved, so that another node can go on from there."""
+
+    position: TapePosition = TapePosition()
     partial: bytes = b""  # The start of a frame that has yet to arrive whole.
 
 
-class Inbox(Generic[Message]):
+class Inbox(Generic[_Message]):
+    """Reads the messages on a tape, and notices when their sender falls silent."""
+
     def __init__(
-        self, stem: Path, load: Load, clock: Clock, bookmark: Bookmark | None = None
+        self, stem: Path, load: Loader, clock: Clock, bookmark: Bookmark | None = None
     ) -> None:
-        self._load, self._clock = load, clock
-        position, self._partial = bookmark or Bookmark()
-        self.tape = SegmentReader(stem, position)
+        bookmark = bookmark or Bookmark()
+        self.tape = SegmentReader(stem, bookmark.position)
         self.bytes_read = 0
-        self._heard = self._listened = self._clock.now()
+        self._partial = bookmark.partial
+        self._load = load
+        self._clock = clock
+        self._heard_at = self._read_at = clock.now()
 
     @property
     def bookmark(self) -> Bookmark:
         return Bookmark(self.tape.position, self._partial)
 
     @property
-    def silent(self) -> bool:
-        """As of the last read, so that a pause of the reader's own is not held against it."""
-        return self._listened - self._heard > SILENCE
+    def is_silent(self) -> bool:
+        """Return whether the sender had been silent for too long at the last read.
 
-    def read(self) -> list[Message]:
-        self._listened = self._clock.now()
-        if not (new := self.tape.read()):
+        It does not go by the present time, since the reader may itself have been held up.
+        """
+        return self._read_at - self._heard_at > SILENCE
+
+    def read(self) -> list[_Message]:
+        """Return the messages of the frames that have arrived whole since the last read."""
+        self._read_at = self._clock.now()
+        new = self.tape.read()
+        if not new:
             return []
-        self._heard = self._clock.now()
+        self._heard_at = self._clock.now()
         self.bytes_read += len(new)
-        data, start, messages = self._partial + new, 0, []
+
+        data = self._partial + new
+        messages = []
+        start = 0
         while (body := start + _LENGTH.size) <= len(data):
-            end = body + _LENGTH.unpack_from(data, start)[0]
-            if end > len(data):
+            (length,) = _LENGTH.unpack_from(data, start)
+            if body + length > len(data):
                 break
-            messages += self._load(data[body:end])
-            start = end
+            start = body + length
+            messages += self._load(data[body:start])
         self._partial = data[start:]
         return messages

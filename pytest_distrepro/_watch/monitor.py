@@ -1,8 +1,14 @@
-"""Supervises one world of a job, where nobody keeps a finished rank alive or ends a stalled one."""
+"""Supervises one world of a watched job.
+
+A test's supervisor ends its ranks at the first verdict, and keeps a finished rank alive. Here the
+ranks are somebody else's. They go on after a stall has been reported, they exit when they like, and
+their node may fall silent. `WorldMonitor` makes up for that, and lets the same supervisor judge.
+"""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
@@ -10,38 +16,41 @@ from typing import NamedTuple, Protocol
 from .._analysis import diagnosis
 from .._analysis.leaving import world_is_over
 from .._model.channel import Chunk, Command, Look
-from .._model.findings import Finding
+from .._model.findings import Finding, Kind
 from .._model.run import Ending, Status
 from .._supervise.clock import Clock
 from .._supervise.supervisor import Pace, Supervisor, forget_last_look
-from .building import JobBuilder
+from .builder import JobBuilder
 from .format import SCHEMA
-from .messages import AskForStacks, Order, Tell
+from .messages import AskForStacks, AskForState, Order
 from .state import WatchedWorld
 
 # A healthy step has pauses too, and each look takes the GIL from it for a few milliseconds.
 _PACE = Pace(shortest_gap=0.2, longest_gap=5.0, start_up=0)
-_LAST_CALL = 2.0  # Seconds for a missing rank to turn up, once all the others have gone.
-# Seconds between checks of the replicas. A difference is reported once two checks in a row have
-# found it, which gives a program that averages its parameters now and then a chance to do so.
-_REPLICA_CHECK = 2.0
-_MOST_RECORDS = 20_000_000  # That cannot be forgotten, for want of a silent rank's. About 300 MB.
+_WAIT_FOR_LATECOMERS = 2.0  # Seconds for a missing rank to turn up, once all the others have gone.
+_TRAINING_CHECK_GAP = 2.0  # Seconds between checks of a running job's parameters.
+# Calls can be forgotten only once all ranks have made them, so a silent rank makes them pile up.
+# The logs are shortened whenever they have doubled, so twice this many is the most: about 300 MB.
+_MOST_KEPT_RECORDS = 10_000_000
 
 
 @dataclass(frozen=True)
 class WatchSettings:
+    """The options of `distrepro watch`."""
+
     timeout: float
     stop: bool = False
     strict: bool = False
+    unchecked: frozenset[Kind] = frozenset()
     virtual: bool = False
     keep: bool = False  # The folder outlasts the job, so worlds are kept in it.
 
 
 class NodeChannel(Protocol):
-    """The coordinator's way to the nodes."""
+    """How a monitor reaches the nodes that its ranks run on."""
 
     def pump(self) -> None:
-        """Send and receive, with a short pause between."""
+        """Send what is waiting, pause briefly, and take in what has arrived."""
 
     def send(self, node: int, order: Order) -> None: ...
 
@@ -50,148 +59,192 @@ class NodeChannel(Protocol):
 
 class Change(Enum):
     STALLED = auto()
-    RESUMED = auto()
-    DIVERGED = auto()
-    REJOINED = auto()
-    CLOSED = auto()  # The world is over, or has its verdict.
-    OVERFLOWED = auto()  # Closed, because too much is unmatched.
+    RESUMED = auto()  # It has moved since its stall was reported.
+    FOUND = auto()  # Something is wrong with its training, and it goes on.
+    WITHDRAWN = auto()  # That has passed.
+    CLOSED = auto()  # It is over, or has its verdict.
+    OVERFLOWED = auto()  # It is closed, because too many calls are unmatched to keep.
 
 
 class WorldUpdate(NamedTuple):
+    """What has become of a world in one step of its monitor."""
+
     change: Change
     findings: tuple[Finding, ...] = ()
+    withdrawn: frozenset[Kind] = frozenset()
     idle: float = 0  # Seconds without progress, before the job was ended from outside.
 
 
 class WorldMonitor:
-    """It is the supervisor's `Ranks`, and answers for those that cannot."""
+    """Steps one world's supervisor, and says when there is something to announce.
+
+    It is also the `Ranks` of that supervisor. It passes requests on to the ranks' nodes, and
+    answers for the ranks that have gone or cannot be heard.
+    """
 
     def __init__(
         self, world: WatchedWorld, channel: NodeChannel, settings: WatchSettings, clock: Clock
     ) -> None:
+        self._world = world
+        self._channel = channel
         self._clock = clock
-        self.world, self.run = world, world.state.run
-        self._channel, self._timeout = channel, settings.timeout
+        self._timeout = settings.timeout
+        self._run = world.state.run
+        self._run.strict = settings.strict
+        self._run.unchecked = settings.unchecked
+        self._run.virtual = settings.virtual
         self._builder = JobBuilder(world.state, SCHEMA.load)
         self._supervisor = Supervisor(self, self._builder, None, _PACE, clock)
-        self._has_polled = False
-        self._moved = self._builder.steps_taken, self._clock.now()
-        self._deserted = math.inf  # Since when no rank has been there.
-        self._checked_replicas = clock.now()
-        self._divergences = 0  # How many the last check found.
-        self.run.strict, self.run.virtual = settings.strict, settings.virtual
+
+        self._has_polled = False  # In this step.
+        self._steps_taken = self._builder.steps_taken
+        self._moved_at = clock.now()
+        self._deserted_since = math.inf
+        self._checked_training_at = clock.now()
+        self._found_last_time: Counter[tuple[Kind, bool]] = Counter()
 
     def poll(self) -> list[Chunk]:
-        if self._has_polled:  # The supervisor waits for answers, and the coordinator with it.
+        # The coordinator has read the tapes just before the step. If the supervisor polls again,
+        # it is waiting for answers, and the coordinator's loop is not running to fetch them.
+        if self._has_polled:
             self._channel.pump()
         self._has_polled = True
-        self._note_silence()
-        self._answer_for_the_absent()
-        return self.world.take_unread()
+        self._mark_silent_ranks()
+        self._answer_for_absent_ranks()
+        return self._world.take_unread()
 
     def tell(self, rank: int, command: Command) -> None:
-        """A rank that we did not start takes no other command than a look."""
+        """Pass on a request for a rank's state. A rank that we did not start takes nothing else."""
         if isinstance(command, Look) and self._can_answer(rank):
-            node, process = self.world.members[rank]
-            self._channel.send(node, Tell(process, command))
+            node, process = self._world.members[rank]
+            self._channel.send(node, AskForState(process, command))
 
     def dump_stacks(self, rank: int) -> None:
         if self._can_answer(rank):
-            node, process = self.world.members[rank]
+            node, process = self._world.members[rank]
             self._channel.send(node, AskForStacks(process))
 
     def _can_answer(self, rank: int) -> bool:
-        log, world = self.run.ranks[rank], self.world
-        return rank in world.members and not (log.over or log.silent or rank in world.gone)
+        if rank not in self._world.members or rank in self._world.gone:
+            return False
+        log = self._run.ranks[rank]
+        return not log.over and not log.silent
 
-    def _note_silence(self) -> None:
-        world = self.world
+    def _mark_silent_ranks(self) -> None:
+        world = self._world
         silent_nodes = set(filter(self._channel.is_silent, world.nodes))
-        for log in self.run.ranks:
+        for log in self._run.ranks:
             if process := world.members.get(log.rank):
                 log.silent = process.node in silent_nodes and not log.over
-            else:  # Once others have got past it, it is no longer just late.
-                log.silent = world.state.joined
+            else:
+                # It was never heard. Once others have got through init_process_group, it must
+                # have joined too, and is no longer just late.
+                log.silent = world.state.has_joined
 
-    def _answer_for_the_absent(self) -> None:
-        """A rank that has finished will never act. Of any other, nothing is known."""
-        unanswered = self._builder.unanswered
-        for rank in [rank for rank in unanswered if not self._can_answer(rank)]:
-            log = self.run.ranks[rank]
-            unanswered.discard(rank)
+    def _answer_for_absent_ranks(self) -> None:
+        """Stop the supervisor from waiting for ranks that cannot answer.
+
+        A rank that has finished will never act, which a proof may rely on. Of any other such rank,
+        nothing is known.
+        """
+        for rank in list(self._builder.unanswered):
+            if self._can_answer(rank):
+                continue
+            self._builder.unanswered.discard(rank)
+            log = self._run.ranks[rank]
             log.still = log.status is Status.FINISHED
             if log.silent:
                 log.threads = ()
 
     def step(self) -> WorldUpdate | None:
-        world, state = self.world, self.world.state
+        """Take in what is new, and return what has to be announced, if anything."""
+        world, state = self._world, self._world.state
         self._has_polled = False
-        self.run.timeout = self._timeout if world.stalled_at is None else math.inf
+        self._run.timeout = self._timeout if world.stalled_at is None else math.inf
         findings = self._supervisor.step()
-        self.run.timeout = self._timeout
-        if not (state.signalled or state.cancelled):
-            self._note_movement()
-        if self._has_ended_well(findings):
-            self.run.ending = Ending.FINISHED  # What the processes do now is none of this world's.
-            return WorldUpdate(Change.CLOSED, tuple(diagnosis.findings(self._builder.ledger)))
+        self._run.timeout = self._timeout
+        has_timed_out = findings is not None and self._run.ending is Ending.TIMEOUT
+        if not state.is_signalled and not state.is_cancelled:
+            self._note_progress()
+
+        # A world that is over stays open for as long as it can, because a rank says only at its
+        # exit what it never waited for.
+        if (has_timed_out or state.is_cancelled) and self._is_over_without_fault():
+            self._run.ending = Ending.FINISHED
+            return self._closed()
         is_hang = bool(findings and findings[0].seconds is not None)
-        if state.lost or (not is_hang and (state.cancelled or self._is_deserted())):
+        if state.has_lost_a_rank or (not is_hang and (state.is_cancelled or self._is_deserted())):
             self._builder.cut_short()
-            idle = self._clock.now() - self._moved[1] if state.cancelled else 0
-            return WorldUpdate(Change.CLOSED, tuple(diagnosis.findings(self._builder.ledger)), idle)
-        if findings is not None and self.run.ending is Ending.TIMEOUT:
+            return self._closed()
+        if findings is None:
+            return self._check_running_world()
+        if has_timed_out:
             world.stalled_at = self._builder.steps_taken
             return WorldUpdate(Change.STALLED, tuple(findings))
-        if findings is not None:
-            return WorldUpdate(Change.CLOSED, tuple(findings))
-        self._builder.forget_if_due()
-        if state.kept > _MOST_RECORDS // 2:
-            return WorldUpdate(Change.OVERFLOWED)
-        if world.stalled_at not in (None, self._builder.steps_taken) and not state.troubled:
-            return self._resumed()
-        return self._check_replicas()
+        return WorldUpdate(Change.CLOSED, tuple(findings))
 
-    def _has_ended_well(self, findings: list[Finding] | None) -> bool:
-        """Return whether a world that is over has just timed out, or been ended from outside.
+    def _note_progress(self) -> None:
+        if self._builder.steps_taken != self._steps_taken:
+            self._steps_taken = self._builder.steps_taken
+            self._moved_at = self._clock.now()
 
-        Until then it stays open, because a rank says at its exit what it never waited for.
-        """
-        state = self.world.state
-        has_timed_out = findings is not None and self.run.ending is Ending.TIMEOUT
-        if state.troubled or state.lost or not (has_timed_out or state.cancelled):
+    def _is_over_without_fault(self) -> bool:
+        state = self._world.state
+        if state.has_fault or state.has_lost_a_rank:
             return False
-        has_failed = any(log.failure or log.status is Status.DEAD for log in self.run.ranks)
-        return not has_failed and world_is_over(self._builder.ledger)
-
-    def _check_replicas(self) -> WorldUpdate | None:
-        """Replicas that have come together once are left to the verdict at the world's end."""
-        world, now = self.world, self._clock.now()
-        if world.has_rejoined or now - self._checked_replicas < _REPLICA_CHECK:
-            return None
-        self._checked_replicas, self.run.ending = now, Ending.UNDER_WAY
-        found = diagnosis.suspicions(self._builder.ledger)
-        lasting, self._divergences = min(self._divergences, len(found)), len(found)
-        if lasting > world.divergences_reported:
-            return WorldUpdate(Change.DIVERGED, tuple(found))
-        if world.divergences_reported and not found:
-            return WorldUpdate(Change.REJOINED)
-        return None
-
-    def _note_movement(self) -> None:
-        if self._builder.steps_taken != self._moved[0]:
-            self._moved = self._builder.steps_taken, self._clock.now()
+        if any(log.failure or log.status is Status.DEAD for log in self._run.ranks):
+            return False
+        return world_is_over(self._builder.ledger)
 
     def _is_deserted(self) -> bool:
-        """Whether all ranks have gone but those that were never heard, or have fallen silent."""
-        world, logs, now = self.world, self.run.ranks, self._clock.now()
-        present = (rank for rank in world.members.keys() - world.gone if not logs[rank].silent)
-        if all(log.over for log in logs) or next(present, None) is not None:
-            self._deserted = math.inf
+        """Return whether the only ranks that have not ended are some that cannot be heard."""
+        logs, now = self._run.ranks, self._clock.now()
+        present = self._world.members.keys() - self._world.gone
+        if all(log.over for log in logs) or any(not logs[rank].silent for rank in present):
+            self._deserted_since = math.inf
         else:
-            self._deserted = min(self._deserted, now)
-        return now - self._deserted > _LAST_CALL
+            self._deserted_since = min(self._deserted_since, now)
+        return now - self._deserted_since > _WAIT_FOR_LATECOMERS
 
-    def _resumed(self) -> WorldUpdate:
-        self.world.stalled_at = None
-        forget_last_look(self.run)
-        return WorldUpdate(Change.RESUMED)
+    def _closed(self) -> WorldUpdate:
+        """Judge a world that the supervisor has not given a verdict on, as it stands."""
+        idle = 0.0
+        if self._world.state.is_cancelled and self._run.ending is not Ending.FINISHED:
+            idle = self._clock.now() - self._moved_at
+        findings = diagnosis.findings(self._builder.ledger)
+        return WorldUpdate(Change.CLOSED, tuple(findings), idle=idle)
+
+    def _check_running_world(self) -> WorldUpdate | None:
+        world = self._world
+        self._builder.forget_if_due()
+        if world.state.records_kept > _MOST_KEPT_RECORDS:
+            return WorldUpdate(Change.OVERFLOWED)
+        has_moved_since_stall = world.stalled_at not in (None, self._builder.steps_taken)
+        if has_moved_since_stall and not world.state.has_fault:
+            forget_last_look(self._run)
+            return WorldUpdate(Change.RESUMED)
+        if self._clock.now() - self._checked_training_at >= _TRAINING_CHECK_GAP:
+            self._checked_training_at = self._clock.now()
+            return self._check_training()
+        return None
+
+    def _check_training(self) -> WorldUpdate | None:
+        """Ask the rules about the job's parameters, such as whether its replicas have drifted.
+
+        A finding is reported once two checks in a row have made it. That gives a program which
+        averages its parameters now and then a chance to do so. A kind that has been withdrawn once
+        is left to the verdict at the world's end, so that such a program is told only once.
+        """
+        world = self._world
+        self._run.ending = Ending.UNDER_WAY
+        findings = diagnosis.findings_so_far(self._builder.ledger)
+        findings = [each for each in findings if each.kind not in world.withdrawn]
+
+        found = Counter((each.kind, each.proven) for each in findings)
+        lasting = found & self._found_last_time
+        self._found_last_time = found
+        if kinds := world.kinds_with_news(lasting.elements()):
+            return WorldUpdate(Change.FOUND, tuple(each for each in findings if each.kind in kinds))
+        if passed := world.reported_kinds - {each.kind for each in findings}:
+            return WorldUpdate(Change.WITHDRAWN, withdrawn=passed)
+        return None

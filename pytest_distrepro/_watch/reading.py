@@ -10,9 +10,9 @@ from .._model.findings import Caveat, Remark
 from .._model.run import Ending, Run
 from .._model.text import shortened
 from .._postmortem.reading import read_runs
-from .._storage.schemas import Load
+from .._storage.schemas import Loader
 from .._supervise.clock import Clock
-from .building import JobBuilder
+from .builder import JobBuilder
 from .folder import JobFolder
 from .messages import SILENCE, Inbox, NodeMessage
 from .state import JobState, NodeEntry, WatchedWorld
@@ -30,34 +30,55 @@ def read_watch_folder(path: Path, clock: Clock | None = None) -> list[tuple[str,
     Unless the job is over, this first listens for its watchers' heartbeats,
     which takes a second if they live and `SILENCE` seconds if one does not.
     """
-    folder, clock = JobFolder.find(path), clock or Clock()
+    clock = clock or Clock()
+    folder = JobFolder.find(path)
     assert folder
     present = {node for node in folder.nodes() if not folder.has_left(node)}
     unheard = present - set(folder.heartbeats(present, clock))
-    job, runs = _followed(folder, clock)
+    job, runs = _read_open_worlds(folder, clock)
     dead = {node for node in unheard if not job.nodes[node].dismissed}
     for number in folder.worlds():
         ((_, runs[number]),) = read_runs([folder.world(number)])
     if not runs:
         raise InputError(_why_no_world(folder, job, dead))
 
+    for run in runs.values():
+        _remark_on_records(run)
+    _remark_on_watchers(runs, job, living=present - unheard, dead=dead)
+    return [(f"{folder.path}, world {number}", runs[number]) for number in sorted(runs)]
+
+
+def _remark_on_records(run: Run) -> None:
+    """Say if a run's records lack its end or its start."""
+    remarks = run.evidence.remarks
+    if run.ending is Ending.UNDER_WAY:
+        remarks.append(Remark(Caveat.UNDER_WAY))
+        remarks.extend(last_seen(run))
+    if forgotten := sum(sum(log.forgotten.values()) for log in run.ranks):
+        remarks.append(Remark(Caveat.EARLY_CALLS_FORGOTTEN, values=(forgotten,)))
+
+
+def _remark_on_watchers(
+    runs: dict[int, Run], job: JobState, living: set[int], dead: set[int]
+) -> None:
+    """Say of each world whether it is still watched. `living` and `dead` are nodes.
+
+    What concerns no world that can be shown is said of the last one.
+    """
+    last = max(runs)
     for number, run in runs.items():
         remarks = run.evidence.remarks
-        if run.ending is Ending.UNDER_WAY:
-            remarks.extend([Remark(Caveat.UNDER_WAY), *last_seen(run)])
-        if forgotten := sum(sum(log.forgotten.values()) for log in run.ranks):
-            remarks.append(Remark(Caveat.EARLY_CALLS_FORGOTTEN, values=(forgotten,)))
+        is_open = number in job.worlds
         if number in job.given_up:
             remarks.append(Remark(Caveat.WATCH_GIVEN_UP, values=(number,)))
-        elif number in job.worlds and job.worlds[number].nodes <= present - unheard:
+        elif is_open and job.worlds[number].nodes <= living:
             remarks.append(Remark(Caveat.STILL_WATCHED))
-        if dead and (number in job.worlds or number == max(runs)):
+        if dead and (is_open or number == last):
             hosts = shortened(job.hosts_of(dead))
             remarks.append(Remark(Caveat.WATCHER_SILENT, values=(hosts, SILENCE)))
     for number in job.given_up:
         if number not in runs and number > min(runs):  # It had too many records to keep.
-            runs[max(runs)].evidence.remarks.append(Remark(Caveat.WATCH_GIVEN_UP, values=(number,)))
-    return [(f"{folder.path}, world {number}", runs[number]) for number in sorted(runs)]
+            runs[last].evidence.remarks.append(Remark(Caveat.WATCH_GIVEN_UP, values=(number,)))
 
 
 def _why_no_world(folder: JobFolder, job: JobState, dead: set[int]) -> str:
@@ -69,7 +90,7 @@ def _why_no_world(folder: JobFolder, job: JobState, dead: set[int]) -> str:
     return reason
 
 
-def _followed(folder: JobFolder, clock: Clock) -> tuple[JobState, dict[int, Run]]:
+def _read_open_worlds(folder: JobFolder, clock: Clock) -> tuple[JobState, dict[int, Run]]:
     """Return the job's state, and the run of each world that is still being followed."""
     try:
         load = folder.loader()
@@ -87,7 +108,8 @@ def _followed(folder: JobFolder, clock: Clock) -> tuple[JobState, dict[int, Run]
         ) from None
 
 
-def _caught_up(folder: JobFolder, load: Load, clock: Clock) -> JobState:
+def _caught_up(folder: JobFolder, load: Loader, clock: Clock) -> JobState:
+    """Return the saved state, with all that the nodes have written since."""
     job = folder.load_state(load)
     for node in folder.nodes():
         entry = job.nodes.setdefault(node, NodeEntry())
@@ -100,8 +122,11 @@ def _caught_up(folder: JobFolder, load: Load, clock: Clock) -> JobState:
     return job
 
 
-def _as_it_stands(world: WatchedWorld, load: Load) -> Run:
-    """Only the coordinator can prove a hang, since only it has looked at all ranks at once."""
+def _as_it_stands(world: WatchedWorld, load: Loader) -> Run:
+    """Return the run of a world that is still followed, as a run that is under way.
+
+    No hang is proven from it. Only the coordinator can do that, by looking at all ranks at once.
+    """
     builder = JobBuilder(world.state, load)
     builder.take(world.take_unread())
     builder.cut_short()

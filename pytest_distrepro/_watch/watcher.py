@@ -1,4 +1,8 @@
-"""Runs a command on this node, and watches it from a thread that the job can do without."""
+"""Runs the user's command on this node, and watches it from a second thread.
+
+The main thread only waits for the command, passes signals on, and ends it for `--stop`. Whatever
+goes wrong in the watching thread costs one warning, and the job goes on.
+"""
 
 from __future__ import annotations
 
@@ -16,17 +20,17 @@ from .._attach import spool
 from .._record.gpu import cuda_log
 from .._report.wording import watching
 from .._supervise.clock import Clock
-from .command import Command
+from .command import JobCommand
 from .monitor import WatchSettings
-from .node import LONGEST_FAREWELL, Node, Shared
+from .node import LONGEST_EXIT, CommandLink, Node
 from .relay import SpoolRelay
 
 _log = logging.getLogger(__name__)
 
 
-class Watched(NamedTuple):
+class WatchResult(NamedTuple):
     status: int
-    findings: list[dict[str, Any]]
+    findings: list[dict[str, Any]]  # As in the JSON.
     watched: bool  # Some rank was recorded here, and nothing ended the recording early.
 
 
@@ -36,74 +40,92 @@ def watch(
     root: Path | None,
     settings: WatchSettings,
     stdout: int | None = None,
-) -> Watched:
-    """Without a `root` to share, the node is alone and nothing is kept."""
+) -> WatchResult:
+    """Run a command to its end, and watch the ranks below it.
+
+    `root` is the folder that the job's nodes share. Without one, this node is alone, and nothing is
+    kept.
+    """
     clock = Clock()
-    try:
-        relay = SpoolRelay(clock)
-    except OSError as error:
-        spool.warn(f"there is no room for the ranks' records ({error})")
-        relay = None
-    link = Shared(_say, lambda pid: command.dump_stacks(pid))
+    relay = _open_spool(clock)
+    link = CommandLink(_say, lambda pid: command.dump_stacks(pid))
     try:
         if relay:
             cuda_log.build(relay.spool)
             variables = _with_recorder(variables, relay.spool)
-        command: Command = Command(arguments, variables, stdout, link.signalled.set)
+        command: JobCommand = JobCommand(arguments, variables, stdout, link.signalled.set)
         _prepare_to_watch()
-        watching_with = root, relay, link, settings, clock
-        thread = threading.Thread(target=_watch, args=watching_with, daemon=True)
+        thread = threading.Thread(
+            target=_watch, args=(root, relay, link, settings, clock), daemon=True
+        )
         thread.start()
         status = _run_to_its_end(command, link)
         link.exited.set()
-        give_up = clock.now() + LONGEST_FAREWELL
-        while thread.is_alive() and clock.now() < give_up and not command.is_asked_to_end:
-            thread.join(0.1)
+        _wait_for_last_verdicts(thread, command, clock)
         command.close()
-        is_whole = bool(relay and not relay.warning.is_given)
+        has_given_up = relay is None or relay.warning.is_given
     finally:
         if relay:
             relay.close()
-    has_heard = bool(relay and relay.has_heard)
-    if is_whole and not has_heard:
+
+    has_heard = relay is not None and relay.has_heard
+    if not has_given_up and not has_heard:
         _say(watching.NOTHING_WATCHED)
-    has_fault = any(finding["severity"] == "error" for finding in link.findings)
-    if has_fault and not status:
+    if status == 0 and any(finding["severity"] == "error" for finding in link.findings):
         _say(watching.FAILED_FOR_A_FINDING)
-    return Watched(status or int(has_fault), link.findings, is_whole and has_heard)
+        status = 1
+    return WatchResult(status, link.findings, watched=has_heard and not has_given_up)
+
+
+def _open_spool(clock: Clock) -> SpoolRelay | None:
+    try:
+        return SpoolRelay(clock)
+    except OSError as error:
+        spool.warn(f"there is no room for the ranks' records ({error})")
+        return None
 
 
 def _with_recorder(variables: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """Return the variables under which Python processes record themselves into a spool."""
     path = spool.with_startup(variables.get("PYTHONPATH"))
     return {**variables, spool.VARIABLE: str(folder), spool.BELOW_A_RANK: "", "PYTHONPATH": path}
 
 
 def _prepare_to_watch() -> None:
-    """Only now, or the command would inherit these."""
+    """Make our files private, and allow a descriptor for each rank.
+
+    The command must have been started by now, or it would inherit both.
+    """
     os.umask(0o077)
-    with suppress(OSError, ValueError):  # Each rank takes a descriptor.
+    with suppress(OSError, ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _run_to_its_end(command: Command, link: Shared) -> int:
+def _run_to_its_end(command: JobCommand, link: CommandLink) -> int:
+    """Return the command's exit status, or 1 if it had to be ended for `--stop`."""
     while (status := command.wait(0.05)) is None:
-        if link.stop.is_set():
+        if link.stop_for is not None:
             link.signalled.set()
             command.end()
-            _say(watching.stopped(_last_verdict(link.findings)))
+            _say(watching.stopped(link.stop_for))
             return 1
     return status
 
 
-def _last_verdict(findings: list[dict[str, Any]]) -> str:
-    """The root cause in the world that was reported last."""
-    standing = [each for each in findings if not each.get("withdrawn")]
-    return str(next(each for each in standing if each["world"] == standing[-1]["world"])["message"])
+def _wait_for_last_verdicts(thread: threading.Thread, command: JobCommand, clock: Clock) -> None:
+    """Wait until the node is dismissed, unless the folder hangs or the user signals again."""
+    deadline = clock.now() + LONGEST_EXIT
+    while thread.is_alive() and clock.now() < deadline and not command.is_asked_to_end:
+        thread.join(0.1)
 
 
 def _watch(
-    root: Path | None, relay: SpoolRelay | None, link: Shared, settings: WatchSettings, clock: Clock
+    root: Path | None,
+    relay: SpoolRelay | None,
+    link: CommandLink,
+    settings: WatchSettings,
+    clock: Clock,
 ) -> None:
     if relay is None:
         return
@@ -112,10 +134,10 @@ def _watch(
         Node(folder, relay, link, settings, clock).run()
     except Exception as error:
         _log.debug("the watcher failed", exc_info=True)
-        problem = f"cannot keep the records ({error})"
-        if not isinstance(error, OSError):
-            problem = f"the watcher failed ({error!r})"
-        relay.warning.give(problem)
+        if isinstance(error, OSError):
+            relay.warning.give(f"cannot keep the records ({error})")
+        else:
+            relay.warning.give(f"the watcher failed ({error!r})")
         relay.close()
 
 

@@ -63,4 +63,6 @@ RULES: tuple[tuple[Stage, Callable[[Analysis], Iterable[Finding]]], ...] = (
     (Stage.WARNING, unwaited_work.find),
     (Stage.WARNING, nccl_hazard.find),
     (Stage.UNDER_WAY, replica_divergence.find),
+    (Stage.UNDER_WAY, not_finite.find),
+    (Stage.UNDER_WAY, no_training.find),
 )

@@ -68,8 +68,6 @@ _TEXTS = {
     Caveat.UNDER_WAY: "This world has not run to its end.",
     Caveat.LAST_SEEN: "Last seen of {ranks}: {}  {}",
     Caveat.EARLY_CALLS_FORGOTTEN: "Before these, {:,} collectives agreed and were forgotten.",
-    Caveat.REPLICAS_MAY_REJOIN: "This is only suspected: a program that has not run to its end may"
-    " yet bring its replicas together, as local SGD does.",
     Caveat.STILL_WATCHED: "It is still watched, so these records are up to date.",
     Caveat.WATCHER_SILENT: "The watcher on {} is dead or cut off: it has had no heartbeat for"
     " {:g} s. Its records end where it stopped, and the job may have gone on unwatched.",

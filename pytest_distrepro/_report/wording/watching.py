@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..._analysis.last_seen import last_seen
 from ..._analysis.rules.silent_ranks import SilentRanks
-from ..._model.run import Ending, RankLog, Run
+from ..._model.findings import Kind
+from ..._model.run import RankLog, Run
 from ..._model.text import ranks_text, shortened
 from ..._model.verdicts import Verdict
 from ..phrases import ranks_do
@@ -15,7 +16,6 @@ from .caveats import remark_text
 from .words import Words, words
 
 RESUMED = "distrepro: the job is moving again, so that stall was no hang."
-REJOINED = "distrepro: the program has brought those replicas together, so that was no fault."
 NOTHING_WATCHED = (
     "distrepro: nothing was checked: no Python process below the command called init_process_group."
     " One that did must have lost PYTHONPATH or DISTREPRO_SPOOL, or run in a container or on"
@@ -25,17 +25,18 @@ FAILED_FOR_A_FINDING = "distrepro: the command succeeded. The status is 1 for th
 _SAME_FOLDER = "Give every node's `distrepro watch` the same --dir, on a shared file system."
 
 
-def report(verdicts: Sequence[Verdict], run: Run) -> str:
-    return suspicions(verdicts) if run.ending is Ending.TIMEOUT else _in_full(verdicts)
+def report(verdicts: Sequence[Verdict], *, goes_on: bool) -> str:
+    """Return the verdicts in full. With `goes_on`, their world is still being followed."""
+    text = "\n".join(f"\ndistrepro: {verdict.kind}: {verdict.message}" for verdict in verdicts)
+    if goes_on and not verdicts[0].proven:
+        text += "\n\ndistrepro: that is not proven, so the job goes on and is still watched."
+    return text
 
 
-def suspicions(verdicts: Sequence[Verdict]) -> str:
-    closing = "distrepro: that is not proven, so the job goes on and is still watched."
-    return f"{_in_full(verdicts)}\n\n{closing}"
-
-
-def _in_full(verdicts: Sequence[Verdict]) -> str:
-    return "\n".join(f"\ndistrepro: {verdict.kind}: {verdict.message}" for verdict in verdicts)
+def withdrawn(kind: Kind) -> str:
+    if kind is Kind.REPLICA_DIVERGENCE:
+        return "distrepro: the program has brought those replicas together, so that was no fault."
+    return f"distrepro: the {kind} that was suspected has passed, so that was no fault."
 
 
 def kept(folder: Path) -> str:
@@ -53,9 +54,9 @@ def state_not_saved(folder: Path, error: OSError) -> str:
     )
 
 
-def stopped(message: str) -> str:
-    """The launcher's tracebacks lie between the report and this."""
-    return f"distrepro: ended the job, as --stop asks: {message.splitlines()[0]}"
+def stopped(headline: str) -> str:
+    """Repeat the headline, since the launcher's tracebacks lie between the report and this."""
+    return f"distrepro: ended the job, as --stop asks: {headline.splitlines()[0]}"
 
 
 def ended_while_idle(run: Run, seconds: float) -> str:

@@ -13,13 +13,13 @@ from pytest_distrepro._model.channel import (
     framed,
 )
 from pytest_distrepro._model.records import Collective, Frame, Group, Meeting
-from pytest_distrepro._model.replicas import Moment, Roster, Snapshot, Standing
+from pytest_distrepro._model.replicas import THE_END, Moment, Roster, Snapshot, Standing
 from pytest_distrepro._model.run import Role, Status, ThreadState
 from pytest_distrepro._report.wording import evidence_notes, explain
 from pytest_distrepro._supervise.clock import Clock
 from pytest_distrepro._watch.messages import UNEXPLAINED, Gone, Output
 from pytest_distrepro._watch.monitor import WatchSettings
-from pytest_distrepro._watch.node import Node, Shared
+from pytest_distrepro._watch.node import CommandLink, Node
 from pytest_distrepro._watch.reading import read_watch_folder
 
 STACK = (Frame("train.py", 7, "train", "step()"),)
@@ -75,12 +75,16 @@ class Watcher:
 
     def __init__(self, job):
         self.ranks, self.messages, self.lines = [], [], []
-        self.link = Shared(self.lines.append, lambda pid: None)
+        self.link = CommandLink(self.lines.append, lambda pid: None)
         self.node = Node(job.folder, self, self.link, job.settings, job)
 
     @property
     def said(self):
         return "\n".join(self.lines)
+
+    @property
+    def stops(self):
+        return self.link.stop_for is not None
 
     @property
     def kinds(self):
@@ -96,8 +100,8 @@ class Watcher:
     def is_alive(self, process):
         return self.ranks[process].is_alive
 
-    def tell(self, process, look):
-        self.ranks[process].answer(look)
+    def ask_for_state(self, process, request):
+        self.ranks[process].answer(request)
 
     def expect_stacks(self, process):
         return None
@@ -119,7 +123,7 @@ class Rank:
             Meeting("init_process_group", "default", everyone),
             Group("default", everyone),
             Note(spool.BACKEND, "gloo"),
-            Roster("model", "default", "DDP", Standing.MANAGED, ("weight",), STACK),
+            Roster("model", "default", "DDP", Standing.MANAGED, ("weight",), STACK, (4,)),
         )
 
     def send(self, *events):
@@ -140,8 +144,13 @@ class Rank:
         """As DDP with an optimizer does. Only the first snapshot has the stack."""
         self.issue("all_reduce", numel_in=4, numel_out=4)
         self._steps += 1
+        if self._steps == 1:
+            self.send(Snapshot("model", Moment(self._collectives, 0, False), b"same", 1))
         moment, stack = Moment(self._collectives, 0, True), STACK if self._steps == 1 else None
         self.send(Snapshot("model", moment, digest, self._steps, stack, **fields))
+
+    def free_the_model(self, digest):
+        self.send(Snapshot("model", THE_END, digest, self._steps, model_steps=self._steps))
 
     def block_in_recv(self, peer):
         self.issue("recv", numel_out=1, peer=peer)
@@ -168,7 +177,7 @@ def train(ranks, steps=3):
 def drift(ranks, steps=3):
     for _ in range(steps):
         for rank in ranks:
-            rank.step(rank.rank.to_bytes(4), reduced=False)
+            rank.step(b"odd%d" % rank.rank, reduced=False)
 
 
 def deadlock(one, other):

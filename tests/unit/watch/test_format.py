@@ -16,7 +16,7 @@ from pytest_distrepro._model.run import RankLog, Run
 from pytest_distrepro._report.wording import evidence_notes, explain
 from pytest_distrepro._storage.schemas import Schema
 from pytest_distrepro._watch import format as stored
-from pytest_distrepro._watch.building import BuilderState, JobBuilder
+from pytest_distrepro._watch.builder import BuilderState, JobBuilder
 from pytest_distrepro._watch.reading import read_watch_folder
 
 from .simulation import Job, drift, train

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from pytest_distrepro._model.channel import Changed
+from pytest_distrepro._model.findings import Kind
+from pytest_distrepro._model.replicas import EARLY_STEPS, Overflow
 from pytest_distrepro._model.run import Failure
 from pytest_distrepro._watch.messages import SILENCE, STOPPED_RECORDING
 
@@ -35,7 +37,7 @@ def test_a_stall_is_reported_at_the_timeout_and_withdrawn(job, watcher, ranks):
     job.wait(TIMEOUT - 3)
     assert watcher.said == ""
     job.wait(5)
-    assert (watcher.kinds, watcher.link.stop.is_set()) == (["stall"], False)
+    assert (watcher.kinds, watcher.stops) == (["stall"], False)
     train(ranks)
     job.wait(1)
     assert "moving again" in watcher.said
@@ -60,7 +62,7 @@ def test_training_is_followed_across_a_save(job, watcher, ranks):
     job.wait(1)
     watcher.node.coordinator.save()
     ranks[1].step(b"odd!")
-    train(ranks)
+    drift(ranks)
     job.wait(0.5)
     (verdict,), _ = job.explain()
     assert (verdict.kind, verdict.proven) == ("replica_divergence", False)
@@ -83,7 +85,7 @@ def test_another_node_takes_over_from_the_saved_state(job, watcher):
     deadlock(*ranks[1:])
     job.wait(2 * SILENCE + 5)
     assert (other.kinds, other.link.findings[0]["proven"]) == (["p2p_deadlock"], True)
-    assert other.link.stop.is_set()
+    assert other.stops
 
 
 def test_a_verdict_needs_no_room_on_the_disk(job, watcher, ranks, monkeypatch):
@@ -97,7 +99,7 @@ def test_a_verdict_needs_no_room_on_the_disk(job, watcher, ranks, monkeypatch):
     deadlock(*ranks)
     job.wait(5)
     assert "p2p_deadlock" in said_by_then[0]
-    assert watcher.link.stop.is_set()
+    assert watcher.stops
     assert "warning: could not keep the evidence" in watcher.said
     assert "warning: could not save the watcher's state" in watcher.said
     assert "kept the evidence" not in watcher.said
@@ -112,12 +114,12 @@ def test_drifting_replicas_are_reported_once_while_the_job_runs(tmp_path):
         job.wait(1)
     (finding,) = watcher.link.findings
     assert (finding["kind"], finding["severity"]) == ("replica_divergence", "error")
-    assert (finding["proven"], watcher.link.stop.is_set()) == (False, False)
+    assert (finding["proven"], watcher.stops) == (False, False)
 
     for rank in ranks:
         rank.die(-signal.SIGTERM)
     job.wait(1)
-    assert watcher.said.count("replica_divergence") == len(watcher.link.findings) == 1
+    assert watcher.said.count("replica_divergence:") == len(watcher.link.findings) == 1
     assert [verdict.kind for verdict in job.explain()[0]] == ["replica_divergence"]
 
 
@@ -130,24 +132,61 @@ def test_drifting_replicas_are_reported_for_a_job_that_is_cancelled_at_once(job,
     assert (finding["kind"], finding["severity"]) == ("replica_divergence", "warning")
 
 
-def test_the_end_of_the_job_lifts_the_doubt_from_a_divergence(job, watcher, ranks):
+def test_the_end_of_the_job_proves_a_suspected_divergence(job, watcher, ranks):
     drift(ranks)
     job.wait(10)
-    (finding,) = watcher.link.findings
-    assert (finding["proven"], "only suspected" in finding["message"]) == (False, True)
+    assert [finding["proven"] for finding in watcher.link.findings] == [False]
     for rank in ranks:
+        rank.free_the_model(b"odd%d" % rank.rank)
         rank.finish()
     job.wait(1)
-    (finding,) = watcher.link.findings
-    assert finding["kind"] == "replica_divergence"
-    assert "only suspected" not in finding["message"]
+    assert [finding["proven"] for finding in watcher.link.findings] == [True]
+
+
+def test_a_divergence_that_is_proven_stops_a_job_that_goes_on(job, watcher, ranks):
+    drift(ranks)
+    for rank in ranks:
+        rank.free_the_model(b"odd%d" % rank.rank)
+    job.wait(20)
+    assert watcher.link.stop_for == "replicas differ after optimizer step 4: weight"
+    assert "the job goes on" not in watcher.said
+
+
+def test_a_kind_that_is_ignored_is_not_reported(tmp_path):
+    job = Job(tmp_path, unchecked=frozenset({Kind.REPLICA_DIVERGENCE}))
+    watcher = job.add_watcher()
+    drift(watcher.start([0, 1]))
+    job.wait(10)
+    assert (watcher.said, job.explain()[0]) == ("", [])
+
+
+def test_values_that_are_not_finite_are_reported_once_and_are_not_why_it_stops(job, watcher, ranks):
+    for rank in ranks:
+        rank.step(overflow=Overflow("weight", finite_after=3))
+    job.wait(20)
+    assert (watcher.kinds, watcher.stops) == (["not_finite"], False)
+    deadlock(*ranks)
+    job.wait(10)
+    assert watcher.kinds == ["not_finite", "p2p_deadlock"]
+    assert "wait for each other" in watcher.link.stop_for
+
+
+def test_a_model_that_stands_still_is_reported_until_it_changes(job, watcher, ranks):
+    for _ in range(EARLY_STEPS):
+        for rank in ranks:
+            rank.step(has_rate=True)
+    job.wait(10)
+    assert watcher.kinds == ["no_training"]
+    for rank in ranks:
+        rank.step(b"next")
+    job.wait(10)
+    assert [finding["withdrawn"] for finding in watcher.link.findings] == [True]
 
 
 def test_a_suspected_divergence_is_withdrawn_if_the_replicas_are_averaged(job, watcher, ranks):
     drift(ranks)
     job.wait(10)
-    for rank in ranks:
-        rank.step(exchanged=True)
+    train(ranks)
     job.wait(10)
     assert [finding["withdrawn"] for finding in watcher.link.findings] == [True]
     assert watcher.said.count("brought those replicas together") == 1
