@@ -335,6 +335,32 @@ def test_the_job_outlives_its_recorder(watch, ranks):
     assert job.err.count("distrepro:") == job.err.count("the recorder failed (TypeError(") == 1
 
 
+@pytest.mark.parametrize(
+    ("removed", "warning"),
+    [
+        ("torch._C._current_graph_task_id", "cannot load the recorder"),
+        ("c10d._check_p2p_op_list", "the recorder could not start"),
+    ],
+)
+def test_a_torch_that_lacks_a_private_name_runs_unwatched(watch, removed, warning):
+    """The second name is missed only when half of the hooks are in place."""
+    program = f"""
+import torch, torch.distributed as dist, torch.distributed.distributed_c10d as c10d
+del {removed}
+for _ in range(2):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+"""
+    job = watch("--json", [sys.executable, "-c", program])
+    assert job.status() == 0, job.err
+    (line,) = job.err.splitlines()
+    assert warning in line
+    assert removed.rpartition(".")[2] in line
+    assert line.endswith("The job goes on, unwatched.")
+    assert not json.loads(job.out)["watched"]
+
+
 def test_a_hang_is_proven_after_early_calls_are_forgotten(watch, ranks, capsys):
     job = watch("--dir records --stop --json", ranks("long"))
     assert job.status() == 1
