@@ -54,6 +54,9 @@ class Backend:
     # The groups in which two ranks have a communicator of their own for unbatched transfers.
     pairs_in: Literal["no groups", "lazy groups", "all groups"] = "no groups"
     matches_tags: bool = True  # Otherwise transfers pair by their order alone.
+    # Otherwise an all-gather or a reduce-scatter of a list runs as a broadcast or a reduce for each
+    # member, and does not pair with the same call on one tensor.
+    joins_lists: bool = True
 
     # What can finish alone.
     buffers_sends: bool = False  # A small send may finish before its receive is posted.
@@ -155,6 +158,7 @@ NCCL2 = replace(
     name="nccl2",
     always_eager=True,
     pairs_in="no groups",
+    joins_lists=False,
     records_starts=True,
     dumps_last_number=False,
     dumps_batches=False,

@@ -94,6 +94,7 @@ class Collective:
     layout: str | None = None  # Only where the backend takes the tensor's memory as it lies.
     shape: tuple[int, ...] = ()  # Of the one tensor of a transfer or an in-place collective.
     misguesses_card: bool = False  # A barrier for which torch guesses a GPU that is not current.
+    form: Literal["list", "tensor"] | None = None  # How a gathered or scattered whole is given.
 
 
 @dataclass(frozen=True, slots=True)

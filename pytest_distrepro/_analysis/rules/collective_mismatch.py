@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from ..._model import backends
 from ..._model.findings import Conflict, Kind, Section
-from ..._model.records import UNKNOWN_OP, WITH_GAPS, Collective, Splits
+from ..._model.records import UNKNOWN_OP, WITH_GAPS, Collective, Group, Splits
 from ..._model.run import Ending
 from ..analysis import Analysis
 from ..blame import minority
@@ -29,6 +30,7 @@ class Aspect(Enum):
     LAYOUT = auto()
     SHAPE = auto()  # The same dimensions, in another order.
     GAPS = auto()  # The ranks agree, on a tensor that the backend would misread.
+    FORM = auto()  # A list of tensors on some ranks, and one tensor on others.
     DEVICE = auto()
     REDUCE_OP = auto()
     ROOT = auto()
@@ -98,6 +100,7 @@ def _first_in(group: str, analysis: Analysis) -> CollectiveMismatch | None:
         identities = *records, *map(id, records.values())
         if identities not in compared:
             difference = _difference(records, ledger.members(group))
+            difference = difference or _form_difference(records, ledger.run.groups[group])
             if difference and _kind(difference, records) not in analysis.run.unchecked:
                 return _mismatch(ledger, group, number, difference, records)
             compared.add(identities)
@@ -154,6 +157,19 @@ def _dimensions(record: Collective) -> tuple[int, ...]:
     if 0 in record.shape:
         return ()
     return tuple(size for size in record.shape if size != 1)
+
+
+def _form_difference(records: Records, group: Group) -> Difference | None:
+    """Return how the calls differ, if the group's backend runs lists and tensors differently."""
+    if not group.nccl or backends.named(group.nccl).joins_lists:
+        return None
+    acts = {}
+    for rank, record in records.items():
+        if record.form and backends.carrying(record).on_gpu and not backends.is_empty(record):
+            acts[rank] = record.form
+    if len(set(acts.values())) < 2:
+        return None
+    return Difference(Aspect.FORM, acts, minority(acts))
 
 
 def _packing_difference(records: Records) -> Difference | None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from ..._model import backends
 from ..._model.findings import Finding, Kind, Section, Site
 from ..._model.records import DEFAULT_GROUP
 from ..._model.run import Run
@@ -29,6 +30,7 @@ class Risk(Enum):
     PARTIAL_SPLIT = auto()
     FIRST_BARRIER = auto()
     MATCHED_BY_TAG = auto()
+    LIST_MEETS_TENSOR = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,7 @@ def find(analysis: Analysis) -> Iterator[Hazard]:
     else:
         hazards += _partial_split(analysis.ledger)
         hazards += _matched_by_tag(analysis.ledger)
+        hazards += _list_meets_tensor(analysis.ledger)
     for hazard in hazards:
         yield replace(hazard, certain=_is_certain(hazard.odds, analysis.run))
 
@@ -140,6 +143,27 @@ def _splitting(ledger: Ledger, name: str, always_eager: bool) -> set[int]:
         return callers
     # Up to torch 2.14, the ranks that a gloo group leaves out split all the same.
     return set() if always_eager else callers - set(group.ranks)
+
+
+def _list_meets_tensor(ledger: Ledger) -> Iterator[Hazard]:
+    """Find a collective that some ranks give a list and others one tensor, which gloo allows."""
+    if predicted_backend(ledger.run).joins_lists:
+        return
+    for name, lanes in ledger.lanes.items():
+        if ledger.run.groups[name].cpu_only:
+            continue
+        with_list, with_tensor = set[int](), set[int]()  # The numbers of such collectives.
+        for rank, lane in lanes.items():
+            records = ledger.run.ranks[rank].records
+            for number, index in enumerate(lane.indices, lane.first):
+                record = records[index]
+                if record.form and not backends.is_empty(record):
+                    (with_list if record.form == "list" else with_tensor).add(number)
+        if mixed := with_list & with_tensor:
+            number = min(mixed)
+            section = Section(call_sites(ledger, ledger.slot(name, number).items()), name, number)
+            yield _hazard(Risk.LIST_MEETS_TENSOR, Odds.CERTAIN, section)
+            return
 
 
 def _matched_by_tag(ledger: Ledger) -> Iterator[Hazard]:

@@ -15,7 +15,7 @@ from ..._model.run import Run
 from ..._model.text import ranks_text, shortened
 from ..phrases import ranks_do, sentence
 from .ddp import unused_advice, unused_notes
-from .words import SAME_CALLS, SAME_GROUPS, Words, blaming, same_steps, words
+from .words import SAME_CALLS, SAME_FORM, SAME_GROUPS, Words, blaming, same_steps, words
 
 _MOST_NOTES = 3
 # What the ranks disagree on, and what to do about it.
@@ -49,6 +49,7 @@ _ASPECTS = {
         "the shape of the {op}'s tensor",
         "Elements are paired by position, so transpose the tensor on every rank or on none.",
     ),
+    Aspect.FORM: ("whether the {op} takes a list or one tensor", SAME_FORM),
     Aspect.DEVICE: (
         "the {op}'s device type",
         "Put the tensor on the same kind of device on every rank.",

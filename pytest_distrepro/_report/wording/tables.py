@@ -95,6 +95,7 @@ class _Calls:
         self._with_peer = sum(record.op in TRANSFERS for record in records) <= _MOST_PEERS
         self._devices = {record.device for record in records} - {None}
         self._layouts = {record.layout for record in records} - {None}
+        self._forms = {record.form for record in records} - {None}
         self._parts = {record.parts for record in records} - {()}
         self._units = {record.unit for record in records}
         self._models = sorted({record.model for record in records})
@@ -106,6 +107,8 @@ class _Calls:
             text += f" on {record.device}"
         if len(self._layouts) > 1 and record.layout:
             text += f", {record.layout}"
+        if len(self._forms) > 1 and record.form:
+            text += f", as a {record.form}"
         if len(self._parts) > 1 and record.parts:
             text += f", in parts of {shortened(list(map(str, record.parts)))}"
         if len(self._units) == 1 and len(self._models) > 1:

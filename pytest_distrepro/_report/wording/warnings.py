@@ -11,7 +11,7 @@ from ..._model.records import Collective
 from ..._model.run import Run
 from ..._model.text import ranks_text
 from ..phrases import ranks_do
-from .words import FIRST_BATCH, SPLIT_BY_ALL, Words, words
+from .words import FIRST_BATCH, SAME_FORM, SPLIT_BY_ALL, Words, words
 
 
 @words.register
@@ -75,6 +75,10 @@ _RISKS = {
         "a group made without device_id starts with a barrier",
         "That barrier had to guess its GPU, and set up NCCL on one that is not the rank's current"
         " device. Call torch.cuda.set_device first, or pass device_id to init_process_group.",
+    ),
+    Risk.LIST_MEETS_TENSOR: (
+        "some ranks give this collective a list, and others one tensor",
+        SAME_FORM,
     ),
     Risk.PARTIAL_SPLIT: ("a group is made without NCCL's split by {absent}", SPLIT_BY_ALL),
 }

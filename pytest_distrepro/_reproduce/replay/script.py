@@ -79,6 +79,9 @@ def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]
     def parts(sizes: Iterable[int]) -> str:
         return f"[{', '.join(map(tensor, sizes))}]"
 
+    def equal_parts(size: int) -> str:
+        return f"[{tensor(size)} for _ in range({members})]"
+
     op, splits = record.op, record.splits
     sizes = [numel for numel in (record.numel_in, record.numel_out) if numel is not None] or [1]
     numel = sizes[-1] if op == "scatter" else sizes[0]
@@ -93,6 +96,10 @@ def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]
         return "dist.all_gather", [parts(splits.received), tensor(numel)]
     if splits and op == "reduce_scatter":
         return "dist.reduce_scatter", [tensor(splits.received[0]), parts(splits.sent)]
+    if record.form == "list" and op == "all_gather":
+        return "dist.all_gather", [equal_parts(numel), tensor(numel)]
+    if record.form == "list" and op == "reduce_scatter":
+        return "dist.reduce_scatter", [tensor(share), equal_parts(share)]
     if op == "all_gather":
         return op, [tensor(numel * members), tensor(numel)]
     if op == "reduce_scatter":
@@ -101,7 +108,7 @@ def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]
         out = record.numel_out if not splits and record.numel_out else share * members
         return "dist.all_to_all_single", [tensor(out), tensor(share * members)]
     if op in ("gather", "scatter"):
-        return f"dist.{op}", [tensor(numel), f"[{tensor(numel)} for _ in range({members})]"]
+        return f"dist.{op}", [tensor(numel), equal_parts(numel)]
     return f"dist.{op}", [tensor(numel)]
 
 

@@ -66,6 +66,26 @@ def test_a_first_barrier_may_set_up_a_lazy_group_on_the_wrong_gpu(has_device, mi
     assert ["starts with a barrier" in headline for headline in headlines] == [True] * warns
 
 
+GATHER = Collective("all_gather", numel_in=1, numel_out=3, dtype="float32", form="tensor")
+GATHER_LIST = replace(GATHER, form="list")
+
+
+def test_a_list_that_meets_a_tensor_is_predicted_to_jam_only_on_nccl2():
+    programs = [[GATHER, GATHER_LIST], [GATHER, GATHER], [GATHER, GATHER]]
+    (message,) = predictions(NEW, programs)
+    assert "a list, and others one tensor: a jam on NCCL is certain" in message
+    assert "collective #2" in message
+    assert predictions(OLD, programs) == predictions(NEW, [[GATHER, GATHER_LIST]] * 3) == []
+
+
+@pytest.mark.parametrize(("backend", "culprits"), [("nccl", []), ("nccl2", [(1,)])])
+def test_a_list_that_meets_a_tensor_is_a_mismatch_only_on_nccl2(backend, culprits):
+    calls = [replace(call, device="cuda") for call in (GATHER, GATHER_LIST, GATHER)]
+    logs = [RankLog(rank, Status.FINISHED, records=[call]) for rank, call in enumerate(calls)]
+    groups = {"default": Group("default", (0, 1, 2), nccl=backend)}
+    assert [verdict.culprits for verdict in explain(Run(logs, groups, backend="nccl"))] == culprits
+
+
 def test_every_rank_must_split_equally_often_from_2_15():
     programs, by_members = [[REDUCE]] * 3, [[(0, 1)], [(0, 1)], []]
     (message,) = predictions(NEW, programs, by_members)
