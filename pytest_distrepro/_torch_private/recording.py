@@ -1,4 +1,9 @@
-"""The private torch names that the recorder leans on."""
+"""The private torch names that the recorder needs.
+
+They come in this order: how a hook is put in place, the `c10d::` operators, tensors, process
+groups, and the units of FSDP and DDP. A *unit* is what FSDP gathers and reduces in one message. It
+is an `FSDPParamGroup` in FSDP2, and a `FlatParamHandle` in FSDP1, which is called "flat" here.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any
 
@@ -36,6 +42,7 @@ _RENDEZVOUS = import_module("torch.distributed.rendezvous")
 _WAITING_FILES = (*C10D_FILES, DDP_FILE, _RENDEZVOUS.__file__, utils.__file__)
 
 BELOW_RECORDER = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_REQUIRES_GRAD = attrgetter("sharded_param.requires_grad")
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 with torch.inference_mode(False):
     _NO_DATA = torch.empty(0, device="cpu")
@@ -78,12 +85,11 @@ def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) ->
     setattr(owner, name, wrapper)
 
 
-def around(owner: Any, name: str, hook: Function) -> None:
-    wrap(owner, name, lambda original: lambda *args, **kwargs: hook(original, *args, **kwargs))
-
-
 def c10d_operators() -> Iterator[tuple[str, Any]]:
-    """Listed at run time, because each torch release adds some."""
+    """Yield the name and the overload of each `c10d::` operator.
+
+    They are listed at run time, because each torch release adds some.
+    """
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
         if namespace == "c10d":
@@ -113,10 +119,12 @@ def redispatcher(operator: Any) -> Function:
 
 
 def wait_tensor_operator() -> Any:
+    """Return the operator by which functional collectives and compiled code wait for a call."""
     return torch.ops._c10d_functional.wait_tensor.default
 
 
 def is_weightless(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has a shape and no data."""
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
@@ -144,6 +152,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def version_of(counter: torch.Tensor) -> int:
+    """Return how often the tensor behind a `version_counter` has been written in place."""
     with torch._C.DisableTorchFunction():
         return counter._version
 
@@ -155,16 +164,17 @@ def compiled_code_may_wait() -> bool:
 
 def work_methods(owner: type) -> list[str]:
     """Return the methods of a process group or a backend that issue a call and give its `Work`."""
-    return [
-        name
-        for name, method in vars(owner).items()
-        if re.search(r"-> \S*Work$", getattr(method, "__doc__", None) or "", re.MULTILINE)
-        and name != END_COALESCING[1]
-    ]
+    names = []
+    for name, method in vars(owner).items():
+        signatures = getattr(method, "__doc__", None) or ""  # pybind11 writes them there.
+        returns_work = re.search(r"-> \S*Work$", signatures, re.MULTILINE)
+        if returns_work and name != END_COALESCING[1]:
+            names.append(name)
+    return names
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call this once the backward pass under way is over, or now if there is none."""
+    """Run the callback once the backward pass under way is over, or now if there is none."""
     if in_backward_task() == -1:
         callback()
     else:
@@ -172,7 +182,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def destroys_world(frame: FrameType | None) -> bool:
-    """Whether this is below a `destroy_process_group` that ends every group."""
+    """Return whether a frame is below a `destroy_process_group` that ends every group."""
     while frame and frame.f_code is not c10d.destroy_process_group.__code__:
         frame = frame.f_back
     return frame is not None and frame.f_locals.get("pg") is dist.group.WORLD
@@ -202,15 +212,17 @@ def waits_in_cpp(code: CodeType) -> bool:
 
 
 def source_of(work: Any) -> int:
-    """The group rank that a finished receive heard from."""
+    """Return the group rank that a finished receive heard from."""
     return int(work._source_rank())
 
 
 def unit_name(unit: Any) -> str:
+    """Return the name of an FSDP2 unit's module within the model. The root's is empty."""
     return unit._module_fqn or ""
 
 
 def unit_group(unit: Any) -> str | None:
+    """Return torch's name for the group that a unit is sharded over, if it is sharded."""
     if isinstance(unit, FLAT_UNIT):
         return str(unit.process_group.group_name)
     group = getattr(unit.mesh_info, "shard_process_group", None)
@@ -218,22 +230,28 @@ def unit_group(unit: Any) -> str | None:
 
 
 def same_model(unit: Any, other: Any) -> bool:
+    """Return whether two FSDP2 units have one root, with which they then share their streams."""
     return isinstance(other, UNIT) and unit.comm_ctx is other.comm_ctx
 
 
+# The next two run for every collective of FSDP2, so they avoid generators and `Enum.name`.
+
+
 def unit_runs_forward(unit: Any) -> bool:
-    return bool(unit._training_state.name == "FORWARD")
+    return bool(unit._training_state._name_ == "FORWARD")
 
 
 def unit_is_frozen(unit: Any) -> bool:
-    return not any(param.sharded_param.requires_grad for param in unit.fsdp_params)
+    return not any(map(_REQUIRES_GRAD, unit.fsdp_params))
 
 
 def unit_syncs_gradients(unit: Any) -> bool:
+    """Return whether a backward pass will reduce the unit's gradients, or only accumulate them."""
     return bool(unit.reduce_grads)
 
 
 def flat_handle(wrapper: Any) -> Any:
+    """Return the unit of an FSDP1 wrapper, or None if the wrapper has no parameters of its own."""
     return wrapper._handle
 
 
@@ -242,11 +260,14 @@ def flat_unit_syncs_gradients(wrapper: Any) -> bool:
 
 
 def parameter_names(fsdp_params: list[Any]) -> tuple[str, ...]:
-    return tuple(param._param_fqn or "" for param in fsdp_params)
+    return tuple([param._param_fqn or "" for param in fsdp_params])
 
 
 def ddp_awaited_gradients(model: Any) -> set[int]:
-    """Those that a backward pass left DDP waiting for, by index. It takes the reducer's lock."""
+    """Return the indices of the parameters whose gradients DDP still waits for.
+
+    The reducer tells them only in the text of an error. Asking takes the reducer's lock.
+    """
     if not hasattr(model, "reducer"):
         return set()
     try:

@@ -1,4 +1,8 @@
-"""The private torch names by which replicas are found and read."""
+"""The private torch names by which replicas are found and read.
+
+A *replica* is one rank's copy of a parameter or a buffer that other ranks hold too. DDP, FSDP1 and
+FSDP2 each have their own way of saying which tensors those are, and over which group.
+"""
 
 from __future__ import annotations
 
@@ -38,11 +42,15 @@ def without_modes() -> tuple[Any, Any]:
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's shard of a DTensor, without autograd. Any other tensor is its own."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
-    """Unlike one that is sparse, wraps others, lives on another kind of device or was freed."""
+    """Return whether a tensor's bytes can be read as they lie.
+
+    They cannot if it is sparse, wraps other tensors, is on another kind of device or was freed.
+    """
     if tensor.layout is not torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         return False
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) or tensor.is_quantized:
@@ -51,11 +59,15 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
 
 
 def writes_to(tensor: torch.Tensor) -> int:
+    """Return how often a tensor has been written in place. An inference tensor does not count."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def ddp_ignores(model: Any) -> set[str]:
-    """DDP lists among the ignored those that it only reduces later, and spells the root's '.x'."""
+    """Return the names of the parameters and buffers that DDP leaves to each rank.
+
+    DDP's own list also has those that it merely reduces later, and spells the root's `x` as `.x`.
+    """
     delayed = set(map(id, model._delay_all_reduce_params))
     names = {name for name, each in model.module.named_parameters() if id(each) in delayed}
     return {name.removeprefix(".") for name in model.parameters_to_ignore} - names
@@ -72,18 +84,24 @@ def ddp_runs_local_sgd(model: Any) -> bool:
 
 
 def ignored_by_fully_shard(frame: FrameType | None) -> list[nn.Parameter]:
-    """Of the call under way. Which helper is handed them changes from release to release."""
+    """Return the `ignored_params` of the `fully_shard` call that this frame is below.
+
+    They are found by name, because the helper that is handed them changes from release to release.
+    """
     while frame and "ignored_params" not in frame.f_code.co_varnames:
         frame = frame.f_back
-    return list((frame and frame.f_locals["ignored_params"]) or ())
+    if frame is None:
+        return []
+    return list(frame.f_locals["ignored_params"] or ())
 
 
 def is_root(state: Any) -> bool:
-    """Of either FSDP. It is known from the first forward pass."""
+    """Return whether a state of either FSDP is the outermost. The first forward pass decides."""
     return bool(state._is_root)
 
 
 def is_nested(state: Any) -> bool:
+    """Return whether a state is known to lie within another. Before a forward pass, none is."""
     return state._is_root is False
 
 
@@ -112,14 +130,19 @@ def sharded_by_unsharded(root: Any) -> dict[int, nn.Parameter]:
 
 
 def data_parallel_groups(root: Any) -> list[Any]:
-    """Return those of the outermost unit under a root state of FSDP2. Inner ones may be experts."""
+    """Return the groups over which an FSDP2 model is sharded and replicated.
+
+    They are read from its outermost unit, because inner ones may be experts with other groups.
+    """
     for unit in _units_under(root):
         names = ("shard_process_group", "replicate_process_group")
-        return list(filter(None, (getattr(unit.mesh_info, name, None) for name in names)))
+        groups = [getattr(unit.mesh_info, name, None) for name in names]
+        return list(filter(None, groups))
     return []
 
 
 def fsdp1_groups(wrapper: Any) -> list[Any]:
+    """Return an FSDP1 wrapper's group, and with hybrid sharding also its group across nodes."""
     return list(filter(None, [wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)]))
 
 
@@ -142,13 +165,14 @@ def fsdp1_wrapper_of(parameter: torch.Tensor, root: nn.Module) -> Any:
 
 
 def fsdp1_units(root: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Each wrapper that has parameters, under its name in the unwrapped model."""
+    """Yield each wrapper that has parameters, with its name in the unwrapped model."""
     for name, module in root.named_modules():
         if isinstance(module, FullyShardedDataParallel) and module._handle:
             yield unwrapped_name(name), module
 
 
 def unwrapped_name(name: str) -> str:
+    """Return a dotted name without the parts that FSDP1 and activation checkpointing add."""
     wrappers = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
@@ -170,6 +194,7 @@ def originals_in(flat: Any) -> list[nn.Parameter]:
 
 
 def is_flattened(parameter: torch.Tensor) -> bool:
+    """Return whether FSDP1 has taken a parameter into a flat one, or it is such a flat one."""
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 

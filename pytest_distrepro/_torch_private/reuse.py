@@ -11,23 +11,26 @@ from torch.distributed.tensor import _random
 
 
 def has_had_subgroups() -> bool:
-    """Whether the default group has had company, also by a group that is since destroyed."""
+    """Return whether any group has been made beside the default one, even if it is gone by now."""
     return bool(c10d._world.group_count > 1 or len(c10d._world.pg_map) > 1)
 
 
 def default_device() -> torch.device | None:
-    """None unless one was set. `torch.get_default_device` may start CUDA, and never says None."""
+    """Return the default device, or None unless the program has set one.
+
+    `torch.get_default_device` will not do, because it may start CUDA and never returns None.
+    """
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return context.device if context else None
 
 
 def forget_dtensor_seed() -> None:
-    """The ranks agree on one at the first random op, by a broadcast."""
+    """Make DTensor broadcast a seed again at its next random op, as in a new process."""
     _random._rng_tracker = None
 
 
 def forget_meshes() -> None:
-    """DTensor's cached results hold the meshes that they were computed for, and so their groups."""
+    """Clear DTensor's cached results, which keep their meshes and those meshes' groups alive."""
     from torch.distributed.tensor import debug  # A slow import, which few processes need.
 
     debug._clear_sharding_prop_cache()
@@ -40,18 +43,10 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 def settings() -> dict[str, object]:
     """Return torch's global settings that have no public getter, under the names of a report."""
-    owners = sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"]
-    hooks = [
-        list(value)
-        for owner in owners
-        for name, value in vars(owner).items()
-        if name.startswith("_global_") and isinstance(value, dict)
-    ]
     modes = [type(mode).__name__ for mode in torch.overrides._get_current_function_mode_stack()]
-    compilers = (sys.modules.get(f"torch.{name}.config") for name in ("_dynamo", "_inductor"))
     dynamo = sys.modules.get("torch._dynamo.utils")
     return {
-        "the global hooks of modules or optimizers": hooks,
+        "the global hooks of modules or optimizers": _global_hooks(),
         "the precision of matrix products": [
             torch._C._get_fp32_precision_getter(backend, "matmul") for backend in ("cuda", "mkldnn")
         ],
@@ -60,13 +55,31 @@ def settings() -> dict[str, object]:
             torch._C._len_torch_dispatch_stack(),
         ),
         "torch.compile's caches": bool(dynamo and any(dynamo.counters.values())),
-        "torch.compile's settings": {
-            name: repr(getattr(config, name))
-            for config in filter(None, compilers)
-            for name in config._config
-            if not config._is_default(name)
-        },
+        "torch.compile's settings": _changed_compiler_settings(),
     }
+
+
+def _global_hooks() -> list[list[int]]:
+    """Return the ids in each table of hooks that apply to all modules or to all optimizers."""
+    tables = []
+    for module in ("torch.nn.modules.module", "torch.optim.optimizer"):
+        for name, value in vars(sys.modules[module]).items():
+            if name.startswith("_global_") and isinstance(value, dict):
+                tables.append(list(value))
+    return tables
+
+
+def _changed_compiler_settings() -> dict[str, str]:
+    """Return the settings of Dynamo and Inductor that are not at their defaults."""
+    changed = {}
+    for module in ("torch._dynamo.config", "torch._inductor.config"):
+        config = sys.modules.get(module)
+        if config is None:
+            continue
+        for name in config._config:
+            if not config._is_default(name):
+                changed[name] = repr(getattr(config, name))
+    return changed
 
 
 def store_state() -> tuple[int, object] | None:

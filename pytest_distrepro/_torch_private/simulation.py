@@ -65,7 +65,10 @@ def simulated_world(rank: int, size: int) -> Iterator[None]:
 
 
 def _replacements(mode: "_Weightless") -> list[tuple[object, str, object]]:
-    """The parts of torch that would be slow, wrong or obscure without data."""
+    """Return the owner, the name and a replacement for each part of torch that has to be patched.
+
+    Without data, those parts would be slow or wrong, or would fail with an obscure message.
+    """
     tolist, numpy = mode.guard_read(Tensor.tolist), mode.guard_read(Tensor.numpy)
     return [
         # These read memory without dispatching an operator.
@@ -92,6 +95,7 @@ class _Weightless(FakeTensorMode):
         self._twins = WeakIdKeyDictionary()
 
     def dispatch(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+        """Run one operator: as a collective, on real tables of ranks, or on shapes alone."""
         kwargs = kwargs or {}
         if func is torch.ops.prim.device.default:
             return super().dispatch(func, types, args, kwargs)
@@ -129,6 +133,8 @@ class _Weightless(FakeTensorMode):
         return result
 
     def guard_read(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a method that reads a tensor's memory, so that it reads only tables of ranks."""
+
         def guarded(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             if not self._is_mesh_arithmetic([tensor]):
                 raise SimulatedValueError(f"Tensor.{read.__name__}")
@@ -137,6 +143,7 @@ class _Weightless(FakeTensorMode):
         return guarded
 
     def _collective(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call a `c10d::` operator with meta tensors, and return the fake ones in their place."""
         originals: dict[int, Tensor] = {}
 
         def to_meta(tensor: Tensor) -> Tensor:
@@ -153,11 +160,13 @@ class _Weightless(FakeTensorMode):
         return tree_map_only(Tensor, lambda meta: originals[id(meta)], result)
 
     def _is_mesh_arithmetic(self, args: Any) -> bool:
+        """Return whether an operator works on tables of ranks, or a device mesh has called it."""
         if args and type(args[0]) is Tensor and all(t in self._rank_tables for t in _tensors(args)):
             return True
         return _called_by_mesh()
 
     def _may_become_rank_table(self, func: Any, args: Any, result: Any) -> bool:
+        """Return whether a result is a small range or list of integers, or a view of one."""
         if not isinstance(result, Tensor) or result.dtype not in (torch.int32, torch.int64):
             return False
         if func.overloadpacket in (torch.ops.aten.arange, torch.ops.aten.lift_fresh):
@@ -165,6 +174,8 @@ class _Weightless(FakeTensorMode):
         return func.is_view and args[0] in self._twins
 
     def _run_for_real(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Call a function outside the mode, with each fake tensor replaced by its real twin."""
+
         def twin(tensor: Tensor) -> Any:
             if tensor not in self._twins:
                 raise SimulatedValueError("DeviceMesh")
@@ -174,6 +185,7 @@ class _Weightless(FakeTensorMode):
             return func(*tree_map_only(FakeTensor, twin, args), **kwargs)
 
     def _forget_values(self, written: Any) -> None:
+        """Stop treating these tensors' values as known, because something has written to them."""
         for tensor in _tensors(written):
             self._rank_tables.pop(tensor, None)
             self._twins.pop(tensor, None)
@@ -205,7 +217,10 @@ def _end_collectives_at_meta() -> torch.library.Library:
 
 
 def _finished(returns: int, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """An operator returns nothing, its work, or its first argument and its work."""
+    """Return a finished call's result, for an operator whose schema has so many `returns`.
+
+    That is nothing, or its work, or its first argument and its work.
+    """
     work = FakeWork().boxed()
     return (None, work, (outputs, work))[returns]
 
@@ -226,7 +241,7 @@ def _refuse_ddp(*args: object) -> None:
 
 
 def _chunk_shapes(tensor: Tensor, num_chunks: int, dim: int) -> list[Tensor]:
-    """FSDP2's split of a parameter, with one tensor per distinct shape instead of one per rank."""
+    """Split a parameter as FSDP2 does, with one tensor for each shape and not for each rank."""
     length = tensor.size(dim)
     step = max(1, -(-length // num_chunks))
     whole, rest = divmod(length, step)
