@@ -1,1 +1,4 @@
-"""What the recorder follows only where tensors are on a GPU."""
+"""What the recorder keeps only on NCCL: streams, CUDA graphs, and the GPU that each call uses.
+
+The code calls a GPU a *card* where it means its index in this process.
+"""

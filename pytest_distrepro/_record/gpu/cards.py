@@ -13,15 +13,22 @@ from ..._model.records import CardUse, Collective, Meeting
 
 
 class Cards:
+    """Sends a `CardUse` the first time that a communicator is used on a GPU.
+
+    The `wrong_device` rule compares these between ranks.
+    """
+
     def __init__(self, events: EventWriter) -> None:
         self._events = events
         self._used: set[tuple[backends.Communicator, int]] = set()
 
     def note_call(self, record: Collective, index: int, card: int) -> None:
+        """Note the GPU of a call's tensors. `index` is the place of its record."""
         if record.op != "barrier" or record.names_device:  # Otherwise torch guesses the card.
             self._note(backends.communicator(record), card, call=record, record=index)
 
     def note_group(self, name: str, meeting: Meeting, card: int) -> None:
+        """Note the GPU that a group is bound to as it is made."""
         # Asking for the card would start torch.cuda, and a DeviceMesh then sets no device.
         if torch.cuda.is_initialized():
             self._note((name, None), card, meeting=meeting)
@@ -36,7 +43,12 @@ class Cards:
 
 
 def _identity(card: int) -> str:
-    """NCCL lets ranks share a card if they pose as different hosts, or if it is told to."""
-    shares = os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
-    poses_as = str(os.getpid()) if shares else os.environ.get("NCCL_HOSTID", "")
-    return f"{torch.cuda.get_device_properties(card).uuid} {poses_as}".strip()
+    """Return a name for a GPU that two ranks have in common only if NCCL would refuse them.
+
+    NCCL lets ranks share a GPU if it is told to, or if they pose as different hosts.
+    """
+    uuid = torch.cuda.get_device_properties(card).uuid
+    if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1":
+        return f"{uuid} {os.getpid()}"
+    host = os.environ.get("NCCL_HOSTID", "")
+    return f"{uuid} {host}".strip()

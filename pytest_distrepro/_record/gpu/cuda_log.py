@@ -52,6 +52,8 @@ class Step(IntEnum):
 
 
 class Entry(NamedTuple):
+    """One entry of the ring buffer, with the fields of `struct entry` in the C file."""
+
     step: int
     thread: int = 0  # As `threading.get_ident` gives it.
     native_id: int = 0  # Only where a thread enters a call that waits.
@@ -131,7 +133,7 @@ class CudaLog:
         self._copy_answers(recording.event, row)
         event, *times = row
         recorded_at, ready_by, unready_at = (each * _NANOSECOND for each in times)
-        if event != recording.event:
+        if event != recording.event:  # The table was full, and has dropped this event.
             return Answers()
         if recorded_at != recording.time:  # torch reuses an event once its call is over.
             return Answers(ready_by=recorded_at)
@@ -162,6 +164,7 @@ def start(folder: Path) -> CudaLog:
 
 
 def _load(folder: Path) -> CudaLog:
+    """Load the library, and redirect torch's CUDA calls through it."""
     try:
         if (folder / _PROBLEM).exists():
             raise UnavailableError((folder / _PROBLEM).read_text())

@@ -16,9 +16,15 @@ Send = Callable[[], object]  # Records one call again.
 
 
 class Graphs:
+    """Keeps the calls that each graph has captured.
+
+    `begin_capture`, `end_capture` and `replay` are hooks around the methods of `CUDAGraph`, and
+    each is given the original method first.
+    """
+
     def __init__(self) -> None:
         self._calls: weakref.WeakKeyDictionary[Any, list[Send]] = weakref.WeakKeyDictionary()
-        # Not by thread, because torch's own thread makes the calls of a captured backward pass.
+        # This is shared by all threads, because torch's own thread runs a captured backward pass.
         self._capturing: list[Send] | None = None
         self._has_captured_calls = False
 

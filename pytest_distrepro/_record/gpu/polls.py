@@ -26,7 +26,7 @@ class Polled:
 
     begun_by: float | None = None
     ended_by: float | None = None
-    unended_at: float | None = None  # The last time it was found so, unless it has ended since.
+    unended_at: float | None = None  # When it was last found unfinished, unless it has ended.
     is_unstarted: bool = False
 
     @property
@@ -38,7 +38,7 @@ class Polled:
 
 
 class Polls:
-    """One reading of a rank's launches."""
+    """Reads the answers about a rank's launches, for the length of one look."""
 
     def __init__(
         self,
@@ -46,9 +46,15 @@ class Polls:
         answers: Callable[[Recording], Answers],
         records_start: Callable[[Launch], bool],
     ) -> None:
-        """`unended` are the launches that no sync has seen end."""
-        self._answers, self._records_start = answers, records_start
-        self._unended = {index: launch for launch in unended for index in launch.records}
+        """`unended` are the launches that no sync has seen end.
+
+        `records_start` says whether a launch's first event comes before the call, and not after.
+        """
+        self._answers = answers
+        self._records_start = records_start
+        self._unended: dict[int, Launch] = {}  # By the index of each record.
+        for launch in unended:
+            self._unended.update(dict.fromkeys(launch.records, launch))
 
     def of(self, launch: Launch) -> Polled:
         """Return what is known of a launch.
@@ -72,8 +78,13 @@ class Polls:
         """Return what the launch's own events say. torch polls only some of those after a call."""
         answers = [self._answers(recording) for recording in launch.events]
         start = answers.pop(0) if self._records_start(launch) else Answers()
-        unready = [end.unready_at for end in answers if end.unready_at and not end.ready_by]
-        ready = [end.ready_by for end in answers if end.ready_by]
+        ready, unready = [], []  # When each of the end events was found so.
+        for end in answers:
+            if end.ready_by:
+                ready.append(end.ready_by)
+            elif end.unready_at:
+                unready.append(end.unready_at)
+
         if ready and not unready:
             return Polled(begun_by=start.ready_by or min(ready), ended_by=max(ready))
         if start.unready_at and not start.ready_by:

@@ -29,6 +29,9 @@ def launches_block() -> bool:
 
 
 def _is_on(old_name: str) -> bool:
-    """torch prefers the name that starts with `TORCH_`, and still takes the one without it."""
+    """Return whether torch reads a variable as true.
+
+    It prefers the name that starts with `TORCH_`, and still takes the old one without it.
+    """
     value = os.environ.get(f"TORCH_{old_name}", os.environ.get(old_name, ""))
     return value.lower() in _TRUE

@@ -27,16 +27,19 @@ from ..._model.backends import Communicator
 from ..._model.records import Collective
 from .cuda_log import Answers, CudaLog, Entry, Recording, Step
 
-_REMEMBERED = 2048  # Launches on each communicator. CUDA lets a host get only half as far ahead.
-# Seconds. CUDA does not say when a free or an upload waits for the GPU. One this long does.
+# How many launches are kept for each communicator. CUDA lets a host get only half as far ahead.
+_REMEMBERED = 2048
+# CUDA does not say when a free or an upload waits for the GPU. After these seconds, it does.
 _LONGEST_CALL = 2.0
 
 Stream = tuple[int, int]  # A card and a handle: every card's default stream has the handle 0.
 
 
 class Launch(NamedTuple):
-    records: tuple[int, ...]  # One call, or a batch.
-    behind: tuple[int, ...]
+    """A call or a batch that NCCL has put on a stream. Launches sort in the order of issue."""
+
+    records: tuple[int, ...]
+    behind: tuple[int, ...]  # The records that must end before it starts.
     card: int
     events: tuple[Recording, ...]  # Those that torch recorded around it, on its stream.
 
@@ -80,6 +83,12 @@ class Handover:
 
 
 class Streams:
+    """The frontiers of one process, kept up to date from its CUDA log.
+
+    The program's threads call only `launching`, which appends marks to the log. Every question
+    first replays the entries that are new, under a lock. Without a log, all answers are empty.
+    """
+
     def __init__(self) -> None:
         self._log: CudaLog | None = None
         self._lock = threading.RLock()  # For the replay, and all that follows from it.
@@ -91,6 +100,7 @@ class Streams:
         self._ended: dict[Communicator, int] = {}  # The last record that a sync has seen end.
         self._issuing: dict[int, Handover] = {}  # By thread.
         self._calls: dict[int, _CudaCall] = {}  # By thread.
+        self._barriers: dict[int, Frontier] = {}  # By thread, the barrier that it is waiting in.
         self._synced = 0
 
     @property
@@ -122,6 +132,7 @@ class Streams:
         return result
 
     def _target_number(self, record: Collective) -> int:
+        """Return the number that stands for a call's communicator in the log."""
         target = backends.communicator(record), record.op == "barrier"
         if target not in self._target_numbers:
             with self._lock:
@@ -151,7 +162,9 @@ class Streams:
             self._replay()
             unended: list[Launch] = []
             for communicator, launches in self._launches.items():
-                unended += (each for each in launches if not self._has_ended(communicator, each))
+                for launch in launches:
+                    if not self._has_ended(communicator, launch):
+                        unended.append(launch)
             return sorted(unended)
 
     def latest(self, count: int) -> list[Launch]:
@@ -208,6 +221,7 @@ class Streams:
             self._note_ended(self._latest_in(group))
 
     def _replay(self) -> None:
+        """Apply the entries that the log has gained. The caller holds the lock."""
         if self._log is None:
             return
         for entry in self._log.read():
@@ -221,8 +235,11 @@ class Streams:
                     self._issuing.setdefault(entry.thread, issuing).records.append(entry.event)
                 case Step.ISSUED:
                     self._launch(entry.thread)
+                    self._barriers.pop(entry.thread, None)
                 case Step.REFUSED:
                     self._issuing.pop(entry.thread, None)
+                    # A barrier may raise after its launch, and its record is then withdrawn.
+                    self._note_ended(self._barriers.pop(entry.thread, {}))
                 case Step.RETURNED | Step.FAILED:
                     self._leave_call(entry)
                 case Step.LOST:
@@ -231,6 +248,7 @@ class Streams:
                     self._enter_call(entry)
 
     def _record_event(self, entry: Entry) -> None:
+        """Give an event the frontier of the stream that it is recorded on."""
         stream = entry.card, entry.stream
         self._events[entry.event] = self._streams.get(stream, {})
         if issuing := self._issuing.get(entry.thread):
@@ -238,6 +256,7 @@ class Streams:
             issuing.stream = stream
 
     def _wait_for_event(self, entry: Entry) -> None:
+        """Merge an event's frontier into that of the stream which waits for it."""
         if issuing := self._issuing.get(entry.thread):
             issuing.events.clear()
             issuing.stream = entry.card, entry.stream
@@ -248,11 +267,14 @@ class Streams:
                 frontier[communicator] = max(launch, frontier.get(communicator, launch))
             self._streams[stream] = frontier
 
-    def _launch(self, thread: int) -> None:
-        """Queue a thread's records on the stream where torch has recorded the end of their work."""
+    def _launch(self, thread: int) -> Frontier:
+        """Queue a thread's records on the stream where torch has recorded the end of their work.
+
+        Return a frontier that has only the new launch, or an empty one if nothing was launched.
+        """
         issuing = self._issuing.pop(thread, None)
         if issuing is None or not issuing.events:
-            return
+            return {}
         communicator = issuing.target.communicator
         _, stream = issuing.events[-1]
         recordings = tuple(recording for recording, where in issuing.events if where == stream)
@@ -266,11 +288,14 @@ class Streams:
         frontier = {**earlier, communicator: launch}
         self._streams[stream] = frontier
         self._events.update(dict.fromkeys(events, frontier))
+        return {communicator: launch}
 
     def _enter_call(self, entry: Entry) -> None:
+        """Note which launches a thread waits for in the CUDA call that it has entered."""
         issuing = self._issuing.get(entry.thread)
         if entry.step == Step.STREAM_SYNC and issuing and issuing.target.is_barrier:
-            self._launch(entry.thread)  # A barrier waits for itself before it returns.
+            # A barrier waits for itself before it returns.
+            self._barriers[entry.thread] = self._launch(entry.thread)
         frontier: Frontier
         if entry.step == Step.EVENT_SYNC:
             frontier = self._events.get(entry.event, {})
@@ -285,6 +310,7 @@ class Streams:
         )
 
     def _leave_call(self, entry: Entry) -> None:
+        """Note that a thread has left a CUDA call. If that was a sync, its launches have ended."""
         call = self._calls.pop(entry.thread, None)
         if call and call.unsure_since is None and entry.step == Step.RETURNED:
             self._note_ended(call.frontier)
@@ -293,8 +319,10 @@ class Streams:
 
     def _start_over(self) -> None:
         """Drop all that lost entries may have changed."""
-        for known in (self._streams, self._events, self._launches, self._issuing, self._calls):
+        for known in (self._streams, self._events, self._launches):
             known.clear()
+        for by_thread in (self._issuing, self._calls, self._barriers):
+            by_thread.clear()
 
     def _note_ended(self, frontier: Frontier) -> None:
         for communicator, launch in self._unended(frontier).items():

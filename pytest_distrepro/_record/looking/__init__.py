@@ -1,1 +1,4 @@
-"""Answers a supervisor that asks where this process's threads are."""
+"""Answers the supervisor's requests for a rank's state, on a thread that the program never uses.
+
+One such request and its answer are called a *look*.
+"""

@@ -10,21 +10,24 @@ from .. import environment, stack_dumps
 from ..exceptions import being_handled
 from ..guard import guarding
 from ..recorder import Recorder
-from .progress import Progress
+from .progress import Progress, record_at
 from .threads import ThreadInspector
 
 
 class Monitor:
-    """None of this syncs a device or adds a collective."""
+    """Tells the supervisor that the rank has started, where it stands, and how it ended.
+
+    None of this syncs a device or adds a collective. The supervisor waits for the last event of
+    each of the three reports, so that event is sent even if the recorder fails on the way.
+    """
 
     def __init__(self, recorder: Recorder, hints: environment.Hints) -> None:
-        self._recorder, self._hints = recorder, hints
+        self._recorder = recorder
+        self._hints = hints
         self._threads = ThreadInspector(recorder)
         self._progress = Progress(
             recorder.records, recorder.groups, recorder.streams, recorder.graphs
         )
-
-    # The supervisor waits for each of these three, so their last event is sent whatever happens.
 
     def report_start(self) -> None:
         with guarding(self._recorder.give_up):
@@ -32,6 +35,7 @@ class Monitor:
         self._report(status=Status.RUNNING)
 
     def look(self, look: Look) -> None:
+        """Answer a request for the rank's state. The last request also gets all other evidence."""
         stack_dumps.offer()
         seen = Seen(threads=(), still=False)
         with guarding(self._recorder.give_up):
@@ -41,6 +45,7 @@ class Monitor:
             self._progress.prepare_next_look(seen)
 
     def report_end(self) -> None:
+        """Send what can be known only once the program is over, such as the unwaited calls."""
         with guarding(self._recorder.give_up):
             self._recorder.lifetimes.finish()
             self._recorder.steps.report_count()
@@ -69,6 +74,7 @@ class Monitor:
         self._recorder.events.send(Changed(fields))
 
     def _report_evidence(self) -> None:
+        """Send the environment, and on GPUs NCCL's log, torch's dump and the unfinished calls."""
         self._report(environment=environment.describe(self._hints))
         if not self._hints.on_gpu:
             return
@@ -80,5 +86,11 @@ class Monitor:
         self._report(files=files, **self._progress.standing(dump)._asdict())
 
     def _waits_outside_the_model(self, thread: ThreadState) -> bool:
-        records = (self._recorder.records[index] for index in thread.records)
-        return thread.role is Role.WAITING and all(record.phase == "other" for record in records)
+        """Return whether a thread waits in a call that is part of no forward or backward pass.
+
+        Only then can a parameter that has no gradient yet be called unused.
+        """
+        if thread.role is not Role.WAITING:
+            return False
+        records = self._recorder.records
+        return all(record_at(records, index).phase == "other" for index in thread.records)

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeVar
 
 from ..._model import backends
 from ..._model.channel import Seen
-from ..._model.records import TRANSFERS, Collective
+from ..._model.records import TRANSFERS, UNKNOWN_OP, Collective
 from ..._model.run import ThreadState
 from ..._postmortem.dumps.unfinished import unfinished_records
 from ..._torch_private import nccl
@@ -37,9 +37,22 @@ _SETTLED = _FRESH + 0.5  # So a peer's fresh answer is from after this rank's pa
 _LONGEST_CALL = 2.0  # A host that stays longer in NCCL is waiting. Its teardown may sleep for 0.5.
 _LONGEST_PAUSE = 5.0
 
-_MOST_AHEAD = 64  # Calls. NCCL's buffers let a rank get 8 ahead of a peer.
+# How many recent calls a peer may still be in. NCCL's buffers let a rank get only 8 ahead.
+_MOST_AHEAD = 64
 
 T = TypeVar("T")
+
+
+def record_at(records: Sequence[Collective], index: int) -> Collective:
+    """Return a record from the monitor's thread, or an unknown one if it has been withdrawn.
+
+    The recorder takes its last record back when torch refuses the call, and a look may have seen a
+    thread inside that call a moment before.
+    """
+    try:
+        return records[index]
+    except IndexError:
+        return Collective(UNKNOWN_OP)
 
 
 class DeviceStanding(NamedTuple):
@@ -51,32 +64,38 @@ class DeviceStanding(NamedTuple):
 
 
 class Progress:
+    """Follows one rank's GPU from look to look.
+
+    A look must be answered at once, but a question to CUDA can block. So `add_to` only reads what
+    is known already, and `prepare_next_look` asks the questions after the answer has been sent.
+    """
+
     def __init__(
         self, records: Sequence[Collective], groups: Groups, streams: Streams, graphs: Graphs
     ) -> None:
-        self._records, self._groups, self._streams, self._graphs = records, groups, streams, graphs
+        self._records = records
+        self._groups = groups
+        self._streams = streams
+        self._graphs = graphs
         self._asker = Asker()
         self._looked = -math.inf  # When the look before this one was answered.
         self._holding: tuple[int, ...] = ()
         self._drained_at: dict[str, float] = {}  # By group, since when its destroy has no calls.
-        self._due, self._pause = 0.0, _OVERFLOW
+        # Dumps are costly, so the pause between them doubles for as long as the rank stays still.
+        self._next_dump, self._pause = 0.0, _OVERFLOW
 
     def add_to(self, seen: Seen) -> Seen:
         """Return the answer to a look, with what is known of the GPU. It never blocks."""
         unended = self._streams.unended()
         polls = self._polls(unended)
-        overflowing = [
-            index
-            for launch in unended
-            if self._overflows(launch, polls)
-            for index in launch.records
-        ]
-        begun = [
-            index
-            for launch in self._streams.latest(_MOST_AHEAD)
-            if self._has_settled(launch, polls)
-            for index in launch.records
-        ]
+        overflowing: list[int] = []
+        for launch in unended:
+            if self._overflows(launch, polls):
+                overflowing += launch.records
+        begun: list[int] = []
+        for launch in self._streams.latest(_MOST_AHEAD):
+            if self._has_settled(launch, polls):
+                begun += launch.records
         queue = replace(
             seen.queue, overflowing=tuple(overflowing), begun=tuple(begun), holding=self._holding
         )
@@ -91,26 +110,31 @@ class Progress:
         return Polls(unended, self._streams.answers, records_start)
 
     def _first(self, launch: Launch) -> Collective:
-        return self._records[launch.records[0]]
+        return record_at(self._records, launch.records[0])
 
     def _can_finish_alone(self, indices: Sequence[int]) -> bool:
-        return any(backends.NCCL.can_finish_alone(self._records[index]) for index in indices)
+        records = (record_at(self._records, index) for index in indices)
+        return any(map(backends.NCCL.can_finish_alone, records))
 
     def _overflows(self, launch: Launch, polls: Polls) -> bool:
         """Return whether a call that might have ended without its peers is still running."""
         if not self._can_finish_alone(launch.records):
             return False
         polled = polls.of(launch)
-        is_fresh = time.monotonic() - (polled.unended_at or -math.inf) < _FRESH
+        if polled.unended_at is None or polled.ran_for < _OVERFLOW:
+            return False
+        if self._first(launch).op in TRANSFERS:
+            return True
         # Any peer that comes may free a collective, so there an old answer says nothing.
-        return polled.ran_for >= _OVERFLOW and (is_fresh or self._first(launch).op in TRANSFERS)
+        return time.monotonic() - polled.unended_at < _FRESH
 
     def _has_settled(self, launch: Launch, polls: Polls) -> bool:
         """Return whether this is a collective in which the peers have had all that it will give."""
         if self._first(launch).op in TRANSFERS or not self._can_finish_alone(launch.records):
             return False
         # The peers' answers to this look all come after our answer to the last one.
-        return (polls.of(launch).begun_by or math.inf) < self._looked - _SETTLED
+        begun_by = polls.of(launch).begun_by
+        return begun_by is not None and begun_by < self._looked - _SETTLED
 
     def _in_destroy(
         self, thread: ThreadState, unended: Sequence[Launch], polls: Polls
@@ -130,16 +154,17 @@ class Progress:
         """Ask CUDA what the next look will need. That may take a second, so it follows a look."""
         self._holding = ()
         if not seen.still:
-            self._due, self._pause = 0.0, _OVERFLOW
+            self._next_dump, self._pause = 0.0, _OVERFLOW
             return
         if self._graphs.is_capturing:  # Any question would fail the capture.
             return
         self._holding = self._calls_that_hold_their_host()
-        if time.monotonic() >= self._due and self._can_finish_alone(tuple(seen.queue.behind)):
+        is_due = time.monotonic() >= self._next_dump
+        if is_due and self._can_finish_alone(tuple(seen.queue.behind)):
             if backends.NCCL.name in self._groups.nccl_backends():
                 # Its watchdog skips some start events, and making a dump polls them all.
                 self._dump(backends.NCCL.name)
-            self._due = time.monotonic() + self._pause
+            self._next_dump = time.monotonic() + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def _calls_that_hold_their_host(self) -> tuple[int, ...]:
@@ -172,16 +197,19 @@ class Progress:
             return self._standing_in(dump)
         unended = self._streams.unended()
         polls = self._polls(unended)
-        unfinished, unstarted, starts_unknown = set[int](), set[int](), False
+        unfinished: set[int] = set()
+        unstarted: set[int] = set()
+        starts_unknown = False
         for launch in unended:
             polled = polls.of(launch)
             is_queued = not unfinished.isdisjoint(launch.behind)
-            if is_queued or _is_unfinished(launch, polled.unended_at):
-                unfinished.update(launch.records)
-                if is_queued or polled.is_unstarted:
-                    unstarted.update(launch.records)
-                elif polled.begun_by is None:
-                    starts_unknown = True
+            if not is_queued and not _is_unfinished(launch, polled.unended_at):
+                continue
+            unfinished.update(launch.records)
+            if is_queued or polled.is_unstarted:
+                unstarted.update(launch.records)
+            elif polled.begun_by is None:
+                starts_unknown = True
         return DeviceStanding(tuple(sorted(unfinished)), tuple(sorted(unstarted)), starts_unknown)
 
     def _standing_in(self, dump: str) -> DeviceStanding:
@@ -192,9 +220,10 @@ class Progress:
 
 
 def _is_unfinished(launch: Launch, unended_at: float | None) -> bool:
-    """Return whether an answer still counts. torch stops polling a call that has timed out.
+    """Return whether a call counts as unfinished, given when it was last found to be so.
 
-    Without a watchdog it may also poll a call once, just after its launch, and never again.
+    An old answer may count, because torch stops polling a call that has timed out. It does not if
+    it came just after the launch, because without a watchdog that may be the only poll.
     """
     if unended_at is None:
         return False

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from pytest_distrepro._model.records import UNKNOWN_OP, Collective
 from pytest_distrepro._record.looking import progress
 
 
@@ -10,6 +11,11 @@ def ask_from_two_threads(question, times):
     asker = progress.Asker()
     with ThreadPoolExecutor(2) as threads:
         return list(threads.map(lambda _: asker.ask(question), range(times)))
+
+
+def test_a_record_that_was_withdrawn_during_a_look_reads_as_unknown():
+    records = [Collective("send")]
+    assert [progress.record_at(records, index).op for index in (0, 1)] == ["send", UNKNOWN_OP]
 
 
 def test_questions_that_overlap_each_get_an_answer(monkeypatch):

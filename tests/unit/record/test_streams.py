@@ -95,6 +95,19 @@ def test_a_call_that_may_wait_counts_once_it_has_lasted(rank, step, monkeypatch)
     assert (rank.awaited, rank.streams.behind()) == ((), {0: ()})
 
 
+def test_a_barrier_that_raises_after_its_launch_is_not_left_in_the_queue(rank):
+    def barrier():
+        rank.log.add(Step.RECORD, event=100)
+        rank.log.add(Step.STREAM_SYNC)
+        assert rank.awaited == (0,)
+        rank.log.add(Step.FAILED)
+        raise RuntimeError("an earlier kernel failed")
+
+    with pytest.raises(RuntimeError):
+        rank.streams.launching(Collective("barrier", device="cuda"), (0,), barrier)
+    assert rank.streams.behind() == {}
+
+
 def test_no_wait_outlives_lost_entries(rank):
     rank.launch(0, DEFAULT)
     rank.log.add(Step.STREAM_SYNC)
