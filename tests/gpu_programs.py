@@ -165,7 +165,9 @@ def told_apart_by_tags(rank):
 
 
 @bug("collective_mismatch", [], "device type")
+@own_init
 def one_tensor_stays_on_the_cpu(rank):
+    join_eagerly(rank, "cpu:gloo,cuda:nccl")
     dist.all_reduce(ones() if rank else torch.ones(4))  # <- here
 
 
