@@ -76,9 +76,8 @@ def wide_ranks():
 
     from pytest_distrepro._attach import spool
     from pytest_distrepro._attach.member import _SpoolWriter
-    from pytest_distrepro._model.channel import Changed, Identity, Note
+    from pytest_distrepro._model.channel import Finished, Identity, Note
     from pytest_distrepro._model.records import Collective, Frame, Group
-    from pytest_distrepro._model.run import Status
 
     step = [Collective("all_reduce", numel_in=n, stack=(Frame("train.py", n),)) for n in range(20)]
     writers = []
@@ -102,7 +101,7 @@ def wide_ranks():
             writer.repeat(call % len(step))
     for rank, writer in enumerate(writers):
         writer.send(replace(step[0], op="broadcast" if rank == 5 else "all_reduce"))
-        writer.send(Changed({"status": Status.FINISHED}))
+        writer.send(Finished())
     Path("times").write_text(json.dumps([start, time.time()]))
 
 

@@ -153,7 +153,7 @@ def _hang(analysis: Analysis) -> Finding | None:
     if hang.kind in run.unchecked:
         return None
     # Only a timeout shows a stall: ours, or one that a rank ran into.
-    gave_up = any(log.failure and log.failure.gave_up for log in run.ranks)
+    gave_up = any(log.failure and log.failure.is_peer_failure for log in run.ranks)
     if hang.kind in STALLS and not gave_up:
         return None
     return hang
@@ -189,7 +189,7 @@ def _timed_out(analysis: Analysis, hang: Finding) -> Finding:
         remark = Remark(Caveat.STREAMS_UNSEEN, tuple(unseen), (unseen[min(unseen)],))
         hang = replace(hang, remarks=(*hang.remarks, remark))
     last_calls = Section(call_sites(analysis.ledger, last), topic=Topic.LAST_CALL)
-    return replace(hang, sections=(*hang.sections, last_calls), seconds=run.timeout)
+    return replace(hang, sections=(*hang.sections, last_calls), seconds=run.ending_seconds)
 
 
 def _why_unproven(run: Run, kind: Kind) -> Remark:

@@ -27,9 +27,11 @@ def with_first_exceptions(finding: Finding, run: Run) -> Finding:
         if isinstance(site.act, Collective) and site.act.handling
     }
     sites = tuple(
-        Site(log.rank, State.RAISED_EARLIER, log.earlier.stack)
+        Site(log.rank, State.RAISED_EARLIER, log.pending_exception.stack)
         for log in run.ranks
-        if log.earlier and not _has_own_failure(log) and (log.rank in handling or _is_current(log))
+        if log.pending_exception
+        and not _has_own_failure(log)
+        and (log.rank in handling or _is_current(log))
     )
     if not sites:
         return finding
@@ -42,11 +44,13 @@ def with_first_exceptions(finding: Finding, run: Run) -> Finding:
 
 def with_peer_failures(finding: Finding, run: Run) -> Finding:
     """Quote the error of a rank that gave up on a peer, though it is only taken for a symptom."""
-    if isinstance(finding, Raised) and any(each.gave_up for each in finding.failures.values()):
+    if isinstance(finding, Raised) and any(
+        each.is_peer_failure for each in finding.failures.values()
+    ):
         return finding  # It is the headline.
     by_place: dict[Stack, dict[int, Failure]] = defaultdict(dict)
     for log in run.ranks:
-        if log.failure and log.failure.gave_up:
+        if log.failure and log.failure.is_peer_failure:
             by_place[log.failure.stack][log.rank] = log.failure
     remarks = list(finding.remarks)
     for failures in by_place.values():
@@ -56,15 +60,17 @@ def with_peer_failures(finding: Finding, run: Run) -> Finding:
 
 
 def _has_own_failure(log: RankLog) -> bool:
-    return log.failure is not None and not log.failure.gave_up
+    return log.failure is not None and not log.failure.is_peer_failure
 
 
 def _is_current(log: RankLog) -> bool:
     """An exception counts as dealt with once the rank communicates again, unlike a dead thread."""
-    assert log.earlier is not None
-    return log.earlier.when == "thread" or log.earlier.issued >= len(log.records)
+    assert log.pending_exception is not None
+    return log.pending_exception.when == "thread" or log.pending_exception.issued >= len(
+        log.records
+    )
 
 
 def _blames_only_victims(finding: Finding, run: Run) -> bool:
     failures = (run.ranks[rank].failure for rank in finding.culprits)
-    return all(failure and failure.gave_up for failure in failures)
+    return all(failure and failure.is_peer_failure for failure in failures)

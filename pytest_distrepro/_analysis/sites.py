@@ -101,7 +101,9 @@ def blocked_hosts(ledger: Ledger, shown: Iterable[Site]) -> list[Section]:
 def survivors(ledger: Ledger, waits: Waits, causes: Collection[int]) -> list[Section]:
     """What the other ranks were doing when these failed."""
     logs = [log for log in ledger.run.ranks if log.rank not in causes]
-    held = {log.rank for log in logs if not log.failure or log.failure.gave_up} & waits.keys()
+    held = {
+        log.rank for log in logs if not log.failure or log.failure.is_peer_failure
+    } & waits.keys()
     running = {log.rank for log in logs if not log.over and not log.failure} - held
     if all(ledger.run.ranks[rank].status is Status.UNHEARD for rank in running):
         running = set()

@@ -70,7 +70,9 @@ def follow(ledger: Ledger, waits: Waits, *, predicted: bool = False) -> Standsti
         return _unfinished(ledger, waits) if waits else None
     logs = ledger.run.ranks
     # A rank that is over ends a chain of waits, unless it was only tired of waiting itself.
-    left = {log.rank for log in logs if log.over and not (log.failure and log.failure.gave_up)}
+    left = {
+        log.rank for log in logs if log.over and not (log.failure and log.failure.is_peer_failure)
+    }
     chained = blocked.keys() if predicted else blocked.keys() - left
     # Ranks in one call share its set of absentees, so each set is looked at once.
     sharing = Counter(wait.absent for wait in blocked.values())

@@ -446,7 +446,7 @@ def _seen_wait(ledger: Ledger, log: RankLog) -> Wait | None:
 
 def _meeting_given_up(ledger: Ledger, log: RankLog) -> Wait | None:
     """Return the wait of a rank that raised because its peers never came to its last meeting."""
-    if not (log.failure and log.failure.gave_up and log.meetings):
+    if not (log.failure and log.failure.is_peer_failure and log.meetings):
         return None
     meeting = log.meetings[-1]
     if log.rank not in meeting.ranks:

@@ -20,9 +20,8 @@ from typing import Any
 import torch.distributed as dist
 
 from .._model import backends
-from .._model.channel import MONITOR_THREAD, Changed, EventWriter, Note
+from .._model.channel import MONITOR_THREAD, EventWriter, Exiting, Failed, Finished, Note
 from .._model.records import Stack
-from .._model.run import Status
 from .._record import exceptions, hooks, stack_dumps
 from .._record.environment import Hints
 from .._record.gpu import cuda_log
@@ -206,16 +205,16 @@ class Member:
             if failure.verb == "fail" and not self._failed:
                 self._failed = True
                 self._recorder.units.report_unused()
-                self._events.send(Changed({"failure": failure}))
+                self._events.send(Failed(failure))
 
     def exit_now(self, code: int, stack: Stack) -> None:
         """At `os._exit`, which a watchdog thread may call: so nothing here may wait for a lock."""
         with guarding(self.give_up):
             if code and not self._failed:
-                self._events.send(Changed({"exit_stack": stack}))
+                self._events.send(Exiting(stack))
                 self._events.send(Note(spool.EXIT_CODE, code))
             else:
-                self._events.send(Changed({"status": Status.FINISHED}))
+                self._events.send(Finished())
 
     def finish(self) -> None:
         with guarding(self.give_up):

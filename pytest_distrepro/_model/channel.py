@@ -1,8 +1,14 @@
 """All that a rank and its supervisor say to each other.
 
-A rank appends events to a file: that never blocks, wakes nobody, and survives the rank. An event
-is a 4-byte number. If that is negative, a pickle of that length follows; otherwise the rank has
-issued again the record that it defined under that number. Commands come back through a FIFO.
+A rank sends *events* by appending them to a file. That never blocks, wakes nobody, and survives the
+rank. The supervisor sends *commands* back through a FIFO.
+
+Each event begins with a 4-byte number. If that is negative, a pickle of that length follows. A
+training loop issues the same few records again and again, so each `Collective` that is sent as a
+pickle gets the next number, from 0. To issue it again, the rank sends only that number.
+
+To add an event, define it here, list it in `RankEvent`, and apply it in `_supervise/builder.py`. If
+it holds the index of a record, also renumber it in `_watch/forgetting.py`.
 """
 
 from __future__ import annotations
@@ -17,9 +23,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .findings import Finding
-from .records import CardUse, Collective, Group, Meeting, Resource, Stack
+from .records import CardUse, Collective, Group, Meeting, Race, Resource, Stack
 from .replicas import Roster, Snapshot, Value
-from .run import GpuQueue, ThreadState
+from .run import DDPSetup, Failure, GpuQueue, ThreadState
 from .spec import WorldSpec
 
 Stream = Literal["events", "stdout", "stderr", "faults"]
@@ -53,7 +59,7 @@ class RankStart:
 
 
 class Chunk(NamedTuple):
-    """New bytes from a rank. Its "exit" has the code in decimal, and follows all else."""
+    """New bytes from one of a rank's streams. An "exit" holds the exit code, and comes last."""
 
     rank: int
     stream: Stream | Literal["exit"]
@@ -61,7 +67,7 @@ class Chunk(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """Which rank a process is. It is an event only from those that we did not start."""
+    """Which rank a process is. Only a process that we did not start has to say so."""
 
     rank: int
     size: int
@@ -77,32 +83,135 @@ class Withdrawn(NamedTuple):
     """The backend refused the last record's arguments, so it was never issued."""
 
 
-class Changed(NamedTuple):
-    """New values for fields of the rank's log."""
-
-    fields: dict[str, Any]
-
-
 class Answered(NamedTuple):
+    """A receive from any source has got its message, from the rank `source`."""
+
     record: int
     source: int
 
 
 class Dropped(NamedTuple):
+    """The handle of a transfer was freed before anybody waited for it."""
+
     record: int
 
 
 class Abandoned(NamedTuple):
+    """A wait for these records has timed out."""
+
     records: tuple[int, ...]
 
 
 class Destroyed(NamedTuple):
+    """The rank is destroying a group."""
+
     group: str
     stack: Stack
 
 
 class Injected(NamedTuple):
-    fault: str
+    """One of the test's faults, or its jitter, has struck this rank."""
+
+    fault: str  # As reports show it.
+    kills: bool = False
+
+
+class Held(NamedTuple):
+    """An injected stall holds the rank at this record, and may end the run before its timeout."""
+
+    record: int
+
+
+class Started(NamedTuple):
+    """The rank is about to run the user's code."""
+
+    environment: dict[str, str]  # As in `EnvironmentRead`.
+
+
+class Finished(NamedTuple):
+    """The rank's test or script is over, well or badly."""
+
+
+class Failed(NamedTuple):
+    """An exception has ended the rank's test or script."""
+
+    failure: Failure
+
+
+class ExceptionPending(NamedTuple):
+    """An exception is still being handled, or has ended a thread, and may never reach the top."""
+
+    failure: Failure
+
+
+class Exiting(NamedTuple):
+    """The rank is about to call `os._exit`."""
+
+    stack: Stack
+
+
+class RecordingStopped(NamedTuple):
+    """The recorder has given up, so the rank's later calls will be missing."""
+
+    reason: str
+
+
+class StreamsUnseen(NamedTuple):
+    """The recorder cannot follow what the rank's threads and streams wait for on its GPU."""
+
+    reason: str
+
+
+class ChildrenUnrecorded(NamedTuple):
+    """A process below the rank has made a process group of its own."""
+
+
+class EnvironmentRead(NamedTuple):
+    """The versions, devices and variables that the rank runs with."""
+
+    environment: dict[str, str]
+
+
+class FilesCollected(NamedTuple):
+    """NCCL's log and the flight recorder's dump, by the names under which they are kept."""
+
+    files: dict[str, str]
+
+
+class ThreadsSeen(NamedTuple):
+    """The threads of a last look, sent ahead of its reply in case the rest of that look blocks."""
+
+    threads: tuple[ThreadState, ...]
+
+
+class StepsCounted(NamedTuple):
+    """How many steps all of the rank's optimizers have taken, at its end."""
+
+    steps: int
+
+
+class GradientsMissing(NamedTuple):
+    """A DDP model still expects gradients for these parameters."""
+
+    parameters: tuple[str, ...]
+    ddp: DDPSetup | None
+
+
+class WaitsListed(NamedTuple):
+    """How the rank has waited for its asynchronous calls, at its end. `RankLog` has the details."""
+
+    unwaited: set[int]
+    waited_at: dict[int, int]
+    written_early: frozenset[int] = frozenset()
+    synced: int = 0
+
+
+class GpuBacklog(NamedTuple):
+    """The records that the rank's GPU had yet to finish at the end. `RankLog` has the details."""
+
+    unfinished: tuple[int, ...] = ()
+    unstarted: tuple[int, ...] = ()
+    starts_unknown: bool = False
 
 
 class Compared(NamedTuple):
@@ -118,8 +227,8 @@ class Asserted(NamedTuple):
     values: list[Value]
 
 
-class Seen(NamedTuple):
-    """The answer to a `Look`."""
+class StateReply(NamedTuple):
+    """The answer to a `StateRequest`. `RankLog` describes the fields."""
 
     threads: tuple[ThreadState, ...]
     still: bool
@@ -129,7 +238,7 @@ class Seen(NamedTuple):
 
 
 class Note(NamedTuple):
-    """From the body to whoever launched it. The supervisor only passes it on."""
+    """A message from a rank's body to whoever launched it. The supervisor only passes it on."""
 
     topic: str
     content: Any
@@ -145,39 +254,59 @@ class Leftovers(NamedTuple):
     changed_groups: bool
 
 
-Event = (
+RankEvent = (
     Collective
     | Group
     | Meeting
     | Identity
     | Unrepeated
     | Withdrawn
-    | Changed
     | Answered
     | Dropped
     | Abandoned
     | CardUse
     | Destroyed
     | Injected
+    | Held
+    | Started
+    | Finished
+    | Failed
+    | ExceptionPending
+    | Exiting
+    | RecordingStopped
+    | StreamsUnseen
+    | ChildrenUnrecorded
+    | Race
+    | EnvironmentRead
+    | FilesCollected
+    | ThreadsSeen
+    | StepsCounted
+    | GradientsMissing
+    | WaitsListed
+    | GpuBacklog
     | Compared
     | Asserted
     | Roster
     | Snapshot
-    | Seen
+    | StateReply
     | Note
 )
 
 
-class Look(NamedTuple):
+class StateRequest(NamedTuple):
+    """Asks a rank what its threads and its GPU are waiting for."""
+
     last: bool = False  # The rank is about to be ended, so looking may disturb it.
 
 
 class ReplicaCheck(NamedTuple):
+    """The outcome of an assertion that all ranks have reached. No finding means that it holds."""
+
     finding: Finding | None
 
 
 class Again(NamedTuple):
-    """Become a rank of the next world."""
+    """Tells a reused process to become a rank of the next world."""
 
     start: RankStart
     number: int  # How many worlds the process has run.
@@ -191,10 +320,11 @@ class Release(NamedTuple):
     groups: frozenset[str]
 
 
-Command = Look | ReplicaCheck | Release | Again
+Command = StateRequest | ReplicaCheck | Release | Again
 
 
 def framed(pickled: bytes) -> bytes:
+    """Return a pickled event with the number that announces it."""
     return _NUMBER.pack(-len(pickled)) + pickled
 
 
@@ -204,6 +334,8 @@ def _nowhere() -> int:
 
 
 class EventWriter:
+    """A rank's end of the channel. Each event is one write, so threads do not mix them up."""
+
     def __init__(self, path: Path) -> None:
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         # A rank's own children, such as a DataLoader's workers, are not that rank.
@@ -213,12 +345,12 @@ class EventWriter:
         self._fd = _nowhere()
 
     def close(self) -> None:
-        """What is sent after this is dropped."""
+        """Close the file. Whatever is sent after this is dropped."""
         descriptor = self._fd
         self._mute()
         os.close(descriptor)
 
-    def send(self, event: Event) -> None:
+    def send(self, event: RankEvent) -> None:
         self._write(framed(pickle.dumps(event)))
 
     def repeat(self, number: int) -> None:
@@ -230,6 +362,13 @@ class EventWriter:
 
 
 class EventReader:
+    """The supervisor's end of one rank's channel.
+
+    The readers of a world share one dictionary, through which equal records, stacks and names of
+    all ranks become one object. Given the `defined` records and the `buffer` of another reader, a
+    reader goes on where that has left off.
+    """
+
     def __init__(
         self,
         shared: dict[Any, Any],
@@ -237,15 +376,16 @@ class EventReader:
         defined: dict[int, Collective] | None = None,
         buffer: bytearray | None = None,
     ) -> None:
-        """With the `defined` and the `buffer` of another reader, it goes on from there."""
         self._load = load
-        self._shared = shared  # Equal records of all ranks become one object, and so do stacks.
+        self._shared = shared
         self._defined = {} if defined is None else defined
         self._buffer = bytearray() if buffer is None else buffer
 
-    def feed(self, data: bytes) -> Iterator[Event]:
-        buffer, position = self._buffer, 0
+    def feed(self, data: bytes) -> Iterator[RankEvent]:
+        """Yield the events that these bytes complete. They may end within an event."""
+        buffer = self._buffer
         buffer += data
+        position = 0
         while position + _NUMBER.size <= len(buffer):
             (number,) = _NUMBER.unpack_from(buffer, position)
             start = position + _NUMBER.size
@@ -259,7 +399,8 @@ class EventReader:
                 break
         del buffer[:position]
 
-    def _share(self, event: Event) -> Event:
+    def _share(self, event: RankEvent) -> RankEvent:
+        """Return the one object for a new record, and give it the next number."""
         if isinstance(event, Unrepeated):
             self._share_fields(event.record)
             return event.record
@@ -269,6 +410,7 @@ class EventReader:
         record: Collective = self._shared.setdefault(event, event)
         number = next(reversed(self._defined), -1) + 1
         self._defined[number] = record
+        # The rank has long since emptied its own cache of the oldest, and will not repeat it.
         self._defined.pop(number - 2 * MOST_REPEATABLE, None)
         return record
 

@@ -25,8 +25,8 @@ class Status(StrEnum):
 class Ending(StrEnum):
     FINISHED = "finished"  # Every rank got to its end.
     STOPPED = "stopped"  # Cut short, because the verdict was already certain.
-    TIMEOUT = "timeout"  # No progress for `Run.timeout` seconds.
-    DEADLINE = "deadline"  # The whole test took longer than `Run.timeout` seconds.
+    TIMEOUT = "timeout"  # No rank made progress for `Run.ending_seconds`.
+    DEADLINE = "deadline"  # The whole test took longer than `Run.ending_seconds`.
     POSTMORTEM = "postmortem"  # Read from the logs or dumps of a job that hung.
     UNDER_WAY = "under way"  # A watched job that still runs, or that was ended from outside.
 
@@ -76,7 +76,7 @@ class Failure:
     traceback: str = ""
     stack: Stack = ()
     issued: int = 0  # How many records the rank had by then.
-    gave_up: bool = False  # The backend's own timeout or lost connection: a symptom.
+    is_peer_failure: bool = False  # The backend's own timeout or lost connection: a symptom.
     finding: Verdict | None = None  # Where it is one of our own errors.
 
 
@@ -111,7 +111,8 @@ class RankLog:
     steps: int | None = None  # Of all its optimizers. It is told at the end.
     race: Race | None = None  # Its first. Only a virtual GPU can tell.
     ddp: DDPSetup | None = None  # Of the model that has those.
-    injected: list[str] = field(default_factory=list)
+    injected: list[str] = field(default_factory=list)  # The faults that struck it, as shown.
+    killed_on_purpose: bool = False  # One of those was a kill.
     threads: tuple[ThreadState, ...] = ()  # As last seen, the main thread first.
     still: bool = False  # No thread that matters has run between the last two looks.
     provides: tuple[Resource, ...] = ()  # The locks that it holds, and the keys it has lately set.
@@ -128,7 +129,7 @@ class RankLog:
     held: int | None = None  # The record at which an injected stall is to end the run.
     failure: Failure | None = None
     # The latest that was still being handled, or that ended a thread: `when` says which.
-    earlier: Failure | None = None
+    pending_exception: Failure | None = None
     exit_code: int | None = None  # Negative for a signal.
     exit_stack: Stack = ()
     stdout: str = ""
@@ -175,7 +176,8 @@ class Run:
     backend: str = "gloo"
     size: int = 0
     ending: Ending = Ending.FINISHED
-    timeout: float = 0
+    ending_seconds: float = 0  # What `ending` says that it is, and otherwise 0.
+    timeout: float = 0  # The seconds without progress that the run was allowed. It never changes.
     seed: int = 0
     unchecked: frozenset[Kind] = frozenset()
     reused: bool = False  # Its ranks had run an earlier world.
@@ -233,8 +235,7 @@ class Run:
 
     def excuses(self, log: RankLog) -> bool:
         """Whether the test killed this rank on purpose, to see how the others cope."""
-        killed = any(fault.startswith("faults.kill") for fault in log.injected)
-        return killed and Kind.RANK_CRASH in self.unchecked
+        return log.killed_on_purpose and Kind.RANK_CRASH in self.unchecked
 
 
 def longest_lag(timeout: float) -> float:

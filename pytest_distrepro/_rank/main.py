@@ -21,15 +21,17 @@ from .._model.channel import (
     MONITOR_THREAD,
     Again,
     Asserted,
-    Changed,
+    ChildrenUnrecorded,
     Compared,
     EventWriter,
+    Failed,
     Identity,
-    Look,
     Note,
     RankStart,
+    RecordingStopped,
     Release,
     ReplicaCheck,
+    StateRequest,
     stream_path,
 )
 from .._model.findings import Finding, Kind
@@ -94,7 +96,7 @@ class Rank:
     def _give_up(self, problem: str) -> None:
         """Let the program go on unrecorded. The test can no longer pass."""
         hooks.detach()
-        self._events.send(Changed({"unrecorded": problem}))
+        self._events.send(RecordingStopped(problem))
 
     def fail(self, error: BaseException, when: str = "call", text: str | None = None) -> None:
         """Report an exception. The first one is the rank's failure."""
@@ -102,7 +104,7 @@ class Rank:
             exiting.end_forked_child(error)
         issued = len(self._records)
         failure = exceptions.failure_of(error, issued, when, text, can_skip=self.can_skip)
-        if failure.gave_up:
+        if failure.is_peer_failure:
             self.recorder.report_earlier(error)
         if self.failed:
             self.note("later failure", (failure, exceptions.packed(error)))
@@ -111,7 +113,7 @@ class Rank:
         with guarding(self._give_up):
             self.recorder.units.report_unused()
         self.note("exception", exceptions.packed(error))
-        self._events.send(Changed({"failure": failure}))
+        self._events.send(Failed(failure))
 
     def _compare(self, view: View) -> Finding | None:
         if self._backend.simulated:
@@ -145,7 +147,7 @@ class Rank:
                 match pickle.load(commands):
                     case ReplicaCheck(finding):
                         self._comparisons.put(finding)
-                    case Look() as look:
+                    case StateRequest() as look:
                         self._monitor.look(look)
                     case Release(groups):
                         with guarding(self._give_up):
@@ -222,7 +224,7 @@ class Rank:
 
     def _report_end(self) -> None:
         if self._children.have_made_groups():
-            self._events.send(Changed({"unrecorded_children": True}))
+            self._events.send(ChildrenUnrecorded())
         self._monitor.report_end()
 
     def close(self) -> None:

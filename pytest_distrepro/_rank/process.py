@@ -18,9 +18,9 @@ import torch
 
 from .._model.channel import (
     CANNOT_WRITE,
-    Changed,
-    Event,
     EventWriter,
+    Exiting,
+    RankEvent,
     RankStart,
     Stream,
     stream_path,
@@ -132,7 +132,7 @@ class RankEvents(EventWriter):
         super().__init__(path)
         self._children = children
 
-    def send(self, event: Event) -> None:
+    def send(self, event: RankEvent) -> None:
         if type(event) is Group:
             self._children.note_group()
         super().send(event)
@@ -153,7 +153,7 @@ def report_sudden_exits(recorder: Recorder) -> None:
 
     def tell() -> None:
         recorder.report_earlier(sys.exception())
-        recorder.events.send(Changed({"exit_stack": user_stack(sys._getframe())}))
+        recorder.events.send(Exiting(user_stack(sys._getframe())))
 
     def _exit(status: int) -> None:
         tell()

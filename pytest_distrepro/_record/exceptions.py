@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 
 import cloudpickle
 
-from .._model.channel import Changed, EventWriter
+from .._model.channel import EventWriter, ExceptionPending
 from .._model.errors import DistReproError
 from .._model.frames import is_machinery, own_frames
 from .._model.records import Stack
@@ -117,7 +117,7 @@ def failure_of(
         traceback=_printable(text),
         stack=_stack(error),
         issued=issued,
-        gave_up=is_peer_failure(error),
+        is_peer_failure=is_peer_failure(error),
         finding=finding,
     )
 
@@ -135,7 +135,7 @@ def report_earlier(
     if error is None or isinstance(error, StopIteration | GeneratorExit) or not _stack(error):
         return
     if not isinstance(error, SystemExit) or error.code not in (None, 0):
-        events.send(Changed({"earlier": failure_of(error, issued, when, None)}))
+        events.send(ExceptionPending(failure_of(error, issued, when, None)))
 
 
 def being_handled() -> BaseException | None:

@@ -19,7 +19,14 @@ import torch
 import torch.distributed as dist
 
 from .._model import backends
-from .._model.channel import MOST_REPEATABLE, Changed, EventWriter, Identity, Unrepeated, Withdrawn
+from .._model.channel import (
+    MOST_REPEATABLE,
+    EventWriter,
+    Identity,
+    StreamsUnseen,
+    Unrepeated,
+    Withdrawn,
+)
 from .._model.records import TRANSFERS, Collective, Group, Phase
 from .._torch_private import recording as private
 from .environment import note_plugins
@@ -250,7 +257,7 @@ class Recorder:
         try:
             self.streams.follow(cuda_log.start(folder))
         except cuda_log.UnavailableError as problem:
-            self.events.send(Changed({"streams_unseen": str(problem)}))
+            self.events.send(StreamsUnseen(str(problem)))
 
     def _circumstances(
         self, arguments: Arguments, group: Group, frame: FrameType | None

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from .._model.channel import Changed, EventWriter
+from .._model.channel import EventWriter, GradientsMissing
 from .._model.run import DDPSetup
 from .._torch_private import recording as private
 from .._torch_private import replicas as wrapped
@@ -207,7 +207,7 @@ class UnitTracker:
             wrapping = self._wrappers.of_ddp(model) or ddp_wrapping(model)
             unused = tuple(name for n, name in enumerate(wrapping.reduced.values()) if n in awaited)
             setup = _setup_of(model, wrapping)
-            self._events.send(Changed({"unused_parameters": unused, "ddp": setup}))
+            self._events.send(GradientsMissing(unused, setup))
 
 
 def _setup_of(model: Any, wrapping: Wrapping) -> DDPSetup:

@@ -36,7 +36,7 @@ class StoredFailure(Struct):
     traceback: str = ""
     stack: Stack = ()
     issued: int = 0
-    gave_up: bool = False
+    is_peer_failure: bool = field(default=False, name="gave_up")
     finding: Verdict | None = None
 
 
@@ -61,6 +61,7 @@ class StoredRank(Struct):
     race: Race | None = None
     ddp: DDPSetup | None = None
     injected: list[str] = []
+    killed_on_purpose: bool | None = None  # The first release said so only in `injected`.
     threads: tuple[ThreadState, ...] = ()
     still: bool = False
     provides: tuple[Resource, ...] = ()
@@ -76,7 +77,7 @@ class StoredRank(Struct):
     silent: bool = False
     held: int | None = None
     failure: StoredFailure | None = None
-    earlier: StoredFailure | None = None
+    pending_exception: StoredFailure | None = field(default=None, name="earlier")
     exit_code: int | None = None
     exit_stack: Stack = ()
     stdout: str = ""
@@ -93,6 +94,7 @@ class StoredRun(Struct):
     backend: str = "gloo"
     size: int = 0
     ending: Ending = Ending.FINISHED
+    ending_seconds: float | None = None  # The first release had them in `timeout`.
     timeout: float = 0
     seed: int = 0
     unchecked: frozenset[Kind] = frozenset()
@@ -139,7 +141,13 @@ def restore(file: RunFile) -> Run:
     ranks = []
     for stored, sequence in zip(file.run.ranks, file.sequences, strict=True):
         records = [file.records[index] for index in sequence]
+        if stored.killed_on_purpose is None:
+            kills = (fault.startswith("faults.kill") for fault in stored.injected)
+            stored.killed_on_purpose = any(kills)
         ranks.append(_copy(stored, RankLog, records=records))
+    if file.run.ending_seconds is None:
+        has_timed_out = file.run.ending in (Ending.TIMEOUT, Ending.DEADLINE)
+        file.run.ending_seconds = file.run.timeout if has_timed_out else 0
     return _copy(file.run, Run, ranks=ranks)
 
 

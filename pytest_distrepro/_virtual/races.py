@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from .._model.channel import Changed, EventWriter
+from .._model.channel import EventWriter
 from .._model.frames import is_library, is_machinery
 from .._model.records import Access, Memory, Race, Runner, Stack
 from .._record.operators import plain_name
@@ -87,7 +87,7 @@ class _Watcher:
         race = Race(self._read(first.contents), self._read(second.contents), list(Memory)[memory])
         if race.second.stack:  # Or it is pytest, say, printing the tensors of a failed test.
             stop()
-            self._events.send(Changed({"race": race}))
+            self._events.send(race)
 
     def _read(self, access: _Access) -> Access:
         stack, _ = split(_places(access))

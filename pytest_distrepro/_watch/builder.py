@@ -9,7 +9,7 @@ from .._analysis.leaving import has_left, world_is_over
 from .._analysis.ledger import Ledger
 from .._analysis.replicas import ReplicaLedger
 from .._attach import spool
-from .._model.channel import Changed, Chunk, Event, EventReader, Note, Seen
+from .._model.channel import Chunk, EventReader, Failed, Note, RankEvent, StateReply
 from .._model.records import Collective
 from .._model.run import Ending, GpuQueue, RankLog, Run, Status
 from .._storage.schemas import Loader
@@ -101,7 +101,9 @@ class JobBuilder(RunBuilder):
         """
         for rank in self.state.failed_after_leaving:
             log = self.run.ranks[rank]
-            is_unrelated = log.failure and not log.failure.gave_up and not log.earlier
+            is_unrelated = (
+                log.failure and not log.failure.is_peer_failure and not log.pending_exception
+            )
             if is_unrelated and world_is_over(self.ledger):
                 log.failure = None
 
@@ -117,18 +119,18 @@ class JobBuilder(RunBuilder):
             state.is_cancelled |= bool(failed)
         elif state.is_cancelled:
             for log in failed:
-                has_lost_a_peer = log.failure and log.failure.gave_up
+                has_lost_a_peer = log.failure and log.failure.is_peer_failure
                 state.has_fault |= not has_lost_a_peer
         else:
             state.has_fault = bool(failed)
 
-    def _apply(self, log: RankLog, event: Event) -> None:
+    def _apply(self, log: RankLog, event: RankEvent) -> None:
         if isinstance(event, Note):
             self._apply_note(log, event)
             return
-        if isinstance(event, Seen):
+        if isinstance(event, StateReply):
             self.state.seen_after[log.rank] = self._issued(log)
-        elif isinstance(event, Changed) and "failure" in event.fields and has_left(log):
+        elif isinstance(event, Failed) and has_left(log):
             self.state.failed_after_leaving.add(log.rank)
         renumbered = forgetting.renumbered(event, self.state.numberings[log.rank])
         if renumbered is not None:
@@ -147,7 +149,9 @@ class JobBuilder(RunBuilder):
     def _note_exit(self, log: RankLog, code: int) -> None:
         if log.status is Status.FINISHED:
             return
-        exits_for_an_error = log.failure or (log.earlier and log.rank in self.state.exit_codes)
+        exits_for_an_error = log.failure or (
+            log.pending_exception and log.rank in self.state.exit_codes
+        )
         if has_left(log) and not exits_for_an_error:
             # It may be killed, or become another program, without any harm to its world.
             log.status = Status.FINISHED

@@ -10,11 +10,13 @@ you rename or remove a class or a field, add it to `RENAMED`.
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from .._model.channel import Changed, Event
+from .._model import channel
+from .._model.run import Status
 from .._storage.schemas import Layouts, Loader, Renames, Schema
 from .messages import NodeMessage, Order
 from .state import JobState
@@ -23,6 +25,9 @@ VERSION = 2
 RENAMED: Renames = {
     "BuildState": "BuilderState",
     "JobRoster": "JobState",
+    "Seen": "StateReply",
+    "Failure.gave_up": "is_peer_failure",
+    "RankLog.earlier": "pending_exception",
     "Position": "TapePosition",
     "BuildState.kept": "records_kept",
     "BuildState.joined": "has_joined",
@@ -35,7 +40,39 @@ RENAMED: Renames = {
     "WatchedWorld.progress": "state",
 }
 
-SCHEMA = Schema(JobState, NodeMessage, Order, Event)
+
+class Changed(NamedTuple):
+    """Version 1's event for most news of a rank: new values for some fields of its log."""
+
+    fields: dict[str, Any]
+
+    def as_event(self) -> channel.RankEvent:
+        """Return the event that says the same today."""
+        match self.fields:
+            case {"status": Status.RUNNING, "environment": environment}:
+                return channel.Started(environment)
+            case {"status": Status.FINISHED}:
+                return channel.Finished()
+        for names, event in _EVENTS_FOR_FIELDS.items():
+            if self.fields.keys() == set(names):
+                return event(*(self.fields[name] for name in names))
+        raise ValueError(f"no event had the fields {sorted(self.fields)}")
+
+
+_EVENTS_FOR_FIELDS: dict[tuple[str, ...], Callable[..., channel.RankEvent]] = {
+    ("failure",): channel.Failed,
+    ("earlier",): channel.ExceptionPending,
+    ("exit_stack",): channel.Exiting,
+    ("environment",): channel.EnvironmentRead,
+    ("files",): channel.FilesCollected,
+    ("threads",): channel.ThreadsSeen,
+    ("steps",): channel.StepsCounted,
+    ("unused_parameters", "ddp"): channel.GradientsMissing,
+    ("unwaited", "waited_at"): channel.WaitsListed,
+    ("unfinished", "unstarted"): channel.GpuBacklog,
+}
+
+SCHEMA = Schema(JobState, NodeMessage, Order, channel.RankEvent, Changed)
 MARKER = json.dumps(SCHEMA.layouts).encode()
 
 
@@ -54,12 +91,7 @@ def loader(version: int, marker: bytes) -> Loader:
 
 
 def _load_earlier(load: Loader, data: bytes) -> Any:
-    """`Changed` names fields of `RankLog` in strings, which a schema cannot see."""
     value = load(data)
-    if not isinstance(value, Changed):
-        return value
-    fields = {}
-    for old, content in value.fields.items():
-        if new := RENAMED.get(f"RankLog.{old}", old):
-            fields[new] = content
-    return Changed(fields)
+    if isinstance(value, Changed):
+        return value.as_event()
+    return value

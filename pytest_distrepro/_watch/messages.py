@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._attach.tape import SegmentReader, SegmentWriter, TapePosition
-from .._model.channel import Look, Stream
+from .._model.channel import StateRequest, Stream
 from .._model.findings import Kind
 from .._storage.schemas import Loader
 from .._supervise.clock import Clock
@@ -64,7 +64,7 @@ class AskForState(NamedTuple):
     """Pass this request on to a process."""
 
     process: int
-    request: Look
+    request: StateRequest
 
 
 class AskForStacks(NamedTuple):

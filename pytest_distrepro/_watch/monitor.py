@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 from .._analysis import diagnosis
 from .._analysis.leaving import world_is_over
-from .._model.channel import Chunk, Command, Look
+from .._model.channel import Chunk, Command, StateRequest
 from .._model.findings import Finding, Kind
 from .._model.run import Ending, Status
 from .._supervise.clock import Clock
@@ -88,8 +88,8 @@ class WorldMonitor:
         self._world = world
         self._channel = channel
         self._clock = clock
-        self._timeout = settings.timeout
         self._run = world.state.run
+        self._run.timeout = settings.timeout
         self._run.strict = settings.strict
         self._run.unchecked = settings.unchecked
         self._run.virtual = settings.virtual
@@ -115,7 +115,7 @@ class WorldMonitor:
 
     def tell(self, rank: int, command: Command) -> None:
         """Pass on a request for a rank's state. A rank that we did not start takes nothing else."""
-        if isinstance(command, Look) and self._can_answer(rank):
+        if isinstance(command, StateRequest) and self._can_answer(rank):
             node, process = self._world.members[rank]
             self._channel.send(node, AskForState(process, command))
 
@@ -160,9 +160,7 @@ class WorldMonitor:
         """Take in what is new, and return what has to be announced, if anything."""
         world, state = self._world, self._world.state
         self._has_polled = False
-        self._run.timeout = self._timeout if world.stalled_at is None else math.inf
-        findings = self._supervisor.step()
-        self._run.timeout = self._timeout
+        findings = self._supervisor.step(may_time_out=world.stalled_at is None)
         has_timed_out = findings is not None and self._run.ending is Ending.TIMEOUT
         if not state.is_signalled and not state.is_cancelled:
             self._note_progress()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from .._model.channel import Look
+from .._model.channel import StateRequest
 from .._model.findings import WARNINGS, Kind
 from .._supervise.clock import Clock
 from .coordinator import LINGER, Coordinator, LeadershipLost
@@ -85,7 +85,7 @@ class RankRelay(Protocol):
 
     def is_alive(self, process: int) -> bool: ...
 
-    def ask_for_state(self, process: int, request: Look) -> None: ...
+    def ask_for_state(self, process: int, request: StateRequest) -> None: ...
 
     def expect_stacks(self, process: int) -> int | None: ...
 

@@ -21,7 +21,7 @@ from pathlib import Path
 
 from .._attach import spool
 from .._attach.tape import SegmentReader
-from .._model.channel import Look
+from .._model.channel import StateRequest
 from .._supervise.clock import Clock
 from .messages import STOPPED_RECORDING, UNEXPLAINED, Gone, NodeMessage, Output
 
@@ -163,7 +163,7 @@ class SpoolRelay:
     def is_alive(self, process: int) -> bool:
         return process in self._processes
 
-    def ask_for_state(self, process: int, request: Look) -> None:
+    def ask_for_state(self, process: int, request: StateRequest) -> None:
         if (found := self._processes.get(process)) and found.commands is not None:
             with suppress(BlockingIOError, BrokenPipeError):
                 os.write(found.commands, pickle.dumps(request))

@@ -18,21 +18,25 @@ class Raised(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[Raised]:
-    return _raised(analysis, gave_up=False)
+    return _raised(analysis, is_peer_failure=False)
 
 
 def find_symptoms(analysis: Analysis) -> Iterator[Raised]:
     """The backend's own timeouts and lost connections."""
-    return _raised(analysis, gave_up=True)
+    return _raised(analysis, is_peer_failure=True)
 
 
-def _raised(analysis: Analysis, *, gave_up: bool) -> Iterator[Raised]:
+def _raised(analysis: Analysis, *, is_peer_failure: bool) -> Iterator[Raised]:
     logs = analysis.run.ranks
     unanimous = len({log.failure and log.failure.verb for log in logs}) == 1
     alike: dict[Hashable, dict[int, Failure]] = defaultdict(dict)
     for log in logs:
         failure = log.failure
-        if failure is None or failure.gave_up != gave_up or failure.verb == "reject":
+        if (
+            failure is None
+            or failure.is_peer_failure != is_peer_failure
+            or failure.verb == "reject"
+        ):
             continue
         if failure.verb == "fail" or not unanimous:
             alike[failure.type_name, failure.when, failure.stack][log.rank] = failure

@@ -19,7 +19,7 @@ def find(analysis: Analysis) -> Iterator[SilentRanks]:
     logs = analysis.run.ranks
     if not (silent := tuple(log.rank for log in logs if log.silent)):
         return
-    gave_up = any(log.failure and log.failure.gave_up for log in logs)
+    gave_up = any(log.failure and log.failure.is_peer_failure for log in logs)
     awaited = any(not wait.absent.isdisjoint(silent) for wait in analysis.waits.values())
     if gave_up or awaited or analysis.run.ending is Ending.TIMEOUT:
         heard = positions(

@@ -59,7 +59,7 @@ def _broke_off(analysis: Analysis) -> bool:
     """The backend raised before anyone had waited in vain, so its own words say the most."""
     logs = analysis.run.ranks
     timed_out = analysis.run.ending is Ending.TIMEOUT or any(log.abandoned for log in logs)
-    return not timed_out and any(log.failure and log.failure.gave_up for log in logs)
+    return not timed_out and any(log.failure and log.failure.is_peer_failure for log in logs)
 
 
 def _earned(analysis: Analysis, found: NeverFinished) -> Finding:

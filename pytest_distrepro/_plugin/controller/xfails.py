@@ -40,7 +40,7 @@ def _other_errors(outcome: Outcome) -> Iterator[BaseException]:
             yield replace(outcome, findings=[finding]).exception()
     if outcome.rank_failure:
         for _, (failure, pickles) in outcome.noted("later failure"):
-            if failure.verb == "fail" and not failure.gave_up:
+            if failure.verb == "fail" and not failure.is_peer_failure:
                 yield unpacked(pickles, failure) or Exception(failure.message)
 
 

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import NoReturn
 
-from ..._model.channel import Changed, EventWriter, Injected
+from ..._model.channel import EventWriter, Held, Injected
 from ..._model.faults import Fault
 from ..._model.records import Collective
 from ..._model.spec import WorldSpec
@@ -36,7 +36,7 @@ class Injector:
         for fault in self._matches:
             if not self._strikes(fault, record):
                 continue
-            self._report(repr(fault))
+            self._report(repr(fault), kills=fault.action == "kill")
             if fault.action == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(fault.seconds or 0)
@@ -57,15 +57,15 @@ class Injector:
             self._report(self._jitter)
             time.sleep(self._random.uniform(0, self._longest_delay))
 
-    def _report(self, what: str) -> None:
+    def _report(self, what: str, *, kills: bool = False) -> None:
         """Tell the supervisor once what was injected, so that the report can say so."""
         if what not in self._reported:
             self._reported.add(what)
-            self._events.send(Injected(what))
+            self._events.send(Injected(what, kills))
 
     def stall(self, index: int) -> NoReturn:
         """Hold the calling thread for ever, inside the call whose record has this index."""
         if self._ends_at_stall:
-            self._events.send(Changed({"held": index}))
+            self._events.send(Held(index))
         while True:
             threading.Event().wait()

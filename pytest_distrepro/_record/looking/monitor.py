@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..._model.channel import Changed, Look, Seen
-from ..._model.run import Role, Status, ThreadState
+from ..._model.channel import (
+    EnvironmentRead,
+    FilesCollected,
+    Finished,
+    RankEvent,
+    Started,
+    StateReply,
+    StateRequest,
+    ThreadsSeen,
+    WaitsListed,
+)
+from ..._model.run import Role, ThreadState
 from .. import environment, stack_dumps
 from ..exceptions import being_handled
 from ..guard import guarding
@@ -30,14 +38,15 @@ class Monitor:
         )
 
     def report_start(self) -> None:
+        described: dict[str, str] = {}
         with guarding(self._recorder.give_up):
-            self._report(environment=environment.describe(self._hints))
-        self._report(status=Status.RUNNING)
+            described = environment.describe(self._hints)
+        self._send(Started(described))
 
-    def look(self, look: Look) -> None:
+    def look(self, look: StateRequest) -> None:
         """Answer a request for the rank's state. The last request also gets all other evidence."""
         stack_dumps.offer()
-        seen = Seen(threads=(), still=False)
+        seen = StateReply(threads=(), still=False)
         with guarding(self._recorder.give_up):
             seen = self._look(look)
         self._recorder.events.send(seen)
@@ -52,30 +61,31 @@ class Monitor:
             self._recorder.units.report_unused()
             self._report_evidence()
             waiting = self._recorder.waiting
-            self._report(
+            waits = WaitsListed(
                 unwaited=waiting.never_waited(),
                 waited_at=dict(waiting.waited_at),
-                written_early=set(waiting.written_early),
+                written_early=frozenset(waiting.written_early),
                 synced=self._recorder.streams.synced(),
             )
-        self._report(status=Status.FINISHED)
+            self._send(waits)
+        self._send(Finished())
 
-    def _look(self, look: Look) -> Seen:
+    def _look(self, look: StateRequest) -> StateReply:
         seen = self._progress.add_to(self._threads.look())
         if look.last:
-            self._report(threads=seen.threads)  # At once, as what follows may block.
+            self._send(ThreadsSeen(seen.threads))  # At once, as what follows may block.
             self._recorder.report_earlier(being_handled())
             if self._waits_outside_the_model(seen.threads[0]):
                 self._recorder.units.report_unused()
             self._report_evidence()
         return seen
 
-    def _report(self, **fields: Any) -> None:
-        self._recorder.events.send(Changed(fields))
+    def _send(self, event: RankEvent) -> None:
+        self._recorder.events.send(event)
 
     def _report_evidence(self) -> None:
         """Send the environment, and on GPUs NCCL's log, torch's dump and the unfinished calls."""
-        self._report(environment=environment.describe(self._hints))
+        self._send(EnvironmentRead(environment.describe(self._hints)))
         if not self._hints.on_gpu:
             return
         files = {}
@@ -83,7 +93,8 @@ class Monitor:
             files["nccl.log"] = log
         if dump := self._progress.flight_recorder():
             files["flight_recorder.json"] = dump
-        self._report(files=files, **self._progress.standing(dump)._asdict())
+        self._send(self._progress.standing(dump))
+        self._send(FilesCollected(files))
 
     def _waits_outside_the_model(self, thread: ThreadState) -> bool:
         """Return whether a thread waits in a call that is part of no forward or backward pass.

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from ..._model import backends
-from ..._model.channel import Seen
+from ..._model.channel import GpuBacklog, StateReply
 from ..._model.records import TRANSFERS, UNKNOWN_OP, Collective
 from ..._model.run import ThreadState
 from ..._postmortem.dumps.unfinished import unfinished_records
@@ -55,14 +55,6 @@ def record_at(records: Sequence[Collective], index: int) -> Collective:
         return Collective(UNKNOWN_OP)
 
 
-class DeviceStanding(NamedTuple):
-    """The fields of a `RankLog` that say where its GPU stood at the end."""
-
-    unfinished: tuple[int, ...] = ()
-    unstarted: tuple[int, ...] = ()
-    starts_unknown: bool = False
-
-
 class Progress:
     """Follows one rank's GPU from look to look.
 
@@ -84,7 +76,7 @@ class Progress:
         # Dumps are costly, so the pause between them doubles for as long as the rank stays still.
         self._next_dump, self._pause = 0.0, _OVERFLOW
 
-    def add_to(self, seen: Seen) -> Seen:
+    def add_to(self, seen: StateReply) -> StateReply:
         """Return the answer to a look, with what is known of the GPU. It never blocks."""
         unended = self._streams.unended()
         polls = self._polls(unended)
@@ -150,7 +142,7 @@ class Progress:
             return replace(thread, destroying=None)
         return replace(thread, records=(), gpu=None)
 
-    def prepare_next_look(self, seen: Seen) -> None:
+    def prepare_next_look(self, seen: StateReply) -> None:
         """Ask CUDA what the next look will need. That may take a second, so it follows a look."""
         self._holding = ()
         if not seen.still:
@@ -191,7 +183,7 @@ class Progress:
             return ""
         return self._asker.ask(partial(nccl.flight_recorder, backend)) or ""
 
-    def standing(self, dump: str) -> DeviceStanding:
+    def standing(self, dump: str) -> GpuBacklog:
         """Return which calls the GPU has yet to finish. Without the CUDA log, `dump` has to say."""
         if not self._streams.is_following:
             return self._standing_in(dump)
@@ -210,13 +202,13 @@ class Progress:
                 unstarted.update(launch.records)
             elif polled.begun_by is None:
                 starts_unknown = True
-        return DeviceStanding(tuple(sorted(unfinished)), tuple(sorted(unstarted)), starts_unknown)
+        return GpuBacklog(tuple(sorted(unfinished)), tuple(sorted(unstarted)), starts_unknown)
 
-    def _standing_in(self, dump: str) -> DeviceStanding:
+    def _standing_in(self, dump: str) -> GpuBacklog:
         if not dump:
-            return DeviceStanding()
+            return GpuBacklog()
         unfinished, started = unfinished_records(dump.encode(), self._records, self._groups.names())
-        return DeviceStanding(unfinished, starts_unknown=not started.issuperset(unfinished[:1]))
+        return GpuBacklog(unfinished, starts_unknown=not started.issuperset(unfinished[:1]))
 
 
 def _is_unfinished(launch: Launch, unended_at: float | None) -> bool:

@@ -18,7 +18,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from ..._model import backends
-from ..._model.channel import Seen
+from ..._model.channel import StateReply
 from ..._model.frames import is_machinery, package_folder
 from ..._model.records import Stack
 from ..._model.run import GpuQueue, Role, ThreadState
@@ -79,7 +79,7 @@ class ThreadInspector:
         self._previous: _Snapshot | None = None
         self._gpu_waits: dict[int, GpuWait] = {}  # By thread, as of this look.
 
-    def look(self) -> Seen:
+    def look(self) -> StateReply:
         """Return the state of each thread, the main one first, and whether the rank is still."""
         streams, resources = self._recorder.streams, self._recorder.resources
         self._gpu_waits = streams.waits()
@@ -88,7 +88,7 @@ class ThreadInspector:
             now = self._snapshot()
         before, self._previous = self._previous, now
         still = before is not None and self._is_still(before, now, has_gpu_calls=bool(queue.behind))
-        return Seen(now.threads, still, queue, resources.held(), resources.private_store())
+        return StateReply(now.threads, still, queue, resources.held(), resources.private_store())
 
     # What each thread is doing.
 

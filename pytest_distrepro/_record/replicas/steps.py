@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._model.channel import Changed
+from ..._model.channel import StepsCounted
 from ..._model.replicas import EARLY_STEPS, Moment, Standing, Updater
 from ..._torch_private import replicas as private
 from ..._torch_private.recording import in_backward_task
@@ -101,7 +101,7 @@ class StepWatcher:
             self._reader.sender.send_ready()
 
     def report_count(self) -> None:
-        self._reader.recorder.events.send(Changed({"steps": self._steps}))
+        self._reader.recorder.events.send(StepsCounted(self._steps))
 
     def _is_watching(self) -> bool:
         """Within a backward pass, parameters are stepped one by one, so only the line is kept."""

@@ -85,9 +85,11 @@ def _unrecorded(found: Unrecorded, run: Run) -> Words:
 def first_tracebacks(finding: Finding, run: Run) -> list[str]:
     """Of the exceptions that came before a finding, the first one's."""
     ranks = [site.rank for site in finding.sites if site.act is State.RAISED_EARLIER]
-    if not ranks or not (first := run.ranks[ranks[0]].earlier):
+    if not ranks or not (first := run.ranks[ranks[0]].pending_exception):
         return []
-    alike = [r for r in ranks if (own := run.ranks[r].earlier) and own.stack == first.stack]
+    alike = [
+        r for r in ranks if (own := run.ranks[r].pending_exception) and own.stack == first.stack
+    ]
     lead = f"{ranks_do(alike, 'was', 'were')} still handling this exception"
     if first.when == "thread":
         lead = f"{ranks_text(alike)} had lost a thread to this exception"

@@ -179,7 +179,7 @@ def _stuck_outside(stuck: StuckOutside, run: Run) -> Words:
 
 @words.register
 def _out_of_time(finding: OutOfTime, run: Run) -> Words:
-    return Words(f"Timeout (>{run.timeout:g}s) from pytest-timeout")
+    return Words(f"Timeout (>{run.ending_seconds:g}s) from pytest-timeout")
 
 
 @words.register

@@ -136,8 +136,8 @@ def _state_text(site: Site, state: State, run: Run) -> str:
     if state in _STATES:
         return _STATES[state].format(after=after, number=site.number)
     log = run.ranks[site.rank]
-    if state is State.RAISED_EARLIER and log.earlier:
-        return f"raised {log.earlier.type_name}"
+    if state is State.RAISED_EARLIER and log.pending_exception:
+        return f"raised {log.pending_exception.type_name}"
     if state is State.DIED_AFTER_CALL:
         return f"died after its {log.records[-1].op}"
     if log.failure and log.failure.verb == "fail":

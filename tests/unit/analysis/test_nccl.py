@@ -57,7 +57,7 @@ def hung(programs, unfinished, groups=(), has_device=True):
     ]
     everyone = tuple(range(len(programs)))
     known = {name: Group(name, everyone, has_device=has_device) for name in ("default", *groups)}
-    return Run(logs, known, backend="nccl", ending=Ending.TIMEOUT, timeout=60)
+    return Run(logs, known, backend="nccl", ending=Ending.TIMEOUT, timeout=60, ending_seconds=60)
 
 
 def test_all_joined_and_none_finished():

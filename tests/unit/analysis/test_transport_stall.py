@@ -11,7 +11,7 @@ from pytest_distrepro._report.wording import explain
 def test_a_backend_that_raises_in_a_call_that_all_have_joined(abandoned, kind):
     call = Collective("all_reduce", numel_in=1, numel_out=1)
     waiting = ThreadState("MainThread", Role.WAITING, records=(0,))
-    failure = Failure("RuntimeError", "RuntimeError: no peer", issued=1, gave_up=True)
+    failure = Failure("RuntimeError", "RuntimeError: no peer", issued=1, is_peer_failure=True)
     logs = [
         RankLog(0, Status.RUNNING, records=[call], threads=(waiting,)),
         RankLog(1, Status.FINISHED, records=[call], failure=failure, abandoned=abandoned),

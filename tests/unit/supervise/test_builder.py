@@ -5,12 +5,14 @@ import pickle
 import pytest
 
 from pytest_distrepro._analysis.diagnosis import diagnose
-from pytest_distrepro._model.channel import Chunk, Seen, Withdrawn, framed
+from pytest_distrepro._model.channel import Chunk, StateReply, Withdrawn, framed
 from pytest_distrepro._model.records import Collective, Group
 from pytest_distrepro._model.run import RankLog, Role, Run, ThreadState
 from pytest_distrepro._supervise.builder import RunBuilder
 
-IN_THE_CALL = Seen((ThreadState("main", Role.WAITING, records=(0,), gpu="issuing"),), still=True)
+IN_THE_CALL = StateReply(
+    (ThreadState("main", Role.WAITING, records=(0,), gpu="issuing"),), still=True
+)
 
 
 @pytest.mark.parametrize("events", [(IN_THE_CALL, Withdrawn()), (Withdrawn(), IN_THE_CALL)])

@@ -4,17 +4,18 @@ import pickle
 
 from pytest_distrepro._attach import spool
 from pytest_distrepro._model.channel import (
-    Changed,
     Destroyed,
+    Finished,
     Identity,
     Note,
-    Seen,
+    Started,
+    StateReply,
     Unrepeated,
     framed,
 )
 from pytest_distrepro._model.records import Collective, Frame, Group, Meeting
 from pytest_distrepro._model.replicas import THE_END, Moment, Roster, Snapshot, Standing
-from pytest_distrepro._model.run import Role, Status, ThreadState
+from pytest_distrepro._model.run import Role, ThreadState
 from pytest_distrepro._report.wording import evidence_notes, explain
 from pytest_distrepro._supervise.clock import Clock
 from pytest_distrepro._watch.messages import UNEXPLAINED, Gone, Output
@@ -118,7 +119,7 @@ class Rank:
         everyone = tuple(range(size))
         self.send(
             Note(spool.RENDEZVOUS, spool.Rendezvous("port 29500")),
-            Changed({"status": Status.RUNNING}),
+            Started({}),
             Identity(rank, size),
             Meeting("init_process_group", "default", everyone),
             Group("default", everyone),
@@ -132,7 +133,7 @@ class Rank:
 
     def answer(self, look):
         self.on_look(look)
-        self.send(Seen((self._thread,), still=self._thread.role is Role.WAITING))
+        self.send(StateReply((self._thread,), still=self._thread.role is Role.WAITING))
 
     def issue(self, op, **fields):
         self._issued += 1
@@ -164,7 +165,7 @@ class Rank:
         self._watcher.messages.append(Gone(self._process, code))
 
     def finish(self):
-        self.send(Changed({"status": Status.FINISHED}))
+        self.send(Finished())
         self.die()
 
 

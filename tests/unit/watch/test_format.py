@@ -57,7 +57,7 @@ def test_a_builder_knows_nothing_that_is_not_saved():
     builder = JobBuilder(BuilderState.at_start(Run([RankLog(0)])), stored.SCHEMA.load)
     saved = {"state", "run", "memory"}
     made_from_those = {"ledger", "_readers", "_shared"}
-    only_for_tests = {"notes", "compared", "asserted", "_echo", "_partial_lines", "_decoders"}
+    only_for_tests = {"notes", "compared", "asserted", "_output"}
     assert set(vars(builder)) - saved - made_from_those - only_for_tests == {"unanswered"}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distrepro._model.channel import Changed
+from pytest_distrepro._model.channel import ExceptionPending, Failed
 from pytest_distrepro._model.findings import Kind
 from pytest_distrepro._model.replicas import EARLY_STEPS, Overflow
 from pytest_distrepro._model.run import Failure
@@ -208,7 +208,7 @@ def test_explain_says_that_a_world_was_given_up(job, watcher, ranks):
 
 
 def raise_an_error(rank):
-    rank.send(Changed({"failure": Failure("ValueError", "no such file")}))
+    rank.send(Failed(Failure("ValueError", "no such file")))
     rank.finish()
 
 
@@ -249,7 +249,7 @@ def test_a_rank_that_leaves_early_is_still_blamed(job, watcher, ranks):
 
 
 def test_an_exception_is_reported_though_its_finally_block_destroyed_the_world(job, watcher, ranks):
-    ranks[0].send(Changed({"earlier": Failure("ValueError", "no such file", when="clean-up")}))
+    ranks[0].send(ExceptionPending(Failure("ValueError", "no such file", when="clean-up")))
     for rank in ranks:
         rank.destroy()
     raise_an_error(ranks[0])
