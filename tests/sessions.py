@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -36,10 +37,12 @@ class Session:
 def users_environment(**extra):
     """Without the variables by which this run's own pytest and xdist would leak in.
 
-    With a hash seed, one template starts in place of two. PYTHONHASHSEED="random" gives both.
+    A hash seed saves a cold start seconds, since one template starts in place of two. Each test has
+    another seed, so that none relies on one order of sets. PYTHONHASHSEED="random" gives both.
     """
     kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    return {**kept, "COLUMNS": "200", "PYTHONHASHSEED": "0", **extra}
+    seed = zlib.crc32(os.environ.get("PYTEST_CURRENT_TEST", "").encode())
+    return {**kept, "COLUMNS": "200", "PYTHONHASHSEED": str(seed), **extra}
 
 
 def with_cases(folder, *names):

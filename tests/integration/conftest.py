@@ -44,24 +44,17 @@ def warm_python():
 
 @pytest.fixture(scope="session")
 def run_warm_pytest(warm_python):
-    return partial(run_pytest, command=[warm_python, "-m", "pytest"])
+    return partial(run_pytest, command=[warm_python, "-m", "pytest"], PYTHONHASHSEED="random")
 
 
 @pytest.fixture(scope="session")
-def shared_launcher():
+def launcher():
+    """Its templates stay from test to test."""
     with Launcher() as launcher:
         yield launcher
-
-
-@pytest.fixture
-def launcher(shared_launcher, monkeypatch):
-    """Its templates stay from test to test. With a hash seed there is one, in place of two."""
-    monkeypatch.setenv("PYTHONHASHSEED", "0")
-    return shared_launcher
 
 
 @pytest.fixture
 def warm_starts(warm_python, monkeypatch):
     """For commands that are called in this process, and start others."""
     monkeypatch.setattr(sys, "executable", warm_python)
-    monkeypatch.setenv("PYTHONHASHSEED", "0")

@@ -41,6 +41,8 @@ def printed(session, name):
 
 def stable(report):
     """Less the times, and what changes with the versions of libraries, such as their frames."""
+    # A peer's closed connection is quoted, above the advice, only if it arrived before the verdict.
+    report = re.sub(r"(?s)  The wait of .*\n(?=.)", "", report.rstrip())
     lines = (line for line in report.splitlines() if not re.match(r" +(torch|python3)\S*:\d", line))
     changing = r"proven in [\d.]+ s|\S+ backend of torch \S+"
     return re.sub(changing, "", " ".join(" ".join(lines).split()))

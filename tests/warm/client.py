@@ -1,6 +1,6 @@
 """Stands in for `python`: hands its command line to `server.py`, and exits as that process did.
 
-A copy of this file lies beside the server's socket.
+A copy of this file lies beside the servers' sockets.
 """
 
 import json
@@ -26,8 +26,9 @@ request = {
     "folder": str(Path.cwd()),
     "descriptors": descriptors,
 }
+seed = "2" if os.environ.get("PYTHONHASHSEED") == "2" else "1"
 with socket.socket(socket.AF_UNIX) as server:
-    server.connect(str(Path(__file__).with_name("socket")))
+    server.connect(str(Path(__file__).with_name(f"socket-{seed}")))
     socket.send_fds(server, [b"."], descriptors)
     server.sendall(f"{json.dumps(request)}\n".encode())
     for descriptor in descriptors:
