@@ -1,4 +1,4 @@
-"""20 trivial 8-rank tests, beside the other ways to run them.
+"""One trivial 8-rank test beside `import torch`, and 20 beside the other ways to run them.
 
 `--all` adds a module that imports transformers, and the two peers that take minutes.
 """
@@ -94,6 +94,8 @@ class TestIt(MultiProcessTestCase):
 
 
 RUNNERS = {
+    "import torch": ("", ["-c", "import torch"]),
+    "one test": (OURS.replace(f"range({TESTS})", "range(1)"), PYTEST),
     "default": (OURS, PYTEST),
     "--dist-reuse": (OURS, [*PYTEST, "--dist-reuse"]),
     "bare forkserver": (FORKSERVER, WITHOUT_US),
@@ -142,14 +144,16 @@ def slow_peers(ours):
 
 
 def show(name, timing):
-    print(f"{name}: {timing.total:.1f} s in all, {timing.further * 1000:.1f} ms a further test")
+    further = f", {timing.further * 1000:.1f} ms a further test" if timing.further else ""
+    print(f"{name}: {timing.total:.1f} s in all{further}")
 
 
 def main():
     timings = in_turns()
     for name, timing in timings.items():
         show(name, timing)
-    default, reuse, forkserver, torchrun = timings.values()
+    import_torch, one, default, reuse, forkserver, torchrun = timings.values()
+    print(f"one test to import torch: {one.total / import_torch.total:.2f}")
     print(f"default to forkserver: {default.total / forkserver.total:.2f}")
     print(f"reuse to forkserver: {reuse.total / forkserver.total:.2f}")
     print(f"a further test, reuse to torchrun: {reuse.further / torchrun.further:.2f}")

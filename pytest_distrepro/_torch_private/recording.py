@@ -17,7 +17,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-import torch._dynamo  # Preloaded once: optimizers and FSDP2 import it on first use.
 import torch.distributed as dist
 import torch.distributed.tensor
 from torch._C._dynamo import eval_frame

@@ -4,7 +4,10 @@ import json
 import subprocess
 import sys
 
+import pytest
+import torch
 from folders import DATA
+from sessions import run_pytest
 
 LOGS = DATA / "logs"
 SAMPLE = (LOGS / "slurm_progress_bar.log").read_bytes()
@@ -32,3 +35,27 @@ def test_loading_imports_nothing_heavy():
     code = "import sys, pytest_distrepro.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "hypothesis", "numpy", "psutil"} & set(loaded)
+
+
+SMALL_TESTS = """
+import importlib, sys
+import pytest
+
+DYNAMO = "torch._dynamo"
+
+@pytest.mark.dist
+def test_is_spared_the_import():
+    assert DYNAMO not in sys.modules
+    importlib.import_module(DYNAMO)
+
+@pytest.mark.dist
+def test_has_it_once_a_rank_needed_it():
+    assert DYNAMO in sys.modules
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="FSDP itself may import dynamo")
+def test_a_template_imports_dynamo_only_once_it_is_needed(tmp_path):
+    (tmp_path / "test_small.py").write_text(SMALL_TESTS)
+    session = run_pytest(tmp_path)
+    assert [result.outcome for result in session.results.values()] == ["passed"] * 2, session.output

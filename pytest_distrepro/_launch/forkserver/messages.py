@@ -19,6 +19,10 @@ Preload = Callable[[], None]
 
 
 def plain_host(serve: Callable[[], NoReturn]) -> None:
+    """Serve scripts and searches, which nearly always train and so need dynamo."""
+    from .warming import import_dynamo
+
+    import_dynamo()
     serve()
 
 

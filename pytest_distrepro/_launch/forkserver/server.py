@@ -20,7 +20,7 @@ from typing import NoReturn
 from ..._model.channel import RankStart
 from ..._model.errors import InputError
 from ..._record import stack_dumps
-from . import cleanup, rehearsal
+from . import cleanup, warming
 from .messages import DumpStacks, End, Exited, Load, Loaded, LoadFailed, Setup, Start
 from .safety import ForkSafety
 
@@ -36,6 +36,7 @@ class Template:
         self._unsafe: str | None = None
         self._ranks: dict[int, int] = {}  # Process ids.
         self._forks, self._has_huge_pages = 0, False
+        self._dynamo = warming.DynamoDemand()
         self._helpers = cleanup.descendants()  # Started on import, so not a world's to end.
 
     def serve(self) -> NoReturn:
@@ -55,9 +56,7 @@ class Template:
                 case End():
                     self._end()
                     self._launcher.send(End())
-                    if self._forks >= _FORKS_WORTH_HUGE_PAGES and not self._has_huge_pages:
-                        rehearsal.use_huge_pages()
-                        self._has_huge_pages = True
+                    self._warm_up()
 
     def _load(self, preload: bytes) -> Loaded | LoadFailed:
         self._preload = preload
@@ -65,11 +64,22 @@ class Template:
             _run_preload(preload)
         except InputError as error:
             return LoadFailed(str(error))
-        rehearsal.fill_caches()
+        if self._dynamo.is_likely():
+            warming.import_dynamo()
+        warming.fill_caches()
         self._unsafe = self._safety.objection()
         self._helpers = cleanup.descendants()
         gc.freeze()  # Or each rank's first collection would copy every page that it inherited.
         return Loaded(self._unsafe, len(sys.modules))
+
+    def _warm_up(self) -> None:
+        """Prepare for the next world in the ways that earlier ones have shown to be worthwhile."""
+        if self._dynamo.was_missed():
+            warming.import_dynamo()
+            gc.freeze()
+        if self._forks >= _FORKS_WORTH_HUGE_PAGES and not self._has_huge_pages:
+            warming.use_huge_pages()
+            self._has_huge_pages = True
 
     def _start(self, start: RankStart, listener: int | None) -> None:
         if self._unsafe:

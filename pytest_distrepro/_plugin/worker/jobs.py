@@ -62,7 +62,8 @@ class ItemBody:
         own_folder = rank.world.shared_dir.with_name(f"rank{rank.world.rank}")
         own_folder.mkdir(parents=True, exist_ok=True)
         compat.move_temporary_paths(config, own_folder)
-        if rank.start.spec.init:  # pytest puts the user's filters before the rank's own.
+        if rank.start.spec.init and rank.start.spec.semantics.on_gpu:
+            # pytest puts the user's filters before the rank's own.
             item.add_marker(pytest.mark.filterwarnings(f"ignore:{ASKS_FOR_DEVICE_ID}"))
         example: AbstractContextManager[None] = nullcontext()
         if self.example is not None:
