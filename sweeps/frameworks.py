@@ -38,8 +38,6 @@ def run(framework, way, place, state):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     variables = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MASTER_PORT": str(port)}
-    if virtual and framework.startswith("trl"):
-        variables["TRITON_INTERPRET"] = "1"
     if not virtual:
         variables["DS_ACCELERATOR"] = "cpu"
     options = ["--virtual-gpus"] * virtual

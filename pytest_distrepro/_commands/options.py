@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._model.errors import InputError
 from .._model.findings import OPTIONAL
-from .._model.spec import DEFAULT_TIMEOUT
+from .._model.spec import DEFAULT_GPU_MEMORY, DEFAULT_TIMEOUT, checked_gpu_memory
 
 
 def add_timeout(add_argument: Callable[..., object]) -> None:
@@ -58,6 +58,29 @@ def add_virtual_gpus(add_argument: Callable[..., object]) -> None:
         action="store_true",
         help="give each rank a virtual GPU, and use NCCL: no real card is needed",
     )
+
+
+def add_card_options(add_argument: Callable[..., object]) -> None:
+    add_argument(
+        "--weightless",
+        action="store_true",
+        help="use virtual GPUs that skip large kernels, so that a model of any size fits",
+    )
+    add_argument(
+        "--gpu-memory",
+        type=float,
+        metavar="GIB",
+        help=f"the size of a virtual card (default: {DEFAULT_GPU_MEMORY:g})",
+    )
+
+
+def gpu_memory_from(given: float | None, *, is_virtual: bool) -> float:
+    """Return the size of a virtual card, from what was given with `--gpu-memory`."""
+    if given is None:
+        return DEFAULT_GPU_MEMORY
+    if not is_virtual:
+        raise InputError("--gpu-memory is the size of a virtual card: add --virtual-gpus")
+    return checked_gpu_memory(given, "--gpu-memory")
 
 
 def check_folder(folder: Path) -> None:

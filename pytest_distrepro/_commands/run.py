@@ -19,13 +19,15 @@ from .._model.errors import InputError
 from .._model.spec import AUTO, WorldSpec, checked_spec
 from .._rank.bodies import program_named
 from .._report.artifacts import NotKeptError, keep_artifacts
-from .._report.json_report import VERSION, verdict_data
+from .._report.json_report import VERSION, cards_data, verdict_data
+from .._report.wording import cards
 from .._trials.progress import log_progress
 from .._trials.repeats import MOST_REPEATS
 from .._trials.repeats.experiment import Experiment
 from .._trials.runner import Runner
 from .._trials.scripts import judge_script, write_script_reproducers
 from .options import (
+    add_card_options,
     add_env,
     add_ignore,
     add_strict,
@@ -33,6 +35,7 @@ from .options import (
     add_virtual_gpus,
     check_folder,
     env_from,
+    gpu_memory_from,
 )
 
 
@@ -41,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=int, default=2, metavar="N", help="how many ranks (default: 2)")
     add_timeout(add)
     add_virtual_gpus(add)
+    add_card_options(add)
     add_strict(add)
     add_env(add)
     add("--artifacts", type=Path, metavar="DIR", help="keep the evidence of a failure here")
@@ -99,6 +103,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _world(arguments: argparse.Namespace) -> WorldSpec:
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
+    is_virtual = arguments.virtual_gpus or arguments.weightless
     spec = checked_spec(
         arguments.ranks,
         AUTO,
@@ -109,6 +114,8 @@ def _world(arguments: argparse.Namespace) -> WorldSpec:
         init=False,
         checks=dict.fromkeys(arguments.ignore, False),
         strict=arguments.strict,
+        weightless=arguments.weightless,
+        gpu_memory=gpu_memory_from(arguments.gpu_memory, is_virtual=is_virtual),
     )
     return devices.placed(spec, virtual=arguments.virtual_gpus)
 
@@ -123,7 +130,7 @@ def _print_result(outcome: Outcome, rates: Sequence[dict[str, Any]], *, as_json:
     data = {
         "version": VERSION,
         "ranks": outcome.spec.size,
-        "virtual": outcome.spec.virtual,
+        **cards_data(outcome.run),
         "findings": [verdict_data(verdict) for verdict in outcome.verdicts],
     }
     if rates:
@@ -146,11 +153,20 @@ def _verdict(outcome: Outcome) -> str:
     warnings = [f"{each.kind.raises.__name__}: {each.message}\n" for each in outcome.verdicts]
     issued = sum(len(log.records) for log in outcome.run.ranks)
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
-    where = " on virtual GPUs" if outcome.run.virtual else ""
+    where = f" on {cards.cards_text(outcome.run)}" if outcome.run.virtual else ""
     closing = f"Every rank finished{where}, and {summary}."
     declarers = {history.roster.declared_by for history in outcome.run.replicas.values()}
     if warnings:
         closing += " Mind the warning above: with --strict it fails the run."
-    elif declarers <= {"nothing"} and any(log.steps for log in outcome.run.ranks):
+    elif (
+        not outcome.run.weightless
+        and declarers <= {"nothing"}
+        and any(log.steps for log in outcome.run.ranks)
+    ):
         closing += " No replicas were compared: nothing such as DDP declares any."
-    return "\n".join([*warnings, closing])
+    lines = [*warnings, closing]
+    if outcome.run.weightless:
+        lines.append(cards.SKIPPED_CHECKS)
+    if peaks := cards.peaks_text(outcome.run):
+        lines.append(f"{peaks} {cards.PEAKS_LEAVE_OUT}")
+    return "\n".join(lines)

@@ -28,7 +28,16 @@ from .._trials.search.workloads.lora import LoraWorkload
 from .._trials.search.workloads.lora_axes import AXES, given_values, read_axes
 from .._trials.search.workloads.script import ScriptWorkload
 from .._trials.search.workloads.script_axes import read_script_axes
-from .options import add_env, add_strict, add_timeout, add_virtual_gpus, check_folder, env_from
+from .options import (
+    add_card_options,
+    add_env,
+    add_strict,
+    add_timeout,
+    add_virtual_gpus,
+    check_folder,
+    env_from,
+    gpu_memory_from,
+)
 
 _UNFINISHED = 1  # The question was not answered, which must not look like a pass.
 _INTERRUPTED = 130
@@ -104,6 +113,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--multinode", action="store_true", help="use the nodes of this torchrun or Slurm job")
     add("--share-gpus", action="store_true", help="run several NCCL ranks on one GPU")
     add_virtual_gpus(add)
+    add_card_options(add)
 
     add = parser.add_argument_group("output").add_argument
     add(
@@ -131,10 +141,10 @@ def run(arguments: argparse.Namespace) -> int:
     _check_paths(arguments.out, arguments.report)
     workload = _script_workload(arguments) if arguments.script else _lora_workload(arguments)
     spec = _largest_world(arguments, workload.axes.get("world_size", RANDOM_SIZES[:1]))
-    if options.virtual_gpus and spec.backend != AUTO and not spec.semantics.on_gpu:
-        raise InputError(
-            f"--virtual-gpus runs NCCL, so it does not go with --backend {spec.backend}"
-        )
+    is_virtual = options.virtual_gpus or spec.weightless
+    if is_virtual and spec.backend != AUTO and not spec.semantics.on_gpu:
+        option = "--weightless" if spec.weightless else "--virtual-gpus"
+        raise InputError(f"{option} runs NCCL, so it does not go with --backend {spec.backend}")
     if spec.semantics.simulated and any(workload.axes.get("routing", ())):
         raise InputError("--routing makes ranks differ, and --backend fake runs only one")
     search = Search(workload, spec, options)
@@ -185,6 +195,7 @@ def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> World
     env = env_from(arguments.env)
     faults = [read_fault(text) for text in arguments.inject]
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
+    is_virtual = arguments.virtual_gpus or arguments.weightless
     for size in (sizes[0], sizes[-1]):  # A fault may name a rank that the smallest lacks.
         spec = checked_spec(
             size,
@@ -195,6 +206,8 @@ def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> World
             init=not arguments.script,
             faults=faults,
             strict=arguments.strict,
+            weightless=arguments.weightless,
+            gpu_memory=gpu_memory_from(arguments.gpu_memory, is_virtual=is_virtual),
         )
     return spec
 
@@ -259,6 +272,7 @@ def _page(report: SearchReport, workload: Workload) -> str:
         "mode": report["mode"],
         "backend": report["backend"],
         "virtual": report["virtual"],
+        "weightless": report["weightless"],
         "seed": report["seed"],
     }
     if report["notes"]:

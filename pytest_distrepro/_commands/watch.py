@@ -16,7 +16,7 @@ from .._model.spec import checked_amount
 from .._report.json_report import VERSION
 from .._watch.monitor import WatchSettings
 from .._watch.watcher import watch
-from .options import add_ignore, add_strict, add_timeout
+from .options import add_card_options, add_ignore, add_strict, add_timeout, gpu_memory_from
 
 _TIMEOUT = 300.0  # Longer than most checkpoints, and half of NCCL's own timeout.
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_strict(add)
     add_ignore(add)
     add("--virtual-gpus", type=int, metavar="N", help="show the job N virtual GPUs")
+    add_card_options(add)
     add("job", nargs=argparse.REMAINDER, metavar="-- COMMAND", help="as you would run it anyway")
 
 
@@ -46,13 +47,27 @@ def run(arguments: argparse.Namespace) -> int:
         virtual=arguments.virtual_gpus is not None,
         keep=root is not None,
     )
+    if arguments.weightless and not settings.virtual:
+        raise InputError("--weightless needs to know how many cards to show: add --virtual-gpus N")
+    gpu_memory = gpu_memory_from(arguments.gpu_memory, is_virtual=settings.virtual)
     variables = dict(os.environ)
     if settings.virtual:
-        variables |= _virtual.variables(arguments.virtual_gpus, variables, print_notice)
+        variables |= _virtual.variables(
+            arguments.virtual_gpus,
+            variables,
+            print_notice,
+            weightless=arguments.weightless,
+            gpu_memory=gpu_memory,
+        )
     stdout = sys.stderr.fileno() if arguments.json else None
     status, findings, watched = watch(command, variables, root, settings, stdout)
     if arguments.json:
-        job = {"version": VERSION, "virtual": settings.virtual, "watched": watched}
+        job = {
+            "version": VERSION,
+            "virtual": settings.virtual,
+            "weightless": arguments.weightless,
+            "watched": watched,
+        }
         print(json.dumps({**job, "findings": findings}, indent=1))
     return status
 

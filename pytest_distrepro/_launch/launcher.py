@@ -166,6 +166,7 @@ def _builder_for(
         seed=spec.seed,
         unchecked=spec.unchecked,
         virtual=spec.virtual,
+        weightless=spec.weightless,
         reused=reused,
         strict=spec.strict,
         gloo_by_default=spec.gloo_by_default,

@@ -72,7 +72,11 @@ class Machine:
         """What its ranks have besides our own."""
         if not spec.virtual:
             return spec.env
-        return {**spec.env, **_virtual.variables(spec.size, rank_variables(spec.env), self._say)}
+        given = rank_variables(spec.env)
+        cards = _virtual.variables(
+            spec.size, given, self._say, weightless=spec.weightless, gpu_memory=spec.gpu_memory
+        )
+        return {**spec.env, **cards}
 
     def prepare(self, share: Share, preload: Preload | None) -> None:
         self._share, self._preload, self._gpus = share, preload, []

@@ -38,7 +38,8 @@ class SpareRanks:
 
 def _process_part(spec: WorldSpec) -> tuple[object, ...]:
     """What cannot be changed once the ranks have started."""
-    return spec.size, spec.backend, spec.env, spec.share_gpus, spec.virtual, spec.scratch
+    cards = spec.share_gpus, spec.virtual, spec.weightless, spec.gpu_memory
+    return spec.size, spec.backend, spec.env, cards, spec.scratch
 
 
 def passed_cleanly(outcome: Outcome, ledger: Ledger) -> bool:

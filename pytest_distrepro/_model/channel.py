@@ -190,6 +190,18 @@ class StepsCounted(NamedTuple):
     steps: int
 
 
+class PeakMeasured(NamedTuple):
+    """The most bytes that the rank has had allocated on a virtual card."""
+
+    size: int
+
+
+class AssertionSkipped(NamedTuple):
+    """The rank called `assert_replicated` here, in a weightless run."""
+
+    stack: Stack
+
+
 class GradientsMissing(NamedTuple):
     """A DDP model still expects gradients for these parameters."""
 
@@ -281,6 +293,8 @@ RankEvent = (
     | FilesCollected
     | ThreadsSeen
     | StepsCounted
+    | PeakMeasured
+    | AssertionSkipped
     | GradientsMissing
     | WaitsListed
     | GpuBacklog

@@ -164,6 +164,7 @@ class Race:
     first: Access
     second: Access
     memory: Memory = Memory.SAME_TENSOR
+    in_library: bool = False  # An installed library made DDP on a side stream, and never waited.
 
 
 class Resource(NamedTuple):

@@ -110,6 +110,8 @@ class RankLog:
     unused_parameters: tuple[str, ...] = ()  # Those that DDP still expects a gradient for.
     steps: int | None = None  # Of all its optimizers. It is told at the end.
     race: Race | None = None  # Its first. Only a virtual GPU can tell.
+    peak_gpu_bytes: int | None = None  # The most that it had allocated on a virtual card.
+    skipped_assertion: Stack = ()  # Its last `assert_replicated`, in a weightless run.
     ddp: DDPSetup | None = None  # Of the model that has those.
     injected: list[str] = field(default_factory=list)  # The faults that struck it, as shown.
     killed_on_purpose: bool = False  # One of those was a kill.
@@ -184,6 +186,7 @@ class Run:
     strict: bool = False  # Its warnings are errors.
     virtual: bool = False  # Its GPUs were. Reports say so, and no rule asks.
     gloo_by_default: bool = False  # Its backend was "auto", and there were too few GPUs for NCCL.
+    weightless: bool = False  # Those skipped large kernels, so its tensors had no values.
     replicas: dict[str, History] = field(default_factory=dict)  # By roster.
     evidence: Evidence = field(default_factory=Evidence)
 
@@ -197,6 +200,11 @@ class Run:
     @property
     def simulated(self) -> bool:
         return self.semantics.simulated
+
+    @property
+    def peak_gpu_bytes(self) -> list[int | None]:
+        """For each rank, its peak on a virtual card. It is None if the rank died without a word."""
+        return [log.peak_gpu_bytes for log in self.ranks]
 
     @property
     def is_partial(self) -> bool:

@@ -21,6 +21,8 @@ BACKENDS = (*REAL_BACKENDS, FAKE.name)
 MOST_RANKS = 256  # Each is a process, and gloo connects every pair.
 MOST_SIMULATED_RANKS = 65536
 DEFAULT_TIMEOUT = 60.0
+DEFAULT_GPU_MEMORY = 80.0  # GiB, of a virtual card.
+MOST_GPU_MEMORY = 65536  # GiB. A process has address space for no more.
 RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
 # In a world's `env`: each value gets templates of its own, with hash seeds that follow from it.
 TRIAL_VARIABLE = "DISTREPRO_TRIAL"
@@ -45,6 +47,8 @@ class WorldSpec:
     # Its ranks serve no other world, and what they write to files is thrown away.
     scratch: bool = field(default=False, repr=False)
     gloo_by_default: bool = field(default=False, repr=False)  # "auto" found too few GPUs.
+    weightless: bool = field(default=False, repr=False)  # Its virtual cards skip large kernels.
+    gpu_memory: float = field(default=DEFAULT_GPU_MEMORY, repr=False)
 
     @property
     def semantics(self) -> Backend:
@@ -86,6 +90,13 @@ def checked_amount(value: object, name: str, unit: str, *, allow_zero: bool = Fa
     return float(value)
 
 
+def checked_gpu_memory(value: object, name: str) -> float:
+    size = checked_amount(value, name, "GiB")
+    if size > MOST_GPU_MEMORY:
+        raise InputError(f"{name} is in GiB, and can be at most {MOST_GPU_MEMORY}, not {value!r}")
+    return size
+
+
 def checked_spec(
     size: object,
     backend: object,
@@ -97,6 +108,8 @@ def checked_spec(
     faults: object = (),
     checks: object = None,
     strict: object = False,
+    weightless: object = False,
+    gpu_memory: float = DEFAULT_GPU_MEMORY,
 ) -> WorldSpec:
     """A spec from arguments as users give them, or an `InputError` that names the bad one."""
     backend = checked_backend(backend, "backend")
@@ -105,6 +118,8 @@ def checked_spec(
         raise InputError(f"init must be True or False, not {init!r}")
     if not isinstance(strict, bool):
         raise InputError(f"strict must be True or False, not {strict!r}")
+    if not isinstance(weightless, bool):
+        raise InputError(f"weightless must be True or False, not {weightless!r}")
     if named(backend).simulated and not init:
         raise InputError('init=False cannot be simulated: backend="fake" makes the group itself')
     if isinstance(seed, bool) or not isinstance(seed, int):
@@ -120,6 +135,8 @@ def checked_spec(
         seed=seed,
         jitter=checked_amount(jitter, "jitter", "milliseconds", allow_zero=True),
         strict=strict,
+        weightless=weightless,
+        gpu_memory=gpu_memory,
     )
 
 

@@ -15,7 +15,8 @@ from .compat import skip_at_item
 from .options import DEFAULT_RANKS, SETTINGS, Settings
 
 SIZE_FIXTURE = "_dist_ranks"
-_FROM_OPTIONS = ("backend", "timeout", "seed", "jitter", "strict")  # Unless the marker has them.
+# These come from the options, unless the marker has them.
+_FROM_OPTIONS = ("backend", "timeout", "seed", "jitter", "strict", "weightless")
 _SPEC_ARGUMENTS = (*_FROM_OPTIONS, "env", "init", "faults", "checks")
 _ARGUMENTS = ("ranks", "min_ranks", *_SPEC_ARGUMENTS)
 
@@ -109,7 +110,7 @@ def world_spec(
     given = {name: arguments[name] for name in _SPEC_ARGUMENTS if arguments.get(name) is not None}
     if callable(size):
         size = _size_from(size, values)
-    spec = checked_spec(size, **defaults | given)
+    spec = checked_spec(size, gpu_memory=settings.gpu_memory, **defaults | given)
     ranks, least = arguments.get("ranks"), _least_ranks(arguments)
     if isinstance(ranks, int) and spec.size < least:
         raise InputError(f"ranks={spec.size} is less than min_ranks={least}")
@@ -117,6 +118,8 @@ def world_spec(
     if 0 < offered < least:
         skip_at_item(f"needs {least} ranks or more, and --dist-ranks is {offered}")
     spec = devices.placed(spec, share_gpus=settings.share_gpus, virtual=settings.virtual_gpus)
+    if arguments.get("weightless") and not spec.weightless:
+        raise InputError(f"weightless=True runs NCCL, so it does not go with {spec.backend}")
     if obstacle := devices.unmet_need(spec):
         if settings.backend == spec.backend:
             raise InputError(f"--dist-backend=nccl cannot run this test: {obstacle}")

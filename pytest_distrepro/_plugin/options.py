@@ -13,11 +13,13 @@ import pytest
 from .._model.errors import InputError
 from .._model.spec import (
     AUTO,
+    DEFAULT_GPU_MEMORY,
     DEFAULT_TIMEOUT,
     REAL_BACKENDS,
     checked_amount,
     checked_backend,
     checked_env,
+    checked_gpu_memory,
     checked_size,
 )
 from .._trials.repeats import BASELINE, MOST_REPEATS
@@ -41,6 +43,7 @@ _OPTIONS = {
     "jitter": ("MS", "inject seeded delays of up to this long around each collective"),
     "repeat": ("N", "run each test N times, and report how often it hangs or fails"),
     "arm": ('"NAME:VAR=value ..."', "also run each test under these variables (repeatable)"),
+    "gpu-memory": ("GIB", f"the size of a virtual card (default: {DEFAULT_GPU_MEMORY:g})"),
     "emit": ("DIR", "write a reproducer test for each failure"),
 }
 _REPEATABLE = {"report", "arm"}
@@ -48,6 +51,7 @@ _FLAGS = {
     "multinode": "spread the ranks over the nodes of the torchrun or Slurm job that runs pytest",
     "share-gpus": "run several NCCL ranks on one GPU",
     "virtual-gpus": "give each rank a virtual GPU, and use NCCL: no real card is needed",
+    "weightless": "use virtual GPUs that skip large kernels, so that a model of any size fits",
     "reuse": "let a passing test hand its ranks on to the next: faster, but state can leak",
     "strict": "make every warning finding an error",
 }
@@ -72,6 +76,8 @@ class Settings(NamedTuple):
     multinode: bool
     share_gpus: bool
     virtual_gpus: bool
+    weightless: bool
+    gpu_memory: float
     reuse: bool
     strict: bool
 
@@ -87,7 +93,7 @@ def add_options(parser: pytest.Parser) -> None:
             parser.addini(f"dist_{name}", text, type="linelist", default=None)
         else:
             group.addoption(f"--dist-{name}", metavar=metavar, help=text)
-            parser.addini(f"dist_{name}", text, default=None)
+            parser.addini(f"dist_{name.replace('-', '_')}", text, default=None)
     for name, text in _FLAGS.items():
         group.addoption(f"--dist-{name}", help=text, action="store_true")
         parser.addini(f"dist_{name.replace('-', '_')}", text, type="bool")
@@ -103,7 +109,7 @@ def read_settings(config: pytest.Config) -> Settings:
 def _read_settings(config: pytest.Config) -> Settings:
     def read(name: str, parse: Callable[[Any, str], T], default: T) -> T:
         if (value := config.getoption(f"dist_{name}")) is not None:
-            return parse(value, f"--dist-{name}")
+            return parse(value, f"--dist-{name.replace('_', '-')}")
         value = _ini(config, f"dist_{name}")
         return default if value is None else parse(value, f"dist_{name}")
 
@@ -137,7 +143,9 @@ def _read_settings(config: pytest.Config) -> Settings:
         emit=read("emit", folder, None),
         multinode=flag("multinode"),
         share_gpus=flag("share_gpus"),
-        virtual_gpus=flag("virtual_gpus"),
+        virtual_gpus=flag("virtual_gpus") or flag("weightless"),
+        weightless=flag("weightless"),
+        gpu_memory=read("gpu_memory", _gibibytes, DEFAULT_GPU_MEMORY),
         reuse=flag("reuse"),
         strict=flag("strict"),
     )
@@ -169,6 +177,10 @@ def _real_backend(text: str, source: str) -> str:
 
 def _seconds(text: str, source: str) -> float:
     return checked_amount(_number(text), source, "seconds")
+
+
+def _gibibytes(text: str, source: str) -> float:
+    return checked_gpu_memory(_number(text), source)
 
 
 def _milliseconds(text: str, source: str) -> float:

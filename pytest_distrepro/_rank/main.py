@@ -21,6 +21,7 @@ from .._model.channel import (
     MONITOR_THREAD,
     Again,
     Asserted,
+    AssertionSkipped,
     ChildrenUnrecorded,
     Compared,
     EventWriter,
@@ -39,6 +40,7 @@ from .._model.records import Collective, Meeting
 from .._model.verdicts import error_for
 from .._record import exceptions, hooks, stack_dumps
 from .._record.environment import Hints
+from .._record.gpu import virtual_cards
 from .._record.guard import GiveUp, guarding
 from .._record.looking.monitor import Monitor
 from .._record.recorder import Recorder
@@ -128,6 +130,9 @@ class Rank:
         __tracebackhide__ = True
         members = members_of(group, self.world.size)
         if self._backend.simulated or self.world.rank not in members:
+            return
+        if self.start.spec.weightless:
+            self._events.send(AssertionSkipped(user_stack(sys._getframe())))
             return
         values = list(values_in(value))
         self._asserted[members] += 1
@@ -229,6 +234,7 @@ class Rank:
 
     def close(self) -> None:
         races.stop()
+        virtual_cards.forget_peak()
         self._events.close()
 
     def finish(self) -> NoReturn:
@@ -247,7 +253,8 @@ def _recorder_for(
     recorder.expects_absence = Kind.MISSING_RANK in spec.unchecked
     recorder.simulated = spec.semantics.simulated
     needing_digests = {Kind.REPLICA_DIVERGENCE, Kind.NO_TRAINING, Kind.NOT_FINITE}
-    recorder.models.enabled = not recorder.simulated and not needing_digests <= spec.unchecked
+    if recorder.simulated or needing_digests <= spec.unchecked:
+        recorder.models.enabled = False
     if (injector := Injector(events, spec, start.rank)).is_active:
         recorder.interventions.append(injector)
     return recorder

@@ -20,6 +20,7 @@ from .environment import holders
 from .html_lanes import lanes_of
 from .phrases import unit_text
 from .timeline import Timeline, line_text
+from .wording.cards import cards_text
 
 OPENING = b"<!doctype html><!-- pytest-distrepro page, version"
 _MOST_DRAWN = 100  # Entries whose runs are drawn, the worst first.
@@ -151,7 +152,7 @@ def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any
 
 def _backend(run: Run) -> str:
     if run.virtual:
-        return f"{run.backend} on virtual GPUs"
+        return f"{run.backend} on {cards_text(run)}"
     return "simulated" if run.simulated else run.backend
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._model.run import Run
 from .._model.verdicts import Verdict
 
 VERSION = 1
@@ -32,3 +33,11 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
 def report_text(environment: Mapping[str, Any], tests: Sequence[Mapping[str, Any]]) -> str:
     report = {"version": VERSION, "environment": environment, "tests": tests}
     return json.dumps(report, indent=1) + "\n"
+
+
+def cards_data(run: Run) -> dict[str, Any]:
+    """Return what kind of cards the run had and, if they were virtual, how full they got."""
+    data: dict[str, Any] = {"virtual": run.virtual, "weightless": run.weightless}
+    if run.virtual:
+        data["peak_gpu_bytes"] = run.peak_gpu_bytes
+    return data

@@ -98,7 +98,7 @@ def confirm_tests(
         if spec.share_gpus:
             command.append("--dist-share-gpus")
         if spec.virtual:
-            command.append("--dist-virtual-gpus")
+            command += ["--dist-virtual-gpus", f"--dist-gpu-memory={spec.gpu_memory}"]
         variables = clean_environment(cwd or Path(scratch), secrets)
         try:
             output = _output_of(command, cwd or Path(scratch), limit, variables)

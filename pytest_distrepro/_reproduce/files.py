@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .._model.spec import AUTO, WorldSpec
+from .._model.spec import AUTO, DEFAULT_GPU_MEMORY, WorldSpec
 from .._report.prose import text_of
 from .confirm import Symptom
 from .source import SourceWriter
@@ -85,6 +85,7 @@ def description(
         title=title,
         spec=spec,
         is_script=is_script,
+        gpu_memory=None if spec.gpu_memory == DEFAULT_GPU_MEMORY else spec.gpu_memory,
         symptom=symptom,
         secrets=sorted(spec.env.keys() - pinned_variables(spec)),
         versions=[f"{name} {number}" for name, number in versions.items() if number],
@@ -116,6 +117,7 @@ def pinned_world(spec: WorldSpec) -> dict[str, Any]:
     if_set = {
         "jitter": spec.jitter,
         "strict": spec.strict,
+        "weightless": spec.weightless,
         "env": pinned_variables(spec),
         "faults": list(spec.faults),
         "checks": dict.fromkeys(sorted(map(str, spec.unchecked)), False),

@@ -59,6 +59,8 @@ class StoredRank(Struct):
     unused_parameters: tuple[str, ...] = ()
     steps: int | None = None
     race: Race | None = None
+    peak_gpu_bytes: int | None = None
+    skipped_assertion: Stack = ()
     ddp: DDPSetup | None = None
     injected: list[str] = []
     killed_on_purpose: bool | None = None  # The first release said so only in `injected`.
@@ -102,6 +104,7 @@ class StoredRun(Struct):
     strict: bool = False
     virtual: bool = False
     gloo_by_default: bool = False
+    weightless: bool = False
     replicas: dict[str, History] = {}
 
 

@@ -70,6 +70,7 @@ class SearchReport(TypedDict):
     mode: str
     backend: str
     virtual: bool
+    weightless: bool
     seed: int
     complete: bool
     left_out: int  # How many combinations of a grid do not fit together.

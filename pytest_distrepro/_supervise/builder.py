@@ -217,6 +217,10 @@ def _apply_to_evidence(log: RankLog, event: RankEvent) -> None:
             log.threads = threads
         case channel.StepsCounted(steps):
             log.steps = steps
+        case channel.PeakMeasured(size):
+            log.peak_gpu_bytes = size
+        case channel.AssertionSkipped(stack):
+            log.skipped_assertion = stack
         case channel.GradientsMissing(parameters, ddp):
             log.unused_parameters = parameters
             log.ddp = ddp

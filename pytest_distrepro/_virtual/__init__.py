@@ -15,11 +15,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from .._model.errors import InputError
+from .._model.spec import DEFAULT_GPU_MEMORY
+from .._record.gpu.virtual_cards import KERNELS_VARIABLE, WEIGHTLESS_VARIABLE
 from . import build
 from .installation import REMEDY, Torch, find_torch
 
 CARDS_VARIABLE = "DISTREPRO_VIRTUAL_GPUS"
-KERNELS_VARIABLE = "DISTREPRO_VIRTUAL_KERNELS"
+MEMORY_VARIABLE = "DISTREPRO_VIRTUAL_GPU_BYTES"
 MOST_CARDS = 127  # torch keeps a device's index in a signed byte.
 
 _STARTUP = Path(__file__).parent / "startup"
@@ -29,15 +31,25 @@ _noted_versions: set[str] = set()
 
 
 def obstacle() -> str | None:
-    """Why virtual GPUs cannot run here, and what to do about it."""
+    """Say why virtual GPUs cannot run here, and what to do about it."""
     if sys.platform != "linux":
         return "Virtual GPUs need Linux: run them in a Linux container or virtual machine."
     torch = find_torch()
     return torch.obstacle() or build.obstacle(torch)
 
 
-def variables(cards: int, given: Mapping[str, str], say: Callable[[str], None]) -> dict[str, str]:
-    """What to add to the environment `given`, so that a process and its children see the cards."""
+def variables(
+    cards: int,
+    given: Mapping[str, str],
+    say: Callable[[str], None],
+    *,
+    weightless: bool = False,
+    gpu_memory: float = DEFAULT_GPU_MEMORY,
+) -> dict[str, str]:
+    """Return what to add to the environment `given`, so that a process and its children see cards.
+
+    The libraries are built first if need be, and `say` is told of that. `gpu_memory` is in GiB.
+    """
     if not 1 <= cards <= MOST_CARDS:
         raise InputError(f"There can be from 1 to {MOST_CARDS} virtual GPUs, not {cards}.")
     if reason := obstacle():
@@ -55,7 +67,10 @@ def variables(cards: int, given: Mapping[str, str], say: Callable[[str], None]) 
             f"Virtual GPUs have not been tried on torch {torch.version} for CUDA {torch.cuda}, "
             "but they have passed a short self-test on it."
         )
-    return _variables_for(torch, folder, cards, given)
+    added = _variables_for(torch, folder, cards, given)
+    added[MEMORY_VARIABLE] = str(int(gpu_memory * 2**30))
+    added[WEIGHTLESS_VARIABLE] = str(int(weightless))
+    return added
 
 
 def run_self_test(torch: Torch, folder: Path) -> None:
@@ -103,6 +118,8 @@ def _variables_for(
         "LD_LIBRARY_PATH": _prepended(folder, given.get("LD_LIBRARY_PATH")),
         "PYTHONPATH": _prepended(_STARTUP, given.get("PYTHONPATH")),
         "TORCH_DISABLE_NATIVE_JIT": "1",  # Or torch would hand some operators to Triton.
+        "TRITON_INTERPRET": "1",
+        "USE_HUB_KERNELS": "NO",  # Or transformers might download device code.
     }
     if "CUDA_VISIBLE_DEVICES" in given:  # It chose among the real cards.
         added["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(cards)))

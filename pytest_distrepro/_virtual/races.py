@@ -11,13 +11,13 @@ from typing import Any
 from .._model.channel import EventWriter
 from .._model.frames import is_library, is_machinery
 from .._model.records import Access, Memory, Race, Runner, Stack
+from .._record.gpu.virtual_cards import KERNELS_VARIABLE
 from .._record.operators import plain_name
 from .._record.replicas import digests, finite
 from .._record.stacks import Place, split, user_stack, without_collection
 from .._torch_private.recording import DDP_FILE, hide_from_dynamo
-from . import KERNELS_VARIABLE
 
-# These are no operators, and the device knows them by one that all three call.
+# These three are not operators. The device knows them by an operator that they all call.
 _CONVERSION = {"resolve_neg": "tolist/numpy/save"}
 
 
@@ -45,7 +45,8 @@ class _Callbacks(ctypes.Structure):
     _fields_ = (("number_pass", _Number), ("is_programs_thread", _Question), ("report", _Report))
 
 
-_watcher: _Watcher | None = None  # It lives on, as a thread may be in a callback at a watch's end.
+# It is never dropped, because a thread may still be in one of its callbacks when a watch ends.
+_watcher: _Watcher | None = None
 
 
 def watch(events: EventWriter) -> None:
@@ -56,12 +57,14 @@ def watch(events: EventWriter) -> None:
 
 
 def stop() -> None:
-    """It must be called before Python ends, or the device may call into what is left of it."""
+    """End the watch. Call this before Python ends, or the device may call into what is left."""
     if _watcher:
         _watcher.library.reportRacesTo(None)
 
 
 class _Watcher:
+    """Answers the race detector's questions, and turns its reports into events."""
+
     def __init__(self) -> None:
         self.library = ctypes.CDLL(os.environ[KERNELS_VARIABLE])
         self._backward_calls: dict[Stack, int] = {}
@@ -73,21 +76,31 @@ class _Watcher:
 
     def start(self, events: EventWriter) -> None:
         self._events = events
+        self._has_reported_library = False
         self.library.reportRacesTo(ctypes.byref(self._callbacks))
 
     def _number_pass(self) -> int:
+        """Return a number for the line that started the backward pass which is under way."""
         with without_collection():
             caller = user_stack(sys._current_frames().get(threading.main_thread().ident or 0))
         return self._backward_calls.setdefault(caller, len(self._backward_calls))
 
     def _report(self, first: Any, second: Any, memory: int) -> None:
         earlier, later = _places(first.contents), _places(second.contents)
-        if _is_digest(earlier) or _is_digest(later) or _is_librarys_ddp_start(earlier):
+        if _is_digest(earlier) or _is_digest(later):
             return
-        race = Race(self._read(first.contents), self._read(second.contents), list(Memory)[memory])
-        if race.second.stack:  # Or it is pytest, say, printing the tensors of a failed test.
+        in_library = _is_librarys_ddp_start(earlier)
+        if in_library and self._has_reported_library:
+            return
+        accesses = self._read(first.contents), self._read(second.contents)
+        race = Race(*accesses, list(Memory)[memory], in_library)
+        if not race.second.stack:
+            return  # It is not the program's. pytest, say, is printing a failed test's tensors.
+        if in_library:
+            self._has_reported_library = True  # The watch goes on, for a race of the user's own.
+        else:
             stop()
-            self._events.send(race)
+        self._events.send(race)
 
     def _read(self, access: _Access) -> Access:
         stack, _ = split(_places(access))
@@ -104,17 +117,17 @@ def _places(access: _Access) -> list[Place]:
 
 
 def _is_digest(places: list[Place]) -> bool:
-    """Our own reads of the parameters are no part of the program."""
+    """Return whether this is the recorder's own read of the parameters."""
     return any(file in (digests.__file__, finite.__file__) for file, _, _ in places)
 
 
 def _is_librarys_ddp_start(places: list[Place]) -> bool:
-    """Frameworks make DDP on a side stream and never wait for it, which no user can mend."""
+    """Return whether this is in DDP's constructor, called by code that the user cannot edit."""
     constructing = any((file, name) == (DDP_FILE, "__init__") for file, _, name in places)
     callers = [file for file, _, _ in places if not is_machinery(file)]
     return constructing and bool(callers) and is_library(callers[-1])
 
 
 def _is_programs_thread() -> bool:
-    """Ours poll events too, to see how far the device has come."""
+    """Tell the program's threads from ours, which poll events too and must order nothing."""
     return not threading.current_thread().name.startswith("distrepro")

@@ -62,3 +62,56 @@ def test_an_unchanged_trainer_script_trains_and_gives_up_its_hang(tmp_path, caps
     assert (result["virtual"], finding["kind"]) == (True, "collective_mismatch")
     own = [[f["code"] for f in site["stack"] if f["file"] == script] for site in finding["sites"]]
     assert own == [["trainer.save_model()"], ["torch.distributed.barrier()"]]
+
+
+@pytest.fixture(scope="module")
+def weightless(tmp_path_factory):
+    folder = with_cases(tmp_path_factory.mktemp("weightless"), "weightless.py")
+    return run_pytest(folder, "weightless.py", "--dist-gpu-memory=4", PYTHONHASHSEED="0")
+
+
+def entry_of(session, name):
+    (entry,) = (entry for test, entry in session.entries.items() if test.endswith(name))
+    return entry
+
+
+def test_a_weightless_test_gives_each_ranks_peak_and_says_what_it_skipped(weightless):
+    assert weightless["test_peaks"].outcome == "passed", weightless.output
+    entry = entry_of(weightless, "test_peaks")
+    assert (entry["virtual"], entry["weightless"]) == (True, True)
+    assert entry["peak_gpu_bytes"] == [2 << 30, 3 << 30]
+    (finding,) = entry["findings"]
+    assert (finding["kind"], finding["severity"]) == ("not_checked", "warning")
+    assert "assert_replicated at weightless.py:18 was skipped" in finding["message"]
+
+
+def test_a_full_card_raises_at_the_line_that_allocates(weightless):
+    text = weightless["test_full_card"].text
+    assert "OutOfMemoryError" in text
+    assert "gibibytes(3 + 2 * dist_world.rank)" in text
+
+
+def test_a_weightless_mismatch_has_its_real_sizes(weightless):
+    text = weightless["test_mismatch"].text
+    assert "268435456" in text
+    assert "weightless virtual GPUs" in text
+    assert entry_of(weightless, "test_mismatch")["peak_gpu_bytes"] == [1 << 30, 2 << 30]
+
+
+def test_weightless_does_not_go_with_gloo(weightless):
+    assert "weightless=True runs NCCL" in weightless["test_on_gloo"].text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("run --gpu-memory 40 SCRIPT", "add --virtual-gpus"),
+        ("run --weightless --gpu-memory 0 SCRIPT", "more than 0 GiB"),
+        ("run --weightless --gpu-memory 8e10 SCRIPT", "is in GiB"),
+        ("watch --weightless -- true", "add --virtual-gpus N"),
+        ("search --weightless --backend gloo", "--weightless runs NCCL"),
+    ],
+)
+def test_card_options_that_cannot_apply_are_refused(arguments, reason, capsys):
+    assert main([__file__ if word == "SCRIPT" else word for word in arguments.split()]) == 2
+    assert reason in capsys.readouterr().err

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._model.findings import Finding, Kind, Section, Site
+from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site
 from ..._model.records import Race
 from ..analysis import Analysis
 from ..blame import unless_all
@@ -25,6 +25,10 @@ def find(analysis: Analysis) -> Iterator[StreamRace]:
     for race, ranks in ranks_of.items():
         accesses = race.first, race.second
         sites = (Site(rank, access, access.stack) for rank in ranks for access in accesses)
+        doubts = (Remark(Caveat.RACE_IN_LIBRARY),) if race.in_library else ()
         yield StreamRace(
-            culprits=unless_all(ranks, logs), sections=(Section(tuple(sites)),), race=race
+            culprits=unless_all(ranks, logs),
+            sections=(Section(tuple(sites)),),
+            race=race,
+            doubts=doubts,
         )

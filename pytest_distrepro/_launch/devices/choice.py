@@ -114,11 +114,12 @@ def choose(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) 
     """Resolve "auto". GPUs are shared only if too few, as that changes NCCL's transport."""
     spec = replace(spec, share_gpus=False, virtual=False)
     if spec.backend != AUTO and not spec.semantics.on_gpu:
-        return Choice(spec, "as asked")
+        return Choice(replace(spec, weightless=False), "as asked")
     on_nccl = replace(spec, backend=NCCL.name)
-    if virtual:
+    if virtual or spec.weightless:
         _check_virtual()
-        return Choice(replace(on_nccl, virtual=True), "on virtual GPUs")
+        why = "on weightless virtual GPUs" if spec.weightless else "on virtual GPUs"
+        return Choice(replace(on_nccl, virtual=True), why)
     if spec.backend == AUTO and (obstacle := nccl_obstacle(spec.size, share_gpus, spec.env)):
         return Choice(replace(spec, backend=GLOO.name, gloo_by_default=True), obstacle)
     if share_gpus and nccl_obstacle(spec.size, env=spec.env):

@@ -19,7 +19,7 @@ import cloudpickle
 
 from ..._model.errors import InputError
 from ..._model.spec import RANK_VARIABLES, TRIAL_VARIABLE
-from ..._virtual import CARDS_VARIABLE
+from ..._virtual import CARDS_VARIABLE, MEMORY_VARIABLE
 from .messages import Host, Load, LoadFailed, Preload, Setup
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,14 @@ _MOST_SETS = 3  # Of templates with different variables. Each set holds about 60
 # Read as a process starts or torch is imported, so that changing one needs a new template.
 _READ_EARLY = ("LD_", "PYTHON", "PYTORCH_", "TORCH", "OMP_", "MKL_", "OPENBLAS_", "MALLOC_")
 # Read as a group is made or CUDA starts, which is after the fork.
-_READ_LATE = ("NCCL_", "GLOO_", "TORCH_NCCL_", "CUDA_VISIBLE_DEVICES", CARDS_VARIABLE)
+_READ_LATE = (
+    "NCCL_",
+    "GLOO_",
+    "TORCH_NCCL_",
+    "CUDA_VISIBLE_DEVICES",
+    CARDS_VARIABLE,
+    MEMORY_VARIABLE,
+)
 _DEFAULTS = {
     "OMP_NUM_THREADS": "1",  # As torchrun does. A fork after a parallel op would hang.
     "OPENBLAS_NUM_THREADS": "1",

@@ -66,7 +66,8 @@ class Controller:
             if self.settings.virtual_gpus and build:
                 self._prepare_virtual_gpus()
         except InputError as error:
-            raise pytest.UsageError(f"--dist-virtual-gpus: {error}") from None
+            option = "--dist-weightless" if self.settings.weightless else "--dist-virtual-gpus"
+            raise pytest.UsageError(f"{option}: {error}") from None
         if obstacle := devices.unmet_need(largest):
             raise pytest.UsageError(f"--dist-backend=nccl cannot run here: {obstacle}")
 
@@ -81,7 +82,9 @@ class Controller:
 
     def _choose(self, size: int) -> devices.Choice:
         settings = self.settings
-        spec = WorldSpec(size, settings.backend)
+        spec = WorldSpec(
+            size, settings.backend, weightless=settings.weightless, gpu_memory=settings.gpu_memory
+        )
         return devices.choose(spec, share_gpus=settings.share_gpus, virtual=settings.virtual_gpus)
 
     def _host(self) -> PytestHost:

@@ -12,7 +12,7 @@ from ..._model.frames import is_machinery
 from ..._model.records import Frame
 from ..._model.text import place_text
 from ..._report.artifacts import NotKeptError, keep_artifacts
-from ..._report.json_report import verdict_data
+from ..._report.json_report import cards_data, verdict_data
 from ..._report.wording.caveats import REUSED
 from ..._storage import run_file
 from ..compat import plain_failure
@@ -126,14 +126,20 @@ def _failure_text(error: BaseException, attempt: Attempt) -> str:
 
 def _entry(attempts: list[Attempt]) -> dict[str, Any]:
     if not attempts:
-        return {"ranks": None, "backend": None, "virtual": False, "findings": []}
+        return {
+            "ranks": None,
+            "backend": None,
+            "virtual": False,
+            "weightless": False,
+            "findings": [],
+        }
     run = attempts[0].outcome.run
     verdicts = [each for attempt in attempts for each in attempt.outcome.verdicts]
     return {
         "ranks": run.size,
         "backend": run.backend,
         "simulated": run.simulated,
-        "virtual": run.virtual,
+        **cards_data(run),
         "reused": run.reused,
         "seed": run.seed,
         "injected": sorted({fault for log in run.ranks for fault in log.injected}),

@@ -6,6 +6,7 @@ from ..._model.channel import (
     EnvironmentRead,
     FilesCollected,
     Finished,
+    PeakMeasured,
     RankEvent,
     Started,
     StateReply,
@@ -16,6 +17,7 @@ from ..._model.channel import (
 from ..._model.run import Role, ThreadState
 from .. import environment, stack_dumps
 from ..exceptions import being_handled
+from ..gpu import virtual_cards
 from ..guard import guarding
 from ..recorder import Recorder
 from .progress import Progress, record_at
@@ -86,6 +88,8 @@ class Monitor:
     def _report_evidence(self) -> None:
         """Send the environment, and on GPUs NCCL's log, torch's dump and the unfinished calls."""
         self._send(EnvironmentRead(environment.describe(self._hints)))
+        if (peak := virtual_cards.peak_bytes()) is not None:
+            self._send(PeakMeasured(peak))
         if not self._hints.on_gpu:
             return
         files = {}

@@ -13,6 +13,7 @@ import torch
 from ..._model.records import Stack
 from ..._model.replicas import THE_END, Moment, Snapshot
 from ..._torch_private import replicas as private
+from ..gpu import virtual_cards
 from .finite import ReductionLog
 from .model import Model, ParameterSet, Position
 from .registry import Registry
@@ -30,7 +31,7 @@ Due = list[tuple[ParameterSet, Moment]]  # The snapshots to take of one model.
 
 class ModelReader:
     def __init__(self, recorder: Recorder) -> None:
-        self.enabled = True
+        self.enabled = not virtual_cards.are_weightless()
         self.recorder = recorder
         self.traffic = TrafficCounter(recorder.records)
         self.reductions = ReductionLog()

@@ -21,6 +21,7 @@ from . import (  # noqa: F401  They register words.
     warnings,
     watching,
 )
+from .cards import SKIPPED_CHECKS, cards_text
 from .caveats import REUSED, remark_text
 from .tables import table_of, thread_stacks
 from .words import words
@@ -87,7 +88,9 @@ def _circumstances(run: Run) -> list[str]:
     if run.simulated:
         notes.append(f"Simulated: rank 0 of {run.size} ran alone, without weights.")
     if run.virtual:
-        notes.append("This ran on virtual GPUs.")
+        notes.append(f"This ran on {cards_text(run)}.")
+    if run.weightless:
+        notes.append(SKIPPED_CHECKS)
     if run.reused:
         notes.append(REUSED)
     return [*notes, *evidence_notes(run)]

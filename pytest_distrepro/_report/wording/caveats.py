@@ -41,6 +41,9 @@ _LOST = {"log": "lines may be lost or in another file", "dump": "records are lac
 _OTHERS_UNKNOWN = "The other ranks may be absent, in another call, or in the same one."
 # Each is filled in with the remark's values by position, and with the names in `remark_text`.
 _TEXTS = {
+    Caveat.RACE_IN_LIBRARY: "An installed library made DDP on a side stream and did not wait for"
+    " it, so this is not your code's fault. It matters only if the first step starts before DDP has"
+    " copied rank 0's weights. Calling torch.cuda.synchronize() before that step rules it out.",
     Caveat.CHECK_SWITCHED_OFF: "This test switches off the check for {}.",
     Caveat.THREAD_COULD_ACT: "This looks like {} but is not proven: {ranks}'s thread {} could still"
     " make the missing call.",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from ..._analysis.prediction.replay import Odds, predicted_backend
 from ..._analysis.rules.nccl_hazard import Hazard, Risk
-from ..._analysis.rules.not_checked import NotChecked
+from ..._analysis.rules.not_checked import NotChecked, ValuesNotCompared
 from ..._analysis.rules.unwaited_work import UnwaitedWork
 from ..._model import backends
+from ..._model.frames import own_frames
 from ..._model.records import Collective
 from ..._model.run import Run
-from ..._model.text import ranks_text
+from ..._model.text import place_text, ranks_text
 from ..phrases import ranks_do
 from .words import FIRST_BATCH, SAME_FORM, SPLIT_BY_ALL, Words, words
 
@@ -29,6 +30,14 @@ def _unwaited_work(work: UnwaitedWork, run: Run) -> Words:
         f"{ranks_do(ranks, 'never waits')} for an asynchronous operation",
         "Keep the handle and wait() on it: until then, its tensors are not safe to use.",
         notes,
+    )
+
+
+@words.register
+def _values_not_compared(found: ValuesNotCompared, run: Run) -> Words:
+    return Words(
+        f"assert_replicated at {place_text(own_frames(found.stack)[-1])} was skipped",
+        "To compare values, run the test without weightless, on a smaller model.",
     )
 
 

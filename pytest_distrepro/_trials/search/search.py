@@ -17,7 +17,7 @@ from ..._launch.devices.capacity import ranks_in_memory
 from ..._launch.launcher import Launcher
 from ..._launch.outcome import Outcome
 from ..._model.errors import InputError
-from ..._model.spec import WorldSpec, checked_amount
+from ..._model.spec import DEFAULT_GPU_MEMORY, WorldSpec, checked_amount
 from ..._report.prose import paragraphs_of
 from ..._reproduce.confirm import Reproducer
 from ..._reproduce.files import NETWORK_VARIABLES
@@ -185,6 +185,10 @@ class Search:
         torch = devices.torch_build()
         if world.strict:
             shell.append(("strict", "on"))
+        if world.weightless:
+            shell.append(("weightless", "on"))
+        if world.gpu_memory != DEFAULT_GPU_MEMORY:
+            shell.append(("gpu_memory", str(world.gpu_memory)))
         return f"({how}, {workload.axes}, {workload.identity}, {world}, {shell}, {torch})"
 
     def run(self, progress: Progress) -> SearchReport:
@@ -256,6 +260,7 @@ class Search:
             mode=self._options.mode,
             backend=spec.backend,
             virtual=spec.virtual,
+            weightless=spec.weightless,
             seed=spec.seed,
             complete=complete,
             left_out=len(self._conflicts),

@@ -6,6 +6,7 @@
 #include "device/dry_run.h"
 #include "device/memory.h"
 #include "device/streams.h"
+#include "device/weightless.h"
 #include "races/detector.h"
 
 namespace vgpu {
@@ -26,33 +27,49 @@ Rows rowsAt(const void* start, size_t pitch) {
 
 void copyRows(Rows to, Rows from, size_t width, size_t height) {
   for (size_t row = 0; row < height; row++) {
-    std::memmove(to.start + row * to.pitch, from.start + row * from.pitch, width);
+    char* const target = to.start + row * to.pitch;
+    const char* const source = from.start + row * from.pitch;
+    if (isWeightless()) {
+      copySparsely(target, source, width);
+    } else {
+      std::memmove(target, source, width);
+    }
   }
 }
+
+bool canRace(const std::optional<Block>& block) { return block && block->kind != Block::kScratch; }
 
 cudaError_t enqueueCopy(Rows to, Rows from, size_t width, size_t height, cudaStream_t handle) {
   REQUIRE_DRIVER();
   if (width == 0 || height == 0) return cudaSuccess;
   const auto target = blockAt(to.start);
-  if (!target || target->pinned) DryRun::stopIfActive();
+  const auto source = blockAt(from.start);
+  if (!target || target->kind == Block::kPinned) DryRun::stopIfActive();
   if (DryRun::absorbs()) return cudaSuccess;
 
-  std::string staged;  // Pageable memory is read now, since its owner may reuse it at once.
   std::vector<Access> accesses;
-  if (target) accesses.push_back({{to.start, width, {{to.pitch, height}}}, true});
-  if (blockAt(from.start)) {
-    accesses.push_back({{from.start, width, {{from.pitch, height}}}, false});
-  } else {
-    if (width * height > kLargestQueuedPageableCopy) stallUntil(markOf(streamOf(handle)));
+  if (canRace(target)) accesses.push_back({{to.start, width, {{to.pitch, height}}}, true});
+  if (canRace(source)) accesses.push_back({{from.start, width, {{from.pitch, height}}}, false});
+
+  // Pageable memory must be read before this returns, since its owner may reuse it at once.
+  const bool stalls = !source && width * height > kLargestQueuedPageableCopy;
+  std::string staged;
+  if (!source && !stalls) {
     staged.resize(width * height);
     copyRows({staged.data(), width}, from, width, height);
   }
-  auto copy = [=, staged = std::move(staged)] {
-    copyRows(to, staged.empty() ? from : rowsAt(staged.data(), width), width, height);
+  auto copy = [=, staged = std::move(staged), skipped = skipsEverything()] {
+    if (skipped) {
+      for (size_t row = 0; row < height; row++) clearMemory(to.start + row * to.pitch, width);
+    } else {
+      copyRows(to, staged.empty() ? from : rowsAt(staged.data(), width), width, height);
+    }
     return true;
   };
-  const Mark end = enqueue(streamOf(handle), {"a copy", std::move(copy)});
+  enqueue(streamOf(handle), {"a copy", std::move(copy)});
+  const Mark end = markOf(streamOf(handle));
   noteUse(end, useOf(std::move(accesses)));
+  if (stalls) stallUntil(end);
   return target ? cudaSuccess : cudaStreamSynchronize(handle);
 }
 

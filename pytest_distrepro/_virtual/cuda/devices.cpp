@@ -20,7 +20,7 @@ cudaDeviceProp describe(int card) {
   std::memcpy(is.uuid.bytes + 4, "virtual-gpus", 12);
   is.pciBusID = card;
   is.major = 8;
-  is.totalGlobalMem = kCardMemory;
+  is.totalGlobalMem = cardMemory();
   is.l2CacheSize = 40 << 20;
   is.memoryBusWidth = 5120;
   is.unifiedAddressing = is.concurrentKernels = is.streamPrioritiesSupported = 1;

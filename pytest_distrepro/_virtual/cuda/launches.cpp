@@ -66,6 +66,7 @@ cudaError_t launchKernel(const void* kernel, void** arguments, cudaStream_t stre
     return cudaSuccess;
   }
   refuseDeviceCode("the CUDA kernel " + name);
+  return cudaSuccess;  // Some libraries exit at an error, which would hide the reason.
 }
 
 }  // namespace

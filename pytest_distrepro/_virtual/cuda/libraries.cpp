@@ -1,6 +1,11 @@
 // NVIDIA's maths libraries, as far as a dry run meets them. The values come from CPU twins.
 // These are the calls that must hand something back. The others are in stand_ins.h.
+#include <dlfcn.h>
+
+#include <atomic>
 #include <cstring>
+
+#include "device/memory.h"
 
 namespace vgpu {
 namespace {
@@ -10,7 +15,11 @@ alignas(64) char blasHandle[1 << 16];
 
 constexpr size_t kHeuristicResultSize = 96;
 
+std::atomic<void*> replacedAllocator{nullptr};
+
 }  // namespace
+
+void replaceTorchsAllocator(void* allocator) { replacedAllocator = allocator; }
 
 extern "C" {
 
@@ -34,10 +43,20 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
 
 }  // namespace vgpu
 
-// cuDNN's operators have no CPU twins. Scripts often switch it on, so torch's own getter is
-// replaced, which keeps it off whatever they set.
+// This library is loaded first, so these take the place of torch's functions of the same names.
 namespace at {
 
+namespace cuda {
+
+void* getCUDADeviceAllocator() {
+  if (void* replaced = vgpu::replacedAllocator) return replaced;
+  void* torch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+  return reinterpret_cast<void* (*)()>(dlsym(torch, "_ZN2at4cuda22getCUDADeviceAllocatorEv"))();
+}
+
+}  // namespace cuda
+
+// cuDNN's operators have no CPU twins. Scripts often switch it on, and this keeps it off.
 struct Context {
   bool userEnabledCuDNN() const;
 };

@@ -22,17 +22,18 @@ char* mapPages(void* at, size_t size, int protection) {
   return start == MAP_FAILED ? nullptr : static_cast<char*>(start);
 }
 
-cudaError_t allocate(void** address, size_t size, bool pinned) {
+cudaError_t allocate(void** address, size_t size, Block::Kind kind) {
   REQUIRE_DRIVER();
   *address = nullptr;
   if (size == 0) return cudaSuccess;
   char* start = mapPages(nullptr, size, PROT_READ | PROT_WRITE);
   if (!start) return report(cudaErrorMemoryAllocation);
-  if (!addBlock({start, size, currentDevice(), pinned})) {
+  if (!addBlock({start, size, currentDevice(), kind})) {
     munmap(start, size);
     return report(cudaErrorMemoryAllocation);
   }
-  if (!pinned) madvise(start, size, MADV_DONTFORK);  // Or data loaders would keep copies of it.
+  // Data loaders would otherwise keep copies of it.
+  if (kind == Block::kCard) madvise(start, size, MADV_DONTFORK);
   *address = start;
   return cudaSuccess;
 }
@@ -46,13 +47,17 @@ struct Physical {
 
 extern "C" {
 
-cudaError_t cudaMalloc(void** address, size_t size) { return allocate(address, size, false); }
-
-cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
-  return allocate(address, size, true);
+cudaError_t cudaMalloc(void** address, size_t size) {
+  return allocate(address, size, Block::kCard);
 }
 
-cudaError_t cudaMallocHost(void** address, size_t size) { return allocate(address, size, true); }
+cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
+  return allocate(address, size, Block::kPinned);
+}
+
+cudaError_t cudaMallocHost(void** address, size_t size) {
+  return allocate(address, size, Block::kPinned);
+}
 
 cudaError_t cudaFree(void* address) {
   REQUIRE_DRIVER();
@@ -70,7 +75,7 @@ cudaError_t cudaFreeHost(void* address) { return cudaFree(address); }
 cudaError_t cudaHostRegister(void* address, size_t size, unsigned) {
   REQUIRE_DRIVER();
   if (blockAt(address)) return report(cudaErrorHostMemoryAlreadyRegistered);
-  addBlock({static_cast<char*>(address), size, currentDevice(), true});
+  addBlock({static_cast<char*>(address), size, currentDevice(), Block::kPinned});
   return cudaSuccess;
 }
 
@@ -86,18 +91,19 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   REQUIRE_DRIVER();
   *attributes = {};
   if (const auto block = blockAt(address)) {
-    attributes->type = block->pinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    const bool pinned = block->kind == Block::kPinned;
+    attributes->type = pinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
     attributes->device = block->device;
     attributes->devicePointer = const_cast<void*>(address);
-    if (block->pinned) attributes->hostPointer = attributes->devicePointer;
+    if (pinned) attributes->hostPointer = attributes->devicePointer;
   }
   return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   REQUIRE_DRIVER();
-  *total = kCardMemory;
-  *free = kCardMemory - bytesInUse(currentDevice());
+  *total = cardMemory();
+  *free = bytesFree(currentDevice());
   return cudaSuccess;
 }
 
@@ -122,7 +128,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
                      const CUmemAllocationProp* properties, unsigned long long) {
   const int device = properties->location.id;
   if (!isDevice(device)) return CUDA_ERROR_INVALID_DEVICE;
-  if (size > kCardMemory - bytesInUse(device)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (size > bytesFree(device)) return CUDA_ERROR_OUT_OF_MEMORY;
   *handle = reinterpret_cast<CUmemGenericAllocationHandle>(new Physical{device});
   return CUDA_SUCCESS;
 }
@@ -136,7 +142,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t, CUmemGenericAllocati
                   unsigned long long) {
   char* start = mapPages(reinterpret_cast<void*>(address), size, PROT_READ | PROT_WRITE);
   const int device = reinterpret_cast<Physical*>(handle)->device;
-  if (!start || !addBlock({start, size, device, false})) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!start || !addBlock({start, size, device, Block::kCard})) return CUDA_ERROR_OUT_OF_MEMORY;
   madvise(start, size, MADV_DONTFORK);
   return CUDA_SUCCESS;
 }

@@ -41,6 +41,7 @@ int dropWork(const char* name) {
 int endDryRun(const char* name) {
   DryRun::stopIfActive();
   refuseDeviceCode(directCallsOf(name));
+  return 1;
 }
 
 }  // namespace vgpu

@@ -16,7 +16,7 @@ cudaError_t reportUnsupported(const std::string& thing, const std::string& wayRo
 // Starts the driver. An error if this process has no card that it can use.
 cudaError_t driverStatus();
 
-// What a sync or a query returns: an error if a kernel has failed.
+// What a sync or a launch returns: an error if a kernel has failed.
 cudaError_t deviceStatus();
 
 }  // namespace vgpu

@@ -38,10 +38,12 @@ cudaError_t waitFor(Mark mark) {
   return deviceStatus();
 }
 
+// A failed kernel is not reported here. torch's watchdog and allocators poll, and would abort the
+// process before the program's own thread could raise the error at its next launch or sync.
 cudaError_t query(Mark mark) {
   if (!mark.reached()) return cudaErrorNotReady;
   notePoll(mark);
-  return deviceStatus();
+  return cudaSuccess;
 }
 
 }  // namespace

@@ -62,6 +62,11 @@ int installedCards() {
   return count ? std::clamp(std::atoi(count), 0, kMostCards) : 0;
 }
 
+size_t cardMemory() {
+  const char* bytes = std::getenv("DISTREPRO_VIRTUAL_GPU_BYTES");
+  return bytes ? std::strtoull(bytes, nullptr, 10) : size_t{80} << 30;
+}
+
 std::string uuidOf(int card) {
   char uuid[48];  // After the card's number it spells "virtual-gpus".
   std::snprintf(uuid, sizeof uuid, "GPU-%08x-7669-7274-7561-6c2d67707573", card);

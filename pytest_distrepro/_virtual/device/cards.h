@@ -8,11 +8,12 @@
 namespace vgpu {
 
 constexpr const char* kCardName = "Virtual GPU";
-constexpr size_t kCardMemory = size_t{80} << 30;
 constexpr int kMostCards = 127;  // torch keeps a device's index in a signed byte.
 
-// Read from the environment on every call, so that it fixes nothing before a fork.
+// These two are read from the environment on every call, so that nothing is fixed before a fork.
 int installedCards();
+size_t cardMemory();
+
 std::string uuidOf(int card);
 
 // Fixes the visible cards, as the driver does. False in the child of a process that had done so.

@@ -26,7 +26,8 @@ class DryRun {
 };
 
 // For device work outside a dry run, which no CPU twin stands in for. It throws, because callers
-// often ignore a launch's status, and would go on with garbage.
-[[noreturn]] void refuseDeviceCode(const std::string& thing);
+// often ignore a launch's status, and would go on with garbage. Under ctypes no exception can pass,
+// so there it makes the device fail and returns, and the program's next operator raises.
+void refuseDeviceCode(const std::string& thing);
 
 }  // namespace vgpu

@@ -1,5 +1,6 @@
 #include "device/memory.h"
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -10,7 +11,9 @@ namespace vgpu {
 namespace {
 
 struct Blocks {
-  std::mutex lock;
+  size_t roomOn(int device) const { return cardMemory() - std::min(cardMemory(), inUse[device]); }
+
+  std::mutex lock;  // No other lock is ever taken under it, so any may be held around it.
   std::map<const void*, Block> byStart;
   size_t inUse[kMostCards] = {};
 };
@@ -20,8 +23,8 @@ struct Blocks {
 bool addBlock(const Block& block) {
   auto& blocks = immortal<Blocks>();
   std::lock_guard held(blocks.lock);
-  if (!block.pinned) {
-    if (block.size > kCardMemory - blocks.inUse[block.device]) return false;
+  if (block.kind == Block::kCard) {
+    if (block.size > blocks.roomOn(block.device)) return false;
     blocks.inUse[block.device] += block.size;
   }
   blocks.byStart[block.start] = block;
@@ -35,7 +38,7 @@ std::optional<Block> removeBlock(const void* start) {
   const auto removed = blocks.byStart.extract(start);
   if (!removed) return std::nullopt;
   const Block block = removed.mapped();
-  if (!block.pinned) blocks.inUse[block.device] -= block.size;
+  if (block.kind == Block::kCard) blocks.inUse[block.device] -= block.size;
   return block;
 }
 
@@ -49,10 +52,10 @@ std::optional<Block> blockAt(const void* address) {
   return block;
 }
 
-size_t bytesInUse(int device) {
+size_t bytesFree(int device) {
   auto& blocks = immortal<Blocks>();
   std::lock_guard held(blocks.lock);
-  return blocks.inUse[device];
+  return blocks.roomOn(device);
 }
 
 }  // namespace vgpu

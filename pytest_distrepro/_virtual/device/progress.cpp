@@ -12,7 +12,7 @@ namespace vgpu {
 namespace {
 
 struct News {
-  std::mutex lock;
+  std::mutex lock;  // No other is taken under it, so `announce` may be called under any.
   std::condition_variable arrived;
   uint64_t count = 0;
 };
@@ -28,6 +28,8 @@ void announce() {
   news.arrived.notify_all();
 }
 
+// The count is read before `done` is asked. So a change that comes just after the question has
+// already raised the count, and the wait returns at once.
 void waitUntil(const std::function<bool()>& done) {
   auto& news = immortal<News>();
   std::unique_lock held(news.lock);

@@ -39,13 +39,15 @@ namespace {
 constexpr size_t kQueueDepth = 4096;
 
 struct Scheduler {
+  // It guards these containers and every stream's queue and clock. It is released while a step
+  // runs, because a step may be slow, and may call back into this file.
   std::mutex lock;
   std::vector<Stream*> all;
   std::map<int, Stream*> defaults;
   std::set<Stream*> blocking;
   std::set<Stream*> backlog;  // Those that the device's thread looks after.
   std::once_flag threadStarted;
-  std::mutex threadAtWork;
+  std::mutex threadAtWork;  // It is taken before `lock`. Only the process's exit waits for it.
   std::atomic<bool> exiting{false};
 };
 
@@ -63,7 +65,8 @@ bool attempt(Step& step) {
   }
 }
 
-// Whether the step at the head has finished.
+// Tries the step at the head, and returns whether it has finished. `running` keeps a second thread
+// from trying it too while the lock is released. Appending to a deque leaves `head` valid.
 bool runHead(Stream& stream, Held& held) {
   if (stream.running || stream.queue.empty()) return false;
   Stream::Entry& head = stream.queue.front();
@@ -74,7 +77,7 @@ bool runHead(Stream& stream, Held& held) {
   held.lock();
   stream.running = false;
   if (!done) return false;
-  stream.finished++;
+  stream.finished++;  // It comes before the announcement, or a waiter would miss the end.
   if (head.marked) announce();
   stream.queue.pop_front();
   return true;
@@ -122,6 +125,7 @@ Mark append(Stream& stream, Step step) {
   const Mark end = endOf(stream);
   if (stream.queue.size() == 1) {
     runHead(stream, held);
+    // The hand-over announces, so news that came while the step was tried here is not lost.
     if (!stream.queue.empty()) handToDeviceThread(stream);
   } else if (stream.queue.size() > kQueueDepth) {
     stream.queue.front().marked = true;

@@ -7,10 +7,13 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <thread>
 
 #include "cuda/status.h"
 #include "device/dry_run.h"
+#include "device/faults.h"
 #include "kernels/accesses.h"
+#include "kernels/skipping.h"
 
 namespace vgpu {
 namespace {
@@ -59,6 +62,7 @@ Call::Call(const c10::OperatorHandle& op, Stack arguments)
 }
 
 Stack Call::run(const c10::SafeKernelFunction& cudaKernel, c10::DispatchKeySet keys) {
+  C10_CUDA_CHECK(deviceStatus());
   forkGenerator();
   Stack results = arguments_;
   bool stopped = false;
@@ -73,9 +77,10 @@ Stack Call::run(const c10::SafeKernelFunction& cudaKernel, c10::DispatchKeySet k
     stopped = dryRun.stopped;
   }
   if (!op_.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
-    refuseDeviceCode(op_.schema().name() + ", which has no CPU kernel");
+    throw NoTwin(refusal(op_.schema().name() + ", which has no CPU kernel",
+                         "use other operators, or run this part on the CPU"));
   }
-  if (stopped || !canQueue(results)) return runTwinNow();
+  if (stopped || !canQueue(results)) return runAfterWaiting();
   queueTwin(results);
   return results;
 }
@@ -116,7 +121,7 @@ Stream& Call::stream() const {
 void Call::noteAccesses(const Mark& end, const Stack& results) const {
   if (!isWatched()) return;
   const c10::ArrayRef<const IValue> arguments(arguments_.data(), arguments_.size());
-  noteUse(end, useOf(accessesOf(op_, arguments, results, isOnDevice)));
+  noteUse(end, useOf(accessesOf(op_, arguments, results, isOnDevice, end.reached())));
 }
 
 Stack Call::hostArguments() const {
@@ -134,51 +139,73 @@ Stack Call::hostArguments() const {
   return onHost;
 }
 
-void Call::queueTwin(const Stack& results) const {
+std::function<void()> Call::workFor(const Stack& results) const {
   Stack targets;
   for (const IValue& result : results) targets.push_back(mapTensors(result, hostView));
-  auto kernel = [op = op_, arguments = hostArguments(), targets = std::move(targets)] {
+  if (copiesBytes(op_, arguments_)) return sparseCopy(hostArguments());
+  if (hasLarge(arguments_) || hasLarge(results)) {
+    return weightlessWork(op_, hostArguments(), std::move(targets));
+  }
+  return [op = op_, arguments = hostArguments(), targets = std::move(targets)] {
+    storeResults(op, runTwin(op, arguments), targets);
+  };
+}
+
+// A kernel that fails makes the device fail, as on a card. But if the fault is ours, and the step
+// runs at once, the call itself raises and the device is unharmed.
+void Call::queueTwin(const Stack& results) const {
+  thread_local std::string refused;
+  auto kernel = [work = workFor(results), caller = std::this_thread::get_id()] {
     try {
-      storeResults(op, runTwin(op, arguments), targets);
+      work();
     } catch (const c10::Error& error) {
       throw std::runtime_error(error.what_without_backtrace());
+    } catch (const NoTwin& error) {
+      if (std::this_thread::get_id() != caller) throw;
+      refused = error.what();
     }
     return true;
   };
-  noteAccesses(enqueue(stream(), {op_.schema().name().c_str(), std::move(kernel)}), results);
+  const Mark end = enqueue(stream(), {op_.schema().name().c_str(), std::move(kernel)});
+  if (!refused.empty()) throw NoTwin(std::exchange(refused, {}));
+  noteAccesses(end, results);
   if (launchesBlock()) {
     stallUntil(markOf(stream()));
     C10_CUDA_CHECK(deviceStatus());
   }
 }
 
-Stack Call::runTwinNow() const {
+Stack Call::runAfterWaiting() const {
   for (const c10::DeviceIndex device : devices_) {
     c10::cuda::getCurrentCUDAStream(device).synchronize();
   }
+  if (hasLarge(arguments_) && canQueue({})) {
+    if (const auto results = allocateResults(op_, arguments_, {c10::kCUDA, devices_[0]})) {
+      queueTwin(*results);
+      return *results;
+    }
+  }
+  return runTwinNow();
+}
+
+Stack Call::runTwinNow() const {
   noteAccesses(markOf(stream()), {});
   const Stack onHost = hostArguments();
-  Stack results = runTwin(op_, onHost);
+  const Stack inputs = hasLarge(arguments_) ? withBlankInputs(op_, onHost) : onHost;
+  Stack results = runTwin(op_, inputs, /*narrows=*/true);
 
   const c10::FunctionSchema& schema = op_.schema();
-  std::vector<bool> returnsArgument(results.size());
   for (size_t i = 0; i < arguments_.size(); i++) {
-    const c10::Argument& argument = schema.arguments()[i];
-    if (!isWritten(argument)) continue;
+    if (!isWritten(schema.arguments()[i])) continue;
     const auto written = tensorsIn(onHost[i]);
     const auto originals = tensorsIn(arguments_[i]);
     for (size_t j = 0; j < originals.size(); j++) writeBack(written[j], originals[j]);
-    for (size_t j = 0; j < results.size(); j++) {
-      const c10::AliasInfo* alias = schema.returns()[j].alias_info();
-      if (!alias || !argument.alias_info() || *alias != *argument.alias_info()) continue;
-      results[j] = arguments_[i];
-      returnsArgument[j] = true;
-    }
   }
   const c10::Device device(c10::kCUDA, devices_[0]);
-  for (size_t j = 0; j < results.size(); j++) {
-    if (returnsArgument[j]) continue;
-    results[j] = mapTensors(results[j], [&](const Tensor& tensor) { return tensor.to(device); });
+  const auto toDevice = [&](const Tensor& tensor) { return tensor.to(device); };
+  for (size_t i = 0; i < results.size(); i++) {
+    const auto argument = argumentReturnedAs(schema, i);
+    results[i] = argument ? arguments_[*argument] : mapTensors(results[i], toDevice);
   }
   return results;
 }

@@ -7,6 +7,8 @@
 //
 // Where the CUDA code reads the device, as `nonzero` does for its size, the dry run stops. The host
 // then waits for the stream, as it does on a GPU, and runs the CPU kernel itself.
+//
+// In a weightless process, skipping.h says what takes the place of a large call's CPU kernel.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -28,7 +30,9 @@ class Call {
   Stream& stream() const;
   void noteAccesses(const Mark& end, const Stack& results) const;
   Stack hostArguments() const;
+  std::function<void()> workFor(const Stack& results) const;
   void queueTwin(const Stack& results) const;
+  Stack runAfterWaiting() const;
   Stack runTwinNow() const;
 
   const c10::OperatorHandle& op_;

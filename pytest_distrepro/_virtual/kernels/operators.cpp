@@ -49,7 +49,8 @@ void enterOperator(const at::RecordFunction& call) {
   if (onDevice || !opened.pinnedArgument) return;
   const auto name = call.operator_name();
   const auto op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
-  if (op && touchesValues(*op)) noteHostUse(useOf(accessesOf(*op, call.inputs(), {}, isPinned)));
+  if (op && touchesValues(*op))
+    noteHostUse(useOf(accessesOf(*op, call.inputs(), {}, isPinned, /*hasRun=*/false)));
 }
 
 }  // namespace

@@ -9,9 +9,8 @@
 
 #include "device/progress.h"
 #include "kernels/operators.h"
+#include "kernels/python.h"
 #include "races/detector.h"
-
-extern "C" void* PyGILState_GetThisThreadState();
 
 namespace torch::autograd {
 TORCH_API int get_current_graph_task_id();
@@ -113,8 +112,6 @@ class TorchObserver : public RaceObserver {
   Callbacks python{};
 
  private:
-  static bool runsPython() { return PyGILState_GetThisThreadState() != nullptr; }
-
   // Autograd's thread has no line of the user's, so Python notes once where the pass was started.
   int backwardPass() const {
     thread_local int lastTask = -1, number = -1;
@@ -128,7 +125,7 @@ class TorchObserver : public RaceObserver {
 }  // namespace
 
 // Null ends the watch.
-extern "C" __attribute__((visibility("default"))) void reportRacesTo(const Callbacks* callbacks) {
+EXPORTED void reportRacesTo(const Callbacks* callbacks) {
   if (!callbacks) return watchForRaces(nullptr);
   static std::once_flag following;
   std::call_once(following, followOperators);

@@ -3,21 +3,34 @@
 #include <algorithm>
 #include <string_view>
 
+#include "device/faults.h"
+
 namespace vgpu {
 namespace {
 
-bool nameHas(const c10::OperatorHandle& op, std::initializer_list<std::string_view> parts) {
-  const std::string& name = op.schema().name();
-  return std::ranges::any_of(parts, [&](auto part) { return name.find(part) != name.npos; });
+// A rule that gives each type the one to compute it in. Most stay as they are.
+using Widening = c10::ScalarType (*)(c10::ScalarType);
+
+c10::ScalarType widenFloats(c10::ScalarType type) {
+  if (type == c10::kComplexHalf) return c10::kComplexFloat;
+  return c10::isReducedFloatingType(type) ? c10::kFloat : type;
 }
 
-bool isNarrow(c10::ScalarType type) { return type == c10::kHalf || type == c10::kBFloat16; }
+c10::ScalarType widenSmallIntegers(c10::ScalarType type) {
+  return c10::isIntegralType(type, /*includeBool=*/true) ? c10::kLong : type;
+}
 
-bool anyIsNarrow(const Stack& arguments) {
-  bool found = false;
+c10::ScalarType widenIntegersToFloats(c10::ScalarType type) {
+  return c10::isIntegralType(type, /*includeBool=*/true) ? c10::kDouble : type;
+}
+
+// Returns the type of the first tensor that the rule changes.
+std::optional<c10::ScalarType> firstWidened(const Stack& arguments, Widening widen) {
+  std::optional<c10::ScalarType> found;
   for (const IValue& argument : arguments) {
     forEachTensor(argument, [&](const Tensor& tensor) {
-      found |= tensor.defined() && isNarrow(tensor.scalar_type());
+      if (found || !tensor.defined()) return;
+      if (widen(tensor.scalar_type()) != tensor.scalar_type()) found = tensor.scalar_type();
     });
   }
   return found;
@@ -30,14 +43,15 @@ bool worksInFloat32(const c10::OperatorHandle& op) {
                       "batch_norm", "layer_norm", "group_norm", "weight_norm"});
 }
 
-IValue widened(const c10::Argument& argument, const IValue& value) {
+IValue widened(const c10::Argument& argument, const IValue& value, Widening widen) {
   if (argument.name() == "half_to_float") return false;
-  if (argument.name().ends_with("dtype") && value.isInt() && isNarrow(value.toScalarType())) {
-    return c10::kFloat;
-  }
-  return mapTensors(value, [](const Tensor& tensor) {
-    return isNarrow(tensor.scalar_type()) ? tensor.to(c10::kFloat) : tensor;
-  });
+  if (argument.name().ends_with("dtype") && value.isInt()) return widen(value.toScalarType());
+  // Masks and indices say where to compute, and must keep their meaning.
+  const std::string& name = argument.name();
+  const bool isSelector = name == "mask" || name == "condition" || name.starts_with("ind");
+  if (isSelector && widen != widenFloats) return value;
+  return mapTensors(value,
+                    [&](const Tensor& tensor) { return tensor.to(widen(tensor.scalar_type())); });
 }
 
 Stack callCpuKernel(const c10::OperatorHandle& op, Stack stack) {
@@ -45,20 +59,37 @@ Stack callCpuKernel(const c10::OperatorHandle& op, Stack stack) {
   return stack;
 }
 
-Stack callInFloat32(const c10::OperatorHandle& op, const Stack& arguments) {
+Stack callWidened(const c10::OperatorHandle& op, const Stack& arguments, Widening widen,
+                  bool narrows) {
   const auto& declared = op.schema().arguments();
   Stack wide;
-  for (size_t i = 0; i < arguments.size(); i++) wide.push_back(widened(declared[i], arguments[i]));
+  for (size_t i = 0; i < arguments.size(); i++) {
+    wide.push_back(widened(declared[i], arguments[i], widen));
+  }
   Stack results = callCpuKernel(op, wide);
   for (size_t i = 0; i < arguments.size(); i++) {
     if (!isWritten(declared[i])) continue;
     const auto originals = tensorsIn(arguments[i]);
     const auto written = tensorsIn(wide[i]);
     for (size_t j = 0; j < originals.size(); j++) {
-      if (!originals[j].is_same(written[j])) originals[j].copy_(written[j]);
+      if (originals[j].is_same(written[j])) continue;
+      originals[j].resize_(written[j].sizes()).copy_(written[j]);
     }
   }
+  if (!narrows) return results;
+  const c10::ScalarType narrow = *firstWidened(arguments, widen);
+  for (size_t i = 0; i < results.size(); i++) {
+    if (i > 0 && widen(narrow) == c10::kLong) break;  // Any further results are indices or counts.
+    results[i] = mapTensors(results[i], [&](const Tensor& result) {
+      return result.scalar_type() == widen(narrow) ? result.to(narrow) : result;
+    });
+  }
   return results;
+}
+
+bool isAboutType(const c10::Error& error) {
+  return dynamic_cast<const c10::NotImplementedError*>(&error) ||
+         error.msg().find("not implemented for") != std::string::npos;
 }
 
 void storeResult(const c10::OperatorHandle& op, const Tensor& result, const Tensor& target) {
@@ -77,6 +108,11 @@ void storeResult(const c10::OperatorHandle& op, const Tensor& result, const Tens
 
 }  // namespace
 
+bool nameHas(const c10::OperatorHandle& op, std::initializer_list<std::string_view> parts) {
+  const std::string& name = op.schema().name();
+  return std::ranges::any_of(parts, [&](auto part) { return name.find(part) != name.npos; });
+}
+
 bool isWritten(const c10::Argument& argument) {
   // The batch norms' schemas do not admit to updating their running statistics.
   if (argument.name().starts_with("running_")) return true;
@@ -89,17 +125,40 @@ bool isView(const c10::OperatorHandle& op) {
   });
 }
 
-Stack runTwin(const c10::OperatorHandle& op, const Stack& arguments) {
+std::optional<size_t> argumentReturnedAs(const c10::FunctionSchema& schema, size_t result) {
+  const c10::AliasInfo* alias = schema.returns()[result].alias_info();
+  for (size_t i = 0; alias && i < schema.arguments().size(); i++) {
+    const c10::AliasInfo* candidate = schema.arguments()[i].alias_info();
+    if (candidate && *candidate == *alias) return i;
+  }
+  return std::nullopt;
+}
+
+Stack runTwin(const c10::OperatorHandle& op, const Stack& arguments, bool narrows) {
   const PlainDispatch plain;
-  if (!anyIsNarrow(arguments)) return callCpuKernel(op, arguments);
-  if (worksInFloat32(op)) return callInFloat32(op, arguments);
+  const bool hasNarrowFloats = firstWidened(arguments, widenFloats).has_value();
+  if (hasNarrowFloats && worksInFloat32(op))
+    return callWidened(op, arguments, widenFloats, narrows);
+  std::string lack;
   try {
     return callCpuKernel(op, arguments);
-  } catch (const c10::Error&) {
-    // The CUDA code accepted these types. An operator over lists may already have written some.
+  } catch (const c10::Error& error) {
+    // An operator over lists may already have written some of them.
     if (nameHas(op, {"_foreach", "_fused"})) throw;
-    return callInFloat32(op, arguments);
+    // CPU kernels refuse 16-bit floats in many wordings, so any error is worth a second try.
+    if (hasNarrowFloats) return callWidened(op, arguments, widenFloats, narrows);
+    if (!isAboutType(error)) throw;
+    lack = error.msg();
   }
+  for (const Widening widen : {widenSmallIntegers, widenIntegersToFloats}) {
+    if (!firstWidened(arguments, widen)) continue;
+    try {
+      return callWidened(op, arguments, widen, narrows);
+    } catch (const c10::Error& error) {
+      if (!isAboutType(error)) throw;
+    }
+  }
+  throw NoTwin(refusal(op.schema().name() + " of this type (" + lack + ")", "convert its tensors"));
 }
 
 void storeResults(const c10::OperatorHandle& op, const Stack& results, const Stack& targets) {

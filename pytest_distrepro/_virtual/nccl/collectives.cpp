@@ -7,6 +7,12 @@
 // So a rank needs all those before it. It needs the next one only if the data overfills the buffer.
 //
 // Ranks whose calls differ hang: NCCL does that or returns garbage.
+//
+// In a weightless process a large call sends the same messages without their data. Such a message
+// makes the whole result blank, and the receivers clear their output.
+#include <algorithm>
+
+#include "device/weightless.h"
 #include "nccl/algorithms.h"
 #include "nccl/group.h"
 #include "nccl/log.h"
@@ -35,27 +41,33 @@ struct Collective {
     return is.count * (is.kind == Kind::kReduceScatter ? comm.size() : 1);
   }
 
+  size_t outputBytes() const { return bytes() * (is.kind == Kind::kAllGather ? comm.size() : 1); }
+
   std::vector<Access> accesses() const {
     const bool isRoot = comm.rank == is.root;
     const Access in = reading(input, inputCount() * widthOf(is.type));
-    const Access out = writing(output, bytes() * (is.kind == Kind::kAllGather ? comm.size() : 1));
+    const Access out = writing(output, outputBytes());
     if (is.kind == Kind::kReduce && !isRoot) return {in};
     if (is.kind == Kind::kBroadcast && !isRoot) return {out};
     if (is.kind == Kind::kBroadcast && input == output) return {in};
     return {out, in};
   }
 
-  std::string sign(std::string_view data) const {
-    std::string message;
-    message.reserve(data.size() + sizeof is);
-    message.append(data).append(pack(is));
-    return message;
-  }
+  Payload sign(std::string data) const { return share(std::move(data.append(pack(is)))); }
 
   std::string contribution() const {
-    std::string message = sign({static_cast<const char*>(input), inputCount() * widthOf(is.type)});
-    if (reduces()) reduction.prepare(message.data(), inputCount(), comm.size());
-    return message;
+    if (skipped) return {};
+    const size_t size = inputCount() * widthOf(is.type);
+    std::string data;
+    data.reserve(size + sizeof is);
+    data.append(static_cast<const char*>(input), size);
+    if (reduces()) reduction.prepare(data.data(), inputCount(), comm.size());
+    return data;
+  }
+
+  void deliver(const std::string& data) const {
+    if (data.empty()) clearMemory(output, outputBytes());
+    data.copy(static_cast<char*>(output), data.size());
   }
 
   int nextRank() const { return (comm.rank + 1) % comm.size(); }
@@ -65,6 +77,7 @@ struct Collective {
   const void* input;
   void* output;
   Signature is;
+  bool skipped;
   Reduction reduction = {};
 };
 
@@ -79,7 +92,9 @@ Task receiveData(const Collective& call, int peer, std::string& data) {
   data.resize(size);
 }
 
-void answerAll(const Collective& call, std::vector<std::string>& parts) {
+// Returns the result for all ranks together. It uses up the parts.
+std::string combined(const Collective& call, std::vector<std::string>& parts) {
+  if (std::ranges::any_of(parts, &std::string::empty)) return {};
   if (call.reduces()) {
     for (size_t rank = 1; rank < parts.size(); rank++) {
       call.reduction.accumulate(parts[0].data(), parts[rank].data(), call.inputCount());
@@ -88,34 +103,35 @@ void answerAll(const Collective& call, std::vector<std::string>& parts) {
   } else {
     for (size_t rank = 1; rank < parts.size(); rank++) parts[0] += parts[rank];
   }
-  const std::string_view result = parts[0];
+  return std::move(parts[0]);
+}
+
+void answerAll(const Collective& call, std::string result) {
+  const bool isScattered = call.is.kind == Kind::kReduceScatter && !result.empty();
   Payload answer;
+  if (!isScattered) answer = call.sign(std::move(result));
   for (int peer = 0; peer < call.comm.size(); peer++) {
-    if (call.is.kind == Kind::kReduceScatter) {
-      answer = share(call.sign(result.substr(peer * call.bytes(), call.bytes())));
-    } else if (!answer) {
-      answer = share(call.sign(result));
-    }
+    if (isScattered) answer = call.sign(result.substr(peer * call.bytes(), call.bytes()));
     call.comm.send(peer, Lane::kCollective, answer);
   }
 }
 
 Task throughRankZero(Collective call) {
   Communicator& comm = call.comm;
-  comm.send(0, Lane::kCollective, share(call.contribution()));
+  comm.send(0, Lane::kCollective, call.sign(call.contribution()));
   if (comm.rank == 0) {
     std::vector<std::string> parts(comm.size());
     for (int peer = 0; peer < comm.size(); peer++) co_await receiveData(call, peer, parts[peer]);
-    answerAll(call, parts);
+    answerAll(call, combined(call, parts));
     for (int peer = 0; peer < comm.size(); peer++) co_await comm.flushed(peer);
   }
   std::string result;
   co_await receiveData(call, 0, result);
-  result.copy(static_cast<char*>(call.output), result.size());
+  call.deliver(result);
 }
 
-Task passOn(const Collective& call, std::string message) {
-  call.comm.sendBuffered(call.nextRank(), Lane::kCollective, share(std::move(message)),
+Task passOn(const Collective& call, std::string data) {
+  call.comm.sendBuffered(call.nextRank(), Lane::kCollective, call.sign(std::move(data)),
                          call.bytes());
   co_await call.comm.waitForRoom(call.nextRank(), Lane::kCollective);
 }
@@ -123,15 +139,14 @@ Task passOn(const Collective& call, std::string message) {
 Task broadcastFromRoot(Collective call) {
   const bool isFirst = call.comm.rank == call.is.root;
   const bool isLast = call.nextRank() == call.is.root;
+  std::string data;
   if (isFirst) {
-    std::memmove(call.output, call.input, call.bytes());
+    data = call.contribution();
   } else {
-    std::string data;
     co_await receiveData(call, call.previousRank(), data);
-    data.copy(static_cast<char*>(call.output), data.size());
   }
-  const std::string_view data(static_cast<const char*>(call.output), call.bytes());
-  if (!isLast) co_await passOn(call, call.sign(data));
+  if (!isFirst || call.input != call.output) call.deliver(data);
+  if (!isLast) co_await passOn(call, std::move(data));
   if (!isFirst) co_await call.comm.acknowledge(call.previousRank(), Lane::kCollective);
 }
 
@@ -142,11 +157,12 @@ Task reduceToRoot(Collective call) {
   if (!isFirst) {
     std::string earlier;
     co_await receiveData(call, call.previousRank(), earlier);
-    call.reduction.accumulate(total.data(), earlier.data(), call.is.count);
+    if (earlier.empty()) total.clear();
+    if (!total.empty()) call.reduction.accumulate(total.data(), earlier.data(), call.is.count);
   }
   if (isLast) {
-    call.reduction.finish(total.data(), call.is.count, call.comm.size());
-    total.copy(static_cast<char*>(call.output), call.bytes());
+    if (!total.empty()) call.reduction.finish(total.data(), call.is.count, call.comm.size());
+    call.deliver(total);
   } else {
     co_await passOn(call, std::move(total));
   }
@@ -173,10 +189,15 @@ ncclResult_t issue(const void* input, void* output, Signature is, ncclComm_t han
   if (const ncclResult_t error = checkUsable(comm)) return error;
   if (!comm.hasRank(is.root)) return complain(ncclInvalidArgument, "invalid root");
   if (!widthOf(is.type)) return complain(ncclInvalidArgument, "invalid type");
-  Collective call{comm, input, output, is};
+  Collective call{comm, input, output, is, false};
+  call.skipped = isSkipped(is.type, call.inputCount());
   if (call.reduces()) {
     if (const ncclResult_t error = call.reduction.resolve(is.op, is.type)) return error;
     call.is.op = call.reduction.op;
+  } else {
+    // An all-gather and a broadcast move bytes, whatever their type.
+    call.is.count = call.bytes();
+    call.is.type = ncclInt8;
   }
   if (is.count == 0) return ncclSuccess;  // NCCL drops an empty collective.
   connectAlgorithm(comm, is.kind);
@@ -203,16 +224,14 @@ ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataT
   return issue(input, output, {count, Kind::kReduce, type, op, root}, comm, stream);
 }
 
-// This and a broadcast move bytes, whatever their type.
 ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  return issue(input, output, {count * widthOf(type), Kind::kAllGather, ncclInt8}, comm, stream);
+  return issue(input, output, {count, Kind::kAllGather, type}, comm, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
-  const Signature is{count * widthOf(type), Kind::kBroadcast, ncclInt8, ncclSum, root};
-  return issue(input, output, is, comm, stream);
+  return issue(input, output, {count, Kind::kBroadcast, type, ncclSum, root}, comm, stream);
 }
 
 ncclResult_t ncclBcast(void* data, size_t count, ncclDataType_t type, int root, ncclComm_t comm,

@@ -67,7 +67,9 @@ bool advanceTracks(std::map<Track, std::list<Task>>& tracks) {
   return done;
 }
 
-// It runs after the communicator's last one, and holds up every stream that a part has named.
+// The kernel runs after the communicator's last one, and holds up every stream that a part has
+// named. The order matters for the race detector too: the waits come first, so that the kernel's
+// mark has them, and the uses are noted before any other stream is ordered after it.
 void enqueueKernel(Launch& launch) {
   Communicator& comm = *launch.comm;
   Stream& first = *launch.streams.front();
@@ -82,6 +84,9 @@ void enqueueKernel(Launch& launch) {
   for (Stream* stream : launch.streams) orderAfter(*stream, comm.lastLaunch);
 }
 
+// The set-up of all communicators advances together, and no kernel is launched before it has ended.
+// One after the other, two ranks that name the communicators in different orders would deadlock,
+// which is just what a group promises to prevent.
 ncclResult_t runGroup(std::list<Launch>& group) {
   waitUntil([&] {
     bool done = true;
@@ -133,7 +138,9 @@ void addPart(Communicator& comm, cudaStream_t handle, Track track, Task task,
   Stream* stream = &streamOf(handle, comm.device);
   if (!std::ranges::count(launch.streams, stream)) launch.streams.push_back(stream);
   launch.tracks[track].push_back(std::move(task));
-  launch.uses.push_back(useOf(std::move(accesses)));
+  Use& use = launch.uses.emplace_back(useOf(std::move(accesses)));
+  if (track.kind == Track::kSends) use.sendsTo = comm.members[track.peer].address;
+  if (track.kind == Track::kReceives) use.receivesFrom = comm.members[track.peer].address;
   noteNcclCall(handle, comm.device);
 }
 

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "device/progress.h"
+#include "device/weightless.h"
 #include "nccl/log.h"
 
 namespace vgpu {
@@ -60,6 +61,13 @@ size_t widthOf(ncclDataType_t type) {
   size_t width = isFloat8(type) ? 1 : 0;
   withType(type, [&](auto value) { width = sizeof value; });
   return width;
+}
+
+bool isSkipped(ncclDataType_t type, size_t count) {
+  if (type == ncclInt8 || type == ncclUint8) return isSkipped(Element::kByte, count);
+  const bool isInteger =
+      type == ncclInt32 || type == ncclUint32 || type == ncclInt64 || type == ncclUint64;
+  return isSkipped(isInteger ? Element::kOther : Element::kFloat, count);
 }
 
 ncclResult_t Reduction::resolve(ncclRedOp_t given, ncclDataType_t dataType) {

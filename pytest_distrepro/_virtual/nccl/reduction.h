@@ -12,6 +12,9 @@ namespace vgpu {
 // Zero for a type that NCCL does not have.
 size_t widthOf(ncclDataType_t type);
 
+// Whether a weightless process leaves so many elements out of its messages.
+bool isSkipped(ncclDataType_t type, size_t count);
+
 struct Reduction {
   // Looks up an op that ncclRedOpCreatePreMulSum made, since it may be destroyed before it runs.
   ncclResult_t resolve(ncclRedOp_t given, ncclDataType_t dataType);

@@ -2,6 +2,9 @@
 //
 // They match in order on each route. The first on a route blocks the host until the peer's first in
 // the other role. A receive of another size than its send hangs.
+//
+// A message is its data followed by its size. A weightless process leaves large data out.
+#include "device/weightless.h"
 #include "nccl/group.h"
 #include "nccl/log.h"
 #include "nccl/reduction.h"
@@ -9,31 +12,43 @@
 namespace vgpu {
 namespace {
 
-Task sendBytes(Communicator& comm, const char* data, size_t size, int peer) {
-  comm.sendBuffered(peer, Lane::kTransfer, share(std::string(data, data + size)), size);
+Task sendBytes(Communicator& comm, const char* data, size_t size, int peer, bool skipped) {
+  std::string message;
+  if (!skipped) {
+    message.reserve(size + sizeof size);
+    message.append(data, size);
+  }
+  message += pack(size);
+  comm.sendBuffered(peer, Lane::kTransfer, share(std::move(message)), size);
   co_await comm.waitForRoom(peer, Lane::kTransfer);
 }
 
 Task receiveBytes(Communicator& comm, char* data, size_t size, int peer) {
   const std::string message = co_await comm.receive(peer, Lane::kTransfer);
-  if (message.size() != size) {
+  const size_t carried = message.size() - sizeof size;
+  const size_t sent = unpack<size_t>(message.substr(carried));
+  if (sent != size) {
     logWarning("Rank " + std::to_string(peer) + " of this communicator sent " +
-               std::to_string(message.size()) + " bytes instead of " + std::to_string(size));
+               std::to_string(sent) + " bytes instead of " + std::to_string(size));
     co_await Forever();
   }
-  message.copy(data, size);
+  if (carried < size) clearMemory(data, size);
+  message.copy(data, carried);
   co_await comm.acknowledge(peer, Lane::kTransfer);
 }
 
 // The transfers of one call, which are all of one size.
 struct Transfers {
   Transfers(size_t count, ncclDataType_t type, ncclComm_t handle, cudaStream_t stream)
-      : comm(Communicator::of(handle)), size(count * widthOf(type)), stream(stream) {}
+      : comm(Communicator::of(handle)),
+        size(count * widthOf(type)),
+        skipped(isSkipped(type, count)),
+        stream(stream) {}
 
   void send(int peer, const void* buffer, int index = 0) {
     const char* data = static_cast<const char*>(buffer) + index * size;
     addHandshake(comm, peer, Lane::kReadyToSend, Lane::kReadyToReceive);
-    addPart(comm, stream, {Track::kSends, peer}, sendBytes(comm, data, size, peer),
+    addPart(comm, stream, {Track::kSends, peer}, sendBytes(comm, data, size, peer, skipped),
             {reading(data, size)});
   }
 
@@ -46,6 +61,7 @@ struct Transfers {
 
   Communicator& comm;
   size_t size;
+  bool skipped;
   cudaStream_t stream;
 };
 

@@ -1,5 +1,6 @@
 #include "races/detector.h"
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <optional>
@@ -15,11 +16,14 @@ namespace vgpu {
 namespace {
 
 struct Detector {
+  // The observer is never called under this lock. It may need Python's, which a thread that waits
+  // for this one may hold. torch's allocator holds its own lock when it reports a free.
   std::mutex lock;
   std::map<const Stream*, History> histories;
   Clock awaited;   // What the program knows to have ended.
   Clock reusable;  // What torch knows, when it frees memory.
   std::set<const Stream*> ncclStreams;
+  std::map<uint64_t, std::shared_ptr<Mark>> awaitedReplies;  // By peer.
   uint64_t uses = 0;
 };
 
@@ -40,7 +44,7 @@ Runner runnerOf(const Stream* stream) {
 
 bool isAbandonedPinned(const Access& access, const Origin& origin) {
   const auto block = blockAt(reinterpret_cast<void*>(access.bytes.start));
-  return block && block->pinned && !origin.pinnedTensorLives();
+  return block && block->kind == Block::kPinned && !origin.pinnedTensorLives();
 }
 
 // Of the races that one use has, the easiest to understand: with the last write of the same tensor.
@@ -49,16 +53,39 @@ struct Clearest {
   std::tuple<bool, uint64_t, bool> clarity;
 };
 
+// How many steps of another stream are certain to end before the step that ends at `end`.
+uint64_t orderedBefore(const Mark& end, const Stream* stream) {
+  return std::max(end.after.of(stream), detector().awaited.of(stream));
+}
+
+bool followsReply(const Mark& end, const History::Entry& send) {
+  if (!send.reply || !send.reply->stream) return false;
+  const Mark& reply = *send.reply;
+  if (reply.stream == end.stream) return reply.position < end.position;
+  return reply.position <= orderedBefore(end, reply.stream);
+}
+
+// Returns the mark that the reply to this use will get, if it is a send.
+std::shared_ptr<const Mark> followReplies(const Mark& end, const Use& use) {
+  auto& replies = detector().awaitedReplies;
+  if (const auto awaited = replies.extract(use.receivesFrom)) *awaited.mapped() = end;
+  if (!use.sendsTo) return nullptr;
+  std::shared_ptr<Mark>& reply = replies[use.sendsTo];
+  if (!reply) reply = std::make_shared<Mark>();
+  return reply;
+}
+
 void search(const Stream* stream, History& history, const Mark& end, const Use& use,
             Clearest& found) {
-  const uint64_t ordered = std::max(end.after.of(stream), detector().awaited.of(stream));
+  const uint64_t ordered = orderedBefore(end, stream);
   if (history.lastPosition() <= ordered) return;
   for (const Access& access : use.accesses) {
     history.sift(access.bytes, [&](const Access& earlier, History::Entry& entry) {
       if (entry.position <= ordered || !(access.writes || earlier.writes)) return true;
+      if (followsReply(end, entry)) return true;
       if (isAbandonedPinned(earlier, *entry.origin)) return false;
       const std::tuple clarity(entry.memory == Memory::kSameTensor, entry.serial, earlier.writes);
-      if (clarity > found.clarity && earlier.bytes.overlaps(access.bytes)) {
+      if (clarity > found.clarity && earlier.meets(access)) {
         found.clarity = clarity;
         found.race = {{entry.origin, runnerOf(stream), earlier.writes},
                       {use.origin, runnerOf(end.stream), access.writes},
@@ -76,12 +103,20 @@ std::optional<Race> checkAndAdd(const Mark& end, const Use& use) {
     if (stream != end.stream) search(stream, history, end, use, found);
   }
   if (!end.stream) return found.race;  // All that is queued later comes after the host's access.
-  const History::Entry entry{end.position, ++detector().uses, use.origin};
+  const History::Entry entry{end.position, ++detector().uses, use.origin, followReplies(end, use)};
   for (const Access& access : use.accesses) detector().histories[end.stream].add(access, entry);
   return found.race;
 }
 
 }  // namespace
+
+bool Access::meets(const Access& other) const {
+  if (!bytes.overlaps(other.bytes)) return false;
+  if (!isIndexed) return !other.isIndexed || other.meets(*this);
+  if (!picked) return !other.isIndexed && other.bytes.covers(bytes);
+  return std::ranges::any_of(*picked,
+                             [&](const Extent& part) { return other.meets({part, writes}); });
+}
 
 void watchForRaces(RaceObserver* observer) {
   appointedRaceObserver = observer;

@@ -10,9 +10,13 @@
 //
 // The host also learns by polling, which succeeds or not by luck. A poll of the program's own
 // orders what follows it. One by torch's allocators or its watchdog only lets memory be reused.
+//
+// A send can also be ordered by way of its peer, which receives it and then replies. What the peer
+// did is not known here, so the next receive from that peer is taken for the reply.
 #pragma once
 
 #include <memory>
+#include <tuple>
 #include <vector>
 
 #include "device/streams.h"
@@ -24,7 +28,18 @@ struct Access {
   Extent bytes;
   bool writes;
 
-  auto operator<=>(const Access&) const = default;
+  // An access through indices touches only a part of its bytes. `picked` is that part, or null if
+  // the indices were still to be computed. It plays no part in the order of accesses.
+  bool isIndexed = false;
+  std::shared_ptr<const std::vector<Extent>> picked = nullptr;
+
+  // Whether the two are certain to share a byte.
+  bool meets(const Access& other) const;
+
+  bool operator<(const Access& other) const {
+    return std::tie(bytes, writes, isIndexed) <
+           std::tie(other.bytes, other.writes, other.isIndexed);
+  }
 };
 
 inline Access reading(const void* start, size_t size) { return {{start, size}, false}; }
@@ -42,6 +57,10 @@ struct Origin {
 struct Use {
   std::shared_ptr<const Origin> origin;
   std::vector<Access> accesses;
+
+  // For a transfer, the address of the peer's process.
+  uint64_t sendsTo = 0;
+  uint64_t receivesFrom = 0;
 };
 
 // These two are numbered as in races.py.

@@ -53,6 +53,10 @@ Extent::Extent(const void* address, size_t size, std::vector<Repeat> dimensions)
 
 uintptr_t Extent::end() const { return Piece{start, run, repeats}.end(); }
 
+bool Extent::covers(const Extent& other) const {
+  return *this == other || (repeats.empty() && start <= other.start && other.end() <= end());
+}
+
 bool Extent::overlaps(const Extent& other) const {
   return shareBytes({start, run, repeats}, {other.start, other.run, other.repeats});
 }

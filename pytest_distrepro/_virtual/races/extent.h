@@ -22,6 +22,7 @@ struct Extent {
 
   uintptr_t end() const;
   bool overlaps(const Extent& other) const;
+  bool covers(const Extent& other) const;
   auto operator<=>(const Extent&) const = default;
 
   uintptr_t start;

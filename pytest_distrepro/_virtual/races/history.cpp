@@ -8,7 +8,8 @@ namespace vgpu {
 void History::add(const Access& access, Entry entry) {
   lastPosition_ = std::max(lastPosition_, entry.position);
   const int width = std::bit_width(access.bytes.end() - access.bytes.start);
-  byWidth_[width].insert_or_assign(access, std::move(entry));
+  byWidth_[width].erase(access);  // The key is replaced too, as it holds the picked bytes.
+  byWidth_[width].emplace(access, std::move(entry));
 }
 
 void History::sift(const Extent& bytes, const std::function<bool(const Access&, Entry&)>& keep) {

@@ -14,6 +14,7 @@ class History {
     uint64_t position;
     uint64_t serial;  // Counts the uses of all streams.
     std::shared_ptr<const Origin> origin;
+    std::shared_ptr<const Mark> reply;  // Of a send. It has no stream until a receive is issued.
     Memory memory = Memory::kSameTensor;
   };
 

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import cloudpickle
@@ -16,24 +17,36 @@ def environment_with():
     if reason := _virtual.obstacle():
         pytest.skip(reason)
 
-    def environment(cards, **extra):
+    def environment(cards, *, weightless=False, **extra):
         one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         given = {**os.environ, **one_thread, "GLOO_SOCKET_IFNAME": "lo", **extra}
         given.pop("CUDA_VISIBLE_DEVICES", None)
-        return given | _virtual.variables(cards, given, print)
+        return given | _virtual.variables(cards, given, print, weightless=weightless)
 
     return environment
 
 
-@pytest.fixture(scope="session")
-def template(environment_with):
+@contextmanager
+def template_process(environment_with, weightless):
     ours, theirs = multiprocessing.Pipe()
     command = [sys.executable, Path(__file__).with_name("forking.py"), str(theirs.fileno())]
-    environment = environment_with(1, PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    environment = environment_with(1, weightless=weightless, PYTORCH_NVML_BASED_CUDA_CHECK="1")
     with subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]), ours:
         theirs.close()
         yield ours
         ours.send(None)
+
+
+@pytest.fixture(scope="session")
+def template(environment_with):
+    with template_process(environment_with, weightless=False) as connection:
+        yield connection
+
+
+@pytest.fixture(scope="session")
+def weightless_template(environment_with):
+    with template_process(environment_with, weightless=True) as connection:
+        yield connection
 
 
 @pytest.fixture

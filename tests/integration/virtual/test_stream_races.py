@@ -209,6 +209,24 @@ def slices_overlap(side, fixed):
         matrix[:, 4 if fixed else 3 :].add_(1)
 
 
+@bug(("add_", DEFAULT), ("index_put_", SIDE))
+def indexed_rows_overlap(side, fixed):
+    matrix, rows = ones(8, 8), torch.tensor([0, 3 if fixed else -4], device="cuda")
+    side.wait_stream(main())
+    matrix[4:].add_(1)
+    with side:
+        matrix.index_put_((rows,), ones(8))
+
+
+@bug(("add_", DEFAULT), ("gather", SIDE))
+def indices_pick_from_what_is_written_whole(side, fixed):
+    values, places = ones(), torch.arange(4, device="cuda")
+    side.wait_stream(main())
+    values[4 if fixed else 0 :].add_(1)
+    with side:
+        values.gather(0, places)
+
+
 @bug(("mul", DEFAULT), ("all_reduce", SIDE))
 def hook_reduces_on_a_side_stream(side, fixed):
     def reduce(weight):
@@ -244,7 +262,7 @@ def race_in(function, *args):
     sent = []
     races.watch(SimpleNamespace(send=sent.append))
     function(*args)
-    return sent[0].fields["race"] if sent else None
+    return sent[0] if sent else None
 
 
 @pytest.mark.parametrize("name", BUGS)
@@ -260,6 +278,26 @@ def test_a_bug_and_its_fix(on_ranks, name):
         assert (*((each.op, each.runner) for each in accesses), race.memory) == expected
         assert race.first.stack != race.second.stack
         assert name in {frame.function for frame in race.first.stack}
+
+
+def test_a_send_has_ended_once_its_peer_has_replied(on_ranks):
+    def reuse(back, waits_for_reply):
+        request, reply = ones(), ones()
+        if dist.get_rank() == 1:
+            dist.recv(reply, 0)
+            dist.send(reply, 0, back)
+            return
+        handles = dist.isend(request, 1), dist.irecv(reply, 1, back)
+        if waits_for_reply:
+            handles[1].wait()
+        request.zero_()
+
+    @on_ranks(2)
+    def _(rank, store):
+        join(rank, store)
+        back = dist.new_group()
+        assert race_in(reuse, back, True) is None
+        assert bool(race_in(reuse, back, False)) == (rank == 0)
 
 
 def test_what_is_safe_raises_no_alarm(on_ranks):

@@ -2,8 +2,6 @@
 
 import ctypes
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -152,41 +150,37 @@ def test_what_is_not_supported_raises_at_once_and_harms_nothing(on_a_card):
         assert values.sum().item() == 256
 
 
-def test_triton_is_refused(on_a_card):
-    pytest.importorskip("triton")
-
+def test_a_kernel_launched_through_ctypes_fails_the_next_operator(on_a_card):
     @on_a_card
     def _():
-        from triton.language.standard import sigmoid
-
-        with pytest.raises(RuntimeError, match=r"Triton kernels, such as .*sigmoid"):
-            sigmoid[(1,)](torch.ones(1, device="cuda"))
-
-
-INTERPRETED = """
-import pytest, torch, triton
-import triton.language as tl
-from triton.language.extra import libdevice
-
-@triton.jit
-def apply(values, function: tl.constexpr):
-    places = values + tl.arange(0, 4)
-    tl.store(places, function(tl.load(places)) + function(tl.load(values)))
-
-values = torch.arange(1.0, 5.0, device="cuda")
-expected = values.expm1() + values[0].expm1()
-apply[(1,)](values, libdevice.expm1)
-torch.testing.assert_close(values, expected)
-with pytest.raises(Exception, match="do not support Triton's libdevice.erfcx"):
-    apply[(1,)](values, libdevice.erfcx)
-"""
+        values = torch.ones(1, device="cuda")
+        ctypes.CDLL(None).cudaLaunchKernel(*[None] * 8)
+        with pytest.raises(RuntimeError, match="do not support the CUDA kernel without a name"):
+            values + 1
 
 
-def test_interpreted_triton_computes_or_says_what_it_cannot(environment_with, tmp_path):
-    pytest.importorskip("triton")
-    (script := tmp_path / "kernel.py").write_text(INTERPRETED)
-    environment = environment_with(1, TRITON_INTERPRET="1")
-    subprocess.run([sys.executable, script], env=environment, check=True, timeout=120)
+def test_the_card_has_the_size_that_was_asked_for(on_ranks):
+    @on_ranks(1, DISTREPRO_VIRTUAL_GPU_BYTES=str(64 << 20))
+    def _(rank, store):
+        kept = torch.empty(40 << 20, dtype=torch.uint8, device="cuda")
+        with pytest.raises(torch.OutOfMemoryError, match=r"total capacity of 64\.00 MiB"):
+            kept.clone()
+
+
+def test_the_peak_outlasts_a_reset_and_leaves_out_the_scores_of_attention(on_a_card):
+    @on_a_card
+    def _():
+        from pytest_distrepro._record.gpu.virtual_cards import peak_bytes
+
+        heads = torch.ones(1, 1, 1024, 8, device="cuda", dtype=torch.bfloat16)
+        heads.mT @ heads  # The first product allocates cuBLAS's workspace.
+        before = torch.cuda.memory_allocated()
+        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        peak = torch.cuda.max_memory_allocated()
+        assert heads.nbytes <= peak - before < 2 * heads.nbytes
+        torch.cuda.reset_peak_memory_stats()
+        torch.ones(1, device="cuda")
+        assert peak_bytes() == peak
 
 
 def test_the_drivers_names_all_lead_to_the_virtual_one(on_a_card):

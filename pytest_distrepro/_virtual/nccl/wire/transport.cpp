@@ -86,6 +86,7 @@ class Transport {
   }
 
   const Address address = randomId();
+  // It guards all of this class. It is held across a fork, so that the child finds a whole state.
   std::mutex lock;
   std::map<Route, std::deque<std::string>> inbox;
 

@@ -1,49 +1,72 @@
-"""Adapts torch and Triton to virtual GPUs, each as soon as it has been imported."""
+"""Adapts torch, and the libraries that bring GPU kernels of their own, to virtual GPUs.
+
+Each library is adapted as soon as it has been imported. Nothing here imports it any sooner, so a
+Python process that never uses torch pays nothing.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import os
 import sys
-from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
-from .triton_kernels import adapt_launches, adapt_libdevice
+IS_WEIGHTLESS = os.environ.get("DISTREPRO_VIRTUAL_WEIGHTLESS") == "1"
+
+# For each of their modules, our module and the function in it that is called with theirs.
+_ADAPTERS = {
+    "torch": "torch_itself.adapt",
+    "triton.language.extra.libdevice": "triton_kernels.adapt_libdevice",
+    "triton.runtime.autotuner": "triton_kernels.adapt_autotuner",
+    "triton.runtime.interpreter": "triton_kernels.adapt_interpreter",
+    "bitsandbytes": "bitsandbytes_kernels.adapt",
+    "deepspeed.ops.adam.fused_adam": "deepspeed_kernels.adapt_adam",
+    "deepspeed.ops.lamb.fused_lamb": "deepspeed_kernels.adapt_lamb",
+    "deepspeed.ops.lion.fused_lion": "deepspeed_kernels.adapt_lion",
+    "kernels": "notices.refuse_hub_kernels",
+}
+_WEIGHTLESS_ADAPTERS = {
+    "safetensors": "saving.adapt_safetensors_reading",
+    "safetensors.torch": "saving.adapt_safetensors_writing",
+    "huggingface_hub.hf_api": "checkpoints.refuse_uploads",
+}
 
 
 def watch_imports() -> None:
-    sys.meta_path.insert(0, _AfterImport("torch", _adapt_torch))
-    sys.meta_path.insert(0, _AfterImport("triton.runtime.jit", adapt_launches))
-    sys.meta_path.insert(0, _AfterImport("triton.language.extra.libdevice", adapt_libdevice))
+    adapters = dict(_ADAPTERS)
+    if IS_WEIGHTLESS:
+        adapters |= _WEIGHTLESS_ADAPTERS
+        import_module(f"{__name__}.checkpoints").protect()
+    sys.meta_path.insert(0, _AdaptingFinder(adapters))
 
 
-class _AfterImport:
+class _AdaptingFinder:
     """A finder that leaves the search to the others, and adds a step to the loader they choose."""
 
-    def __init__(self, name: str, adapt: Callable[[ModuleType], None]) -> None:
-        self._name, self._adapt = name, adapt
-        self._searching = False
+    def __init__(self, adapters: dict[str, str]) -> None:
+        self._adapters = adapters
+        self._searching: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
+        if name not in self._adapters or name in self._searching:
             return None
         from importlib.util import find_spec
 
-        self._searching = True
+        self._searching.add(name)
         try:
             spec = find_spec(name)
         finally:
-            self._searching = False
+            self._searching.remove(name)
         if spec and spec.loader:
-            spec.loader = _AdaptingLoader(spec.loader, self._adapt)  # type: ignore[assignment]
+            spec.loader = _AdaptingLoader(spec.loader, self._adapters[name])  # type: ignore[assignment]
         return spec
 
 
 class _AdaptingLoader:
-    def __init__(self, loader: Any, adapt: Callable[[ModuleType], None]) -> None:
-        self._loader, self._adapt = loader, adapt
+    def __init__(self, loader: Any, adapter: str) -> None:
+        self._loader = loader
+        self._adapter = adapter
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -51,30 +74,5 @@ class _AdaptingLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        self._adapt(module)
-
-
-def _adapt_torch(torch: ModuleType) -> None:
-    built_for = os.environ.get("DISTREPRO_VIRTUAL_TORCH")
-    if torch.__version__ != built_for:
-        raise ImportError(
-            f"These virtual GPUs were built for torch {built_for}, and {sys.executable} has "
-            f"{torch.__version__}: start them from the environment that the program runs in."
-        )
-    ctypes.PyDLL(os.environ["DISTREPRO_VIRTUAL_KERNELS"]).wrapCudaKernels()
-    from . import attention, compilers, norms, operators  # noqa: F401  They register kernels.
-
-    compilers.adapt()
-    _count_saving_as_reading(torch.Tensor)
-
-
-def _count_saving_as_reading(tensor_type: Any) -> None:
-    """Pickling reads the storage with no operator, so the race detector would not see it."""
-    reduce = tensor_type._reduce_ex_internal
-
-    def read_and_reduce(tensor: Any, protocol: int) -> Any:
-        if type(tensor) is tensor_type and tensor.is_cpu:
-            tensor.resolve_neg()  # It does nothing, and counts as a read.
-        return reduce(tensor, protocol)
-
-    tensor_type._reduce_ex_internal = read_and_reduce
+        ours, _, function = self._adapter.partition(".")
+        getattr(import_module(f"{__name__}.{ours}"), function)(module)

@@ -1,4 +1,4 @@
-"""RMS norm, and the steps of `SyncBatchNorm`. torch has these only for CUDA."""
+"""Kernels for RMS norm and the steps of `SyncBatchNorm`, which torch has only for CUDA."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _merge_statistics(
     eps: float,
     counts: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """Each argument in the plural has a row for each rank."""
+    """Combine the ranks' statistics. Each argument in the plural has a row for each rank."""
     counts = widened(counts).unsqueeze(1)
     total = counts.sum()
     mean = (means * counts).sum(0) / total

@@ -1,4 +1,4 @@
-"""Other operators whose CPU kernel is missing, or saves something else for backward."""
+"""Kernels for the operators whose CPU kernel is missing, or saves something else for backward."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from .registry import kernel, widened
+from .registry import ATEN, kernel, widened
 
 
 @kernel("native_dropout")
 def _dropout(values: Tensor, probability: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """It takes no generator, so its CPU kernel would draw from the CPU's."""
+    """Draw from the card's generator. The CPU kernel takes none, and would use the CPU's."""
     kept = torch.ones_like(values, dtype=torch.bool)
     if train is False:
         return values.clone(), kept
@@ -25,7 +26,7 @@ def _dropout(values: Tensor, probability: float, train: bool | None) -> tuple[Te
 
 @kernel("log_sigmoid_backward")
 def _log_sigmoid_backward(grad: Tensor, values: Tensor, _buffer: Tensor) -> Tensor:
-    """The CPU kernel reads the buffer, which is empty on CUDA."""
+    """Do without the buffer. The CPU kernel reads it, and on CUDA it is empty."""
     return (grad * torch.sigmoid(-widened(values))).to(values.dtype)
 
 
@@ -96,10 +97,8 @@ def _gru_cell(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    new, old = (
-        _biased(from_input, input_bias).chunk(3, 1),
-        _biased(from_hidden, hidden_bias).chunk(3, 1),
-    )
+    new = _biased(from_input, input_bias).chunk(3, 1)
+    old = _biased(from_hidden, hidden_bias).chunk(3, 1)
     reset = (new[0] + old[0]).sigmoid()
     keep = (new[1] + old[1]).sigmoid()
     candidate = (new[2] + reset * old[2]).tanh()
@@ -120,6 +119,39 @@ def _gru_cell_backward(grad: Tensor, saved: Tensor, has_bias: bool) -> tuple[Ten
     return to_input, to_hidden, grad * keep, *biases
 
 
+def _on_the_host(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wait for the stream, and run the operator on copies of its tensors on the host."""
+    host_args, host_kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
+    result = operator(*host_args, **host_kwargs)
+    if "out" not in kwargs:
+        return tree_map_only(Tensor, lambda tensor: tensor.to(args[0].device), result)
+    if kwargs["out"].is_sparse:
+        return kwargs["out"].copy_(result.to(kwargs["out"].device))
+    return kwargs["out"].resize_(result.shape).copy_(result)
+
+
+# These launch kernels of their own for sparse tensors, such as the gradients of an embedding.
+for _operator in (
+    torch.ops.aten._coalesce.default,
+    torch.ops.aten.add.out,
+    torch.ops.aten.mul.out,
+    torch.ops.aten.sparse_mask.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.aten.addmm.out,
+):
+    ATEN.impl(_operator, partial(_on_the_host, _operator), "SparseCUDA")
+
+# These do so for nested tensors, which `nn.TransformerEncoder` makes of a padded batch.
+for _operator in (
+    torch.ops.aten._native_multi_head_attention.default,
+    torch.ops.aten._transformer_encoder_layer_fwd.default,
+    torch.ops.aten.bmm.default,
+    torch.ops.aten.native_layer_norm.default,
+    torch.ops.aten.to_padded_tensor.default,
+):
+    ATEN.impl(_operator, partial(_on_the_host, _operator), "NestedTensorCUDA")
+
+
 _MEAN, _MAX = 1, 2
 
 
@@ -136,7 +168,7 @@ def _embedding_bag(
     has_last_offset: bool = False,
     padding: int = -1,
 ) -> tuple[Tensor, ...]:
-    """The CPU kernel often leaves out the bag of each index, which backward needs here."""
+    """Also return the bag of each index. CUDA's backward needs it, and the CPU leaves it out."""
     bags, features = len(offsets) - has_last_offset, table.size(1)
     positions = torch.arange(len(indices), device=indices.device)
     bag_of = torch.searchsorted(offsets.contiguous(), positions, right=True) - 1

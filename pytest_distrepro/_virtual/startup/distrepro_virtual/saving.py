@@ -1,0 +1,191 @@
+"""Saving and loading in a weightless process.
+
+A large tensor is saved as its shape alone. A weightless process can load such a file again. In any
+other, loading it fails, so that no real job can resume from empty weights unawares.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+import threading
+import zipfile
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from . import checkpoints
+from .checkpoints import MARK
+from .notices import say_once
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_NOTICE = "What this weightless run saves has no trained weights in it."
+_LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
+
+
+class _Saving(threading.local):
+    is_under_way = False
+
+
+_saving = _Saving()
+
+
+def saved_by_a_weightless_run(like: Tensor, shape: Any, strides: Any, needs_grad: bool) -> Tensor:
+    """Rebuild a large tensor. Other processes show this name in the error of loading its file."""
+    return like.new_empty_strided(shape, strides).zero_().requires_grad_(needs_grad)
+
+
+def adapt_torch() -> None:
+    import torch
+
+    torch.serialization.add_safe_globals([saved_by_a_weightless_run])
+    _save_shapes(torch.Tensor)
+    torch.save = torch.serialization.save = _marking(torch.save)
+    torch.load = torch.serialization.load = _mapping_files(torch.load)
+    _skip_loading_onto_cards(torch.serialization)
+
+
+def _save_shapes(tensor_type: Any) -> None:
+    from .device import MOST_COMPUTED_FLOATS, is_large
+
+    reduce = tensor_type._reduce_ex_internal
+
+    def reduce_without_weights(tensor: Any, protocol: int) -> Any:
+        if not _saving.is_under_way or type(tensor) is not tensor_type or tensor.is_meta:
+            return reduce(tensor, protocol)
+        if is_large(tensor):
+            like = tensor.detach().new_zeros(())  # It follows `map_location` when it is loaded.
+            strides = tensor.detach().to("meta").stride()
+            return saved_by_a_weightless_run, (like, tensor.shape, strides, tensor.requires_grad)
+        if tensor.is_floating_point() and not tensor.is_sparse:
+            stored = tensor.untyped_storage().nbytes() // tensor.itemsize
+            if stored > MOST_COMPUTED_FLOATS:  # A view is saved with all of its storage.
+                tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return reduce(tensor, protocol)
+
+    tensor_type._reduce_ex_internal = reduce_without_weights
+
+
+def _marking(save: Any) -> Any:
+    @wraps(save)
+    def save_and_mark(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, str | os.PathLike):
+            if not checkpoints.is_kept(f, gets_weights=True):
+                say_once(_NOTICE)
+                with Path(f).open("wb") as file:
+                    save_and_mark(obj, file, *args, **kwargs)
+            return
+        was_under_way, _saving.is_under_way = _saving.is_under_way, True
+        try:
+            save(obj, f, *args, **kwargs)
+        finally:
+            _saving.is_under_way = was_under_way
+        # Plain pickling comes here with each storage, and its messages must keep their sizes.
+        if not hasattr(obj, "_untyped_storage") and not hasattr(obj, "_write_file"):
+            f.write(MARK.encode())  # Readers of a zip file pass over what follows its end.
+            f.flush()
+
+    return save_and_mark
+
+
+def _mapping_files(load: Any) -> Any:
+    """Map a real checkpoint, so that it takes no memory. One of ours may be overwritten later."""
+
+    @wraps(load)
+    def load_by_mapping(f: Any, *args: Any, **kwargs: Any) -> Any:
+        is_zip_file = isinstance(f, str | os.PathLike) and zipfile.is_zipfile(f)
+        if is_zip_file and checkpoints.holds_real_weights(Path(f)):
+            kwargs["mmap"] = True
+        return load(f, *args, **kwargs)
+
+    return load_by_mapping
+
+
+def _skip_loading_onto_cards(serialization: Any) -> None:
+    """torch moves each loaded storage as plain bytes, so only its caller knows their type."""
+    from .device import MOST_COMPUTED_FLOATS, Skip, skipping
+
+    restorer_for = serialization._get_restore_location
+
+    def skipping_restorer_for(map_location: Any) -> Any:
+        restore = restorer_for(map_location)
+
+        def restore_unless_large(storage: Any, location: str) -> Any:
+            dtype: Any = sys._getframe(1).f_locals.get("dtype")
+            is_float = dtype is not None and dtype.is_floating_point
+            is_large = is_float and storage.nbytes() > MOST_COMPUTED_FLOATS * dtype.itemsize
+            with skipping(Skip.EVERYTHING if is_large else Skip.LARGE):
+                return restore(storage, location)
+
+        return restore_unless_large
+
+    serialization._get_restore_location = skipping_restorer_for
+
+
+def adapt_safetensors_writing(module: Any) -> None:
+    """Save each large tensor as an empty one, with its shape and size in the file's metadata."""
+    from .device import is_large
+
+    save_file = module.save_file
+
+    @wraps(save_file)
+    def save_shapes(tensors: dict[str, Tensor], filename: Any, metadata: Any = None) -> None:
+        if checkpoints.is_kept(filename, gets_weights=True):
+            return
+        folder = Path(filename).absolute().parent
+        if any(folder.glob("*.index.json")) and checkpoints.has_real_weights(folder):
+            checkpoints.say_kept(folder)  # A single file would be loaded in place of its shards.
+            return
+        say_once(_NOTICE)
+        kept, left_out = dict(tensors), {}
+        for name, tensor in tensors.items():
+            if is_large(tensor):
+                kept[name] = tensor.new_empty(0)
+                left_out[name] = list(tensor.shape), tensor.nbytes
+        save_file(kept, filename, {**(metadata or {}), MARK: json.dumps(left_out)})
+
+    module.save_file = save_shapes
+
+
+def adapt_safetensors_reading(module: Any) -> None:
+    """Read a file of ours through a copy of its full size, with holes for the large tensors."""
+    safe_open = module.safe_open
+
+    def open_at_full_size(filename: Any, *args: Any, **kwargs: Any) -> Any:
+        opened = safe_open(filename, *args, **kwargs)
+        if MARK not in (opened.metadata() or {}):
+            return opened
+        with Path(filename).open("rb") as saved, tempfile.NamedTemporaryFile() as expanded:
+            _expand(saved, expanded.file)
+            return safe_open(expanded.name, *args, **kwargs)
+
+    module.safe_open = open_at_full_size
+
+
+def _expand(saved: BinaryIO, expanded: Any) -> None:
+    header = json.loads(saved.read(int.from_bytes(saved.read(_LENGTH_BYTES), "little")))
+    data = saved.read()
+    left_out = json.loads(header["__metadata__"].pop(MARK))
+    names = [name for name in header if name != "__metadata__"]
+
+    # The tensors keep their order in the file, and with it their alignment.
+    pieces, end = [], 0
+    for name in sorted(names, key=lambda name: header[name]["data_offsets"]):
+        start, stop = header[name]["data_offsets"]
+        header[name]["shape"], size = left_out.get(name, (header[name]["shape"], stop - start))
+        header[name]["data_offsets"] = [end, end + size]
+        pieces.append((end, data[start:stop]))
+        end += size
+
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    first = expanded.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    for offset, piece in pieces:
+        expanded.seek(first + offset)
+        expanded.write(piece)
+    expanded.truncate(first + end)
+    expanded.flush()

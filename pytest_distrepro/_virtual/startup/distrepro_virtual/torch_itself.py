@@ -1,0 +1,58 @@
+"""Connects torch to the virtual device, and replaces the parts of it that need real device code."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from . import IS_WEIGHTLESS
+from .notices import refusal, say_once
+
+
+def adapt(_torch: ModuleType) -> None:
+    built_for = os.environ.get("DISTREPRO_VIRTUAL_TORCH")
+    if torch.__version__ != built_for:
+        raise ImportError(
+            f"These virtual GPUs were built for torch {built_for}, and {sys.executable} has "
+            f"{torch.__version__}: start them from the environment that the program runs in."
+        )
+    from . import device
+
+    device.library.wrapCudaKernels()
+    from . import attention, norms, operators  # noqa: F401  They replace some of those kernels.
+
+    torch._TorchCompileInductorWrapper.__call__ = _run_eagerly  # type: ignore[method-assign,assignment]
+    torch.cuda.CUDAGraph.__new__ = _refuse_graphs  # type: ignore[method-assign]
+    _count_saving_as_reading()
+    if IS_WEIGHTLESS:
+        from . import saving
+
+        device.library.skipLargeKernels()
+        device.compute_pickled_objects()
+        saving.adapt_torch()
+
+
+def _run_eagerly(_backend: Any, graph: torch.fx.GraphModule, *_: Any, **__: Any) -> Any:
+    """Stand in for Inductor. Dynamo still traces, so guards and graph breaks work as usual."""
+    say_once("On virtual GPUs torch.compile traces as usual, and runs its graphs without Inductor.")
+    return graph.forward
+
+
+def _refuse_graphs(*_: Any, **__: Any) -> NoReturn:
+    raise refusal("CUDA graphs", "switch them off")
+
+
+def _count_saving_as_reading() -> None:
+    """Let the race detector see pickling, which reads a tensor's storage with no operator."""
+    reduce: Any = torch.Tensor._reduce_ex_internal
+
+    def read_and_reduce(tensor: Any, protocol: int) -> Any:
+        if type(tensor) is torch.Tensor and tensor.is_cpu:
+            tensor.resolve_neg()  # It does nothing, and counts as a read.
+        return reduce(tensor, protocol)
+
+    torch.Tensor._reduce_ex_internal = read_and_reduce  # type: ignore[method-assign]
