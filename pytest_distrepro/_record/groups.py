@@ -21,6 +21,7 @@ from .._model.channel import Destroyed, EventWriter, Identity
 from .._model.records import CPU_LANE, DEFAULT_GROUP, Group, Meeting
 from .._torch_private import nccl
 from .._torch_private import recording as private
+from .calls import has_nccl
 from .gpu.cards import Cards
 from .gpu.settings import GroupSettings, group_settings
 from .gpu.streams import Streams
@@ -307,10 +308,6 @@ class _Numbering:
         if self._store.check(self._keys):
             return tuple(map(int, self._store.multi_get(self._keys)))
         return tuple(range(len(self._keys))) if self._keeps_rank else ()
-
-
-def has_nccl(process_group: Any) -> bool:
-    return backends.NCCL.name in nccl.cuda_backend(process_group)
 
 
 def _as_made(group: Group, process_group: Any, options: Any = None) -> Group:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ _PLAIN_NAMES = {
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
 _ABSENT = -1  # Where an argument is that the operator lacks: each list of them gets a last None.
 _NOTHING = torch.empty(0)
+_numel = methodcaller("numel")
 REDUCE_OPS: dict[int | None, str] = {
     op.value: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()
 }
@@ -101,8 +103,8 @@ class Operator:
         args = (*args, *self._defaults[len(args) :])  # The dispatcher drops trailing defaults.
         outputs, inputs = flat(args[0]), flat(args[self._input])
         sample = (inputs or outputs or [_NOTHING])[0]
-        received = [tensor.numel() for tensor in outputs]
-        sent = [tensor.numel() for tensor in inputs] if self._input else received
+        received = list(map(_numel, outputs))
+        sent = list(map(_numel, inputs)) if self._input else received
 
         numel_in = numel_out = dtype = splits = reduce_op = None
         if self._device_ids == _ABSENT:  # A barrier's tensor only stands for its device.

@@ -1,6 +1,11 @@
 """Records each collective and transfer, and gets the record out of the process before the call.
 
-It adds no collective, never syncs a device, and keeps no tensor or `Work` alive.
+It adds no collective, never syncs a device, and keeps no tensor or `Work` alive. `hooks` connects
+it to torch. Each hook is a method here, or of one of the parts, that takes the original function
+and then that function's arguments.
+
+Every collective of the job comes through `Recorder.dispatch`, with the processor's caches cold.
+Each further function that it calls costs microseconds, so that path is kept short.
 """
 
 from __future__ import annotations
@@ -13,9 +18,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
-import torch
 import torch.distributed as dist
 
 from .._model import backends
@@ -27,17 +31,18 @@ from .._model.channel import (
     Unrepeated,
     Withdrawn,
 )
-from .._model.records import TRANSFERS, Collective, Group, Phase
+from .._model.records import Collective, Group
 from .._torch_private import recording as private
+from .calls import Call, Circumstances, describe
 from .environment import note_plugins
 from .exceptions import in_flight, is_peer_failure, report_earlier
 from .gpu import cuda_log
 from .gpu.cards import Cards
 from .gpu.graphs import Graphs
 from .gpu.streams import Streams
-from .groups import Groups, has_nccl
+from .groups import Groups
 from .guard import GiveUp, guarding, is_from_signal_handler
-from .operators import REDUCE_OPS, Arguments, Operator, backend_arguments, flat
+from .operators import Arguments, Operator, backend_arguments, flat
 from .recent import RecentRecords
 from .replicas.lifetimes import Lifetimes
 from .replicas.reader import ModelReader
@@ -47,11 +52,11 @@ from .resources import Resources
 from .sites import CallSite, CallSites, runs_backward
 from .stacks import other_threads
 from .tags import UsualTags
-from .units import Purpose, UnitTracker
-from .waiting import Issued, Waiting
+from .units import UnitTracker
+from .waiting import Awaited, Issued, Waiting
 
-_SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that soon gives up is left to do so.
-_CALLBACK_THREAD = "callback"  # A backend's own, which runs a future's callbacks.
+_SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that gives up this soon is left to do so.
+_CALLBACK_THREAD = "callback"  # Our name for a backend's thread that runs a future's callbacks.
 
 
 class CallIntervention(Protocol):
@@ -65,32 +70,18 @@ class CallIntervention(Protocol):
     def after_issuing(self) -> None: ...
 
 
-class _Circumstances(NamedTuple):
-    """All that a record is made from, in the form that is quickest to look up."""
-
-    arguments: Arguments
-    group_name: str
-    site: CallSite
-    caller: CallSite  # Where the user's line is, which may be on another thread.
-    in_backward: bool
-    purpose: Purpose
-    thread: str | None
-    handling: str | None
-    opens_batch: bool
-    coalescing: bool
-
-
 def is_native(thread: threading.Thread) -> bool:
-    """Whether something other than Python started it."""
+    """Return whether something other than Python started the thread."""
     return type(thread).__name__ == "_DummyThread"
 
 
 class _ThisThread(threading.local):
-    in_python_method = False
-    last: Issued | None = None
+    in_python_method = False  # It is inside a method of `ProcessGroup`, called from Python.
+    last: Issued | None = None  # The call that this method has issued.
     opens_batch = False
     batch: list[Issued] | None = None  # While NCCL collects calls, to launch them as one.
-    name: str | None = None  # Only of a thread that the program started.
+    name: str | None = None  # Only a thread that the program started has one.
+    backward: tuple[int, CallSite] | None = None  # The pass that it runs, and who called for it.
 
     def __init__(self) -> None:
         thread = threading.current_thread()
@@ -101,6 +92,8 @@ class _ThisThread(threading.local):
 
 
 class Recorder:
+    """Holds all that one process knows of its world, and sends each new fact as an event."""
+
     def __init__(
         self,
         events: EventWriter,
@@ -126,9 +119,10 @@ class Recorder:
         self.steps = StepWatcher(self.models)
         self.interventions: list[CallIntervention] = []
         self.expects_absence = False  # A monitored barrier is left to find a rank missing.
-        self.simulated = False  # So calls on meta tensors are meant.
-        self._cache: dict[_Circumstances, tuple[int, Collective]] = {}
-        self._defined = 0
+        self.simulated = False  # If so, calls on meta tensors are recorded too.
+        self._calls: dict[tuple[Any, ...], Call] = {}  # By their circumstances.
+        self._next_number = 0
+        self._oldest_number = 0  # The supervisor may have forgotten the records before this one.
         self._tags = UsualTags()
         self._handled: str | None = None  # The last exception that a call was issued under.
         self._lock = threading.RLock()  # Keeps an index and its event in the same order.
@@ -142,32 +136,35 @@ class Recorder:
         keyset: Any,
         *args: Any,
     ) -> Any:
-        """The body of each operator's kernel."""
+        """Record a call of an operator, and then make it."""
         __tracebackhide__ = True
         process_group = dist.ProcessGroup.unbox(args[operator.group])
         group = self.groups.of(process_group)
         arguments = operator.read(args, len(group.ranks))
         if arguments.device == "meta" and not self.simulated:
-            return carry_on(keyset, *args)  # Being traced, not run.
-        call = self._circumstances(arguments, group, caller)
-        if _is_being_captured(arguments):
+            return carry_on(keyset, *args)  # It is being traced, and not run.
+        call = self._identify(arguments, group, process_group, caller)
+        if arguments.device == backends.NCCL.device and private.is_capturing():
             result = carry_on(keyset, *args)
-            record = _record(call, group, process_group)
-            self.graphs.capture(partial(self._send, call, record, group, None))
+            self.graphs.capture(partial(self._send, call, None))
             return result
-        if call.in_backward and arguments.op in ("all_reduce", "reduce_scatter"):
+
+        if call.reduces_gradients:
             self.models.reductions.note(operator.inputs_of(args))
-        issued, stalling = self._issue(call, group, process_group)
-        tracked = (issued,) if group.paired else ()
-        if stalling:
-            self.waiting.hold(tracked, stalling.stall, issued.index)
+        if call.record.handling not in (None, self._handled):
+            self._handled = call.record.handling
+            self.report_earlier(sys.exception())
+        if self.interventions:
+            issued = self._send_disturbed(call, process_group)
+        else:
+            issued = self._send(call, process_group)
+
         if arguments.op == "monitored_barrier":  # The one operator that waits before it returns.
-            if self.expects_absence or args[3] <= _SHORT_WAIT:
-                tracked = ()
-            return self.waiting.wait_for(tracked, carry_on, keyset, *args)
-        host_runs_ahead = backends.carrying(issued.record).host_runs_ahead
+            is_left_alone = self.expects_absence or args[3] <= _SHORT_WAIT or not group.paired
+            awaited = () if is_left_alone else (issued,)
+            return self.waiting.wait_for(awaited, carry_on, keyset, *args)
         try:
-            if tracked and host_runs_ahead:
+            if group.paired and call.backend.host_runs_ahead:
                 result = self._enqueue(issued, carry_on, keyset, *args)
             else:
                 result = carry_on(keyset, *args)
@@ -175,82 +172,133 @@ class Recorder:
             if not is_peer_failure(error) and not is_from_signal_handler(error):
                 self._withdraw(issued)
             raise
+
         if not group.paired:
             return result
         if self._thread.in_python_method:
             self._thread.last = issued
-        elif not host_runs_ahead:
+        elif not call.backend.host_runs_ahead:
             outputs = [tensor.data_ptr() for tensor in flat(args[0]) if not tensor.is_sparse]
             self.waiting.track_handleless(issued, outputs)
         for intervention in self.interventions:
             intervention.after_issuing()
         return result
 
-    def _enqueue(self, issued: Issued, issue: Callable[..., Any], *args: Any) -> Any:
-        __tracebackhide__ = True
-        batch = self._thread.batch
-        if batch is None:
-            return self._launch((issued,), issue, *args)
-        result = self.waiting.issue((issued,), issue, *args)
-        batch.append(issued)
-        return result
-
-    def _launch(self, calls: tuple[Issued, ...], issue: Callable[..., Any], *args: Any) -> Any:
-        __tracebackhide__ = True
-        first = calls[0]
-        # NCCL drops an empty collective, and has nothing to order in a group of one.
-        if len(first.members) == 1 or all(backends.is_empty(call.record) for call in calls):
-            return self.waiting.issue(calls, issue, *args)
-        indices = tuple([call.index for call in calls if call.record.group == first.record.group])
-        return self.waiting.issue(
-            calls, self.streams.launching, first.record, indices, issue, *args
+    def _identify(
+        self, arguments: Arguments, group: Group, process_group: Any, frame: FrameType | None
+    ) -> Call:
+        """Return the call that is being made from `frame`. Mostly it has been seen before."""
+        thread = self._thread
+        backward = private.in_backward_task()
+        in_backward = backward != -1
+        site = caller = self.sites.at(frame)
+        thread_name = thread.name
+        if thread.is_native and in_backward:
+            caller = self._caller_of_backward(backward)
+        elif thread.is_native:
+            thread_name = _CALLBACK_THREAD
+        elif not site.stack and thread.started_at:
+            caller = thread.started_at
+        error = sys.exception()
+        # These are the fields of `Circumstances`. A plain tuple equals one, and is quicker to make.
+        key = (
+            arguments,
+            group.name,
+            site,
+            caller,
+            in_backward,
+            self.units.purpose_of_next(in_backward),
+            thread_name,
+            None if error is None else in_flight(error),
+            thread.opens_batch,
+            thread.batch is not None,
         )
+        thread.opens_batch = False
+        return self._calls.get(key) or describe(Circumstances(*key), group, process_group)
 
-    def _issue(
-        self, call: _Circumstances, group: Group, process_group: Any
-    ) -> tuple[Issued, CallIntervention | None]:
-        """Record a call. Also return the intervention that is to stall it, if any is."""
-        _, record = self._cache.get(call) or (None, _record(call, group, process_group))
-        if record.handling and record.handling != self._handled:
-            self._handled = record.handling
-            self.report_earlier(sys.exception())
-        stalling = None
-        for intervention in self.interventions:
-            if intervention.before_joining(record):
-                stalling = intervention
-        return self._send(call, record, group, process_group), stalling
+    def _caller_of_backward(self, backward: int) -> CallSite:
+        """Return the site that started a backward pass. On GPUs the pass runs on torch's thread."""
+        known = self._thread.backward
+        if known and known[0] == backward:
+            return known[1]
+        frames = other_threads()
+        main = frames.get(threading.main_thread().ident or 0)
+        for frame in (main, *frames.values()):
+            if runs_backward(frame):
+                site = self.sites.at(frame)
+                self._thread.backward = backward, site
+                return site
+        return self.sites.at(main)
 
-    def _send(
-        self, call: _Circumstances, record: Collective, group: Group, process_group: Any
-    ) -> Issued:
+    def _send(self, call: Call, process_group: Any) -> Issued:
+        """Add a call to the records, and tell the supervisor."""
         with self._lock:
-            if known := self._cache.get(call):
-                self.events.repeat(known[0])
+            if call.number >= self._oldest_number:
+                self.events.repeat(call.number)
             else:
-                self._define(call, record, group, process_group)
-            self.records.append(record)
-            return Issued(len(self.records) - 1, record, call.site, group.ranks)
+                self._send_whole(call, process_group)
+            self.records.append(call.record)
+            return Issued(len(self.records) - 1, call)
 
-    def _define(
-        self, call: _Circumstances, record: Collective, group: Group, process_group: Any
-    ) -> None:
-        on_gpu, card = backends.carrying(record).on_gpu, call.arguments.card
-        sent = (
-            record if on_gpu else replace(record, group=self.groups.cpu_lane(group, process_group))
-        )
+    def _send_whole(self, call: Call, process_group: Any) -> None:
+        """Send a record that the supervisor does not know, and number it for the next time."""
+        record = call.record
+        if not call.backend.on_gpu:
+            record = replace(record, group=self.groups.cpu_lane(call.group, process_group))
         if self._tags.admit(record.tag):
-            if len(self._cache) >= MOST_REPEATABLE:
-                self._cache.clear()
-            self._cache[call] = self._defined, record
-            self._defined += 1
-            self.events.send(sent)
+            if self._next_number - self._oldest_number >= MOST_REPEATABLE:
+                self._calls.clear()
+                self._oldest_number = self._next_number
+            self._calls[call.circumstances] = call
+            call.number = self._next_number
+            self._next_number += 1
+            self.events.send(record)
         else:
-            self.events.send(Unrepeated(sent))
-        if on_gpu and group.paired and card is not None:
+            self.events.send(Unrepeated(record))
+        card = call.circumstances.arguments.card
+        if call.backend.on_gpu and call.group.paired and card is not None:
             self._follow_streams()
             self.cards.note_call(record, len(self.records), card)
 
+    def _send_disturbed(self, call: Call, process_group: Any) -> Issued:
+        """Send a call as `_send` does, and let the interventions delay or stall it."""
+        __tracebackhide__ = True
+        stalling = None
+        for intervention in self.interventions:
+            if intervention.before_joining(call.record):
+                stalling = intervention
+        issued = self._send(call, process_group)
+        if stalling and call.group.paired:
+            self.waiting.block(Awaited((issued.index,)), stalling.stall, issued.index)
+        elif stalling:
+            stalling.stall(issued.index)
+        return issued
+
+    def _enqueue(self, issued: Issued, issue: Callable[..., Any], *args: Any) -> Any:
+        """Hand a call to NCCL, which blocks the host while it connects."""
+        __tracebackhide__ = True
+        indices = (issued.index,)
+        awaited = Awaited(indices, gpu="issuing")
+        if (batch := self._thread.batch) is not None:
+            result = self.waiting.block(awaited, issue, *args)
+            batch.append(issued)
+            return result
+        if not issued.call.is_launched:
+            return self.waiting.block(awaited, issue, *args)
+        launch = self.streams.launching
+        return self.waiting.block(awaited, launch, issued.call.record, indices, issue, *args)
+
+    def _launch_batch(self, batch: tuple[Issued, ...], launch: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        awaited = Awaited(tuple(issued.index for issued in batch), gpu="issuing")
+        first = batch[0].call
+        if len(first.group.ranks) == 1 or not any(call.is_launched for _, call in batch):
+            return self.waiting.block(awaited, launch)
+        indices = tuple(index for index, call in batch if call.group.name == first.group.name)
+        return self.waiting.block(awaited, self.streams.launching, first.record, indices, launch)
+
     def _follow_streams(self) -> None:
+        """Start to follow the CUDA streams, at the first call on NCCL."""
         folder, self._cuda_log_folder = self._cuda_log_folder, None
         if folder is None:
             return
@@ -259,40 +307,15 @@ class Recorder:
         except cuda_log.UnavailableError as problem:
             self.events.send(StreamsUnseen(str(problem)))
 
-    def _circumstances(
-        self, arguments: Arguments, group: Group, frame: FrameType | None
-    ) -> _Circumstances:
-        thread = self._thread
-        in_backward = private.in_backward_task() != -1
-        site = caller = self.sites.at(frame)
-        if thread.is_native and in_backward:
-            caller = self.sites.at(_frame_that_ran_backward())
-        elif not site.stack and thread.started_at:
-            caller = thread.started_at
-        purpose = self.units.purpose_of_next(in_backward)
-        handling = in_flight(sys.exception())
-        opens_batch, thread.opens_batch = thread.opens_batch, False
-        return _Circumstances(
-            arguments,
-            group.name,
-            site,
-            caller,
-            in_backward,
-            purpose,
-            _CALLBACK_THREAD if thread.is_native and not in_backward else thread.name,
-            handling,
-            opens_batch,
-            thread.batch is not None,
-        )
-
     def _withdraw(self, issued: Issued) -> None:
+        """Take back the last record, because the backend has refused its arguments."""
         with self._lock:
             if issued.index == len(self.records) - 1:
                 self.records.pop()
                 self.events.send(Withdrawn())
 
     def call_method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Around a `ProcessGroup` method: ties the `Work` that Python gets to the record."""
+        """Hook a method of `ProcessGroup`, to tie the `Work` that it returns to the record."""
         __tracebackhide__ = True
         thread = self._thread
         thread.in_python_method, thread.last = True, None
@@ -312,17 +335,18 @@ class Recorder:
         """
         __tracebackhide__ = True
         work = method(backend, *args, **kw)
-        if (process_group := private.group_of_backend(backend)) is not None:
-            is_nccl = backends.NCCL.name in backend.name()
-            device = backends.NCCL.device if is_nccl else backends.GLOO.device
-            group = self.groups.of(process_group)
-            arguments = backend_arguments(inspect.unwrap(method).__name__, device, args, kw)
-            call = self._circumstances(arguments, group, sys._getframe())
-            send = partial(self._send, call, _record(call, group, process_group), group)
-            if _is_being_captured(arguments):
-                self.graphs.capture(partial(send, None))
-            else:
-                send(process_group)
+        process_group = private.group_of_backend(backend)
+        if process_group is None:
+            return work
+        is_nccl = backends.NCCL.name in backend.name()
+        device = backends.NCCL.device if is_nccl else backends.GLOO.device
+        arguments = backend_arguments(inspect.unwrap(method).__name__, device, args, kw)
+        group = self.groups.of(process_group)
+        call = self._identify(arguments, group, process_group, sys._getframe())
+        if is_nccl and private.is_capturing():
+            self.graphs.capture(partial(self._send, call, None))
+        else:
+            self._send(call, process_group)
         return work
 
     def report_earlier(self, error: BaseException | None, when: str = "clean-up") -> None:
@@ -330,7 +354,10 @@ class Recorder:
             report_earlier(self.events, error, len(self.records), when)
 
     def before_leaving(self, leave: Callable[..., Any], *args: Any) -> Any:
-        """If a rank destroys its group in a handler, the only errors may be its peers'."""
+        """Report the exception that a rank is handling as it destroys its group.
+
+        The rank may never raise it, and then its peers' errors would be the only ones.
+        """
         self.report_earlier(sys.exception())
         note_plugins()
         return leave(*args)
@@ -346,7 +373,10 @@ class Recorder:
         self.groups.outlive(vars(model).get("process_group"))
 
     def start_thread(self, start: Callable[..., None], thread: threading.Thread) -> None:
-        """A library's thread has no line of the user's but the one that started it."""
+        """Hook `Thread.start`, to learn the line that starts a thread and the error that ends it.
+
+        A library's thread has no other line of the user's that a report could show.
+        """
         vars(thread)["_distrepro_started_at"] = self.sites.at(sys._getframe())
         excepthook = vars(thread).get("_invoke_excepthook", id)  # Absent before `__init__`.
 
@@ -372,79 +402,7 @@ class Recorder:
         batch, self._thread.batch = tuple(self._thread.batch or ()), None
         if not batch:
             return end_coalescing(*args, **kwargs)
-        work = self._launch(batch, lambda: end_coalescing(*args, **kwargs))
+        work = self._launch_batch(batch, partial(end_coalescing, *args, **kwargs))
         if work is not None:
             self.waiting.track(work, batch)
         return work
-
-
-def _is_being_captured(arguments: Arguments) -> bool:
-    return arguments.device == backends.NCCL.device and private.is_capturing()
-
-
-def _frame_that_ran_backward() -> FrameType | None:
-    """On GPUs, backward runs on torch's own thread, and the user's line is on another."""
-    frames = other_threads()
-    main = frames.get(threading.main_thread().ident or 0)
-    in_backward = (frame for frame in (main, *frames.values()) if runs_backward(frame))
-    return next(in_backward, main)
-
-
-def _misguesses_card(arguments: Arguments) -> bool:
-    """A barrier that is told no GPU takes the rank's number, modulo the number of GPUs."""
-    if arguments.op != "barrier" or arguments.names_device:
-        return False
-    return dist.get_rank() % torch.cuda.device_count() != arguments.card
-
-
-def _phase(call: _Circumstances) -> Phase:
-    if call.in_backward:
-        return "backward"
-    if call.site.in_module or call.purpose.forward:
-        return "forward"
-    return "other"
-
-
-def _record(call: _Circumstances, group: Group, process_group: Any) -> Collective:
-    arguments, site, purpose = call.arguments, call.site, call.purpose
-    global_ranks: dict[int | None, int] = dict(enumerate(group.ranks))
-    # Only DDP's reducer calls from a thread that runs no Python.
-    from_backward_alone = call.caller is not site and not site.codes
-    is_transfer, on_card = arguments.op in TRANSFERS, arguments.device == backends.NCCL.device
-    on_nccl = on_card and has_nccl(process_group)
-    has_pairs = backends.named(group.nccl).has_pairs(eager=group.eager)
-    batched = is_transfer and (call.coalescing or "batch_isend_irecv" in site.api)
-    return Collective(
-        op=arguments.op,
-        group=group.name,
-        numel_in=arguments.numel_in,
-        numel_out=arguments.numel_out,
-        dtype=str(arguments.dtype).removeprefix("torch.") if arguments.dtype else None,
-        unit=purpose.unit,
-        phase=_phase(call),
-        stack=site.stack if call.caller is site else call.caller.stack + site.stack,
-        reduce_op=REDUCE_OPS.get(arguments.reduce_op),
-        root=global_ranks.get(arguments.root),
-        peer=global_ranks.get(arguments.peer),
-        tag=arguments.tag,
-        splits=arguments.splits,
-        device=arguments.device,
-        asynchronous=arguments.asynchronous and not site.api & TRANSFERS,
-        batched=batched,
-        issuer="ddp" if from_backward_alone else site.issuer,
-        thread=call.thread,
-        handling=call.handling,
-        names_device=arguments.names_device,
-        model=purpose.model,
-        fsdp1=purpose.fsdp1,
-        params=purpose.params,
-        gradients=purpose.gradients,
-        opens_pass=purpose.opens_pass,
-        opens_batch=batched and call.opens_batch,
-        pairwise=is_transfer and on_nccl and not batched and has_pairs,
-        through_host=on_card and not on_nccl,
-        parts=arguments.parts,
-        layout=arguments.layout,
-        shape=tuple(arguments.shape),
-        misguesses_card=on_nccl and _misguesses_card(arguments),
-    )

@@ -1,7 +1,7 @@
-"""Knows what each thread waits for, and which async work nobody has waited for.
+"""Knows which calls each thread is waiting for.
 
-Handles are known by `id` and weak reference only: keeping a `Work` alive would hide the bugs that
-come from dropping one.
+A *handle* is a `Work` or a future. Handles are known only by `id` and weak reference, because
+keeping one alive would hide the bugs that come from dropping it.
 """
 
 from __future__ import annotations
@@ -14,19 +14,21 @@ from functools import partial
 from threading import get_ident
 from typing import Any, Literal, NamedTuple
 
-from .._model import backends
 from .._model.channel import Abandoned, Answered, Dropped, EventWriter
 from .._model.records import TRANSFERS, Collective, Resource
 from .._torch_private import recording as private
+from .calls import Call
 from .exceptions import is_peer_failure, waits_for_no_peer
-from .inputs import InputVersions
-from .sites import CallSite, Key
+from .owed import OwedWaits
+from .sites import Key
 
-_REMEMBERED = 2048  # Handle-less ops. A thread waits for recent ones, and forgetting costs a proof.
-_MOST_WAITS = 100_000  # That are owed, and whose places are kept to predict what NCCL would do.
+# Calls without a handle. A thread waits for recent ones, and forgetting one only costs a proof.
+_REMEMBERED = 2048
 
 
 class Awaited(NamedTuple):
+    """What a thread is blocked on, for as long as it is inside one of our hooks."""
+
     records: tuple[int, ...] = ()
     meeting: int | None = None
     gpu: Literal["issuing", "syncing"] | None = None
@@ -36,35 +38,30 @@ class Awaited(NamedTuple):
 
 
 class Issued(NamedTuple):
-    """One call of an operator."""
+    """One time that a call was made."""
 
     index: int  # type: ignore[assignment]
-    record: Collective
-    site: CallSite
-    members: tuple[int, ...]
+    call: Call
 
 
 class Waiting:
+    """Hooks the ways to wait for a call. The monitor reads `threads` when the job falls quiet."""
+
     def __init__(
         self, events: EventWriter, records: Sequence[Collective], synced: Callable[[], int]
     ) -> None:
-        """`synced` returns the index before which a sync of the device has ended every call."""
         self.threads: dict[int, Awaited] = {}
-        self.unwaited: dict[int, str] = {}  # The op of each.
-        self.waited_at: dict[int, int] = {}
-        self.written_early: set[int] = set()
+        self.owed = OwedWaits(records, synced)
         self.callbacks: dict[object, tuple[int, ...]] = {}  # Not run yet, and what each waits for.
         self.blocking_groups: set[str] = set()  # On NCCL, those whose `wait()` blocks the host.
-        self._events, self._records = events, records
-        self._synced = synced
-        self._inputs = InputVersions()
-        self._outlived: set[int] = set()
+        self._events = events
         self._handles: dict[int, tuple[tuple[Issued, ...], weakref.ref[Any]]] = {}
         self._by_output: OrderedDict[int, Issued] = OrderedDict()
         self._handleless: deque[tuple[int, Issued]] = deque(maxlen=_REMEMBERED)
 
     @contextmanager
     def on(self, awaited: Awaited) -> Iterator[None]:
+        """Note that this thread waits for `awaited` while it is inside the block."""
         thread = get_ident()
         outer, self.threads[thread] = self.threads.get(thread), awaited
         try:
@@ -77,68 +74,42 @@ class Waiting:
     def is_waiting(self) -> bool:
         return get_ident() in self.threads
 
-    def track(self, handle: object, issued: tuple[Issued, ...]) -> None:
-        """Waiting on this `Work` or future is waiting for those calls."""
+    def track(self, handle: object, calls: tuple[Issued, ...]) -> None:
+        """Note that waiting on this handle is waiting for these calls."""
         identity = id(handle)
-        self._handles[identity] = issued, weakref.ref(handle, partial(self.forget, identity))
+        self._handles[identity] = calls, weakref.ref(handle, partial(self.forget, identity))
 
     def track_new_work(self, work: object, issued: Issued, arguments: Sequence[Any]) -> None:
         """Track the `Work` that a `ProcessGroup` method has returned for these arguments."""
         self.track(work, (issued,))
-        record = issued.record
+        record = issued.call.record
         if not record.asynchronous or record.issuer != "user" or private.compiled_code_may_wait():
             return
-        if len(self.unwaited) < _MOST_WAITS:
-            self.unwaited[issued.index] = record.op
-        if len(issued.members) > 1:
-            self._inputs.note(issued.index, record, arguments)
-
-    def _settle(self, index: int) -> bool:
-        """Note that the program has waited for a call. Return whether that wait was still owed."""
-        if self.unwaited.pop(index, None) is None:
-            return False
-        if self._inputs.was_written(index) and not self._may_have_ended(index):
-            self.written_early.add(index)
-        return True
-
-    def _may_have_ended(self, index: int) -> bool:
-        """Return whether the program has waited for a later call, or for the whole device."""
-        for later in range(index + 1, len(self._records)):
-            if later not in self.unwaited:
-                return True
-        return index < self._synced()
+        self.owed.owe(issued.index, record)
+        if len(issued.call.group.ranks) > 1:
+            self.owed.follow_input(issued.index, record, arguments)
 
     def forget(self, identity: int, _: object) -> None:
-        for index, record, _, _ in self._handles.pop(identity, ((),))[0]:
-            if index not in self.unwaited or record.op not in TRANSFERS:
-                continue
-            if index < len(self._records) - 1:
-                self._outlived.add(index)
-            if backends.carrying(record).dropping_cancels:
-                self._events.send(Dropped(index))
+        """Note that the program has dropped a handle. On gloo, that cancels a transfer."""
+        calls = self._handles.pop(identity, ((),))[0]
+        for index, call in calls:
+            if index in self.owed.ops and call.record.op in TRANSFERS:
+                self.owed.note_dropped(index)
+                if call.backend.dropping_cancels:
+                    self._events.send(Dropped(index))
 
     def never_waited(self) -> set[int]:
-        """Return the indices of the asynchronous calls that nobody waited for.
-
-        A send is excused if its handle was still alive at a later call, such as a barrier, because
-        the send may have finished by then.
-        """
-        latest = len(self._records) - 1
-        outlived = set(self._outlived)
+        """Return the indices of the asynchronous calls that nobody waited for."""
+        held: list[int] = []
         for calls, _ in list(self._handles.values()):
-            outlived.update(call.index for call in calls if call.index < latest)
-
-        unwaited = set()
-        for index, op in list(self.unwaited.items()):
-            if op != "send" or index not in outlived:
-                unwaited.add(index)
-        return unwaited
+            held += _indices(calls)
+        return self.owed.never_waited(held)
 
     def calls_behind(self, handle: object) -> tuple[Issued, ...]:
         return self._handles.get(id(handle), ((),))[0]
 
     def track_handleless(self, issued: Issued, outputs: list[int]) -> None:
-        """A call from C++, which will wait there or in `wait_tensor`."""
+        """Track a call from C++, whose wait comes in C++ too, or in `wait_tensor` on an output."""
         self._handleless.append((get_ident(), issued))
         for address in outputs:
             self._by_output.pop(address, None)
@@ -147,43 +118,39 @@ class Waiting:
             self._by_output.popitem(last=False)
 
     def issued_below(self, thread: int, key: Key) -> tuple[int, ...]:
-        """The handle-less calls made from within the very call that a thread is still in.
+        """Return the calls without a handle that a thread made from the stack that it still has.
 
-        That is how DDP's reducer and its like show: they return only once those have finished.
+        DDP's reducer makes such calls, and returns only once they have finished.
         """
-        return tuple(
-            issued.index
-            for issuer, issued in list(self._handleless)
-            if issuer == thread and issued.site.key[-len(key) :] == key
-        )
-
-    def issue(self, calls: tuple[Issued, ...], issue: Callable[..., Any], *args: Any) -> Any:
-        """Handing calls to NCCL blocks while it connects."""
-        __tracebackhide__ = True
-        return self._block(Awaited(_indices(calls), gpu="issuing"), issue, *args)
-
-    def hold(self, calls: tuple[Issued, ...], stall: Callable[..., Any], *args: Any) -> Any:
-        """An injected stall holds the host inside the call, on any backend."""
-        __tracebackhide__ = True
-        return self._block(Awaited(_indices(calls)), stall, *args) if calls else stall(*args)
+        indices = []
+        for issuer, (index, call) in list(self._handleless):
+            if issuer == thread and call.circumstances.site.key[-len(key) :] == key:
+                indices.append(index)
+        return tuple(indices)
 
     def wait_for(self, calls: tuple[Issued, ...], wait: Callable[..., Any], *args: Any) -> Any:
+        """Run `wait`, and note that the thread is blocked if it is a wait that blocks the host."""
         __tracebackhide__ = True
-        self._note_waited(calls)
-        if blocking := [call for call in calls if self._blocks_host(call.record)]:
-            on_gpu = backends.carrying(blocking[0].record).on_gpu
-            awaited = Awaited(_indices(blocking), gpu="syncing" if on_gpu else None)
-            return self._block(awaited, wait, *args)
-        return wait(*args)
+        blocking, on_gpu = [], False
+        for index, call in calls:
+            if index in self.owed.ops:
+                self.owed.note_wait(index)
+            if not call.backend.host_runs_ahead or self._nccl_blocks_host(call.record):
+                blocking.append(index)
+                on_gpu = call.backend.on_gpu
+        if not blocking:
+            return wait(*args)
+        return self.block(Awaited(tuple(blocking), gpu="syncing" if on_gpu else None), wait, *args)
 
-    def _blocks_host(self, record: Collective) -> bool:
-        """Return whether `wait()` does. On NCCL it mostly holds up the current stream alone."""
-        if not backends.carrying(record).host_runs_ahead or record.group in self.blocking_groups:
+    def _nccl_blocks_host(self, record: Collective) -> bool:
+        """Return whether `wait()` does. Mostly it holds up only the current stream."""
+        if record.group in self.blocking_groups:
             return True
         return record.op == "barrier" and not record.asynchronous
 
-    def _block(self, awaited: Awaited, wait: Callable[..., Any], *args: Any) -> Any:
-        # Spelled out rather than `with self.on(...)`, as every collective comes through here.
+    def block(self, awaited: Awaited, wait: Callable[..., Any], *args: Any) -> Any:
+        """Run `wait`, which may block on recorded calls, and report them if it times out."""
+        # This does not use `self.on`, which is too slow for every collective to come through.
         __tracebackhide__ = True
         thread = get_ident()
         self.threads[thread] = awaited
@@ -196,22 +163,18 @@ class Waiting:
         finally:
             self.threads.pop(thread, None)
 
-    def _note_waited(self, calls: tuple[Issued, ...]) -> None:
-        for call in calls:
-            if self._settle(call.index) and len(self.waited_at) < _MOST_WAITS:
-                self.waited_at[call.index] = len(self._records)
-
     def wait_on_work(self, wait: Callable[..., Any], work: Any, timeout: Any = None) -> Any:
         __tracebackhide__ = True
         calls = self.calls_behind(work)
         if not timeout:
             result = self.wait_for(calls, wait, work)
         else:  # The user has a plan for when it does not finish, so it proves nothing.
-            self._note_waited(calls)
+            for index, _ in calls:
+                self.owed.note_wait(index)
             result = wait(work, timeout)
-        for index, record, _, members in calls:
-            if record.op == "recv" and record.peer is None:
-                self._events.send(Answered(index, members[private.source_of(work)]))
+        for index, call in calls:
+            if call.record.op == "recv" and call.record.peer is None:
+                self._events.send(Answered(index, call.group.ranks[private.source_of(work)]))
         return result
 
     def wait_on_future(self, wait: Callable[..., Any], future: Any) -> Any:
@@ -228,23 +191,23 @@ class Waiting:
 
     def poll(self, is_completed: Callable[..., bool], work: Any) -> bool:
         if completed := is_completed(work):
-            for call in self.calls_behind(work):
-                self._settle(call.index)
+            for index, _ in self.calls_behind(work):
+                self.owed.settle(index)
         return completed
 
     def hand_over(self, method: Callable[..., Any], work: Any) -> Any:
-        """`get_future` and its like: the wait is now another object's, perhaps in C++."""
+        """Hook `get_future` and its like, after which another object waits, perhaps in C++."""
         result, calls = method(work), self.calls_behind(work)
-        for call in calls:
-            self._settle(call.index)
-            if not backends.carrying(call.record).host_runs_ahead:
-                self._handleless.append((get_ident(), call))
+        for issued in calls:
+            self.owed.settle(issued.index)
+            if not issued.call.backend.host_runs_ahead:
+                self._handleless.append((get_ident(), issued))
         if result is not None:
             self.track(result, calls)
         return result
 
     def chain(self, then: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
-        """`then` or `add_done_callback`. A callback is as good as a thread that waits to run it."""
+        """Hook `then` and `add_done_callback`. A callback counts as a thread that waits to run."""
         calls, token = self.calls_behind(future), object()
 
         def run(done: Any) -> Any:
@@ -263,7 +226,10 @@ class Waiting:
 
     def collect(self, collect_all: Callable[..., Any], futures: list[Any]) -> Any:
         joint = collect_all(futures)
-        self.track(joint, tuple(call for each in futures for call in self.calls_behind(each)))
+        calls: list[Issued] = []
+        for future in futures:
+            calls += self.calls_behind(future)
+        self.track(joint, tuple(calls))
         return joint
 
 
@@ -274,7 +240,7 @@ def _wait_on_other_future(wait: Callable[..., Any], future: Any) -> Any:
 
 
 def _indices(calls: Sequence[Issued]) -> tuple[int, ...]:
-    return tuple([call.index for call in calls])
+    return tuple(issued.index for issued in calls)
 
 
 private.hide_from_dynamo(Waiting.forget)  # It runs wherever the user's code drops a handle.

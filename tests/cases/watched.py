@@ -99,7 +99,7 @@ def tagged(rank):
 
     for tag in range(1, 2001):
         if tag == 2000:
-            kept = hooks._recorder._cache, {id(record) for record in hooks._recorder.records}
+            kept = hooks._recorder._calls, {id(record) for record in hooks._recorder.records}
             assert max(map(len, kept)) < 300
         if rank == 0:
             dist.send(torch.ones(1), 1, tag=tag)

@@ -65,8 +65,8 @@ class Monitor:
             waiting = self._recorder.waiting
             waits = WaitsListed(
                 unwaited=waiting.never_waited(),
-                waited_at=dict(waiting.waited_at),
-                written_early=frozenset(waiting.written_early),
+                waited_at=dict(waiting.owed.waited_at),
+                written_early=frozenset(waiting.owed.written_early),
                 synced=self._recorder.streams.synced(),
             )
             self._send(waits)

@@ -54,7 +54,7 @@ class ModelReader:
     def is_in_flight(self, since: int) -> bool:
         """Return whether a call from this record on may still be writing to the parameters."""
         records = self.recorder.records
-        for index in tuple(self.recorder.waiting.unwaited):
+        for index in tuple(self.recorder.waiting.owed.ops):
             if since <= index < len(records) and records[index].op not in ("send", "barrier"):
                 return True
         return False
