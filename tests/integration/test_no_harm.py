@@ -85,7 +85,7 @@ def test_a_hang_is_still_reported_without_a_c_compiler(monkeypatch):
     assert "because there is no C compiler `no-such-compiler`" in " ".join(verdict.message.split())
 
 
-@pytest.mark.parametrize("broken", ["sites.at", "waiting.track_new_work", "steps.finish"])
+@pytest.mark.parametrize("broken", ["sites.at", "waiting.track_new_work", "lifetimes.finish"])
 def test_an_error_of_the_recorders_fails_the_test_and_not_the_program(broken, launcher):
     def program():
         if dist.get_rank() == 1:  # An injected fault in the recorder.
