@@ -6,12 +6,11 @@ import argparse
 import json
 import shlex
 import sys
-import textwrap
 from pathlib import Path
 
 from .._model.errors import InputError
 from .._model.run import Run
-from .._model.text import shortened
+from .._model.text import shortened, wrapped
 from .._postmortem.reading import read_runs
 from .._report.documents import save_new
 from .._reproduce.replay.notes import replay
@@ -35,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(result, indent=1))
     elif arguments.out:
-        paragraphs = [textwrap.fill(note, 98) for note in result["notes"]]
+        paragraphs = ["\n".join(wrapped(note, 98)) for note in result["notes"]]
         runner = "distrepro run --virtual-gpus" if recorded.virtual else "distrepro run"
         command = f"{runner} --ranks {recorded.size} {shlex.quote(str(arguments.out))}"
         print(*paragraphs, f"Wrote {arguments.out}. Run it with:\n  {command}", sep="\n\n")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -66,3 +67,8 @@ def shown_value(name: str, value: str) -> str:
     if _SECRET_NAME.search(name) or _SECRET_VALUE.search(value):
         return f"(hidden {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:6]})"
     return value.encode(errors="replace").decode()
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    """Break a paragraph into lines. Options and paths stay whole, so that they can be copied."""
+    return textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)

@@ -15,7 +15,7 @@ from .errors import DistReproError
 from .findings import Kind
 from .frames import own_frames
 from .records import Frame, Stack
-from .text import place_text, ranks_text, table
+from .text import place_text, ranks_text, table, wrapped
 
 _MOST_ROWS = 6  # With two tables and the advice, a report still fits a screen.
 _MOST_PARTINGS, _MOST_FUNCTIONS = 3, 10
@@ -76,7 +76,7 @@ def _library_lines(parted: dict[Stack, list[int]]) -> list[str]:
         if len(names) > _MOST_FUNCTIONS:
             names = [*names[: _MOST_FUNCTIONS - 2], "...", names[-1]]
         path = " > ".join(["", *names]).strip()
-        lines += [line, *(indent + part for part in textwrap.wrap(path, _WIDTH - len(indent)))]
+        lines += [line, *(indent + part for part in wrapped(path, _WIDTH - len(indent)))]
     return lines
 
 
@@ -114,7 +114,7 @@ class Verdict:
 
     @property
     def message(self) -> str:
-        prose = [textwrap.fill(text, _WIDTH) for text in (*self.notes, self.advice) if text]
+        prose = ["\n".join(wrapped(text, _WIDTH)) for text in (*self.notes, self.advice) if text]
         tables = ["\n".join(section.lines()) for section in self.sections if section.sites]
         evidence = [textwrap.indent(part, "  ") for part in (*tables, "\n".join(prose)) if part]
         stacks = [textwrap.indent(stack, "  ") for stack in self.stacks]

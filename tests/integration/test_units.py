@@ -18,6 +18,7 @@ BALANCED = {"all_gather": 1, "reduce_scatter": 1}
 class Model(nn.Module):
     def __init__(self, reentrant=None):
         super().__init__()
+        torch.manual_seed(0)  # Replicas must start equal.
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2)
         )
