@@ -73,6 +73,7 @@ def start_world(monkeypatch, tmp_path):
     starts = []
     monkeypatch.setattr(machine.LocalRanks, "start", lambda _, start, __: starts.append(start))
     monkeypatch.setattr(machine.TemplateSet, "load", lambda *_: None)
+    monkeypatch.setattr(machine.cuda_log, "build", lambda _: None)
     monkeypatch.setattr("pytest_distrepro._launch.forkserver.client.TemplateProcess", NoProcess)
 
     def start_world(spec, taken=()):
