@@ -1,4 +1,8 @@
-"""What this process has really loaded."""
+"""Describes the libraries, devices and variables that this process really uses.
+
+The description is a table of facts, such as "nccl": "2.30.7". Reports show it, and show where ranks
+differ. It is read from the process itself, since a job often loads another NCCL than was meant.
+"""
 
 from __future__ import annotations
 
@@ -40,8 +44,8 @@ class Hints:
 
     backend: Backend | None = None
     gpu: int = 0
-    variables: Collection[str] = ()  # To report, besides those that always matter.
-    own_folder: Path | None = None  # Its files' names change with every world, so are left out.
+    variables: Collection[str] = ()  # These are reported besides those that always matter.
+    own_folder: Path | None = None  # Variables that point into it differ each time.
     stdout: Path | None = None
 
     @property
@@ -50,7 +54,10 @@ class Hints:
 
 
 def describe(hints: Hints) -> dict[str, str]:
-    """As it is now. It neither starts CUDA nor waits for the GPU, so a hung rank can be asked."""
+    """Return the facts as they are now.
+
+    This neither starts CUDA nor waits for the GPU, so a hung rank can be asked.
+    """
     facts = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if torch.version.cuda:
         facts["cuda"] = torch.version.cuda
@@ -63,7 +70,7 @@ def describe(hints: Hints) -> dict[str, str]:
 
 
 def nccl_log() -> str:
-    """Empty unless NCCL logs to a file."""
+    """Return NCCL's log, which is empty unless NCCL logs to a file."""
     return _text(_log_file())
 
 
@@ -93,11 +100,14 @@ def _gpu_name(index: int) -> str:
 
 
 def note_plugins() -> None:
-    """NCCL unloads them with its last communicator, so this is also called before a group ends."""
+    """Remember which network plugins NCCL has loaded.
+
+    NCCL unloads them with its last communicator, so this is also called before a group ends.
+    """
     chosen = os.environ.get("NCCL_NET_PLUGIN", "")  # A suffix for "libnccl-net-", or any file.
-    chosen = Path(chosen).resolve().name if ".so" in chosen else ""
-    mapped = _mapped_files("libnccl", *filter(None, [chosen]))
-    _plugins.update(path for path in mapped if _PLUGIN.search(path) or (chosen and chosen in path))
+    _plugins.update(filter(_PLUGIN.search, _mapped_files("libnccl")))
+    if ".so" in chosen:
+        _plugins.update(_mapped_files(Path(chosen).resolve().name))
 
 
 def _libraries(*, on_nccl: bool) -> dict[str, str]:
@@ -112,31 +122,40 @@ def _libraries(*, on_nccl: bool) -> dict[str, str]:
         version = ".".join(map(str, torch.cuda.nccl.version()[:3]))
         facts |= {"nccl": version, "nccl library": "linked into torch"}
     if facts["nccl library"]:
-        folders = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-        offers = (f"{folder}/libnccl.so.2" for folder in folders)
-        if offered := next(filter(os.path.exists, offers), None):
-            facts["nccl in LD_LIBRARY_PATH"] = os.path.realpath(offered)
+        facts["nccl in LD_LIBRARY_PATH"] = _nccl_in_library_path()
     return {key: value for key, value in facts.items() if value}
 
 
-def _mapped_files(*words: str) -> list[str]:
+def _nccl_in_library_path() -> str:
+    """Return the NCCL that the user probably meant to load, or "" if the path has none."""
+    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+        library = Path(folder, "libnccl.so.2")
+        if folder and os.path.exists(library):  # noqa: PTH110  A folder may be unreadable.
+            return os.path.realpath(library)
+    return ""
+
+
+def _mapped_files(word: str) -> list[str]:
+    """Return the loaded files whose paths hold this word."""
     if sys.platform != "linux":
         return []
     status = Path("/proc/self/status").read_bytes()
-    return _files_mapped_at(status.partition(b"VmLib:")[2].partition(b"\n")[0], words)
+    code_size = status.partition(b"VmLib:")[2].partition(b"\n")[0]
+    return _files_mapped_at(code_size, word)
 
 
 @lru_cache(maxsize=2)
-def _files_mapped_at(code_size: bytes, words: tuple[str, ...]) -> list[str]:
-    """Listing the maps takes milliseconds. Loading a library changes the size of the code."""
+def _files_mapped_at(code_size: bytes, word: str) -> list[str]:
+    """List the maps, which is slow. `code_size` only keys the cache: a new library changes it."""
     maps = Path("/proc/self/maps").read_text(errors="replace")
-    lines = (line for word in words if word in maps for line in maps.splitlines() if word in line)
-    return sorted({line.split(maxsplit=5)[-1] for line in lines})
+    if word not in maps:
+        return []
+    return sorted({line.split(maxsplit=5)[-1] for line in maps.splitlines() if word in line})
 
 
 @cache
 def _nccl_version(path: str) -> str:
-    """The library's own word. torch reports the version that it was compiled against."""
+    """Ask the library for its version. torch reports the one that it was compiled against."""
     code = ctypes.c_int()
     try:
         ctypes.CDLL(path, os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(code))
@@ -153,7 +172,7 @@ def _log_file() -> Path | None:
 
 
 def _text(path: Path | None) -> str:
-    """Both ends of a file, or nothing for what is not one: reading a pipe would block."""
+    """Return both ends of a regular file. Anything else gives "", since a pipe would block."""
     if path is None or not os.access(path, os.R_OK) or not path.is_file():
         return ""
     with path.open("rb") as file:
@@ -165,7 +184,7 @@ def _text(path: Path | None) -> str:
 
 
 def log_facts(log: str) -> dict[str, str]:
-    """What NCCL says that it chose."""
+    """Return the network, transports and plugin that NCCL's log says that it chose."""
     found = {
         "network": _NETWORK.findall(log),
         "transport": [kind.strip() + rdma for kind, rdma in _TRANSPORT.findall(log)],

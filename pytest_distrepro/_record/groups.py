@@ -1,4 +1,14 @@
-"""Gives each process group a name that means the same on every rank, and notes its life."""
+"""Gives each process group a name that means the same on every rank, and records its life.
+
+Calls are paired across ranks by their group's name, and torch's own names do not always serve:
+
+    "default", "1"    The usual names: the default group's, and torch's for the others.
+    "1@2"             torch reuses names after `destroy_process_group`. This is in the second world.
+    "1/4"             torch gives the parts of a split one name. This part's lowest rank is 4.
+    "1@rank3"         The group's members are not known, so its calls are not paired at all.
+
+A *meeting* is a call that waits for other ranks and is no collective, such as `new_group`.
+"""
 
 from __future__ import annotations
 
@@ -30,10 +40,13 @@ from .waiting import Awaited, Waiting
 
 _Made = tuple[Any, Any]  # A new process group, and its store.
 
-_UNSEEN = Group(DEFAULT_GROUP, (), has_device=False, paired=False)  # Made on import, before us.
+# Stands for a default group that was made during an import, before the recorder was attached.
+_UNSEEN = Group(DEFAULT_GROUP, (), has_device=False, paired=False)
 
 
 class Groups:
+    """Hooks the making and destroying of groups, and knows the groups of this process."""
+
     def __init__(
         self,
         events: EventWriter,
@@ -61,27 +74,33 @@ class Groups:
 
     @contextmanager
     def meeting(self, meeting: Meeting) -> Iterator[None]:
+        """Record a meeting, and note that this thread waits in it while inside the block."""
         self._events.send(meeting)
         with self._waiting.on(Awaited(meeting=next(self._meetings))):
             yield
 
     def of(self, process_group: Any) -> Group:
+        """Return our description of one of torch's groups."""
         try:
             return self._known[process_group.group_name]
-        except KeyError:  # Split from another group, or built by hand.
+        except KeyError:  # It was split from another group, or built by hand.
             return self._adopt(process_group)
         except RuntimeError:  # It has no name.
-            return self._register("", self._foreign("unnamed", process_group.size()))
+            return self._register("", self._unpaired("unnamed", process_group.size()))
 
     def cpu_lane(self, group: Group, process_group: Any) -> str:
-        """The name under which a group's calls on gloo are paired."""
+        """Return the name under which a group's calls on gloo are paired.
+
+        A group may have both NCCL and gloo, and neither backend orders its calls with the other's.
+        """
         if not group.paired or not has_nccl(process_group):
             return group.name
-        self._events.send(lane := replace(group, name=group.name + CPU_LANE, cpu_only=True))
+        lane = replace(group, name=group.name + CPU_LANE, cpu_only=True)
+        self._events.send(lane)
         return lane.name
 
     def names(self) -> dict[str, str]:
-        """Ours, by torch's."""
+        """Return our names of the paired groups, by torch's names."""
         return {name: group.name for name, group in list(self._known.items()) if group.paired}
 
     def settings(self, name: str) -> GroupSettings:
@@ -92,35 +111,37 @@ class Groups:
         return {group.nccl for group in list(self._known.values()) if group.nccl}
 
     def _adopt(self, process_group: Any) -> Group:
+        """Describe a group that we did not see being made."""
         name = process_group.group_name
-        group = self._foreign(name, process_group.size())
+        group = self._unpaired(name, process_group.size())
         if self._default and self._default.paired:
             with suppress(KeyError, ValueError):
                 ranks = self._processes(dist.get_process_group_ranks(process_group))
                 # The parts of one split may share torch's name.
-                part = f"{self._lasting(name)}/{min(ranks)}"
+                part = f"{self._in_this_world(name)}/{min(ranks)}"
                 group = Group(part, ranks, _label(process_group.group_desc))
         return self._register(name, _as_made(group, process_group))
 
     def _processes(self, ranks: Iterable[int]) -> tuple[int, ...]:
-        """Our numbers for ranks of the present world, which may have numbered them anew."""
+        """Return our numbers for ranks of the present world, which may have numbered them anew."""
         if self._default is None or not self._default.paired:
             return tuple(ranks)
         return tuple(self._default.ranks[rank] for rank in ranks)
 
-    def _foreign(self, name: str, size: int) -> Group:
+    def _unpaired(self, name: str, size: int) -> Group:
         return Group(self._unshared(name), tuple(range(size)), paired=False)
 
     def _unshared(self, name: str) -> str:
-        """A name that no other rank has."""
+        """Return a form of the name that no other rank has."""
         owner = self._identity.rank if self._identity else f"-pid{os.getpid()}"
         return f"{name}@rank{owner}"
 
-    def _lasting(self, name: str) -> str:
+    def _in_this_world(self, name: str) -> str:
+        """Return a form of the name that no earlier world has used."""
         return name if self._generation <= 1 else f"{name}@{self._generation}"
 
     def _identify(self, rank: int, size: int) -> Identity:
-        """Unless a launcher has said so, the first world that the process joins tells who it is."""
+        """Return which rank this process is. Without a launcher of ours, its first world tells."""
         if self._identity is None:
             self._identity = Identity(rank, size)
             self._events.send(self._identity)
@@ -129,14 +150,15 @@ class Groups:
     def _register(self, torch_name: str, group: Group) -> Group:
         self._known[torch_name] = group
         if group.nccl:
-            self._settings[group.name] = settings = group_settings(group.nccl)
+            settings = group_settings(group.nccl)
+            self._settings[group.name] = settings
             if settings.wait_blocks:
                 self._waiting.blocking_groups.add(group.name)
         self._events.send(group)
         return group
 
     def adopt_default(self) -> None:
-        """For a recorder that is attached after `init_process_group`."""
+        """Describe the default group, if the recorder is attached after `init_process_group`."""
         size = self._identify(dist.get_rank(), dist.get_world_size()).size
         self._generation += 1
         group = Group(DEFAULT_GROUP, tuple(range(size)), has_device=self.launcher_is_calling)
@@ -144,10 +166,13 @@ class Groups:
         self._register(getattr(dist.group.WORLD, "group_name", ""), self._default)
 
     def create(self, helper: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Hook the helper that both `init_process_group` and `new_group` make their group with."""
         __tracebackhide__ = True
         given = inspect.signature(helper).bind(*args, **kwargs).arguments
-        new = self._new_group if dist.is_initialized() else self._new_world
-        return new(given, partial(helper, *args, **kwargs))
+        make = partial(helper, *args, **kwargs)
+        if dist.is_initialized():
+            return self._new_group(given, make)
+        return self._new_world(given, make)
 
     def _new_world(self, given: dict[str, Any], make: Callable[[], _Made]) -> _Made:
         __tracebackhide__ = True
@@ -155,14 +180,17 @@ class Groups:
         identity = self._identify(rank, size)
         self._known.clear()
         self._is_leaving = False
-        everyone, whole = tuple(range(size)), size == identity.size and not _is_simulated(given)
-        self._generation += whole
-        group = self._group(DEFAULT_GROUP, everyone, given, ours=whole)
+        everyone = tuple(range(size))
+        has_all_ranks = size == identity.size and not _is_simulated(given)
+        if has_all_ranks:
+            self._generation += 1
+        group = self._group(DEFAULT_GROUP, everyone, given, ours=has_all_ranks)
         if not self.launcher_is_calling and backends.GLOO.name in str(given["backend"]):
             group = replace(group, names_gloo=True)
-        if not whole:
+        if not has_all_ranks:
             self._default = self._register(given["group_name"], group)
             return make()
+
         meeting = _meeting("init_process_group", group.name, everyone)
         self._note_card(group, meeting, given)
         numbering = None
@@ -171,17 +199,20 @@ class Groups:
         with self.meeting(meeting):
             made = make()
         group = _as_made(group, made[0], given.get("backend_options"))
-        if numbering and (processes := numbering.processes()) != everyone:
-            group = (
-                replace(group, ranks=processes) if processes else self._foreign(group.name, size)
-            )
+        if numbering:
+            processes = numbering.processes()
+            if processes:
+                group = replace(group, ranks=processes)
+            else:
+                group = self._unpaired(group.name, size)
         self._default = self._register(given["group_name"], group)
         return made
 
     def _new_group(self, given: dict[str, Any], make: Callable[[], _Made]) -> _Made:
         __tracebackhide__ = True
         default = self._default or _UNSEEN
-        name, ranks = given["group_name"], self._processes(given["global_ranks_in_group"])
+        name = given["group_name"]
+        ranks = self._processes(given["global_ranks_in_group"])
         # A group of one connects to nobody, so ranks get away with making only their own.
         if len(ranks) == 1:
             name += f"/{ranks[0]}"
@@ -203,6 +234,7 @@ class Groups:
         return made
 
     def split(self, split: Callable[..., Any], parent: Any, *args: Any, **kwargs: Any) -> Any:
+        """Hook `split_group`. On NCCL it waits for every rank of the parent."""
         __tracebackhide__ = True
         group = self.of(parent)
         if not group.paired or not has_nccl(parent):
@@ -211,23 +243,23 @@ class Groups:
             return split(parent, *args, **kwargs)
 
     def _splitting(self, call: Any, parent: Group) -> AbstractContextManager[None]:
-        """NCCL pairs a communicator's splits by their order."""
+        """Return the meeting for the next split of a group. NCCL pairs splits by their order."""
         self._splits[parent.name] += 1
         name = f"split {self._splits[parent.name]} of {parent.name}"
         return self.meeting(replace(_meeting(call, name, parent.ranks), splits=True))
 
     def _note_card(self, group: Group, meeting: Meeting, given: dict[str, Any]) -> None:
+        """Note the GPU that `device_id` binds a new world to."""
         device = given.get("device_id")
-        if (
-            device
-            and device.type == backends.NCCL.device
-            and given["backend"] != backends.GLOO.name
-        ):
+        if device is None or given["backend"] == backends.GLOO.name:
+            return
+        if device.type == backends.NCCL.device:
             self._cards.note_group(group.name, meeting, device.index or 0)
 
     def _group(self, name: str, ranks: tuple[int, ...], given: dict[str, Any], ours: bool) -> Group:
+        """Describe a group that is about to be made. `ours` says that we know all its members."""
         simulated = _is_simulated(given)
-        name = self._lasting(name) if ours or simulated else self._unshared(name)
+        name = self._in_this_world(name) if ours or simulated else self._unshared(name)
         if timeout := given.get("timeout"):
             self.timeouts[name] = timeout.total_seconds()
         return Group(
@@ -239,7 +271,7 @@ class Groups:
         )
 
     def connect(self, make_store: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A script that hosts its own store waits for late ranks here, before any group exists."""
+        """Hook the making of the store, where ranks wait for each other before any group exists."""
         __tracebackhide__ = True
         given = inspect.signature(make_store).bind(*args, **kwargs).arguments
         size = self._identify(given["rank"], given["world_size"]).size
@@ -256,9 +288,10 @@ class Groups:
         self.timeouts[self.of(process_group).name] = timeout.total_seconds()
 
     def destroy(self, shutdown: Callable[..., Any], process_group: Any) -> Any:
-        """NCCL waits for the group's calls to end, and then for the members on this host."""
+        """Hook `shutdown`. NCCL waits for the group's calls, then for the members on this host."""
         __tracebackhide__ = True
-        name, group = self._note_destroyed(process_group), self.of(process_group)
+        name = self._note_destroyed(process_group)
+        group = self.of(process_group)
         if not group.nccl or not group.paired:
             return shutdown(process_group)
         with self._waiting.on(Awaited(self._streams.last_in(name), gpu="syncing", destroying=name)):
@@ -276,11 +309,15 @@ class Groups:
         return abort(process_group)
 
     def _note_destroyed(self, process_group: Any) -> str:
-        name, stack = self.of(process_group).name, user_stack(sys._getframe())
-        # It may never get past the first group, and will use none of them again.
-        everything = private.destroys_world(sys._getframe()) and not self._is_leaving
-        self._is_leaving |= everything
-        for each in self.names().values() if everything else [name]:
+        """Report that the program has done with a group, and return the group's name."""
+        name = self.of(process_group).name
+        stack = user_stack(sys._getframe())
+        names = [name]
+        if not self._is_leaving and private.destroys_world(sys._getframe()):
+            # The rank may never get past the first group, but it will use none of them again.
+            self._is_leaving = True
+            names = list(self.names().values())
+        for each in names:
             self._events.send(Destroyed(each, stack))
         self._destroyed.add(process_group)
         return name
@@ -299,12 +336,16 @@ class _Numbering:
     """Learns from a later world's store which process has taken which rank. It never waits."""
 
     def __init__(self, store: Any, generation: int, rank: int, identity: Identity) -> None:
-        self._store, self._keeps_rank = store, rank == identity.rank
+        self._store = store
+        self._keeps_rank = rank == identity.rank
         self._keys = [f"distrepro/world {generation}/{each}" for each in range(identity.size)]
         store.set(self._keys[rank], str(identity.rank))
 
     def processes(self) -> tuple[int, ...]:
-        """Empty if it cannot be told. NCCL may let a rank go on before the others have come."""
+        """Return the process that has each rank, or nothing if that cannot be told.
+
+        NCCL may let a rank go on before the others have come and set their keys.
+        """
         if self._store.check(self._keys):
             return tuple(map(int, self._store.multi_get(self._keys)))
         return tuple(range(len(self._keys))) if self._keeps_rank else ()
@@ -335,7 +376,7 @@ def _label(description: str | None) -> str:
 
 
 def _asked_for_gloo() -> bool:
-    """Whether the `new_group` call under way named its backend. Later it is filled in."""
+    """Return whether the `new_group` call under way named gloo, and did not just inherit it."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not inspect.unwrap(dist.new_group).__code__:
         frame = frame.f_back

@@ -30,8 +30,10 @@ _REMEMBERED = 256  # Keys. Only one that was set a moment ago can have a waiter 
 
 
 class Resources:
+    """Hooks file locks and stores, on which a rank can hang without any collective."""
+
     def __init__(self, waiting: Waiting) -> None:
-        # Of the store that a launcher of ours has made for these ranks, and has told nobody else.
+        # The port of the store that our launcher made for these ranks. Nobody else is told of it.
         self.launchers_port: int | None = None
         self._waiting = waiting
         self._locked: set[int] = set()  # Descriptors. Closing one may have freed its lock since.
@@ -39,7 +41,7 @@ class Resources:
         self._prefixes: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
     def lock(self, lock: Callable[..., Any], file: Any, operation: int, *args: Any) -> Any:
-        """`flock` or `lockf`."""
+        """Hook `flock` and `lockf`."""
         __tracebackhide__ = True
         descriptor = file.fileno() if hasattr(file, "fileno") else file
         if any(args) or operation & fcntl.LOCK_UN:  # Locks on parts of a file need not conflict.
@@ -60,6 +62,7 @@ class Resources:
         self._prefixes[store] = f"{self._prefixes.get(inner, '')}/{prefix}"
 
     def await_keys(self, wait: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
+        """Hook a store's `get`, `multi_get` and `wait`."""
         __tracebackhide__ = True
         if self._waiting.is_waiting():  # torch is using the store to make a group.
             return wait(store, *args, **kwargs)
@@ -72,6 +75,7 @@ class Resources:
             return _use(wait, store, *args, **kwargs)
 
     def set_keys(self, change: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
+        """Hook a store's `set`, `add` and their like."""
         __tracebackhide__ = True
         self._keys.extend(self._keys_in(store, args))
         return _use(change, store, *args, **kwargs)
@@ -85,6 +89,7 @@ class Resources:
         return [Resource("key", name, place) for name in names if isinstance(name, str)]
 
     def held(self) -> tuple[Resource, ...]:
+        """Return the keys that this rank has set lately, and the locks that it holds."""
         held = list(self._keys)
         for descriptor in list(self._locked):
             with suppress(OSError):  # It has been closed.
@@ -104,7 +109,10 @@ class Resources:
 
 
 def polled_lock(frame: FrameType) -> Awaited | None:
-    """The filelock library never blocks on a lock: it tries, sleeps and tries again."""
+    """Return the lock that a thread waits for in the filelock library, if it has no timeout.
+
+    That library never blocks on a lock. It tries, sleeps and tries again.
+    """
     for each in frames_of(frame):
         if each.f_code.co_name == "acquire" and "/filelock/" in each.f_code.co_filename:
             lock, timeout = each.f_locals.get("self"), each.f_locals.get("timeout")
@@ -115,7 +123,7 @@ def polled_lock(frame: FrameType) -> Awaited | None:
 
 
 def _lock_on(path: str) -> Resource:
-    """A lock outlasts its file's name, and one rank may look before an unlink, another after."""
+    """Return the lock on a file. One rank may name it before the file is deleted, one after."""
     return Resource("lock", os.path.realpath(path).removesuffix(" (deleted)"))
 
 
@@ -128,6 +136,7 @@ def _first_missing(store: Any, keys: list[Resource]) -> Resource:
 
 
 def _use(method: Callable[..., Any], store: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a store's method. Only a timeout of the world's own store can be a peer's doing."""
     __tracebackhide__ = True
     if dist.is_initialized() and _address(store) != _address(private.default_store()):
         return _use_other_store(method, store, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Call sites: what the frames above a collective say about who issued it."""
+"""Works out from the frames above a collective who issued it, and from which line."""
 
 from __future__ import annotations
 
@@ -23,10 +23,12 @@ Issuer = Literal["user", "ddp", "torch"]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class CallSite:
+    """One distinct stack. There is one object for each, so it is compared by identity."""
+
     key: Key
     codes: tuple[CodeType, ...]  # Kept alive, so that the ids in `key` stay theirs.
-    stack: Stack
-    in_module: bool
+    stack: Stack  # Only the user's frames.
+    in_module: bool  # It is inside the call of an `nn.Module`.
     issuer: Issuer
     api: frozenset[str]  # The `torch.distributed` functions that the call went through.
 
@@ -39,6 +41,7 @@ class CallSites:
         self._known: dict[Key, CallSite] = {}
 
     def key(self, frame: FrameType | None) -> Key:
+        """Return what tells this frame's stack from all others."""
         key: list[int] = []
         outermost = self.outermost
         while frame is not None and (code := frame.f_code) is not outermost:
@@ -48,13 +51,14 @@ class CallSites:
 
     def at(self, frame: FrameType | None) -> CallSite:
         key = self.key(frame)
-        if (site := self._known.get(key)) is None:
+        site = self._known.get(key)
+        if site is None:
             site = self._known[key] = _describe(key, frame)
         return site
 
 
 def runs_backward(frame: FrameType | None) -> bool:
-    """Whether a thread with this innermost frame is in the autograd engine."""
+    """Return whether a thread with this innermost frame is in the autograd engine."""
     return frame is not None and frame.f_code.co_name == RUN_BACKWARD
 
 
@@ -70,6 +74,7 @@ def _describe(key: Key, frame: FrameType | None) -> CallSite:
 
 
 def _issuer(callers: list[CodeType]) -> Issuer:
+    """Return whose code made a call, given the functions above `torch.distributed`'s own."""
     if not callers:
         return "torch"
     file, function = callers[-1].co_filename, callers[-1].co_name

@@ -1,4 +1,4 @@
-"""Call stacks: which frames are the user's. Needs no torch."""
+"""Reads call stacks, and picks out the user's frames. This module does not import torch."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import starmap
 from pathlib import Path
 from types import FrameType
 
@@ -31,7 +32,10 @@ def frame_at(file: str, line: int, function: str) -> Frame:
 
 
 def split(places: Iterable[Place]) -> tuple[Stack, Stack]:
-    """From frames, outermost first: the user's, and the library frames below the last of them."""
+    """Return the user's frames, and the two innermost library frames below the last of them.
+
+    `places` come outermost first.
+    """
     users: list[Place] = []
     inside: list[Place] = []
     for place in places:
@@ -42,23 +46,24 @@ def split(places: Iterable[Place]) -> tuple[Stack, Stack]:
             inside.clear()
         elif not place[0].startswith(OWN_FOLDER):
             inside.append(place)
-    return tuple(frame_at(*at) for at in users), tuple(frame_at(*at) for at in inside[-2:])
+    return tuple(starmap(frame_at, users)), tuple(starmap(frame_at, inside[-2:]))
 
 
 def _is_decorator_of(outer: Place, inner: Place) -> bool:
-    """Hypothesis's wrapper poses as the test function, on the line of a decorator."""
-    return outer[::2] == inner[::2] and frame_at(*outer).code.startswith(("@", "def "))
+    """Return whether `outer` is Hypothesis's wrapper, which takes the test's file and name."""
+    is_same_function = outer[0] == inner[0] and outer[2] == inner[2]
+    return is_same_function and frame_at(*outer).code.startswith(("@", "def "))
 
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """For reading other threads' frames.
+    """Switch off garbage collection, so that other threads' frames can be read safely.
 
     Python 3.11 may collect garbage while it makes a frame's object. A finalizer then lets that
     frame's thread run on and return, and the process crashes.
     """
     thresholds = gc.get_threshold()
-    if thresholds[0] == 0:  # The program's choice, or another thread is in here.
+    if thresholds[0] == 0:  # The program has switched it off, or another thread is in here.
         yield
         return
     gc.set_threshold(0)
@@ -69,7 +74,7 @@ def without_collection() -> Iterator[None]:
 
 
 def other_threads() -> dict[int, FrameType]:
-    """The innermost frame of each, by its id."""
+    """Return the innermost frame of each other thread, by the thread's id."""
     with without_collection():
         frames = sys._current_frames()
     del frames[threading.get_ident()]
@@ -77,7 +82,7 @@ def other_threads() -> dict[int, FrameType]:
 
 
 def frames_of(frame: FrameType | None) -> list[FrameType]:
-    """Outermost first."""
+    """Return a frame and all its callers, outermost first."""
     frames = []
     while frame is not None:
         frames.append(frame)
@@ -94,25 +99,35 @@ def user_stack(frame: FrameType | None) -> Stack:
 
 
 def catches_errors(stack: Stack) -> bool:
-    """Whether the user's code is ready for an exception from the innermost call."""
-    own = (frame for frame in stack if not is_library(frame.file))
-    return any(frame.line in lines for frame in own for lines in _guarded_lines(frame.file))
+    """Return whether the user's code is ready for an exception from the innermost call."""
+    for frame in stack:
+        if is_library(frame.file):
+            continue
+        if any(frame.line in lines for lines in _guarded_lines(frame.file)):
+            return True
+    return False
 
 
 @cache
 def _guarded_lines(file: str) -> list[range]:
+    """Return the lines of a file that are inside `try`, `pytest.raises` or the like."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):  # It has been edited since.
         return []
-    blocks = [node.body for node in ast.walk(tree) if isinstance(node, ast.Try) and node.handlers]
+    blocks = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.With) and any(map(_is_catcher, node.items)):
-            blocks.append(node.body)
+        match node:
+            case ast.Try(handlers=[_, *_]):
+                blocks.append(node.body)
+            case ast.With() if any(map(_is_catcher, node.items)):
+                blocks.append(node.body)
     return [range(body[0].lineno, (body[-1].end_lineno or 0) + 1) for body in blocks]
 
 
 def _is_catcher(item: ast.withitem) -> bool:
     call = item.context_expr
-    name = ast.unparse(call.func).rpartition(".")[2] if isinstance(call, ast.Call) else ""
+    if not isinstance(call, ast.Call):
+        return False
+    name = ast.unparse(call.func).rpartition(".")[2]
     return name.startswith(_CATCHERS)
