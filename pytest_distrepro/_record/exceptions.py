@@ -26,7 +26,7 @@ from .stacks import OWN_FOLDER, split
 
 Verb = Literal["fail", "skip", "xfail", "reject"]
 
-# Looked up in the modules that are loaded: no other can have raised.
+# The exceptions that end a test without failing it. Only a loaded module can have raised one.
 _WAYS_OUT: tuple[tuple[str, str, Verb], ...] = (
     ("pytest", "skip.Exception", "skip"),
     ("pytest", "xfail.Exception", "xfail"),
@@ -72,7 +72,7 @@ def _stack(error: BaseException) -> Stack:
 
 
 def _printable(text: str) -> str:
-    """`os.listdir` gives surrogates for a name that is not UTF-8, and no report can hold them."""
+    """Escape the surrogates that a file name which is not UTF-8 has. No report can hold them."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -84,7 +84,7 @@ def _summary(error: BaseException) -> str:
 
 
 def in_flight(error: BaseException | None) -> str | None:
-    """An exception that is being handled, in a few words."""
+    """Describe in one line an exception that is being handled, unless it is only control flow."""
     if not isinstance(error, Exception) or isinstance(error, StopIteration):
         return None
     text = _summary(error).partition("\n")[0][:200]
@@ -103,6 +103,7 @@ def _verb(error: BaseException) -> Verb:
 def failure_of(
     error: BaseException, issued: int, when: str, text: str | None, *, can_skip: bool = True
 ) -> Failure:
+    """Describe an exception that came after `issued` records. `text` is its traceback, if made."""
     verb = _verb(error) if can_skip else "fail"
     finding = None
     if isinstance(error, DistReproError) and error.findings:
@@ -139,18 +140,19 @@ def report_earlier(
 
 
 def being_handled() -> BaseException | None:
-    """On the main thread, as seen from any."""
+    """Return the exception that the main thread is handling. Any thread may ask."""
     handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
     error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled  # 3.11
     return error
 
 
 def _users_traceback(error: BaseException) -> str:
+    """Format a traceback from the user's first frame on."""
     entry = error.__traceback__
     while entry and entry.tb_next and is_machinery(entry.tb_frame.f_code.co_filename):
         entry = entry.tb_next
     shown = traceback.TracebackException(type(error), error, entry)
-    # As pytest does. Our hooks, between the program and torch, would look like the cause.
+    # Our hooks stand between the program and torch, where they would look like the cause.
     frames = zip(shown.stack, traceback.walk_tb(entry), strict=False)
     shown.stack[:] = [summary for summary, (frame, _) in frames if not _is_hook(frame.f_code)]
     return "".join(shown.format()).rstrip()
@@ -161,7 +163,7 @@ def _is_hook(code: CodeType) -> bool:
 
 
 def packed(error: BaseException) -> list[bytes]:
-    """The exception, then its classes, as far as they pickle: the first that loads is used."""
+    """Return pickles of an exception and then of its classes. The first that loads is used."""
     pickles = []
     for candidate in (error, *type(error).__mro__[:-1]):
         with suppress(Exception):

@@ -1,4 +1,9 @@
-"""Connects the recorder to torch. The hooks are idle until one is attached."""
+"""Connects the recorder to torch. The hooks are idle until a recorder is attached.
+
+Collectives are seen by a kernel on each c10d operator, so calls from C++ are seen too. Everything
+else is seen by wrapping a Python function. Both go through `guard`, so that an error of the
+recorder's never reaches the program.
+"""
 
 from __future__ import annotations
 

@@ -30,7 +30,8 @@ _PLAIN_NAMES = {
     "recv": "recv",
 }
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
-_ABSENT = -1  # Where an argument is that the operator lacks: each list of them gets a last None.
+# The position of an argument that the operator lacks. `Operator.read` puts None in the last place.
+_ABSENT = -1
 _NOTHING = torch.empty(0)
 _numel = methodcaller("numel")
 REDUCE_OPS: dict[int | None, str] = {
@@ -39,7 +40,7 @@ REDUCE_OPS: dict[int | None, str] = {
 
 
 class Arguments(NamedTuple):
-    """Raw and hashable, as it is looked up on every call. Ranks count within the group."""
+    """What a call's arguments say, in a raw and hashable form. Ranks count within the group."""
 
     op: str
     numel_in: int | None
@@ -60,6 +61,7 @@ class Arguments(NamedTuple):
 
 
 def flat(tensors: Any) -> list[torch.Tensor]:
+    """Return the tensors of an argument that is a tensor, a list or a list of lists."""
     if not isinstance(tensors, list):
         return [tensors]
     if tensors and isinstance(tensors[0], list):
@@ -68,9 +70,12 @@ def flat(tensors: Any) -> list[torch.Tensor]:
 
 
 def plain_name(operator: str) -> str:
+    """Return the name that users know an operator by: "all_gather" for "_allgather_base_"."""
     bare = operator.replace("_", "")
-    known = (plain for start, plain in _PLAIN_NAMES.items() if bare.startswith(start))
-    return next(known, operator.strip("_"))
+    for start, plain in _PLAIN_NAMES.items():
+        if bare.startswith(start):
+            return plain
+    return operator.strip("_")
 
 
 class Operator:
@@ -100,6 +105,7 @@ class Operator:
         return flat(args[self._input])
 
     def read(self, args: Sequence[Any], members: int) -> Arguments:
+        """Read the arguments of one call, in a group of so many members."""
         args = (*args, *self._defaults[len(args) :])  # The dispatcher drops trailing defaults.
         outputs, inputs = flat(args[0]), flat(args[self._input])
         sample = (inputs or outputs or [_NOTHING])[0]
@@ -161,19 +167,21 @@ def backend_arguments(
 
 @cache
 def _place(device: torch.device) -> tuple[str, int | None]:
-    """torch builds the string anew on each read, which is slow."""
+    """Return a device's type and index. torch builds the type anew on each read, which is slow."""
     return device.type, device.index
 
 
 def _layout(tensor: torch.Tensor) -> str:
+    """Say how the elements lie in memory. A backend sends them in that order."""
     if tensor.layout is not torch.strided:
         return SPARSE
     if tensor.is_contiguous():
         return CONTIGUOUS
-    strides = [
-        stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
-    ]
-    sizes = [size for size in tensor.shape if size > 1]
+    sizes, strides = [], []
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if size > 1:
+            sizes.append(size)
+            strides.append(stride)
     order = sorted(range(len(sizes)), key=strides.__getitem__, reverse=True)
     for place, dimension in enumerate(order):
         if strides[dimension] != math.prod(sizes[inner] for inner in order[place + 1 :]):
@@ -182,12 +190,19 @@ def _layout(tensor: torch.Tensor) -> str:
 
 
 def _uneven(sent: list[int], received: list[int], members: int) -> Splits | None:
-    if len({*sent, *received}) == 1 or {len(sent), len(received)} - {1, members}:
+    """Return the size of the part for each member, if a call on lists has parts of unequal size."""
+    if len({*sent, *received}) == 1:
         return None
-    return Splits(*(tuple(parts * (members // len(parts))) for parts in (sent, received)))
+    if not {len(sent), len(received)} <= {1, members}:  # The backend will refuse these.
+        return None
+    # A single tensor goes to every member, or comes from every member.
+    sent = sent * (members // len(sent))
+    received = received * (members // len(received))
+    return Splits(tuple(sent), tuple(received))
 
 
 def _elements(tensor: torch.Tensor, rows: list[int], members: int) -> tuple[int, ...]:
+    """Turn the split sizes of an all-to-all, which count rows, into counts of elements."""
     if not rows:
         return (tensor.numel() // members,) * members
     return tuple(count * math.prod(tensor.shape[1:]) for count in rows)

@@ -1,4 +1,4 @@
-"""The records of a process that may run for weeks, in flat memory."""
+"""Holds the records of a process that may run for weeks, in flat memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _FORGOTTEN = Collective(UNKNOWN_OP)
 
 
 class RecentRecords(Sequence[Collective]):
-    """As a list, but its oldest records read as unknown. Their indices stay.
+    """Acts as a list whose oldest records read as unknown. Every record keeps its index.
 
     A record with an unusual tag is kept without it, so that a loop's records
     are one object. Only the watcher pairs transfers, and it is sent the tag.
