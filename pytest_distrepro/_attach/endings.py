@@ -1,6 +1,7 @@
 """Learns how a process ends. The watcher is not its parent, and never sees its exit status.
 
-Each hook passes on to what was there before, and none changes how the process ends.
+So this hooks `sys.excepthook`, `sys.exit` and `os._exit`, and has faulthandler write the stacks at
+a fatal signal. Each hook passes on to what was there before, and none changes the outcome.
 """
 
 from __future__ import annotations
@@ -20,19 +21,31 @@ from .._record.stacks import user_stack
 from . import spool
 from .tape import private
 
+# The packages whose functions stand between the program and torch.
+_HOOK_PACKAGES = tuple(
+    f"{Path(__file__).parents[1] / name}/" for name in ("_attach", "_record", "_torch_private")
+)
+
 
 class Listener(Protocol):
+    """Whoever is told that the process is ending. `Member` describes the methods."""
+
     def fail(self, error: BaseException) -> None: ...
 
     def exit_now(self, code: int, stack: Stack) -> None: ...
 
 
 _listener: Listener | None = None
-_dump_files: dict[str, int] = {}  # The descriptors stay the same, whatever they lead to.
+# The descriptors that faulthandler writes to. They stay the same, and are pointed at new files.
+_dump_files: dict[str, int] = {}
 
 
 def report_to(listener: Listener | None, folder: Path | None = None) -> None:
-    """Signals leave their stacks in `folder`. No hook is ever removed: others may be on top."""
+    """Tell `listener` how the process ends, and have signals leave their stacks in `folder`.
+
+    With None, the hooks fall idle. They are never removed, since the program may have put its own
+    on top of them.
+    """
     global _listener
     _listener = listener
     if folder:
@@ -46,7 +59,7 @@ def report_to(listener: Listener | None, folder: Path | None = None) -> None:
 
 @cache
 def _hook_signals() -> None:
-    """faulthandler's handlers run while a collective blocks, and Python's do not."""
+    """Use faulthandler, whose handlers run while a collective blocks. Python's own do not."""
     for name in (spool.FATAL, spool.TERMINATED):
         _dump_files[name] = os.open(os.devnull, os.O_WRONLY)
     if not faulthandler.is_enabled():
@@ -58,31 +71,67 @@ def _hook_signals() -> None:
 
 @cache
 def _hook_exits() -> None:
-    show, exit_now, leave = sys.excepthook, os._exit, sys.exit
+    original_excepthook = sys.excepthook
+    original_exit_now = os._exit
+    original_exit = sys.exit
 
     def excepthook(
         kind: type[BaseException], error: BaseException, at: TracebackType | None
     ) -> None:
         if _listener:
             _listener.fail(error)
-        show(kind, error, at)
+        _hide_hooks(error)
+        original_excepthook(kind, error, _without_hooks(at))
 
     def _exit(status: int) -> NoReturn:
         if _listener:
             # multiprocessing ends every forked child like this, so it is no sudden end.
-            ordinary = sys._getframe(1).f_globals.get("__name__", "").startswith("multiprocessing.")
-            _listener.exit_now(0 if ordinary else status, user_stack(sys._getframe()))
-        exit_now(status)
+            is_ordinary = _is_called_from("multiprocessing.")
+            _listener.exit_now(0 if is_ordinary else status, user_stack(sys._getframe()))
+        original_exit_now(status)
 
     def exit(status: Any = None, /) -> NoReturn:
         """`mp.spawn` and torch's test cases catch a rank's exception, and leave like this."""
         __tracebackhide__ = True
-        by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.")
-        if _listener and status and by_torch and (error := sys.exception()):
+        if _listener and status and _is_called_from("torch.") and (error := sys.exception()):
             _listener.fail(error)
-        leave(status)
+        original_exit(status)
 
     # So that they can still be pickled, as the target of a new process.
     _exit.__module__, _exit.__qualname__ = "os", "_exit"
     exit.__module__, exit.__qualname__ = "sys", "exit"
     sys.excepthook, os._exit, sys.exit = excepthook, _exit, exit
+
+
+def _is_called_from(package: str) -> bool:
+    """Return whether the hook that asks was called by a module whose name starts like this."""
+    module: str = sys._getframe(2).f_globals.get("__name__", "")
+    return module.startswith(package)
+
+
+def _hide_hooks(error: BaseException) -> None:
+    """Take our frames out of the tracebacks of an exception and its causes, before they are shown.
+
+    Between the program and torch, they would look like the cause of the crash.
+    """
+    chain: list[BaseException | None] = [error]
+    seen: set[int] = set()
+    while chain:
+        each = chain.pop()
+        if each is not None and id(each) not in seen:
+            seen.add(id(each))
+            BaseException.with_traceback(each, _without_hooks(each.__traceback__))
+            chain += [each.__cause__, each.__context__]
+
+
+def _without_hooks(entry: TracebackType | None) -> TracebackType | None:
+    """Return a copy of a traceback that lacks the frames of our hooks."""
+    kept = []
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_HOOK_PACKAGES):
+            kept.append(entry)
+        entry = entry.tb_next
+    copy = None
+    for each in reversed(kept):
+        copy = TracebackType(copy, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return copy

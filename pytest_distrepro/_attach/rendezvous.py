@@ -19,7 +19,10 @@ _JOB_NAMES = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 
 
 def rendezvous_of(given: Mapping[str, Any]) -> Rendezvous:
-    """It never asks the store. It looks up the store's host, as torch is about to do too."""
+    """Return where a process will meet its world, from the arguments by their names.
+
+    The store itself is never asked. Its host is looked up, as torch is about to do too.
+    """
     host, place = _address(given)
     job = " ".join(os.environ.get(name, "") for name in _JOB_NAMES)
     rendezvous = Rendezvous(place, job, prefix=_prefix(given.get("store")))
@@ -33,24 +36,36 @@ def rendezvous_of(given: Mapping[str, Any]) -> Rendezvous:
 
 
 def _prefix(store: Any) -> str:
-    """torch does not show a store's prefix, so `startup/sitecustomize.py` notes it."""
+    """Return a store's prefix. torch does not show it, so `startup/sitecustomize.py` notes it."""
     prefixes: Mapping[Any, str] = getattr(type(store), "_distrepro_prefixes", {})
-    return next((prefix for each, prefix in prefixes.items() if each is store), "")
+    for each, prefix in prefixes.items():
+        if each is store:
+            return prefix
+    return ""
 
 
 def _address(given: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the store's host, if it has one, and its port or its file."""
     if (store := given.get("store")) is not None:
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
-        if hasattr(store, "port"):
-            return store.host, f"port {store.port}"
-        return "", os.path.realpath(store.path) if hasattr(store, "path") else type(store).__name__
+        return _address_of_store(store)
     url = urlparse(given.get("init_method") or "env://")
     if url.scheme == "env":
         return os.environ.get("MASTER_ADDR", ""), f"port {os.environ.get('MASTER_PORT')}"
     if url.scheme == "tcp":
         return url.hostname or "", f"port {url.port}"
-    return "", os.path.realpath(url.path) if url.scheme == "file" else url.netloc + url.path
+    if url.scheme == "file":
+        return "", os.path.realpath(url.path)
+    return "", url.netloc + url.path
+
+
+def _address_of_store(store: Any) -> tuple[str, str]:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    if hasattr(store, "port"):
+        return store.host, f"port {store.port}"
+    if hasattr(store, "path"):
+        return "", os.path.realpath(store.path)
+    return "", type(store).__name__
 
 
 def _resolved(host: str) -> frozenset[str]:
@@ -72,6 +87,7 @@ def _own_addresses() -> frozenset[str]:
 
 
 def _network() -> str:
+    """Return a name for this network namespace on this host, which no other has."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/net').readlink()}"

@@ -21,16 +21,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "DISTREPRO_SPOOL"
-BELOW_A_RANK = "DISTREPRO_BELOW_A_RANK"  # In its place, under pytest: see `_rank.children`.
+# A test's rank sets this in its place, for the processes that it starts: see `_rank.children`.
+BELOW_A_RANK = "DISTREPRO_BELOW_A_RANK"
 _STARTUP = Path(__file__).parent / "startup"
-LIFELINE, MAY_WARN, OWN_FOLDER = "lifeline", "may-warn", "folder"
-EVENTS, COMMANDS, FATAL, TERMINATED = "events", "commands", "fatal", "terminated"
+
+LIFELINE = "lifeline"
+MAY_WARN = "may-warn"
+OWN_FOLDER = "folder"
+EVENTS = "events"
+COMMANDS = "commands"
+FATAL = "fatal"
+TERMINATED = "terminated"
 
 # The topics of a member's notes.
 RENDEZVOUS = "rendezvous"  # Its first event.
-BACKEND = "backend"
+BACKEND = "backend"  # `init_process_group` has returned.
 EXIT_CODE = "exit code"  # It is about to call `os._exit`.
-INTERRUPTED = "interrupted"  # By Ctrl-C, or because it stops recording.
+INTERRUPTED = "interrupted"  # It is ending because of Ctrl-C.
 
 
 class Rendezvous(NamedTuple):
@@ -38,13 +45,13 @@ class Rendezvous(NamedTuple):
 
     place: str  # The store's port or file.
     job: str = ""  # What the launcher and the scheduler call the job.
-    network: str = (
-        ""  # Which network namespace of which host, if the store is in the process's own.
-    )
+    # Which network namespace of which host the store is in, if that is the process's own.
+    network: str = ""
     prefix: str = ""  # Of its keys, since several worlds may share a store.
     addresses: frozenset[str] = frozenset()  # Those known to lead to the store's host.
 
     def admits(self, other: Rendezvous) -> bool:
+        """Return whether two processes may mean one store. What either leaves open agrees."""
         if (self.place, self.prefix, self.job) != (other.place, other.prefix, other.job):
             return False
         if self.network and other.network:
@@ -60,6 +67,7 @@ class Rendezvous(NamedTuple):
 
 
 def with_startup(python_path: str | None) -> str:
+    """Return a value for PYTHONPATH that has our `sitecustomize` first."""
     others = python_path.split(os.pathsep) if python_path else []
     return os.pathsep.join(dict.fromkeys([str(_STARTUP), *others]))
 
@@ -82,6 +90,7 @@ class NodeWarning:
         return not os.fstat(self._file).st_mode & stat.S_IWUSR
 
     def give(self, problem: str) -> None:
+        """Give the node's warning from the watcher, unless it has been given."""
         if self.is_given:
             return
         with suppress(OSError):

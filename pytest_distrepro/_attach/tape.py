@@ -13,15 +13,17 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-PART_BYTES = 1 << 18  # Once a file has this many, the next write begins another.
+PART_BYTES = 1 << 18  # Once a segment has this many, the next write begins another.
 
 
 def private(path: str | Path, flags: int) -> int:
-    """An opener for files that only their owner may read."""
+    """Open a file as `os.open` does. If that creates it, only its owner may read it."""
     return os.open(path, flags, 0o600)
 
 
 class SegmentWriter:
+    """Appends to a tape. One write never spans two segments."""
+
     def __init__(self, stem: Path) -> None:
         self._stem = stem
         self._part = self._written = 0
@@ -46,11 +48,15 @@ class SegmentWriter:
 
 
 class TapePosition(NamedTuple):
+    """The number of a segment, and a count of bytes in it."""
+
     part: int = 0
     offset: int = 0
 
 
 class SegmentReader:
+    """Follows a tape as it grows, from its start or from where another reader left off."""
+
     def __init__(self, stem: Path, position: TapePosition | None = None) -> None:
         self.position = position or TapePosition()
         self._stem = stem
@@ -58,7 +64,7 @@ class SegmentReader:
         self._has_begun = False
 
     def read(self) -> bytes:
-        """What is new, up to the end of a file. Nothing means that the reader has caught up."""
+        """Return what is new, up to the end of a segment. Nothing means that it has caught up."""
         self._has_begun = self._has_begun or self._is_listed(self.position.part)
         if not self._has_begun:
             return b""
@@ -68,7 +74,7 @@ class SegmentReader:
         following = self.position.part + 1
         if not self._is_listed(following):
             return b""
-        if data := self._rest_of_part():  # Written just before the next file was begun.
+        if data := self._rest_of_part():  # Written just before the next segment was begun.
             return data
         self.position = TapePosition(following)
         return self._rest_of_part()
@@ -92,7 +98,7 @@ class SegmentReader:
         return data
 
     def trim(self) -> None:
-        """Remove the files that have been read to their end."""
+        """Remove the segments that have been read to their end."""
         for part in range(self._oldest, self.position.part):
             Path(f"{self._stem}.{part}").unlink(missing_ok=True)
         self._oldest = self.position.part

@@ -54,7 +54,7 @@ class Announcer:
         self._settings = settings
 
     def announce(self, world: WatchedWorld, update: WorldUpdate) -> None:
-        """Act on an update. A world that has closed or overflowed leaves the job's state."""
+        """Act on an update. A world that is no longer followed leaves the job's state."""
         run = world.state.run
         verdicts = wording.verdicts(update.findings, run)
         match update.change:
@@ -69,6 +69,10 @@ class Announcer:
                 self._stop_if_asked(world, verdicts[0])
             case Change.WITHDRAWN:
                 self._withdraw(world, update.withdrawn)
+            case Change.NEVER_BEGAN:
+                del self._job.worlds[world.number]
+                if world.stalled_at is not None:
+                    self._retract_stall(world)
             case Change.OVERFLOWED:
                 del self._job.worlds[world.number]
                 self._note_given_up(world)

@@ -63,6 +63,7 @@ class Change(Enum):
     FOUND = auto()  # Something is wrong with its training, and it goes on.
     WITHDRAWN = auto()  # That has passed.
     CLOSED = auto()  # It is over, or has its verdict.
+    NEVER_BEGAN = auto()  # `init_process_group` raised, and the program caught that.
     OVERFLOWED = auto()  # It is closed, because too many calls are unmatched to keep.
 
 
@@ -179,6 +180,8 @@ class WorldMonitor:
         if has_timed_out:
             world.stalled_at = self._builder.steps_taken
             return WorldUpdate(Change.STALLED, tuple(findings))
+        if self._run.ending is Ending.FINISHED and not (self._run.groups or state.has_fault):
+            return WorldUpdate(Change.NEVER_BEGAN)
         return WorldUpdate(Change.CLOSED, tuple(findings))
 
     def _note_progress(self) -> None:

@@ -83,7 +83,7 @@ def _remark_on_watchers(
 
 def _why_no_world(folder: JobFolder, job: JobState, dead: set[int]) -> str:
     if job.worlds_seen:
-        return f"the job in {folder.path} was watched, but none of its worlds could be kept"
+        return f"no world of the job in {folder.path} got through init_process_group and was kept"
     reason = f"no process of the job in {folder.path} has called init_process_group"
     if dead:
         reason += f", and the watcher on {shortened(job.hosts_of(dead))} is dead or cut off"

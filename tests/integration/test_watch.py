@@ -361,6 +361,23 @@ for _ in range(2):
     assert not json.loads(job.out)["watched"]
 
 
+def test_a_caught_failure_to_join_is_no_finding_and_a_crash_shows_no_hook(watch):
+    program = """
+import torch, torch.distributed as dist
+try:
+    dist.init_process_group("unknown", store=dist.HashStore(), rank=0, world_size=1)
+except Exception:
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.all_reduce(torch.ones(1, dtype=torch.uint16))
+"""
+    job = watch("--json", [sys.executable, "-c", program])
+    assert (job.status(), [each["kind"] for each in job.findings]) == (1, ["rank_error"])
+    own_traceback = [line for line in job.err.splitlines() if line.startswith("[rank0]:")]
+    assert any("in _new_process_group_helper" in line for line in own_traceback)
+    assert any("in all_reduce" in line for line in own_traceback)
+    assert not [line for line in own_traceback if "pytest_distrepro/" in line]
+
+
 def test_a_hang_is_proven_after_early_calls_are_forgotten(watch, ranks, capsys):
     job = watch("--dir records --stop --json", ranks("long"))
     assert job.status() == 1

@@ -15,6 +15,7 @@ _SPOOL = os.environ.get("DISTREPRO_SPOOL")
 
 
 def _find_on(path, name):
+    """Find a module as `importlib` would, which may not have been imported yet."""
     return sys.modules["_frozen_importlib_external"].PathFinder.find_spec(name, path)
 
 
@@ -44,33 +45,40 @@ class _C10dFinder:
 
 
 def _wait_for_a_world(c10d):
+    """Wrap `init_process_group`, so that its first call loads the recorder."""
     import atexit
     import functools
 
-    original, loaded = c10d.init_process_group, []
+    original = c10d.init_process_group
+    member = None  # The module `_attach.member`, once it has been loaded.
 
     @functools.wraps(original)
     def init_process_group(*args, **kwargs):
         __tracebackhide__ = True
+        nonlocal member
         if os.environ.get(_BELOW_A_RANK):  # The plugin has a recorder of its own there.
             _tell_the_rank()
-        elif not loaded:
-            loaded.extend(_member_module())
-        if not loaded:
+        elif member is None:
+            member = _member_module()
+        if member is None:
             return original(*args, **kwargs)
-        return loaded[0].join(_SPOOL, original, args, kwargs)
+        return member.join(_SPOOL, original, args, kwargs)
 
     c10d.init_process_group = init_process_group
     # Registered this early, it runs after the program's own handlers, which may still communicate.
-    atexit.register(lambda: loaded and loaded[0].leave())
+    atexit.register(lambda: member and member.leave())
 
 
 def _note_prefixes(prefix_store):
-    """Worlds on one store differ only in their prefix, and torch does not show it afterwards."""
+    """Note the prefix of each `PrefixStore` as it is made, since torch does not show it later.
+
+    Worlds that share a store differ only in their prefix.
+    """
     import functools
     import weakref
 
-    original, prefixes = prefix_store.__init__, weakref.WeakKeyDictionary()
+    original = prefix_store.__init__
+    prefixes = weakref.WeakKeyDictionary()
 
     @functools.wraps(original)
     def __init__(self, *args, **kwargs):
@@ -87,6 +95,7 @@ def _note_prefixes(prefix_store):
 
 
 def _tell_the_rank():
+    """Let the test's rank above this process know of a process group that it cannot record."""
     try:
         with open(os.environ[_BELOW_A_RANK], "a") as file:
             print(os.getpid(), file=file)
@@ -95,7 +104,10 @@ def _tell_the_rank():
 
 
 def _member_module():
-    """The watcher's own copy, since the job may run in an environment that lacks the package."""
+    """Import `_attach.member`, or warn and return None.
+
+    It comes from the watcher's copy of the package, which the job's environment may lack.
+    """
     try:
         if _PACKAGE not in sys.modules:
             _load(_find_on([_HERE.rsplit(os.sep, 3)[0]], _PACKAGE))
@@ -111,11 +123,12 @@ def _member_module():
             )
         except OSError:
             pass
-        return []
-    return [member]
+        return None
+    return member
 
 
 def _start():
+    """Take this folder off the path, wait for c10d, and run the `sitecustomize` that we shadow."""
     # Whatever came before this folder on the path has run already, or has passed on to it.
     later = sys.path[sys.path.index(_HERE) + 1 :] if _HERE in sys.path else []
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
