@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,13 @@ class Session:
     def __getitem__(self, name):
         assert name in self.results, self.output
         return self.results[name]
+
+
+def wait_until(condition):
+    give_up = time.monotonic() + 40
+    while not condition():
+        assert time.monotonic() < give_up
+        time.sleep(0.02)
 
 
 def users_environment(**extra):

@@ -7,7 +7,7 @@ from enum import Enum, StrEnum, auto
 from typing import Literal, NamedTuple, Self
 
 from . import errors
-from .events import Event
+from .events import LogEvent
 from .records import Access, Collective, Meeting, Resource, Stack
 
 
@@ -94,7 +94,7 @@ class Site(NamedTuple):
     """Where one rank was, and what it did there."""
 
     rank: int
-    act: Collective | Meeting | Resource | Access | State | Event
+    act: Collective | Meeting | Resource | Access | State | LogEvent
     stack: Stack = ()
     record: int | None = None  # An index into the rank's records.
     number: int | None = None  # Of this collective in its group; for a state, of the last one.
@@ -152,6 +152,8 @@ class Caveat(Enum):
     WATCH_GIVEN_UP = auto()
     # Of any dead job.
     SILENT_RANKS = auto()
+    LOGGED_ELSEWHERE = auto()
+    FILE_UNREAD = auto()
     CALL_NOT_FOUND = auto()
     CALL_NOT_DESCRIBED = auto()
     GROUP_SIZE_UNKNOWN = auto()
@@ -166,6 +168,10 @@ class Caveat(Enum):
     DUMPS_LACK_REDUCE_OP = auto()
     LOG_LACKS_PEERS = auto()
     LOG_LACKS_ERROR = auto()
+    OUTPUT_MAY_BE_UNRELATED = auto()
+    OTHER_ERRORS = auto()
+    SENDER_UNKNOWN = auto()
+    SILENCE_MAY_BE_WORK = auto()
     LOG_LACKS_GLOBAL_RANKS = auto()
     GROUPS_GUESSED = auto()
     GROUPS_MIXED = auto()

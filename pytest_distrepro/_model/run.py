@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import Literal
 
 from . import backends
-from .events import Event
+from .events import LogEvent
 from .findings import Kind, Remark
 from .records import TRANSFERS, CardUse, Collective, Group, Meeting, Race, Resource, Stack
 from .replicas import History
@@ -163,9 +163,12 @@ class Evidence:
     unfinished: dict[int, list[int]] = field(default_factory=dict)  # By rank, as its dump has them.
     unstarted: set[int] = field(default_factory=set)  # Ranks whose GPU has begun none of those.
     shows_starts: bool = False  # Every rank that has unfinished calls has begun one of them.
+    timeout: float = 0  # In seconds, of the watchdog that timed out. It is 0 if the log shows none.
+    # These ranks write to a log that was not given or not readable, so their silence means nothing.
+    elsewhere: set[int] = field(default_factory=set)
     anonymous: bool = False  # Nothing says which rank spoke, so the numbers are placeholders.
     numbered: bool = True  # Otherwise the numbers of its collectives are placeholders too.
-    events: list[Event] = field(default_factory=list)  # In the order in which they were printed.
+    events: list[LogEvent] = field(default_factory=list)  # In the order in which they were printed.
     doubts: list[Remark] = field(default_factory=list)  # Any of these makes a finding a suspicion.
     remarks: list[Remark] = field(default_factory=list)
     environment: dict[str, str] = field(default_factory=dict)
@@ -244,8 +247,3 @@ class Run:
     def excuses(self, log: RankLog) -> bool:
         """Whether the test killed this rank on purpose, to see how the others cope."""
         return log.killed_on_purpose and Kind.RANK_CRASH in self.unchecked
-
-
-def longest_lag(timeout: float) -> float:
-    """How many seconds apart two ranks of one run may time out. Any more, and it is two runs."""
-    return 2 * timeout + 600

@@ -89,6 +89,11 @@ def world_size(needed: int, given: int | None) -> int:
     return given or needed
 
 
+def longest_lag(timeout: float) -> float:
+    """Return how many seconds apart two ranks of one run may time out. Any more is two runs."""
+    return 2 * timeout + 600
+
+
 class CallHistory:
     """Builds a rank's log from numbered calls. Numbers that were skipped become unknown ops."""
 

@@ -11,7 +11,7 @@ from .._model.findings import Finding
 from .._model.run import Run
 from .._model.verdicts import Verdict
 from .rules import CONFLICTS, FAILURES, HANGS, Rule
-from .rules.events import weighed
+from .rules.events import with_evidence
 from .wording import verdicts
 
 
@@ -34,7 +34,7 @@ def diagnose(run: Run) -> list[Finding]:
         if hang is None:
             return []
         findings = [hang]
-    findings[0] = weighed(findings[0], run)
+    findings[0] = with_evidence(findings[0], run)
     return findings
 
 

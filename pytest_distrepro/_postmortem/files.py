@@ -14,8 +14,7 @@ import re
 import sys
 import tarfile
 import zipfile
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -31,14 +30,24 @@ _MOST_DOCUMENT_BYTES = 1 << 29  # A dump of 2,000 entries with deep stacks has a
 _MOST_LOG_BYTES = 1 << 36  # Also of all that one archive holds.
 _MOST_FILES = 1 << 19
 _DEEPEST = 4  # Archives within archives; and layers of compression on one file.
+
+
+def _open_zstd(stream: IO[bytes]) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd.open(stream)
+
+
+# For each kind: how its files begin, and the function that opens one.
 _COMPRESSIONS: dict[str, tuple[re.Pattern[bytes], Any]] = {
     "gzip": (re.compile(rb"\x1f\x8b"), gzip.open),
     "bzip2": (re.compile(rb"BZh[1-9](?:1AY&SY|\x17rE8P)"), bz2.open),
     "xz": (re.compile(rb"\xfd7zXZ\0"), lzma.open),
+    "zstd": (re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _open_zstd),
 }
-_UNREADABLE = {b"\x28\xb5\x2f\xfd": "zstd", b"7z\xbc\xaf": "7z", b"Rar!\x1a": "rar"}
-# zipfile raises RuntimeError for a password, and for a method that it lacks.
-_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, RuntimeError)
+_UNREADABLE = {b"7z\xbc\xaf": "7z", b"Rar!\x1a": "rar", b"\x04\x22\x4d\x18": "lz4"}
 _JSON = rb"(?:\xef\xbb\xbf)?\s*\{\s*"
 _ARTIFACT = re.compile(_JSON + rb'"format"\s*:\s*"pytest-distrepro run')
 _ARTIFACT_START = b'{"format":"%s"' % run_file.FORMAT.encode()  # Even that may be cut short.
@@ -50,19 +59,31 @@ _JSON_DUMP = re.compile(_JSON + rb'(?:"version"\s*:\s*"[\d.]+"\s*,\s*)?"(?:%s)"'
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 
 
+class UnreadableError(InputError):
+    """A file is damaged, or may not be read. Other files may still be enough for a verdict."""
+
+    def __init__(self, name: str, message: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+OnError = Callable[[UnreadableError], None]
+
+
 @dataclass
 class Source:
+    """An open file, which may lie in an archive and is already being decompressed."""
+
     name: str
     head: bytes
-    stream: IO[bytes]  # From the start.
+    stream: IO[bytes]  # It is still at its start.
     packing: str = ""  # What it is read out of, for the message if that is damaged.
 
     @property
     def is_artifact(self) -> bool:
-        cut_short = PurePath(self.name).name == run_file.FILE_NAME and _ARTIFACT_START.startswith(
-            self.head
-        )
-        return cut_short or bool(_ARTIFACT.match(self.head))
+        has_its_name = PurePath(self.name).name == run_file.FILE_NAME
+        is_cut_short = has_its_name and _ARTIFACT_START.startswith(self.head)
+        return is_cut_short or bool(_ARTIFACT.match(self.head))
 
     @property
     def is_tar(self) -> bool:
@@ -82,7 +103,7 @@ class Source:
 
     @property
     def mentions_dump_keys(self) -> bool:
-        """Tells a damaged dump from the other pickles that lie in a job's folder."""
+        """This tells a damaged dump from the other pickles that lie in a job's folder."""
         return bool(re.search(_DUMP_KEYS, self.head))
 
     def chunks(self, limit: int = _MOST_LOG_BYTES) -> Iterator[bytes]:
@@ -103,30 +124,41 @@ def display(name: str) -> str:
     return "standard input" if name == STANDARD_INPUT else name
 
 
-def sources(names: Iterable[str]) -> Iterator[Source]:
-    """Each file in these files, folders and archives. It is open until the next is asked for."""
-    for name in _walk(names):
-        with opened(name) as source:
-            yield from _Unpacking(source.name).contents(source, 0)
+def sources(names: Iterable[str], on_error: OnError) -> Iterator[Source]:
+    """Yield each file in these files, folders and archives. It is open until the next is asked for.
+
+    A file that cannot be opened is passed to `on_error`, unless the user has mistyped its name.
+    """
+    for name in _walk(names, on_error):
+        try:
+            with opened(name) as source:
+                yield from _Unpacking(source.name, on_error).contents(source, 0)
+        except UnreadableError as error:
+            if name != STANDARD_INPUT and not os.path.lexists(name):
+                raise
+            on_error(error)
 
 
-def _walk(names: Iterable[str]) -> Iterator[str]:
-    """Each file once. Of an artifact's folder only the artifact: the rest is the ranks' output."""
+def _walk(names: Iterable[str], on_error: OnError) -> Iterator[str]:
+    """Yield each file once, however many names lead to it."""
     seen: set[str] = set()
     for name in names:
-        for file in _files(name):
-            if (real := os.path.realpath(file)) not in seen:  # `resolve` raises at a loop of links.
+        is_folder = name != STANDARD_INPUT and Path(name).is_dir()
+        for file in _files_below(name, on_error) if is_folder else [name]:
+            if (real := os.path.realpath(file)) not in seen:
                 seen.add(real)
                 yield file
             if len(seen) > _MOST_FILES:
                 raise InputError(f"{name} holds more than {_MOST_FILES} files")
 
 
-def _files(name: str) -> Iterator[str]:
-    if name == STANDARD_INPUT or not Path(name).is_dir():
-        yield name
-        return
-    for folder, folders, files in os.walk(name):
+def _files_below(root: str, on_error: OnError) -> Iterator[str]:
+    """In an artifact's folder only the artifact counts, because the rest is its ranks' output."""
+
+    def report(error: OSError) -> None:
+        on_error(UnreadableError(error.filename, f"cannot read {error.filename}: {error.strerror}"))
+
+    for folder, folders, files in os.walk(root, onerror=report):
         folders[:] = sorted(each for each in folders if not each.startswith("."))
         kept = Path(folder, run_file.FILE_NAME)
         if kept.is_file():
@@ -135,8 +167,11 @@ def _files(name: str) -> Iterator[str]:
                     files, folders[:] = [run_file.FILE_NAME], []
                 else:
                     files.remove(run_file.FILE_NAME)
-        paths = (Path(folder, file) for file in sorted(files) if _is_wanted(file))
-        yield from (str(path) for path in paths if path.is_file())
+        for file in sorted(filter(_is_wanted, files)):
+            path = Path(folder, file)
+            # A broken link is reported when it is opened. A pipe or a device is passed over.
+            if path.is_file() or not path.exists():
+                yield str(path)
 
 
 def _is_wanted(path: str) -> bool:
@@ -157,43 +192,46 @@ def opened(name: str) -> Iterator[Source]:
 
 @contextmanager
 def _reading(name: str, packing: str) -> Iterator[None]:
+    """Turn what the file system and the decompressors raise into an `UnreadableError`."""
     try:
         yield
     except InputError:
         raise
-    except (OSError, *_DAMAGE) as error:
+    except Exception as error:  # Each decompressor has errors of its own.
         if isinstance(error, OSError) and error.strerror and not packing:
-            raise InputError(f"cannot read {name}: {error.strerror}") from None
-        if isinstance(error, RuntimeError):
-            raise InputError(f"cannot unpack {name}: {error}") from None
-        raise InputError(f"{name} is a damaged or truncated {packing} file: {error}") from None
+            message = f"cannot read {name}: {error.strerror}"
+        elif isinstance(error, RuntimeError | ImportError):  # It needs a password, or a library.
+            message = f"cannot unpack {name}: {error}"
+        elif packing:
+            message = f"{name} is a damaged or truncated {packing} file: {error}"
+        else:
+            raise
+        raise UnreadableError(name, message) from None
 
 
 def _decompressed(name: str, stream: Any, packing: str) -> Source:
     for _ in range(_DEEPEST + 1):
         with _reading(name, packing):
-            stream = io.BufferedReader(
-                stream, _HEAD
-            )  # Its `peek` is a whole buffer, even of a pipe.
+            # Its `peek` gives a whole buffer, even of a pipe.
+            stream = io.BufferedReader(stream, _HEAD)
             head = stream.peek(_HEAD)
+        for magic, kind in _UNREADABLE.items():
+            if head.startswith(magic):
+                raise UnreadableError(name, f"{name} is packed with {kind}: unpack it first")
         kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if magic.match(head)), "")
         if not kind:
             return Source(name, head, stream, packing)
-        stream, packing = _COMPRESSIONS[kind][1](stream), kind
+        with _reading(name, kind):
+            stream, packing = _COMPRESSIONS[kind][1](stream), kind
     raise InputError(f"{name} is compressed more than {_DEEPEST} times over")
 
 
-def unreadable_packing(source: Source) -> str | None:
-    return next(
-        (kind for magic, kind in _UNREADABLE.items() if source.head.startswith(magic)), None
-    )
-
-
 class _Unpacking:
-    """One file's contents, held to the limits however deep they lie."""
+    """Reads one file's contents, and holds them to the limits however deep they lie."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_error: OnError) -> None:
         self._name = name
+        self._on_error = on_error
         self._files = self._bytes = 0
 
     def contents(self, source: Source, depth: int) -> Iterator[Source]:
@@ -203,10 +241,14 @@ class _Unpacking:
         if depth == _DEEPEST:
             raise InputError(f"{self._name} has archives nested more than {_DEEPEST} deep")
         packing = "tar" if source.is_tar else "zip"
+        members = self._of_tar(source) if source.is_tar else self._of_zip(source)
         with _reading(source.name, packing):
-            for name, stream in self._of_tar(source) if source.is_tar else self._of_zip(source):
-                member = _decompressed(f"{source.name}/{PurePath(name)}", stream, packing)
-                yield from self.contents(member, depth + 1)
+            for name, stream in members:
+                try:
+                    member = _decompressed(f"{source.name}/{PurePath(name)}", stream, packing)
+                    yield from self.contents(member, depth + 1)
+                except UnreadableError as error:
+                    self._on_error(error)
 
     def _of_tar(self, source: Source) -> Iterator[tuple[str, IO[bytes]]]:
         with tarfile.open(fileobj=source.stream, mode="r|") as archive:
@@ -219,9 +261,8 @@ class _Unpacking:
     def _of_zip(self, source: Source) -> Iterator[tuple[str, IO[bytes]]]:
         # Its list of files is at its end, so one that comes as a stream has to be held in memory.
         on_disk = not source.packing and source.stream.seekable()
-        with zipfile.ZipFile(
-            source.stream if on_disk else io.BytesIO(source.document())
-        ) as archive:
+        whole = source.stream if on_disk else io.BytesIO(source.document())
+        with zipfile.ZipFile(whole) as archive:
             members = sorted(archive.infolist(), key=lambda member: member.filename)
             if any(member.filename.endswith("/data.pkl") for member in members):
                 return  # torch.save writes these.

@@ -1,4 +1,4 @@
-"""From watchdog logs, flight-recorder dumps and kept artifacts to runs."""
+"""Makes runs of the logs, flight-recorder dumps and kept artifacts that a user names."""
 
 from __future__ import annotations
 
@@ -7,61 +7,80 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from .._model.errors import InputError
-from .._model.run import Run
+from .._model.findings import Caveat, Remark
+from .._model.run import Run, Status
 from .._model.text import COLLECT_DUMPS, shortened
 from .._storage import run_file
 from . import files
 from .calls import MOST_RANKS
 from .dumps.file import DumpLoader
 from .dumps.runs import Dumps
-from .logs.evidence import log_evidence
-from .logs.facts import Log
-from .logs.runs import split_runs
+from .logs.entries import Log
+from .logs.evidence import runs_of
 from .logs.scan import scan
+from .logs.speakers import owner_of
 from .together import together
+
+_MOST_NAMED = 3  # So many unread files are named one by one.
 
 
 def read_runs(
     paths: Iterable[str | os.PathLike[str]], ranks: int | None = None
 ) -> list[tuple[str, Run]]:
-    """Every run in these files and folders, with a name for it. `-` is standard input.
+    """Return every run in these files and folders, with a name for it. `-` is standard input.
 
-    Artifacts come first, then dumps with their logs, then other logs.
-    `ranks` is the job's size, if the user knows it.
-    The list is never empty: input without a run raises `InputError`.
+    Artifacts come first, then dumps with their logs, then other logs. `ranks` is the job's size, if
+    the user knows it. The list is never empty, because input without a run raises `InputError`.
     """
     if ranks is not None and not 1 <= ranks <= MOST_RANKS:
         raise InputError(f"--ranks must be from 1 to {MOST_RANKS}, not {ranks}")
     names = [os.fspath(path) for path in paths]
-    runs: list[tuple[str, Run]] = []
-    logs: list[Log] = []
-    unread: list[str] = []
-    dumps, loader = Dumps(), DumpLoader()
-    artifact_folders = set()
-    for source in files.sources(names):
-        if source.is_artifact:
-            runs.append(_read_artifact(source))
-            artifact_folders.add(PurePath(source.name).parent)
-        elif source.is_dump:
-            dumps.add(source, loader)
-        elif packing := files.unreadable_packing(source):
-            unread.append(f"{source.name} is packed with {packing}: unpack it first")
-        else:
-            logs.append(scan(source))
+    found = _Input()
+    for source in files.sources(names, found.unread.append):
+        found.add(source)
+
     # In an archive, the ranks' output may come before the artifact that stands for it.
     logs = [
         log
-        for log in logs
-        if log.name in names or PurePath(log.name).parent not in artifact_folders
+        for log in found.logs
+        if log.name in names or PurePath(log.name).parent not in found.artifact_folders
     ]
     for log in logs:
-        if not log.reports and not log.said:
-            dumps.add_blank(log.name)
-    logged = [(story.name, log_evidence(story, ranks)) for story in split_runs(logs)]
-    runs += together(list(dumps.runs(ranks)), logged)
+        if not log.shows_failure:
+            found.dumps.add_blank(log.name)
+    dead = together(list(found.dumps.runs(ranks)), runs_of(logs, ranks))
+
+    runs = [*found.artifacts, *dead]
     if not runs:
-        raise InputError(dumps.damage() or shortened(unread[:1]) or _nothing_found(names, logs))
+        causes = shortened([str(error) for error in found.unread], "; ")
+        raise InputError(found.dumps.damage() or causes or _nothing_found(names, logs))
+    for _, run in runs:
+        _allow_for_unread(run, found.unread)
     return runs
+
+
+class _Input:
+    """Sorts the files by their kind, and reads each."""
+
+    def __init__(self) -> None:
+        self.artifacts: list[tuple[str, Run]] = []
+        self.artifact_folders: set[PurePath] = set()
+        self.dumps = Dumps()
+        self.logs: list[Log] = []
+        self.unread: list[files.UnreadableError] = []
+        self._loader = DumpLoader()
+
+    def add(self, source: files.Source) -> None:
+        if source.is_artifact:
+            self.artifacts.append(_read_artifact(source))
+            self.artifact_folders.add(PurePath(source.name).parent)
+        elif source.is_dump:
+            self.dumps.add(source, self._loader)
+        else:
+            try:
+                self.logs.append(scan(source))
+            except files.UnreadableError as error:
+                self.unread.append(error)
 
 
 def _read_artifact(source: files.Source) -> tuple[str, Run]:
@@ -70,6 +89,20 @@ def _read_artifact(source: files.Source) -> tuple[str, Run]:
         return run_file.decode_checked(data)
     except InputError as error:
         raise InputError(f"{source.name}: {error}") from None
+
+
+def _allow_for_unread(run: Run, unread: list[files.UnreadableError]) -> None:
+    """Name the files that could not be read, and excuse the ranks whose lines they may hold."""
+    evidence = run.evidence
+    for error in unread[:_MOST_NAMED]:
+        evidence.remarks.append(Remark(Caveat.FILE_UNREAD, values=(error,)))
+    if rest := [error.name for error in unread[_MOST_NAMED:]]:
+        evidence.remarks.append(Remark(Caveat.FILE_UNREAD, values=(shortened(rest),)))
+
+    unheard = {log.rank for log in run.ranks if log.status is Status.UNHEARD}
+    for error in unread:
+        owner = owner_of(error.name).task
+        evidence.elsewhere |= unheard if owner is None else unheard & {owner}
 
 
 def _nothing_found(names: list[str], logs: list[Log]) -> str:

@@ -58,7 +58,7 @@ def _numbers(log: RankLog, indices: Sequence[int]) -> set[int]:
 
 def _add(dumps: Run, log: Run) -> None:
     evidence = dumps.evidence
-    dumps.timeout = log.timeout
+    evidence.timeout = log.evidence.timeout
     dumps.ranks += [RankLog(rank, Status.UNHEARD) for rank in range(dumps.size, log.size)]
     dumps.size = len(dumps.ranks)
     evidence.events, evidence.began = log.evidence.events, log.evidence.began

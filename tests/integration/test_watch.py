@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 from folders import CASES
-from sessions import users_environment, with_cases
+from sessions import users_environment, wait_until, with_cases
 
 from pytest_distrepro import cli
 
@@ -23,13 +23,6 @@ HANGS_AT = (CASES / "watched.py").read_text().splitlines().index(
     "        dist.recv(weights, 0)"
 ) + 1
 RESULTS = [f"rank {rank} has {[26.05502700805664] * 4}" for rank in (0, 1)]
-
-
-def wait_until(condition):
-    give_up = time.monotonic() + 40
-    while not condition():
-        assert time.monotonic() < give_up
-        time.sleep(0.02)
 
 
 class Watch:

@@ -1,4 +1,4 @@
-"""Reads one log of any size: each of three readers takes its own messages, in the log's order."""
+"""Reads one log of any size. Three readers each take their own messages, in the log's order."""
 
 from __future__ import annotations
 
@@ -6,47 +6,71 @@ from collections.abc import Iterator
 from operator import itemgetter
 
 from ..._model.errors import InputError
-from ..._model.events import Sign
 from ..files import Source
-from . import failures, launchers, watchdog
-from .facts import Log, Said
+from . import launchers, output, watchdog
+from .entries import Item, LaunchNotes, Log, LogEntry, Progress
 from .passages import passages
 from .speakers import NOBODY, owner_of
 
-_MOST_MESSAGES = 1 << 19
-_WORDS = (*watchdog.WORDS, *launchers.WORDS, *failures.WORDS)
+_MOST_ITEMS = 1 << 19
+_MOST_SURVIVED = 256
+_KEYWORDS = (*watchdog.KEYWORDS, *launchers.KEYWORDS, *output.KEYWORDS)
 
 
 def scan(source: Source) -> Log:
     log = Log(source.name, binary=b"\0" in source.head)
     readers = (
+        output.OutputReader(log),
         watchdog.WatchdogReader(log),
         launchers.LauncherReader(log),
-        failures.FailureReader(log),
     )
-    for text in passages(_counted(source, log), _WORDS):
-        settled = max(0, len(log.said) - 1)
-        for _, step in sorted((s for each in readers for s in each.steps(text)), key=itemgetter(0)):
+    next_thinning = 4 * _MOST_SURVIVED
+    for passage in passages(_chunks(source, log), _KEYWORDS):
+        steps = [step for reader in readers for step in reader.steps(passage)]
+        for _, step in sorted(steps, key=itemgetter(0)):
             step()
-        log.said[settled:] = _kept(log.said[settled:])
-        if len(log.reports) + len(log.said) + len(log.warnings) > _MOST_MESSAGES:
-            raise InputError(f"{source.name} has over {_MOST_MESSAGES} messages about failures")
-    owner = owner_of(source.name)
-    for said in log.said if owner != NOBODY else ():
-        if said.speaker._replace(pid=None) == NOBODY:
-            said.speaker = owner._replace(pid=said.speaker.pid)
+        if len(log.items) > next_thinning:
+            log.items = _thinned(log.items)
+            next_thinning = min(2 * len(log.items) + 4 * _MOST_SURVIVED, _MOST_ITEMS)
+        if len(log.items) > _MOST_ITEMS:
+            raise InputError(f"{source.name} has over {_MOST_ITEMS} messages about failures")
+    log.items = _thinned(log.items)
+    _name_by_file(log)
     return log
 
 
-def _kept(latest: list[Said]) -> list[Said]:
-    """A job may log an exception at every step. Only the last one can have ended it."""
-    latest = [said for said in latest if not said.void]
-    survived = (said for said in latest[:-1] if said.went_on and said.event.sign is Sign.RAISED)
-    dropped = set(map(id, survived))
-    return [said for said in latest if id(said) not in dropped]
-
-
-def _counted(source: Source, log: Log) -> Iterator[bytes]:
+def _chunks(source: Source, log: Log) -> Iterator[bytes]:
     for chunk in source.chunks():
         log.blank = log.blank and not chunk.strip()
         yield chunk
+
+
+def _thinned(items: list[Item]) -> list[Item]:
+    """Drop the entries that cannot matter, so that memory stays flat.
+
+    A job may log an exception at every step. Only the latest of those can have ended it.
+    """
+    kept: list[Item] = []
+    survived = 0
+    for item in reversed(items):
+        if isinstance(item, LogEntry):
+            if item.void:
+                continue
+            if item.progress is Progress.LONG:
+                survived += 1
+                if survived > _MOST_SURVIVED:
+                    continue
+        kept.append(item)
+    return kept[::-1]
+
+
+def _name_by_file(log: Log) -> None:
+    """Give the lines that have no prefix to the rank that the file is named after."""
+    owner = owner_of(log.name)
+    if owner == NOBODY:
+        return
+    for item in log.items:
+        if isinstance(item, LogEntry) and item.speaker._replace(pid=None) == NOBODY:
+            item.speaker = owner._replace(pid=item.speaker.pid)
+        elif isinstance(item, LaunchNotes) and NOBODY in item.final_outputs:
+            item.final_outputs[owner] = item.final_outputs.pop(NOBODY)

@@ -1,12 +1,11 @@
-"""Tells from a line's prefixes who printed it, and when."""
+"""Tells from a line's prefixes who printed it."""
 
 from __future__ import annotations
 
 import re
-from itertools import accumulate
 from typing import NamedTuple
 
-# torch's own, which may stand after anything: a progress bar does not end its line.
+# torch's own prefix may stand after anything, because a progress bar does not end its line.
 _RANK = re.compile(r"\[rank(\d{1,9})\]: ?")
 _LABELS = re.compile(
     r"""(?:\s*(?:
@@ -19,27 +18,35 @@ _LABELS = re.compile(
     )){0,4}""",
     re.VERBOSE,
 )
-_STAMP = re.compile(
-    r"(?:\b[EWIF]|\d{4}-)(?P<month>\d\d?)-?(?P<day>\d\d)[ T_](?P<h>\d\d):(?P<m>\d\d):(?P<s>\d\d)"
-)
 _IN_NAME = re.compile(
     r"(?<!node)(?<!node[_-])rank[_-]?(?P<task>\d{1,9})[^/]*$|attempt_\d+/(?P<local>\d{1,4})/std"
 )
-_DAYS_BEFORE = tuple(accumulate((0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30)))
 
 
 class Speaker(NamedTuple):
+    """All the names that a line gives for the process that printed it."""
+
     rank: int | None = None
-    task: int | None = None  # Slurm's or MPI's: a rank, unless the task is another launcher.
+    task: int | None = None  # Slurm's or MPI's task is a rank, unless it is another launcher.
     local: int | None = None  # Its rank on its node.
     pid: int | None = None
     host: str = ""
+
+    def identities(self) -> list[Speaker]:
+        """Return the parts of this name that each stand for exactly one process."""
+        identities = []
+        if self.rank is not None:
+            identities.append(Speaker(rank=self.rank))
+        if self.local is not None or self.pid is not None:
+            identities.append(self._replace(rank=None))
+        return identities
 
 
 NOBODY = Speaker()
 
 
 def split_prefixes(line: str) -> tuple[Speaker, str]:
+    """Return who printed a line, and the rest of the line."""
     labels = _LABELS.match(line)
     assert labels
     own = _RANK.search(line, 0, 4000)
@@ -61,7 +68,7 @@ def split_prefixes(line: str) -> tuple[Speaker, str]:
 
 
 def owner_of(file: str) -> Speaker:
-    """Whose a file is by its name: rank_3.txt, or a path that `torchrun --redirects` makes."""
+    """Return whose a file is by its name, as in rank_3.txt or under `torchrun --redirects`."""
     found = _IN_NAME.search(file)
     if not found:
         return NOBODY
@@ -70,15 +77,3 @@ def owner_of(file: str) -> Speaker:
 
 def optional_int(text: str | None) -> int | None:
     return int(text) if text else None
-
-
-def time_of(text: str) -> int | None:
-    """Of a line that begins with glog's timestamp, or one in ISO's order."""
-    stamp = _STAMP.search(text, 0, 60)
-    return seconds(stamp) if stamp else None
-
-
-def seconds(stamp: re.Match[str]) -> int:
-    """Into the year, which glog leaves out."""
-    day = _DAYS_BEFORE[(int(stamp["month"]) - 1) % 12] + int(stamp["day"])
-    return ((day * 24 + int(stamp["h"])) * 60 + int(stamp["m"])) * 60 + int(stamp["s"])

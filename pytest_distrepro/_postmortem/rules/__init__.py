@@ -14,10 +14,11 @@ from . import (
     cause_not_logged,
     conflicts,
     first_cause,
-    gave_up,
+    peer_failures,
     reported_mismatch,
     root_of_waits,
     stack_positions,
+    stopped,
     stuck_watchdog,
     undecided,
     unfinished,
@@ -35,18 +36,21 @@ FAILURES: tuple[Rule, ...] = (first_cause.find, reported_mismatch.find)
 # Where there is neither, the first finding of these rules is the verdict.
 HANGS: tuple[Rule, ...] = (
     # A message names the peer, the link or the rank that was at fault.
-    gave_up.find_broken_link,
-    gave_up.find_named_absent,
+    peer_failures.find_broken_link,
+    peer_failures.find_named_absent,
     stuck_watchdog.find,
     # The recorded calls show who waits for whom.
     root_of_waits.find,
     wait_graph.find,
     # Only timeouts, stacks or lost connections show where the ranks were.
-    gave_up.find_failed_start,
+    peer_failures.find_failed_start,
     stack_positions.find,
-    gave_up.find_lost_peer,
+    peer_failures.find_lost_peer,
     # No rank is known to be absent from the stuck call.
     unfinished.find,
     undecided.find,
+    # Nothing shows a call that was stuck.
+    cause_not_logged.find_timeout_elsewhere,
+    stopped.find,
     cause_not_logged.find,
 )

@@ -1,31 +1,33 @@
-"""What the rules for a dead job's events share."""
+"""Helpers for the rules that read a dead job's events."""
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ..._analysis.analysis import Analysis
 from ..._analysis.sites import positions
-from ..._model.events import DEATHS, GAVE_UP, OWN_FAULTS, Event, Sign
+from ..._model.events import DEATHS, OWN_FAULTS, PEER_FAILURES, LogEvent, LogEventKind
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, Topic
 from ..._model.run import Run, Status
 
-_TELLING = {*OWN_FAULTS, *DEATHS, Sign.SEEN, Sign.WATCHDOG_STUCK}
-_ROUTINE_ENDS = (-6, -15)  # The watchdog's SIGABRT and the launcher's SIGTERM.
+_WORTH_SHOWING = {*OWN_FAULTS, *DEATHS, LogEventKind.SEEN, LogEventKind.WATCHDOG_STUCK}
+# After any hang, the watchdog aborts its rank and the launcher terminates the others.
+_ROUTINE_ENDS = (-signal.SIGABRT, -signal.SIGTERM)
 
 
-def in_time(run: Run, *signs: Sign) -> list[Event]:
-    """The events of these kinds from before the job was lost."""
-    return [event for event in run.evidence.events if event.sign in signs and not event.late]
+def in_time(run: Run, *kinds: LogEventKind) -> list[LogEvent]:
+    """Return the events of these kinds from before the job was lost."""
+    return [event for event in run.evidence.events if event.kind in kinds and not event.late]
 
 
-def ranks_of(events: Iterable[Event]) -> tuple[int, ...]:
+def ranks_of(events: Iterable[LogEvent]) -> tuple[int, ...]:
     return tuple(sorted({event.rank for event in events if event.rank is not None}))
 
 
-def sites_of(events: Iterable[Event]) -> tuple[Site, ...]:
-    """One for each rank: of its events, the first that says most."""
+def sites_of(events: Iterable[LogEvent]) -> tuple[Site, ...]:
+    """Return a site for each rank. An event with a stack is preferred, then one with a status."""
     by_rank: dict[int, Site] = {}
     for event in sorted(events, key=lambda event: (not event.stack, event.exit_code is None)):
         if event.rank is not None:
@@ -33,7 +35,8 @@ def sites_of(events: Iterable[Event]) -> tuple[Site, ...]:
     return tuple(by_rank[rank] for rank in sorted(by_rank))
 
 
-def doubts_about_ranks(events: Collection[Event]) -> tuple[Remark, ...]:
+def doubts_about_ranks(events: Collection[LogEvent]) -> tuple[Remark, ...]:
+    """Return a doubt if none of these events is sure of its rank."""
     named = [event for event in events if event.rank is not None]
     if named and all(event.guessed for event in named):
         return (Remark(Caveat.RANK_GUESSED),)
@@ -41,34 +44,44 @@ def doubts_about_ranks(events: Collection[Event]) -> tuple[Remark, ...]:
 
 
 def silent_ranks(run: Run) -> tuple[int, ...]:
-    """The ranks that neither a report nor a message of their own shows."""
-    spoke = {event.rank for event in run.evidence.events if event.sign is not Sign.EXITED}
-    return tuple(r.rank for r in run.ranks if r.status is Status.UNHEARD and r.rank not in spoke)
+    """Return the ranks that should have written to these logs, and left no word of their own."""
+    spoke = {event.rank for event in run.evidence.events if event.kind is not LogEventKind.EXITED}
+    unheard = {log.rank for log in run.ranks if log.status is Status.UNHEARD}
+    return tuple(sorted(unheard - spoke - run.evidence.elsewhere))
 
 
 def aftermath(analysis: Analysis, causes: Collection[int]) -> Section:
-    """What the other ranks were waiting in, or gave up on."""
+    """Return a section for what the other ranks were waiting in, or gave up on."""
     waiting = analysis.waits.keys() - set(causes)
     shown = {*waiting, *causes}
-    gave_up = (e for e in analysis.run.evidence.events if e.sign in GAVE_UP and e.rank not in shown)
-    sites = (*positions(analysis.ledger, analysis.waits, waiting), *sites_of(gave_up))
+    events = analysis.run.evidence.events
+    failures = [
+        event for event in events if event.kind in PEER_FAILURES and event.rank not in shown
+    ]
+    sites = (*positions(analysis.ledger, analysis.waits, waiting), *sites_of(failures))
     return Section(sites, topic=Topic.AFTERMATH)
 
 
-def weighed(finding: Finding, run: Run) -> Finding:
-    """A finding that rests on a dead job's calls has their doubts, and its culprits' events."""
-    own = (section for section in finding.sections if section.topic is not Topic.AFTERMATH)
-    rests_on_events = all(isinstance(site.act, Event) for each in own for site in each.sites)
+def with_evidence(finding: Finding, run: Run) -> Finding:
+    """Give a finding that rests on recorded calls their doubts, and its culprits' other events."""
+    own_sites: list[Site] = []
+    for section in finding.sections:
+        if section.topic is not Topic.AFTERMATH:
+            own_sites += section.sites
+    rests_on_events = all(isinstance(site.act, LogEvent) for site in own_sites)
     if rests_on_events and (finding.sites or finding.kind is not Kind.STALL):
         return finding
+
     culprits = set(finding.culprits)
-    telling = (
-        event
-        for event in run.evidence.events
-        if event.rank in culprits and event.sign in _TELLING
-        if event.exit_code not in _ROUTINE_ENDS and not (event.late and event.outlived)
-    )
-    shown = {site.act for site in finding.sites if isinstance(site.act, Event)}
-    also = Section(sites_of(e for e in telling if e not in shown), topic=Topic.ALSO_LOGGED)
-    sections = (*finding.sections, also) if also.sites else finding.sections
+    shown = {site.act for site in finding.sites if isinstance(site.act, LogEvent)}
+    others = []
+    for event in run.evidence.events:
+        is_routine = event.exit_code in _ROUTINE_ENDS or (event.late and event.outlived)
+        is_new = event.kind in _WORTH_SHOWING and event not in shown
+        if event.rank in culprits and is_new and not is_routine:
+            others.append(event)
+
+    sections = finding.sections
+    if others:
+        sections = (*sections, Section(sites_of(others), topic=Topic.ALSO_LOGGED))
     return replace(finding, sections=sections, doubts=(*finding.doubts, *run.evidence.doubts))

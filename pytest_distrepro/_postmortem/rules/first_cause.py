@@ -1,38 +1,56 @@
-"""Of a dead job's exceptions and deaths, those that nothing before them explains.
+"""Finds the exceptions and deaths of a dead job that nothing before them explains.
 
 One rank's end sets off many more: its peers time out or lose their connection, their watchdogs
 abort them, and the launcher stops the rest. So an event counts only if it came before all that,
 and its rank was not itself waiting. A death by SIGKILL or SIGSEGV needs no more. One by SIGABRT or
-with a status is how every failure ends, and counts only where nothing else does.
+with a status is how every failure ends, so it counts only where nothing else does.
 """
 
 import signal
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from ..._analysis.analysis import Analysis
 from ..._analysis.blame import unless_all
-from ..._model.events import DEATHS, GAVE_UP, OWN_FAULTS, Event, Sign
+from ..._model.events import (
+    DEATHS,
+    DEVICE_FAULTS,
+    OWN_FAULTS,
+    PEER_FAILURES,
+    LogEvent,
+    LogEventKind,
+)
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Run, Status
 from .events import aftermath, doubts_about_ranks, in_time, ranks_of, sites_of
 
 _MOST_FINDINGS = 3
-_CLEARLY_EARLIER = 60  # Seconds: more than hosts' clocks differ, or a process takes to end.
-_ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
-_EXPLAIN_AN_END = {*GAVE_UP, *OWN_FAULTS, Sign.CALLS_DIFFER, Sign.SIZES_DIFFER, Sign.WATCHDOG_STUCK}
+_CLEARLY_EARLIER = 60  # Hosts' clocks differ by fewer seconds, and a process ends in fewer.
+ASKED_TO_END = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+_BROKEN_CONNECTIONS = (LogEventKind.LOST_PEER, LogEventKind.NETWORK_ERROR)
+_REASONS_TO_END = (
+    *PEER_FAILURES,
+    *OWN_FAULTS,
+    LogEventKind.CALLS_DIFFER,
+    LogEventKind.SIZES_DIFFER,
+    LogEventKind.WATCHDOG_STUCK,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OwnFault(Finding):
-    events: Sequence[Event]  # Alike, the first first.
+    """Processes raised an error that no other process caused."""
+
+    events: Sequence[LogEvent]  # They are alike, and in the order of the log.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Death(Finding):
+    """Processes ended without a known error."""
+
     kind: Kind = Kind.RANK_CRASH
-    events: Sequence[Event]
+    events: Sequence[LogEvent]
 
 
 def find(analysis: Analysis) -> Iterator[OwnFault | Death]:
@@ -40,112 +58,135 @@ def find(analysis: Analysis) -> Iterator[OwnFault | Death]:
     faults = [event for event in run.evidence.events if _is_own_fault(run, event)]
     at_fault = set(ranks_of(faults))
     deaths = [e for e in in_time(run, *DEATHS) if e.rank not in at_fault and not e.outlived]
-    causes = [*_alike([event for event in deaths if _is_violent(event)]), *_alike(faults)]
+
+    # Each cause is a list of alike events.
+    causes = _grouped(list(filter(_is_violent, deaths))) + _grouped(faults)
     if not causes:
-        causes = _alike(_unexplained(analysis, deaths))[:1]
-    elif sure := [alike for alike in causes if not _is_weak(alike)]:
+        causes = _grouped(_unexplained(analysis, deaths))[:1]
+    elif sure := [events for events in causes if not all(map(_is_weak, events))]:
         causes = sure
-    for place, events in enumerate(_earliest_first(run, causes)[:_MOST_FINDINGS]):
-        if events[0].sign in DEATHS:
-            events = [*events, *(e for e in deaths if _tells_more(e, events))]
-        yield _finding(analysis, events, first=place == 0)
+    causes = _earliest_first(run, causes)[:_MOST_FINDINGS]
+    reported = {events[0].likeness for events in causes}
+    unreported = _grouped([e for e in faults if e.maybe_caught and e.likeness not in reported])
+
+    for position, events in enumerate(causes):
+        if events[0].kind is LogEventKind.FATAL and events[0].exit_code is None:
+            # These last words name no signal, so add the launcher's line that does.
+            aborts = (e for e in deaths if e.exit_code == -signal.SIGABRT)
+            events = [*events, *(abort for abort in aborts if abort.rank == events[0].rank)]
+        finding = _finding(analysis, events, is_root_cause=position == 0)
+        if position == 0 and unreported:
+            remark = Remark(Caveat.OTHER_ERRORS, values=(len(unreported), unreported[0][0].text))
+            finding = replace(finding, remarks=(remark,))
+        yield finding
 
 
-def _is_own_fault(run: Run, event: Event) -> bool:
-    if event.sign not in OWN_FAULTS:
+def _is_own_fault(run: Run, event: LogEvent) -> bool:
+    if event.kind not in OWN_FAULTS:
         return False
     if event.late:
-        # Logs are pasted in any order, so a rank that is silent otherwise may still be the cause.
-        unheard = event.rank is not None and run.ranks[event.rank].status is Status.UNHEARD
-        return unheard and bool(run.groups) and event.sign is not Sign.BACKEND_ERROR
-    return not event.outlived or event.sign is Sign.DEVICE_ERROR
+        # Logs are pasted in any order, so a rank that is otherwise silent may still be the cause.
+        is_unheard = event.rank is not None and run.ranks[event.rank].status is Status.UNHEARD
+        return is_unheard and bool(run.groups) and event.kind is not LogEventKind.BACKEND_ERROR
+    # After a fault of its GPU, a rank's calls never end, so its own watchdog may time out too.
+    return not event.outlived or event.kind in DEVICE_FAULTS
 
 
-def _is_violent(death: Event) -> bool:
+def _is_violent(death: LogEvent) -> bool:
+    """Return whether a death cannot be the ordinary end of a rank that failed or was stopped."""
     if death.exit_code is None:
-        return death.sign is Sign.FATAL
-    return death.exit_code < 0 and death.exit_code not in (*_ASKED_TO_END, -signal.SIGABRT)
+        return death.kind is LogEventKind.FATAL
+    return death.exit_code < 0 and death.exit_code not in (*ASKED_TO_END, -signal.SIGABRT)
 
 
-def _is_weak(alike: Sequence[Event]) -> bool:
-    return all(e.late or e.maybe_caught or e.sign is Sign.BACKEND_ERROR for e in alike)
+def _is_weak(event: LogEvent) -> bool:
+    return event.late or event.maybe_caught or event.kind is LogEventKind.BACKEND_ERROR
 
 
-def _unexplained(analysis: Analysis, deaths: Sequence[Event]) -> list[Event]:
-    """The ordinary ends of ranks that gave no reason, while no other rank had given up waiting."""
-    reasons = [e for e in analysis.run.evidence.events if e.sign in _EXPLAIN_AN_END and not e.late]
-    if any(e.rank is None or e.sign not in (Sign.LOST_PEER, Sign.NETWORK_ERROR) for e in reasons):
+def _unexplained(analysis: Analysis, deaths: Sequence[LogEvent]) -> list[LogEvent]:
+    """Return the ordinary ends of ranks that gave no reason, unless others had given up first."""
+    run = analysis.run
+    reasons = in_time(run, *_REASONS_TO_END)
+    if any(event.rank is None or event.kind not in _BROKEN_CONNECTIONS for event in reasons):
         return []
-    if in_time(analysis.run, Sign.DUMP_SIGNAL) and not analysis.waits:
+    if in_time(run, LogEventKind.DUMP_SIGNAL) and not analysis.waits:
         return []
-    explained: set[int | None] = {*ranks_of(reasons), *analysis.waits}
+
+    ends = [death for death in deaths if death.exit_code not in ASKED_TO_END]
+    explained = {*ranks_of(reasons), *analysis.waits}
     if explained:
-        explained.add(None)
-    ends = [e for e in deaths if e.rank not in explained and e.exit_code not in _ASKED_TO_END]
-    if explained and not any(event.noticed_first or event.guessed for event in ends):
-        return []
-    return sorted(ends, key=lambda event: (not event.noticed_first, event.rank is None))
+        ends = [end for end in ends if end.rank is not None and end.rank not in explained]
+        if not any(end.noticed_first or end.guessed for end in ends):
+            return []
+    return sorted(ends, key=lambda end: (not end.noticed_first, end.rank is None))
 
 
-def _alike(events: Sequence[Event]) -> list[list[Event]]:
-    groups: dict[Hashable, list[Event]] = defaultdict(list)
+def _grouped(events: Sequence[LogEvent]) -> list[list[LogEvent]]:
+    groups: dict[object, list[LogEvent]] = defaultdict(list)
     for event in events:
-        if event.sign in DEATHS:
-            groups[event.exit_code].append(event)
-        elif event.sign is Sign.RAISED:
-            groups[event.text.partition(":")[0], event.stack[-1:]].append(event)
-        else:
-            groups[event.sign].append(event)
+        groups[event.likeness].append(event)
     return list(groups.values())
 
 
-def _tells_more(death: Event, known: Sequence[Event]) -> bool:
-    """Last words name no signal, and the launcher's line has no last words."""
-    if death in known[:_MOST_FINDINGS] or known[0].exit_code is not None:
-        return False
-    return death.exit_code == -signal.SIGABRT and death.rank == known[0].rank
+def _earliest_first(run: Run, causes: list[list[LogEvent]]) -> list[list[LogEvent]]:
+    """Move a cause to the front if it clearly came before the one that is there."""
+    end_times = {}  # A traceback has no time, but its rank's end has.
+    for event in run.evidence.events:
+        if event.kind in DEATHS and event.rank is not None:
+            end_times[event.rank] = event.time
 
+    def time_of(events: Sequence[LogEvent]) -> int | None:
+        times = (e.time or (None if e.rank is None else end_times.get(e.rank)) for e in events)
+        return min(filter(None, times), default=None)
 
-def _earliest_first(run: Run, causes: list[list[Event]]) -> list[list[Event]]:
-    """A traceback has no time, but its rank's end has."""
-    ends = {event.rank: event.time for event in run.evidence.events if event.sign in DEATHS}
-    ends.pop(None, None)
-
-    def time(events: Sequence[Event]) -> int | None:
-        return min(filter(None, (e.time or ends.get(e.rank, 0) for e in events)), default=None)
-
-    if causes and (leading := time(causes[0])):
-        earliest = min(causes, key=lambda events: time(events) or leading)
-        if (time(earliest) or leading) < leading - _CLEARLY_EARLIER:
-            return [earliest, *(events for events in causes if events is not earliest)]
+    leading = time_of(causes[0]) if causes else None
+    if leading is None:
+        return causes
+    earliest = min(causes, key=lambda events: time_of(events) or leading)
+    if (time_of(earliest) or leading) < leading - _CLEARLY_EARLIER:
+        return [earliest, *(events for events in causes if events is not earliest)]
     return causes
 
 
-def _finding(analysis: Analysis, events: Sequence[Event], *, first: bool) -> OwnFault | Death:
-    sign, ranks = events[0].sign, ranks_of(events)
-    culprits = ranks if len(ranks) == 1 else unless_all(ranks, analysis.run.ranks)
-    if sign is Sign.SHARED_GPU:
-        culprits = tuple(sorted({*ranks, *(rank for event in events for rank in event.named)}))
-    sections = [Section(sites_of(events))]
-    if first:
-        sections.append(aftermath(analysis, ranks))
+def _finding(
+    analysis: Analysis, events: Sequence[LogEvent], *, is_root_cause: bool
+) -> OwnFault | Death:
+    first, ranks = events[0], ranks_of(events)
+    culprits = _culprits(analysis.run, events)
+    sections: tuple[Section, ...] = (Section(sites_of(events)),)
+    if is_root_cause:
+        sections += (aftermath(analysis, ranks),)
     doubts = (*_doubts(analysis, events), *doubts_about_ranks(events))
-    if sign in DEATHS:
-        return Death(culprits=culprits, sections=tuple(sections), doubts=doubts, events=events)
-    kind = Kind.UNUSED_PARAMETER if sign is Sign.UNUSED_PARAMETERS else Kind.RANK_ERROR
-    return OwnFault(
-        kind=kind, culprits=culprits, sections=tuple(sections), doubts=doubts, events=events
+
+    if first.kind in DEATHS:
+        return Death(culprits=culprits, sections=sections, doubts=doubts, events=events)
+    kind = (
+        Kind.UNUSED_PARAMETER if first.kind is LogEventKind.UNUSED_PARAMETERS else Kind.RANK_ERROR
     )
+    return OwnFault(kind=kind, culprits=culprits, sections=sections, doubts=doubts, events=events)
 
 
-def _doubts(analysis: Analysis, events: Sequence[Event]) -> Iterator[Remark]:
+def _culprits(run: Run, events: Sequence[LogEvent]) -> tuple[int, ...]:
+    ranks = ranks_of(events)
+    if events[0].kind is LogEventKind.SHARED_GPU:
+        return tuple(sorted({*ranks, *(rank for event in events for rank in event.named)}))
+    if len(ranks) < events[0].copies:
+        return ()  # Others raised it too, and the launcher stopped them before they could exit.
+    return ranks if len(ranks) == 1 else unless_all(ranks, run.ranks)
+
+
+def _doubts(analysis: Analysis, events: Sequence[LogEvent]) -> Iterator[Remark]:
     first = events[0]
     if all(event.maybe_caught for event in events):
         yield Remark(Caveat.MAY_HAVE_BEEN_CAUGHT)
     if all(event.late for event in events):
         yield Remark(Caveat.PRINTED_AFTER_TIMEOUTS)
-    if first.sign in DEATHS and not _is_violent(first):
-        if first.exit_code != -signal.SIGABRT:
-            yield Remark(Caveat.LOG_LACKS_ERROR)
-        elif analysis.waits:
+    if first.kind not in DEATHS or _is_violent(first):
+        return
+    if first.exit_code == -signal.SIGABRT:
+        if analysis.waits:
             yield Remark(Caveat.MAY_BE_THE_WATCHDOGS_ABORT)
+    elif first.final_output and first.final_output.is_error:
+        yield Remark(Caveat.OUTPUT_MAY_BE_UNRELATED)
+    else:
+        yield Remark(Caveat.LOG_LACKS_ERROR)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..._analysis.analysis import Analysis
 from ..._analysis.blame import minority
-from ..._model.events import Event, Fingerprint, Sign
+from ..._model.events import Fingerprint, LogEvent, LogEventKind
 from ..._model.findings import Finding, Kind, Section, Site
 from .events import doubts_about_ranks, in_time, sites_of
 
@@ -21,15 +21,19 @@ class SizesDiffer(Finding):
     """gloo aborts the rank with the smaller buffer, which is often the innocent one."""
 
     kind: Kind = Kind.COLLECTIVE_MISMATCH
-    event: Event
+    event: LogEvent
 
 
 def find(analysis: Analysis) -> Iterator[CallsDiffer | SizesDiffer]:
-    if events := in_time(analysis.run, Sign.CALLS_DIFFER):
+    if events := in_time(analysis.run, LogEventKind.CALLS_DIFFER):
         calls = _calls(events)
         stacks = {event.rank: event.stack for event in events}
         sites = (
-            Site(rank, Event(Sign.CALLS_DIFFER, fingerprints={rank: call}), stacks.get(rank, ()))
+            Site(
+                rank,
+                LogEvent(LogEventKind.CALLS_DIFFER, fingerprints={rank: call}),
+                stacks.get(rank, ()),
+            )
             for rank, call in sorted(calls.items())
         )
         yield CallsDiffer(
@@ -38,11 +42,11 @@ def find(analysis: Analysis) -> Iterator[CallsDiffer | SizesDiffer]:
             doubts=doubts_about_ranks(events),
             calls=calls,
         )
-    elif events := in_time(analysis.run, Sign.SIZES_DIFFER):
+    elif events := in_time(analysis.run, LogEventKind.SIZES_DIFFER):
         yield SizesDiffer(sections=(Section(sites_of(events)),), event=events[0])
 
 
-def _calls(events: list[Event]) -> dict[int, Fingerprint]:
+def _calls(events: list[LogEvent]) -> dict[int, Fingerprint]:
     """A rank's own word counts. It names the lowest rank that differs, so those below agree."""
     own: dict[int, Fingerprint] = {}
     told: dict[int, Fingerprint] = {}

@@ -50,7 +50,7 @@ def find(analysis: Analysis) -> Iterator[RootOfWaits]:
     idle = set(range(len(run.ranks))) - unfinished.keys() - silent
     needed = {place: _needed(ledger, place, idle, stopped | silent) for place in places}
     awaited = set(chain.from_iterable(needed.values()))
-    roots = (awaited - silent) | behind.keys() or awaited
+    roots = (awaited - silent) | behind.keys() or awaited - run.evidence.elsewhere
     # One group's absentees are for the plainer rules, which also weigh who is the odd one out.
     tangled = len({group for group, _, _ in places}) > 1 or not roots.isdisjoint(stopped)
     if not tangled or not 0 < len(roots) < len(victims):
@@ -74,14 +74,16 @@ def find(analysis: Analysis) -> Iterator[RootOfWaits]:
     doubts = []
     if roots <= silent:
         doubts.append(Remark(Caveat.SILENT_RANKS, tuple(sorted(roots))))
-    elif behind and not run.timeout:
+    elif behind and not run.evidence.timeout:
         doubts.append(Remark(Caveat.DUMP_MAY_BE_EARLY))
     yield RootOfWaits(
         kind=Kind.STALL if roots <= stopped else Kind.MISSING_RANK,
         culprits=tuple(sorted(roots)),
         sections=(*sections, Section(call_sites(ledger, others), topic=Topic.HELD_UP)),
         doubts=tuple(doubts),
-        remarks=() if run.timeout or doubts else (Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB),),
+        remarks=()
+        if run.evidence.timeout or doubts
+        else (Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB),),
         victims=tuple(sorted(victims)),
         on_gpu=tuple(sorted(roots & stopped)),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..._analysis.analysis import Analysis
-from ..._model.events import Event, Sign
+from ..._model.events import LogEvent, LogEventKind
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Run, Status
 from .events import aftermath, ranks_of, sites_of
@@ -13,15 +13,15 @@ from .events import aftermath, ranks_of, sites_of
 @dataclass(frozen=True, kw_only=True)
 class StuckWatchdog(Finding):
     kind: Kind = Kind.STALL
-    events: Sequence[Event]
+    events: Sequence[LogEvent]
 
 
 def find(analysis: Analysis) -> Iterator[StuckWatchdog]:
     run = analysis.run
-    stuck = [event for event in run.evidence.events if event.sign is Sign.WATCHDOG_STUCK]
+    stuck = [event for event in run.evidence.events if event.kind is LogEventKind.WATCHDOG_STUCK]
     awaited = frozenset[int]().union(*{wait.absent for wait in analysis.waits.values()})
 
-    def may_be_cause(event: Event) -> bool:
+    def may_be_cause(event: LogEvent) -> bool:
         if _stuck_only_after_a_timeout(event, run):
             return False
         if event.rank is None:
@@ -42,9 +42,9 @@ def find(analysis: Analysis) -> Iterator[StuckWatchdog]:
         )
 
 
-def _stuck_only_after_a_timeout(event: Event, run: Run) -> bool:
+def _stuck_only_after_a_timeout(event: LogEvent, run: Run) -> bool:
     """The message is printed minutes after the watchdog stopped, and says how many."""
     began = run.evidence.began.values()
     if event.time is None or "seconds" not in event.values or not began:
         return False
-    return event.time - int(event.values["seconds"]) >= min(began) + run.timeout - 1
+    return event.time - int(event.values["seconds"]) >= min(began) + run.evidence.timeout - 1

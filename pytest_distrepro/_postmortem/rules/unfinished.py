@@ -15,7 +15,7 @@ from ..._analysis.sites import call_sites
 from ..._analysis.standstill import Unfinished
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Topic
 from ..._model.records import TRANSFERS, UNKNOWN_OP, Collective
-from ..._model.run import longest_lag
+from ..calls import longest_lag
 from .wait_graph import with_doubts
 
 # Hosts' clocks differ, so a rank is late only if it lags by minutes. The lag must also use up most
@@ -173,12 +173,12 @@ class _StuckCall:
         for rank in self.stuck.inside:
             if (self.group, rank) in run.evidence.began:
                 began[rank] = run.evidence.began[self.group, rank]
-        if not run.timeout or not began:
+        if not run.evidence.timeout or not began:
             return
 
         first = min(began.values())
-        least = max(_LEAST_LAG_SECONDS, _LEAST_SHARE_OF_TIMEOUT * run.timeout)
-        most = longest_lag(run.timeout)
+        least = max(_LEAST_LAG_SECONDS, _LEAST_SHARE_OF_TIMEOUT * run.evidence.timeout)
+        most = longest_lag(run.evidence.timeout)
         late = frozenset(rank for rank in began if least <= began[rank] - first <= most)
         if late:
             yield LateArrival(
@@ -215,7 +215,7 @@ class _StuckCall:
     def _may_be_ending(self) -> bool:
         """Return whether some dumps have the call finished, and no log says that it timed out."""
         run = self.analysis.run
-        if run.evidence.source != "dump" or run.timeout:
+        if run.evidence.source != "dump" or run.evidence.timeout:
             return False
         slot = self.analysis.ledger.slot(self.group, self.number)
         unfinished = run.evidence.unfinished
@@ -240,6 +240,6 @@ class _StuckCall:
         run = self.analysis.run
         if run.evidence.source == "log":
             return (Remark(Caveat.LOG_LACKS_DTYPE),)
-        if run.timeout:  # The job's log shows that it had hung.
+        if run.evidence.timeout:  # The job's log shows that it had hung.
             return (Remark(Caveat.DUMPS_LACK_REDUCE_OP),)
         return Remark(Caveat.DUMPS_LACK_REDUCE_OP), Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB)

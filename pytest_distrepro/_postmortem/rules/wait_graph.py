@@ -53,6 +53,7 @@ def _missing_rank(analysis: Analysis, wait: Wait) -> Iterator[Finding]:
     """Weigh the ranks that are known to be absent against those that are only silent."""
     run = analysis.run
     missing = missing_rank.explain(analysis, wait)
+    missing = replace(missing, silent=missing.silent - run.evidence.elsewhere)
     silent = tuple(sorted(missing.silent))
 
     if missing.absent:
@@ -67,7 +68,7 @@ def _missing_rank(analysis: Analysis, wait: Wait) -> Iterator[Finding]:
     # Silence means something only if enough of the group has spoken.
     group = missing.record.group
     is_alone = len(missing.present) == 1 and run.size_of(group) is None
-    if not is_alone and len(silent) <= len(missing.present):
+    if not is_alone and 0 < len(silent) <= len(missing.present):
         yield replace(missing, culprits=silent, doubts=(Remark(Caveat.SILENT_RANKS, silent),))
 
 

@@ -9,8 +9,8 @@ from ..._model.findings import Finding, Kind
 from ..._model.run import Run
 from ..._model.verdicts import Verdict
 from ..._report import wording
-from ..._report.wording.caveats import next_step
-from . import calls, events  # noqa: F401  They register words.
+from . import calls, endings, waits  # noqa: F401  They register words.
+from .caveats import next_step
 
 
 def verdicts(findings: Sequence[Finding], run: Run, *, collect: bool = True) -> list[Verdict]:

@@ -55,7 +55,7 @@ def _late_arrival(arrival: LateArrival, run: Run) -> Words:
     late = ranks_text(arrival.late)
     return Words(
         f"{late} joined the collective {arrival.lag / 60:.0f} minutes after"
-        f" {ranks_text(arrival.early)}, and the timeout is {run.timeout:g} s",
+        f" {ranks_text(arrival.early)}, and the timeout is {run.evidence.timeout:g} s",
         f"Look for what held up {late}: a checkpoint, data or compilation.",
     )
 

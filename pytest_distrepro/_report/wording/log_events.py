@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import signal
 
-from ..._model.events import DEATHS, OWN_FAULTS, Event, Fingerprint, Sign
+from ..._model.events import DEATHS, OWN_FAULTS, Fingerprint, LogEvent, LogEventKind
 
 _SIGNALS = {known.value: known.name for known in signal.Signals}
 _ACTIONS = {
-    Sign.SIZES_DIFFER: "got more than it expected{call}",
-    Sign.STORE_UNREACHABLE: "could not reach the store{call}",
-    Sign.TOO_FEW_JOINED: "timed out at the store{call}",
-    Sign.STORE_TIMEOUT: "timed out at the store{call}",
-    Sign.NO_NCCL_ID: "got no id for NCCL{call}",
-    Sign.BARRIER_MISSED: "timed out in monitored_barrier",
-    Sign.TIMED_OUT: "timed out{call}",
-    Sign.LOST_PEER: "lost a peer{call}",
-    Sign.NETWORK_ERROR: "had a network error{call}",
-    Sign.WATCHDOG_STUCK: "its watchdog got stuck",
-    Sign.DUMP_SIGNAL: "was told to dump",
-    Sign.STOPPED: "was interrupted{call}",
+    LogEventKind.SIZES_DIFFER: "got more than it expected{call}",
+    LogEventKind.STORE_UNREACHABLE: "could not reach the store{call}",
+    LogEventKind.TOO_FEW_JOINED: "timed out at the store{call}",
+    LogEventKind.STORE_TIMEOUT: "timed out at the store{call}",
+    LogEventKind.NO_NCCL_ID: "got no id for NCCL{call}",
+    LogEventKind.BARRIER_MISSED: "timed out in monitored_barrier",
+    LogEventKind.TIMED_OUT: "timed out{call}",
+    LogEventKind.LOST_PEER: "lost a peer{call}",
+    LogEventKind.NETWORK_ERROR: "had a network error{call}",
+    LogEventKind.WATCHDOG_STUCK: "its watchdog got stuck",
+    LogEventKind.DUMP_SIGNAL: "was told to dump",
+    LogEventKind.STOPPED: "was interrupted{call}",
+    LogEventKind.INTERRUPTED: "was interrupted{call}",
 }
 
 
@@ -31,16 +32,16 @@ def end_text(exit_code: int | None) -> str:
     return f"exited with status {exit_code}"
 
 
-def event_text(event: Event) -> str:
-    if event.sign in DEATHS:
+def event_text(event: LogEvent) -> str:
+    if event.kind in DEATHS:
         return end_text(event.exit_code)
-    if event.sign in OWN_FAULTS:
+    if event.kind in OWN_FAULTS and event.kind not in _ACTIONS:
         return f"raised {event.text.partition(':')[0][:60]}"
-    if event.sign is Sign.CALLS_DIFFER:
+    if event.kind is LogEventKind.CALLS_DIFFER:
         return " or ".join(map(_fingerprint_text, event.fingerprints.values()))
-    if event.sign is Sign.SEEN:
+    if event.kind is LogEventKind.SEEN:
         return f"in {event.call}" if event.call else "outside communication"
-    return _ACTIONS[event.sign].format(call=f" in {event.call}" if event.call else "")
+    return _ACTIONS[event.kind].format(call=f" in {event.call}" if event.call else "")
 
 
 def _fingerprint_text(call: Fingerprint) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..._model.events import Event
+from ..._model.events import LogEvent
 from ..._model.findings import Finding, Section, Site, State, Topic
 from ..._model.records import TRANSFERS, Access, Collective, Meeting, Resource, Stack
 from ..._model.run import Role, Run
@@ -61,7 +61,7 @@ def table_of(section: Section, finding: Finding, run: Run) -> Table:
                 action = f"new_group {meeting.name[:8]!r} of {ranks_text(meeting.ranks)}"
             case Meeting() as meeting:
                 action = meeting.call
-            case Event() as event:
+            case LogEvent() as event:
                 action = event_text(event)
             case Access() as access:
                 action = access_text(access)
@@ -133,6 +133,8 @@ class _Calls:
 
 def _state_text(site: Site, state: State, run: Run) -> str:
     after = f" after #{site.number}" if site.number else ""
+    if state is State.UNHEARD and site.rank in run.evidence.elsewhere:
+        return "its log is not here"
     if state in _STATES:
         return _STATES[state].format(after=after, number=site.number)
     log = run.ranks[site.rank]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..._analysis.analysis import Analysis
 from ..._analysis.sites import positions
-from ..._model.events import Event, Sign
+from ..._model.events import LogEvent, LogEventKind
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from .events import aftermath, doubts_about_ranks, in_time, ranks_of, silent_ranks, sites_of
 
@@ -14,7 +14,7 @@ from .events import aftermath, doubts_about_ranks, in_time, ranks_of, silent_ran
 class BrokenLink(Finding):
     """Before anything timed out, the transport itself said that it could not reach a peer."""
 
-    events: Sequence[Event]
+    events: Sequence[LogEvent]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class NamedAbsent(Finding):
     """A monitored barrier or NCCL's set-up timed out, and its error says for whom it waited."""
 
     kind: Kind = Kind.MISSING_RANK
-    events: Sequence[Event]
+    events: Sequence[LogEvent]
     absent: tuple[int, ...]
 
 
@@ -30,7 +30,7 @@ class NamedAbsent(Finding):
 class FailedStart(Finding):
     """The ranks or their launchers never all met at the store."""
 
-    event: Event  # The one that says the most.
+    event: LogEvent  # The one that says the most.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +38,11 @@ class LostPeer(Finding):
     """Ranks lost their connection to a peer before anything timed out, and its end is not shown."""
 
     kind: Kind = Kind.RANK_CRASH
-    events: Sequence[Event]
+    events: Sequence[LogEvent]
 
 
 def find_broken_link(analysis: Analysis) -> Iterator[BrokenLink]:
-    events = in_time(analysis.run, Sign.NETWORK_ERROR)
+    events = in_time(analysis.run, LogEventKind.NETWORK_ERROR)
     if not events:
         return
     is_starting = any(event.call == "init_process_group" for event in events)
@@ -56,7 +56,7 @@ def find_broken_link(analysis: Analysis) -> Iterator[BrokenLink]:
 
 def find_named_absent(analysis: Analysis) -> Iterator[NamedAbsent]:
     run = analysis.run
-    events = in_time(run, Sign.BARRIER_MISSED) or in_time(run, Sign.NO_NCCL_ID)
+    events = in_time(run, LogEventKind.BARRIER_MISSED) or in_time(run, LogEventKind.NO_NCCL_ID)
     if not events:
         return
     named = {rank for event in events for rank in event.named}
@@ -72,7 +72,7 @@ def find_named_absent(analysis: Analysis) -> Iterator[NamedAbsent]:
     absent = tuple(sorted(named))
     # Neither of a transfer's two sides is the odd one out.
     is_transfer = all("receiver" in event.values for event in events)
-    others = [event for event in in_time(run, Sign.LOST_PEER) if event.rank not in named]
+    others = [event for event in in_time(run, LogEventKind.LOST_PEER) if event.rank not in named]
     yield NamedAbsent(
         culprits=() if is_transfer else absent,
         sections=(Section(sites_of([*events, *others])),),
@@ -84,12 +84,12 @@ def find_named_absent(analysis: Analysis) -> Iterator[NamedAbsent]:
 
 def find_failed_start(analysis: Analysis) -> Iterator[FailedStart]:
     run = analysis.run
-    if analysis.waits or in_time(run, Sign.TIMED_OUT):
+    if analysis.waits or in_time(run, LogEventKind.TIMED_OUT):
         return  # The job had got as far as communicating.
     events = (
-        in_time(run, Sign.STORE_UNREACHABLE)
-        or in_time(run, Sign.TOO_FEW_JOINED)
-        or in_time(run, Sign.STORE_TIMEOUT)
+        in_time(run, LogEventKind.STORE_UNREACHABLE)
+        or in_time(run, LogEventKind.TOO_FEW_JOINED)
+        or in_time(run, LogEventKind.STORE_TIMEOUT)
     )
     if not events:
         return
@@ -102,12 +102,12 @@ def find_failed_start(analysis: Analysis) -> Iterator[FailedStart]:
     else:
         kind = Kind.STALL
     # A wait for one key does not say who should have set it, or why they did not.
-    doubts = (Remark(Caveat.CAUSE_NOT_IN_LOG),) if event.sign is Sign.STORE_TIMEOUT else ()
+    doubts = (Remark(Caveat.CAUSE_NOT_IN_LOG),) if event.kind is LogEventKind.STORE_TIMEOUT else ()
     yield FailedStart(kind=kind, sections=(Section(sites_of(events)),), doubts=doubts, event=event)
 
 
 def find_lost_peer(analysis: Analysis) -> Iterator[LostPeer]:
-    events = in_time(analysis.run, Sign.LOST_PEER)
+    events = in_time(analysis.run, LogEventKind.LOST_PEER)
     if not events:
         return
     waits = analysis.waits
