@@ -61,3 +61,16 @@ def test_accelerate_joins_the_world_without_a_gpu(dist_run):
 
     with pytest.raises(DeadlockError, match="rank 1 never joins"):
         dist_run(gather_on_one_rank, ranks=2, init=False)
+
+
+def test_a_world_of_only_some_ranks_is_named_as_left_out(dist_run, tmp_path):
+    def regroup():
+        rank = dist.get_rank()
+        dist.barrier()
+        dist.destroy_process_group()
+        if rank < 2:
+            dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+            dist.all_reduce(torch.ones(1))
+
+    with pytest.warns(HazardWarning, match="ranks 0-1 use a group that is not part of this world"):
+        dist_run(regroup, ranks=3)

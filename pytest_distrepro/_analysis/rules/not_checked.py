@@ -3,15 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._model.findings import Finding, Kind
+from ..._model.findings import Finding, Kind, Section
 from ..._model.records import Stack
+from ..._model.run import Run
 from ..analysis import Analysis
+from ..sites import call_sites
 
 
 @dataclass(frozen=True, kw_only=True)
 class NotChecked(Finding):
     kind: Kind = Kind.NOT_CHECKED
     parents: tuple[int, ...]  # Ranks whose children made groups. If none, no rank joined a world.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpaired(Finding):
+    """Ranks made calls in a group whose members are not known to be ranks of this world."""
+
+    kind: Kind = Kind.NOT_CHECKED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +48,7 @@ def find_unrecorded(analysis: Analysis) -> Iterator[Unrecorded]:
         yield Unrecorded(ranks=tuple(reasons), reason=reasons[min(reasons)])
 
 
-def find(analysis: Analysis) -> Iterator[NotChecked | ValuesNotCompared]:
+def find(analysis: Analysis) -> Iterator[Finding]:
     run = analysis.run
     if run.simulated:
         return
@@ -50,3 +59,19 @@ def find(analysis: Analysis) -> Iterator[NotChecked | ValuesNotCompared]:
         yield NotChecked(parents=parents, certain=not any(log.records for log in run.ranks))
     elif not any(group.paired for group in run.groups.values()):
         yield NotChecked(parents=(), certain=True)
+    elif calls := _first_unpaired_calls(run):
+        yield Unpaired(sections=(Section(call_sites(analysis.ledger, calls)),))
+
+
+def _first_unpaired_calls(run: Run) -> list[tuple[int, int]]:
+    """Return each rank's first call in a group of several members whose calls are not paired."""
+    groups = {name for name, group in run.groups.items() if not group.paired and group.ranks[1:]}
+    if not groups:
+        return []
+    calls = []
+    for log in run.ranks:
+        for index, record in enumerate(log.records):
+            if record.group in groups:
+                calls.append((log.rank, index))
+                break
+    return calls

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..._analysis.prediction.replay import Odds, predicted_backend
 from ..._analysis.rules.nccl_hazard import Hazard, Risk
-from ..._analysis.rules.not_checked import NotChecked, ValuesNotCompared
+from ..._analysis.rules.not_checked import NotChecked, Unpaired, ValuesNotCompared
 from ..._analysis.rules.unwaited_work import UnwaitedWork
 from ..._model import backends
 from ..._model.frames import own_frames
@@ -55,6 +55,16 @@ def _not_checked(found: NotChecked, run: Run) -> Words:
         "Only the ranks are recorded. For code that starts its own, as mp.spawn and torch's"
         " MultiProcessTestCase do, drop the dist marker and put `distrepro watch --` before the"
         " command.",
+    )
+
+
+@words.register
+def _unpaired(found: Unpaired, run: Run) -> Words:
+    ranks = ranks_do((site.rank for site in found.sites), "uses")
+    return Words(
+        f"not every call was checked: {ranks} a group that is not part of this world",
+        "Its members cannot be told, so its calls are not compared. To have them checked, make it"
+        " with new_group.",
     )
 
 
