@@ -33,6 +33,7 @@ _LONGEST_HANDOVER = 30  # Seconds, for reused ranks to leave their groups and jo
 
 
 def print_labelled(rank: int, stream: str, line: str) -> None:
+    """Print a line of a rank's output, with the rank in front."""
     print(f"[rank {rank}] {line}", file=getattr(sys, stream), flush=True)
 
 
@@ -41,6 +42,12 @@ def print_notice(text: str) -> None:
 
 
 class Launcher:
+    """Runs a job on a world of ranks, and returns what came of it.
+
+    It is meant to serve many worlds, because it keeps the templates that make each further one
+    cheap. Closing it ends every process that it has started.
+    """
+
     def __init__(
         self,
         host: Host = plain_host,
@@ -50,9 +57,10 @@ class Launcher:
         cluster: Cluster | None = None,
         reuse: bool = False,
     ) -> None:
-        """Launchers that are given the same `core_locks` folder take turns on the cores.
+        """`host` prepares each template, and `say` is given notices for the user.
 
-        With `reuse`, a world that passes hands its ranks on. Otherwise each gets fresh ones.
+        Launchers that are given the same `core_locks` folder take turns on the cores. With `reuse`,
+        a world that passes hands its ranks on to the next. Otherwise each world gets fresh ones.
         """
         cwd = cwd or Path.cwd()
         self._machine = Machine(host, cwd, say, core_locks)
@@ -71,7 +79,10 @@ class Launcher:
         echo: Echo = print_labelled,
         time_limit: TimeLimit | None = None,
     ) -> Outcome:
-        """`spec.backend` is one that can run here."""
+        """Run a job to its verdict. The spec must have been through `devices.choose`.
+
+        `echo` is given each line of the ranks' output as it comes.
+        """
         idle, self._idle = self._idle, None
         if idle:
             with _abandoned_on_error(idle.world):
@@ -94,6 +105,7 @@ class Launcher:
         builder: RunBuilder,
         time_limit: TimeLimit | None,
     ) -> Outcome:
+        """Supervise a world that has started, and then end its ranks or keep them for reuse."""
         started, run = time.monotonic(), builder.run
         try:
             supervisor = Supervisor(
@@ -103,16 +115,17 @@ class Launcher:
             _log.debug("the world is over (%s), with %d findings", run.ending, len(findings))
             outcome = Outcome(spec, run, findings, builder.notes, time.monotonic() - started)
             if self._can_hand_on(outcome, builder):
-                last_words = world.pause()
+                final_output = world.pause()
                 self._idle = SpareRanks(world, spec, job.preload, reuse.group_is_intact(outcome))
             else:
-                last_words = world.end()
-            builder.take([each for each in last_words if each.stream in ("stdout", "stderr")])
+                final_output = world.end()
+            builder.take([each for each in final_output if each.stream in ("stdout", "stderr")])
         finally:
             builder.flush()
         return replace(outcome, seconds=time.monotonic() - started)
 
     def _can_hand_on(self, outcome: Outcome, builder: RunBuilder) -> bool:
+        """Return whether the ranks may serve another world. If the test spoiled them, say so."""
         leftovers = reuse.leftovers_of(outcome)
         if len(leftovers) < outcome.spec.size or not reuse.passed_cleanly(outcome, builder.ledger):
             return False
@@ -130,7 +143,7 @@ class Launcher:
                 idle.world.end()
 
     def release_gpus(self) -> None:
-        """Ranks that wait for another world would keep other processes from their cards."""
+        """End any spare ranks that hold real GPUs, so that others can have the cards."""
         if self._idle and self._idle.spec.semantics.on_gpu and not self._idle.spec.virtual:
             self.retire()
 
@@ -175,7 +188,10 @@ def _builder_for(
 
 
 def _resumed(idle: SpareRanks, spec: WorldSpec, job: Job, builder: RunBuilder) -> bool:
-    """Whether the ranks have taken up the job. Trouble on the way there is not the test's."""
+    """Start a job on spare ranks, and return whether they have taken it up.
+
+    Trouble on the way there is no fault of the test, which then gets fresh ranks.
+    """
     world, logs = idle.world, builder.run.ranks
     if not world.can_resume(spec, job):
         return False
@@ -193,7 +209,10 @@ def _resumed(idle: SpareRanks, spec: WorldSpec, job: Job, builder: RunBuilder) -
 
 
 def launch(work: Callable[[Launcher], int], *, multinode: bool = False) -> int:
-    """A command's exit status. Of several nodes, the first does the work on all their ranks."""
+    """Call `work` with a launcher, and return its result as a command's exit status.
+
+    In a job of several nodes, only node 0 does the work. The others start ranks for it.
+    """
     root = Path.cwd()
     seat = find_seat(os.environ) if multinode else None
     if seat and seat.node:

@@ -38,7 +38,7 @@ _LONGEST_END = 60  # Seconds. A GPU driver can take a while to let go of a kille
 
 
 class Share(NamedTuple):
-    """The ranks of a world that one node runs."""
+    """The part of a world that one node runs."""
 
     spec: WorldSpec
     ranks: range
@@ -48,6 +48,12 @@ class Share(NamedTuple):
 
 
 class LocalRanks:
+    """The running ranks of one world on this machine.
+
+    Each rank appends its events and output to files, which `poll` reads from where it last stopped.
+    Commands go the other way through a FIFO, and never block: what does not fit is sent later.
+    """
+
     def __init__(self, templates: TemplateSet, folder: Path) -> None:
         self._templates, self._folder = templates, folder
         self._offsets: dict[tuple[int, Stream, str], int] = {}
@@ -73,7 +79,11 @@ class LocalRanks:
                 send_handle(template.connection, listener.fileno(), 0)
 
     def restart(self, again: Again) -> None:
-        """In a new file, so that nothing late from the last world is taken for this one's."""
+        """Hand a paused rank on to its next world.
+
+        It gets a new file of events, so that nothing late from the last world is taken for this
+        one's.
+        """
         rank = again.start.rank
         events = stream_path(self._folder, rank, "events")
         events.unlink()
@@ -85,6 +95,7 @@ class LocalRanks:
         return any(template.connection.poll() for template in self._templates.processes)
 
     def poll(self) -> list[Chunk]:
+        """Pause briefly, and return what the ranks have written since, followed by any exits."""
         left_alone = time.monotonic() - self._asked
         time.sleep(min(max(left_alone / 50, _SHORTEST_PAUSE), _LONGEST_PAUSE))
         for rank in self._fifos:
@@ -102,6 +113,7 @@ class LocalRanks:
         return chunks + [Chunk(rank, "exit", b"%d" % code) for rank, code in exits]
 
     def read(self, *, everything: bool) -> list[Chunk]:
+        """Return what is new in each file. The amount is limited, unless `everything` is set."""
         chunks = []
         for (rank, stream, path), offset in self._offsets.items():
             if os.stat(path).st_size > offset:  # noqa: PTH116 (Path would triple the cost)
@@ -126,7 +138,7 @@ class LocalRanks:
         self._templates.for_rank(rank).send(DumpStacks(rank))
 
     def end(self) -> list[Chunk]:
-        """Kill the ranks and their children, and return what they had still to say."""
+        """Kill the ranks and their children, and return the rest of what they wrote."""
         try:
             for template in self._templates.processes:
                 template.send(End())
@@ -143,7 +155,7 @@ class LocalRanks:
 
 
 def torchrun_variables(share: Share, rank: int, address: tuple[str, int]) -> dict[str, str]:
-    """What torchrun would set for one of a node's ranks."""
+    """Return the variables that torchrun would set for one of a node's ranks."""
     variables = {
         "RANK": rank,
         "ROLE_RANK": rank,

@@ -31,7 +31,7 @@ _MOST_NEW_MODULES = 100
 
 
 class _Origin(NamedTuple):
-    """What the ranks' processes were started with."""
+    """What the ranks' processes were started with, which reuse cannot change."""
 
     folder: Path
     address: tuple[str, int]
@@ -41,9 +41,11 @@ class _Origin(NamedTuple):
 
 
 class Machine:
-    """Runs one world after another: `prepare`, `reserve`, `start`, and at last `end`.
+    """Runs this machine's share of one world after another.
 
-    Reusable ranks go through `pause`, `can_resume` and `resume` for each further world.
+    Each world goes through `prepare`, `reserve`, `start` and `end`. Reused ranks go through
+    `pause`, `can_resume` and `resume` between worlds. The steps are separate so that node 0 can
+    take all nodes through each one together.
     """
 
     def __init__(
@@ -57,8 +59,8 @@ class Machine:
         self._share: Share
         self._preload: Preload | None = None
         self._origin: _Origin
-        self._imported: list[Preload | None] = []  # By the ranks.
-        self._worlds = 0  # That they have finished.
+        self._imported: list[Preload | None] = []  # The preloads that the ranks have done.
+        self._worlds = 0  # How many worlds the ranks have finished.
         self._extra: Mapping[str, str]
         self._ready: TemplateSet
         self._gpus: list[Gpu] = []
@@ -66,10 +68,11 @@ class Machine:
         self._has_cuda_log = False
 
     def warm_up(self, spec: WorldSpec | None = None) -> None:
+        """Start the templates for worlds like this one, without waiting for them."""
         self._templates.started(self._variables_for(spec) if spec else {})
 
     def _variables_for(self, spec: WorldSpec) -> Mapping[str, str]:
-        """What its ranks have besides our own."""
+        """Return the variables that a world's ranks get on top of this process's own."""
         if not spec.virtual:
             return spec.env
         given = rank_variables(spec.env)
@@ -79,6 +82,7 @@ class Machine:
         return {**spec.env, **cards}
 
     def prepare(self, share: Share, preload: Preload | None) -> None:
+        """Wait until there are templates that have done this world's imports."""
         self._share, self._preload, self._gpus = share, preload, []
         self._extra = self._variables_for(share.spec)
         if not self._has_cuda_log and (share.spec.virtual or may_have_cards(share.spec.env)):
@@ -87,7 +91,10 @@ class Machine:
         self._ready = self._templates.ready(self._extra, preload)
 
     def reserve(self, taken: Collection[str]) -> list[str]:
-        """Wait for cores and GPUs. `taken` are the UUIDs that this world already holds."""
+        """Wait for cores and GPUs, and return the UUIDs of the GPUs that this node now holds.
+
+        `taken` are those that the world already holds, since two of its nodes may be one machine.
+        """
         spec, count = self._share.spec, len(self._share.ranks)
         self._take_cores()
         if spec.virtual or not spec.semantics.on_gpu:
@@ -117,7 +124,7 @@ class Machine:
         shared_dir: Path | None = None,
         listener: socket.socket | None = None,
     ) -> None:
-        """Rank 0 serves the store on `listener`, which this node reaches at `address`."""
+        """Start the ranks. Rank 0 serves the store on `listener`, which is at `address`."""
         folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
         given = rank_variables(self._extra)
         self._ranks = LocalRanks(self._ready, folder)
@@ -130,6 +137,7 @@ class Machine:
     def _starts(
         self, body: bytes, given: dict[str, str], shared_dir: Path | None
     ) -> Iterator[RankStart]:
+        """Yield what each of this node's ranks needs to start."""
         share, spec, folder = self._share, self._share.spec, self._origin.folder
         shared_dir = shared_dir or Path(tempfile.mkdtemp(dir=folder), "shared")
         shared_dir.mkdir(exist_ok=True)
@@ -159,13 +167,16 @@ class Machine:
             )
 
     def pause(self) -> list[Chunk]:
-        """In place of `end`: the ranks stay, with their GPUs, and leave the cores to others."""
+        """Keep the ranks for another world, with their GPUs, and return the rest of their output.
+
+        The cores are left to other launchers meanwhile.
+        """
         assert self._ranks
         self._cores.close()
         return self._ranks.read(everything=True)
 
     def can_resume(self, share: Share, preload: Preload | None) -> bool:
-        """In place of `prepare`: whether the paused ranks can run this world, and to any gain."""
+        """Return whether the paused ranks can run this world, and sooner than fresh ones could."""
         assert self._ranks
         self._share, self._preload = share, preload
         self._extra = self._variables_for(share.spec)
@@ -181,7 +192,7 @@ class Machine:
         return bool(self._ready.unsafe) or added <= _MOST_NEW_MODULES
 
     def resume(self, body: bytes, rejoin: bool, shared_dir: Path | None = None) -> None:
-        """In place of `reserve` and `start`."""
+        """Start the world that `can_resume` has accepted on the paused ranks."""
         assert self._ranks
         self._take_cores()
         self._worlds += 1
@@ -195,7 +206,7 @@ class Machine:
     def _changed_variables(
         self, given: dict[str, str], interfaces: Mapping[str, str]
     ) -> dict[str, str | None]:
-        """What each rank must set or remove, of the variables that its template started with."""
+        """Return the variables in which a rank must differ from its template. None removes one."""
         before = self._ready.variables
         changed: dict[str, str | None] = dict.fromkeys(before.keys() - given.keys())
         changed.update(given.items() - before.items())
@@ -217,7 +228,10 @@ class Machine:
         self._ranks.dump_stacks(rank)
 
     def end(self) -> list[Chunk]:
-        """The leases go last, so a GPU is empty by the time that another world gets it."""
+        """Kill the ranks, and return the rest of their output.
+
+        The leases go last, so that a GPU is empty by the time that another world gets it.
+        """
         ranks, self._ranks = self._ranks, None
         with self._cores, self._held:
             try:
@@ -227,7 +241,7 @@ class Machine:
                 raise
 
     def abandon(self) -> None:
-        """After an error, which may have left the templates in the middle of anything."""
+        """End a world after an error, and also its templates, whose state is now unknown."""
         ranks, self._ranks = self._ranks, None
         with self._cores, self._held:
             if ranks:

@@ -18,6 +18,8 @@ from .._report import wording
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one job on one world: its records, its findings and the ranks' notes."""
+
     spec: WorldSpec
     run: Run
     findings: list[Finding]  # The root cause first.
@@ -26,30 +28,32 @@ class Outcome:
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
+        """Return the findings in words."""
         return wording.verdicts(self.findings, self.run)
 
     @property
     def errors(self) -> list[Verdict]:
+        """Return the verdicts that fail the run, the root cause first."""
         return [verdict for verdict in self.verdicts if verdict.severity == "error"]
 
     @property
     def way_out(self) -> Failure | None:
-        """The skip, xfail or rejection that ended a world in which nothing failed."""
-        failures = [log.failure for log in self.run.ranks if log.failure and not self.errors]
+        """Return the skip, xfail or rejected example that ended a world in which nothing failed."""
+        if self.errors:
+            return None
+        failures = [log.failure for log in self.run.ranks if log.failure]
         return max(failures, key=lambda failure: failure.verb == "reject", default=None)
 
     def noted(self, topic: str) -> list[tuple[int, Any]]:
-        """Each rank and content of the notes on a topic."""
-        return [
-            (rank, note.content)
-            for rank, notes in enumerate(self.notes)
-            for note in notes
-            if note.topic == topic
-        ]
+        """Return the rank and the content of each note that a body sent on this topic."""
+        contents = []
+        for rank, notes in enumerate(self.notes):
+            contents += [(rank, note.content) for note in notes if note.topic == topic]
+        return contents
 
     @property
     def rank_failure(self) -> tuple[int, Failure] | None:
-        """The rank whose own exception is the root cause, with that exception."""
+        """Return the rank and its exception, if a rank's own exception is the root cause."""
         if not self.errors or self.errors[0].kind is not Kind.RANK_ERROR:
             return None
         rank = self.errors[0].sites[0].rank
@@ -58,12 +62,16 @@ class Outcome:
 
     @property
     def report(self) -> str:
-        """The errors as the user reads them, led by the exception's name."""
+        """Return the errors as the user reads them, led by the name of the exception."""
         ours = error_for(*self.errors)
         return str(ours) if self.rank_failure else f"{type(ours).__name__}: {ours}"
 
     def exception(self) -> BaseException:
-        """Our own error or, for a rank's exception, one of its type with the report attached."""
+        """Return the exception to raise for a failed world.
+
+        If a rank's own exception is the root cause, it keeps its type and gets the report as a
+        note.
+        """
         if self.rank_failure:
             rank, failure = self.rank_failure
             pickles = dict(self.noted("exception"))[rank]
@@ -74,7 +82,11 @@ class Outcome:
 
 
 def unpacked(pickles: list[bytes], failure: Failure) -> Exception | None:
-    """Only an `Exception`: a rank's `KeyboardInterrupt` or `SystemExit` is not ours."""
+    """Rebuild a rank's exception from the first of its pickles that loads here.
+
+    A pickle holds either the exception or only its class. A rank's `KeyboardInterrupt` or
+    `SystemExit` is not rebuilt, since raising it would end this process.
+    """
     for data in pickles:
         with suppress(Exception):
             error = pickle.loads(data)

@@ -14,7 +14,7 @@ from .outcome import Outcome
 
 @dataclass(frozen=True)
 class CallResults:
-    """What `dist_run` returns. Both are indexed by rank."""
+    """What `dist_run` returns: each rank's result and trace, in lists indexed by rank."""
 
     values: list[Any]
     traces: list[Trace]
@@ -29,7 +29,7 @@ def results_of(outcome: Outcome) -> CallResults:
 
 
 def require_group(outcome: Outcome) -> None:
-    """A script that no rule could look into has not passed, and is no use to search."""
+    """Raise an `InputError` if nothing of a script was recorded, since it has then not passed."""
     has_records = any(log.records for log in outcome.run.ranks)
     has_group = any(group.paired for group in outcome.run.groups.values())
     for verdict in outcome.verdicts:

@@ -19,7 +19,7 @@ _MAY_BREAK_A_GROUP = TRANSFERS | {"monitored_barrier"}
 
 @dataclass(frozen=True)
 class SpareRanks:
-    """The ranks of a world that has passed."""
+    """The ranks of a world that has passed, paused until the next world comes."""
 
     world: ClusterWorld
     spec: WorldSpec
@@ -27,23 +27,28 @@ class SpareRanks:
     group_is_intact: bool  # Their default group is as good as new, and the only one.
 
     def suit(self, spec: WorldSpec) -> bool:
+        """Return whether these processes can serve a world like this one."""
         # CUDA cannot be made new, and a device that is already set would hide a missing set_device.
         sets_up_its_gpu = spec.semantics.on_gpu and not spec.init
         return not sets_up_its_gpu and _process_part(spec) == _process_part(self.spec)
 
     def keep_group_for(self, spec: WorldSpec, preload: Preload | None) -> bool:
-        """A module is imported with no group in place, as it is for fresh ranks."""
+        """Return whether the default group can serve again.
+
+        It cannot if another module is to be imported, because fresh ranks import with no group in
+        place.
+        """
         return self.group_is_intact and spec.init and preload == self.preload
 
 
 def _process_part(spec: WorldSpec) -> tuple[object, ...]:
-    """What cannot be changed once the ranks have started."""
+    """Return the parts of a spec that cannot be changed once the ranks have started."""
     cards = spec.share_gpus, spec.virtual, spec.weightless, spec.gpu_memory
     return spec.size, spec.backend, spec.env, cards, spec.scratch
 
 
 def passed_cleanly(outcome: Outcome, ledger: Ledger) -> bool:
-    """Whether every rank ran to its end, and no call is still in flight."""
+    """Return whether every rank ran to its end, and no call is still in flight."""
     run = outcome.run
     if run.ending is not Ending.FINISHED or outcome.errors or ledger.has_loose_ends():
         return False
@@ -57,6 +62,7 @@ def leftovers_of(outcome: Outcome) -> list[Leftovers]:
 
 
 def group_is_intact(outcome: Outcome) -> bool:
+    """Return whether a world has left its default group as good as new, and made no other."""
     spec = outcome.spec
     if not spec.init or spec.unchecked or outcome.findings:
         return False

@@ -1,4 +1,8 @@
-"""What a rank can be given to run without pytest: a function, a script or a module."""
+"""The bodies that need no pytest: a function, a script or a module.
+
+A *body* is what a rank runs. It is pickled in the launcher, and called in each rank with the
+`Rank`. This module is imported on both sides, so it does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 
 def pickled(value: object, what: str) -> bytes:
+    """Pickle a value of the user's, or raise an `InputError` that calls it `what`."""
     try:
         data: bytes = cloudpickle.dumps(value)
     except InputError:
@@ -87,6 +92,7 @@ Program = Script | Module
 
 
 def program_named(name: str, arguments: Sequence[str], *, is_module: bool) -> Program:
+    """Return the body for a script or module on the command line, after checking that it exists."""
     if is_module:
         package = name.partition(".")[0]  # To look any deeper would import it.
         if not package or not (PathFinder.find_spec(package, [""]) or find_spec(package)):

@@ -1,4 +1,4 @@
-"""What Python does as it exits, in a process that has to stay until its peers are done.
+"""Does what Python does at exit, in a process that has to stay until its peers are done.
 
 Python waits for the threads, calls the `atexit` handlers, and then frees every module, which is
 what closes the files that a script left open. A rank does the same in that order, and keeps torch
@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import gc
 import io
+import itertools
 import logging
 import multiprocessing.process
 import multiprocessing.util
@@ -29,7 +30,7 @@ _WRITERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def start_afresh() -> None:
-    """Leave the template's clean-up to the template, and keep the standard library's own."""
+    """Drop the exit handlers inherited from the template, and keep the standard library's own."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for finalizer in list(finalize._registry):
@@ -41,7 +42,7 @@ def start_afresh() -> None:
 
 
 def status_for(error: BaseException | None) -> int:
-    """With which Python exits, after a program has ended in this."""
+    """Return the status with which Python exits after a program has ended in this exception."""
     if not isinstance(error, SystemExit):
         return 0 if error is None else 1
     if error.code is None:
@@ -50,12 +51,16 @@ def status_for(error: BaseException | None) -> int:
 
 
 def join_threads(spared: Collection[threading.Thread] = ()) -> None:
-    """Wait for all but the daemons, unless only `spared` are left. Idle pools are told to end."""
+    """Wait for every thread that is no daemon, as Python does. Idle thread pools are told to end.
+
+    Nothing is done if only the `spared` threads are left.
+    """
     if any(not thread.daemon and thread not in spared for thread in threading.enumerate()):
         threading._shutdown()  # type: ignore[attr-defined]
 
 
 def run_handlers() -> None:
+    """Call the `atexit` handlers, and flush the standard streams."""
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError, AttributeError):
@@ -84,7 +89,10 @@ def _flush_files() -> None:
 
 
 def _anchor_in(namespace: dict[str, Any]) -> weakref.ref[FunctionType]:
-    """A dict cannot be referred to weakly. A function that lives in it can."""
+    """Return a weak reference that lives as long as a module's namespace does.
+
+    A dict cannot be referred to weakly, but a function that is stored in it can.
+    """
     namespace["__anchor__"] = anchor = FunctionType(_anchor_in.__code__, namespace)
     return weakref.ref(anchor)
 
@@ -92,10 +100,10 @@ def _anchor_in(namespace: dict[str, Any]) -> weakref.ref[FunctionType]:
 def _daemon_runs_users_code() -> bool:
     with without_collection():
         stacks = list(map(user_stack, other_threads().values()))
-    return any(not is_library(frame.file) for stack in stacks for frame in stack)
+    return any(not is_library(frame.file) for frame in itertools.chain(*stacks))
 
 
 def end_forked_child(error: BaseException | None) -> NoReturn:
-    """A child of `os.fork()` has come to the end of the program, and is no rank: it exits."""
+    """Exit, in a child of `os.fork()` that has come to the end of the program and is no rank."""
     run_handlers()
     os._exit(status_for(error))

@@ -40,74 +40,83 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class _NeedsRank(BaseException):
-    """The user's module asked for something that differs between ranks, or between runs."""
+    """Raised into a user's module that reads something which differs between ranks or runs."""
 
 
-class _Watch:
+class _ReadGuard:
+    """Stops the import of a user's module at the point where it reads its rank or its arguments."""
+
     def __init__(self) -> None:
-        self.active, self.tripped = True, False
+        self.active = True
+        self.has_stopped = False
 
-    def trip_if_user_asks(self) -> None:
+    def stop_if_user_reads(self) -> None:
+        """Raise `_NeedsRank` if the module that is being imported is the user's."""
         frame = sys._getframe()
         while frame.f_back and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         if self.active and not is_library(frame.f_code.co_filename):
-            self.tripped = True
+            self.has_stopped = True
             raise _NeedsRank
 
 
 class _Arguments(list[str]):
-    """`sys.argv`. A rank fills this same list, since a module may have kept it."""
+    """A `sys.argv` that tells its guard when it is read.
 
-    watch: _Watch
+    A rank later fills this same list with its real arguments, since a module may have kept it.
+    """
+
+    guard: _ReadGuard
 
     def __getitem__(self, index: Any) -> Any:
         if index != 0:
-            self.watch.trip_if_user_asks()
+            self.guard.stop_if_user_reads()
         return super().__getitem__(index)
 
     def __iter__(self) -> Iterator[str]:
-        self.watch.trip_if_user_asks()
+        self.guard.stop_if_user_reads()
         return super().__iter__()
 
     def __len__(self) -> int:
-        self.watch.trip_if_user_asks()
+        self.guard.stop_if_user_reads()
         return super().__len__()
 
     def __contains__(self, word: object) -> bool:
-        self.watch.trip_if_user_asks()
+        self.guard.stop_if_user_reads()
         return super().__contains__(word)
 
 
 @dataclass(frozen=True)
 class Imports:
-    """A preload. `folder` is the one that Python puts first on the path."""
+    """A preload that does a script's imports. `folder` is the one that goes first on the path."""
 
     folder: Path
     script: Path | str  # A file, or the name of a module.
 
     def __call__(self) -> None:
-        watch, get = _Watch(), type(os.environ).__getitem__
+        guard = _ReadGuard()
+        get = type(os.environ).__getitem__
 
         def get_unless_own(environment: Any, name: str) -> Any:
             if name in RANK_VARIABLES or name.startswith(("MASTER_", "TORCHELASTIC_")):
-                watch.trip_if_user_asks()
+                guard.stop_if_user_reads()
             return get(environment, name)
 
         sys.argv = _Arguments([str(self.script)])
-        sys.argv.watch = watch
+        sys.argv.guard = guard
         sys.path.insert(0, str(self.folder))
-        watching = patch.object(type(os.environ), "__getitem__", get_unless_own)
-        with watching, suppress(Exception, _NeedsRank):  # The ranks report a script that is broken.
-            self._load(watch)
-        watch.active = False
+        guarding = patch.object(type(os.environ), "__getitem__", get_unless_own)
+        with guarding, suppress(Exception, _NeedsRank):  # The ranks report a script that is broken.
+            self._load(guard)
+        guard.active = False
 
-    def _load(self, watch: _Watch) -> None:
+    def _load(self, guard: _ReadGuard) -> None:
+        """Run the script's opening statements, and import the large libraries that it names."""
         file, package = self._located()
         names = {"__name__": "__imports__", "__file__": str(file), "__package__": package}
         left = ast.parse(file.read_bytes()).body
         for statement in _prelude(left):
-            if not _ran(statement, file, names, watch):
+            if not _ran(statement, file, names, guard):
                 break
             left.remove(statement)
         trees = [*left, *_unloaded_modules(left, self.folder)]
@@ -115,9 +124,10 @@ class Imports:
             return  # A library may read what has yet to be set.
         for statement in _imports_in(trees):
             if all(name.partition(".")[0] in _LARGE_LIBRARIES for name in _modules_of(statement)):
-                _ran(statement, file, names, watch)
+                _ran(statement, file, names, guard)
 
     def _located(self) -> tuple[Path, str]:
+        """Return the script's file, and the name of its package."""
         if isinstance(self.script, Path):
             return self.script, ""
         spec = find_spec(self.script)
@@ -129,38 +139,54 @@ class Imports:
 
 
 def _prelude(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """Up to the first statement that may do anything else."""
-    simple = (
-        each for each in statements if isinstance(each, ast.Assign | ast.AugAssign | ast.Expr)
-    )
-    set_ups = [each for each in simple if _SETS_UP.search(ast.unparse(each))]
-    needed = {node.id for each in set_ups for node in ast.walk(each) if isinstance(node, ast.Name)}
+    """Return the opening statements that only import, or set up what imports depend on.
+
+    They end before the first statement that may do anything else. Definitions are passed over.
+    """
+    set_ups = list(filter(_is_set_up, statements))
+    needed: set[str] = set()
+    for statement in set_ups:
+        needed |= _names_in(statement, ast.expr_context)
+
     chosen = []
     for statement in statements:
-        nodes = list(ast.walk(statement))
-        stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        calls = any(isinstance(node, ast.Call) for node in nodes)
         if isinstance(statement, _DEFINITIONS):
             continue
-        if (
-            statement in set_ups
-            or not calls
-            or (isinstance(statement, ast.Assign) and stored & needed)
-        ):
-            chosen.append(statement)
-        else:
+        has_call = any(isinstance(node, ast.Call) for node in ast.walk(statement))
+        is_needed = isinstance(statement, ast.Assign) and _names_in(statement, ast.Store) & needed
+        if has_call and not is_needed and statement not in set_ups:
             break
+        chosen.append(statement)
     while chosen and not _imports_in(chosen[-1:]):
         chosen.pop()
     return chosen
 
 
-def _ran(statement: ast.stmt, file: Path, names: dict[str, Any], watch: _Watch) -> bool:
-    """If it did not, the user's modules that it began with are forgotten."""
-    before, watch.tripped = set(sys.modules), False
+def _is_set_up(statement: ast.stmt) -> bool:
+    """Return whether a simple statement changes the environment or `sys.path`."""
+    is_simple = isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr)
+    return is_simple and bool(_SETS_UP.search(ast.unparse(statement)))
+
+
+def _names_in(statement: ast.stmt, context: type[ast.expr_context]) -> set[str]:
+    """Return the variables that a statement uses in this way."""
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, context):
+            names.add(node.id)
+    return names
+
+
+def _ran(statement: ast.stmt, file: Path, names: dict[str, Any], guard: _ReadGuard) -> bool:
+    """Run one statement, and return whether it got to its end.
+
+    If it did not, the user's modules that it imported on the way are forgotten.
+    """
+    before = set(sys.modules)
+    guard.has_stopped = False
     with suppress(Exception, SystemExit, _NeedsRank):
         exec(compile(ast.Module([statement], []), file, "exec", dont_inherit=True), names)
-        if not watch.tripped:  # A bare `except` may have hidden that.
+        if not guard.has_stopped:  # A bare `except` may have hidden that.
             return True
     for name in sys.modules.keys() - before:
         module_file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
@@ -174,6 +200,7 @@ def _imports_in(trees: list[Any]) -> list[ast.Import | ast.ImportFrom]:
 
 
 def _modules_of(statement: ast.Import | ast.ImportFrom) -> list[str]:
+    """Return every name that the statement may import as a module."""
     if isinstance(statement, ast.Import):
         return [alias.name for alias in statement.names]
     module = "." * statement.level + (statement.module or "")
@@ -181,7 +208,7 @@ def _modules_of(statement: ast.Import | ast.ImportFrom) -> list[str]:
 
 
 def _unloaded_modules(statements: list[ast.stmt], folder: Path) -> list[ast.Module]:
-    """The user's modules that these import, directly or not, and that the template lacks."""
+    """Parse the user's modules that the statements lead to, and that are not yet imported."""
     found: dict[Path, ast.Module] = {}
     pending = _imports_in(statements)
     while pending:

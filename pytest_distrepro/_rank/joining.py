@@ -26,11 +26,15 @@ def _address() -> tuple[str, int]:
 
 
 def serve_store(listener: int) -> dist.TCPStore:
-    """As under torchrun the store is up beforehand, on a port that nobody can race for."""
+    """Start the store on a socket that the launcher has bound, so that no port is raced for.
+
+    As under torchrun, the store is up before any rank calls `init_process_group`.
+    """
     return dist.TCPStore(*_address(), None, True, wait_for_workers=False, master_listen_fd=listener)
 
 
 def join(spec: WorldSpec, device: torch.device) -> None:
+    """Make the default group or, if the body is to make it, wait for the other ranks to start."""
     if spec.semantics.on_gpu:  # Only the test's own `env` overrides these.
         for name, value in _NCCL_VARIABLES.items():
             os.environ[name] = spec.env.get(name, value)
@@ -45,7 +49,7 @@ def join(spec: WorldSpec, device: torch.device) -> None:
 
 
 def _wait_for_peers(size: int) -> None:
-    """The test's own timeout for joining must not be spent on our starting its peers."""
+    """Wait until every rank has started, so that start-up does not use up the body's timeout."""
     store = dist.TCPStore(*_address())
     if store.add("distrepro/started", 1) == size:
         store.set("distrepro/go", "")
@@ -53,9 +57,9 @@ def _wait_for_peers(size: int) -> None:
 
 
 def leave(served: dist.TCPStore | None, number: int) -> None:
-    """Destroy every group and empty the store, whose keys torch would use again.
+    """Destroy every group and empty the store, since torch would use the same keys again.
 
-    `served` is the store, on the rank that serves it. `number` differs on each call.
+    `served` is the store, on the rank that serves it. `number` must differ on each call.
     """
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -56,14 +56,19 @@ from .world import World
 
 
 class Rank:
-    """What a body gets: the world, the trace, and a way to talk to whoever launched it."""
+    """One rank of one world. A body, which is the function that a rank runs, is called with it.
+
+    It connects three things: the recorder in this process, the `World` and `Trace` that a test
+    sees, and the supervisor, to which it sends events and from which it takes commands. A reused
+    process makes a new `Rank` for each world.
+    """
 
     def __init__(self, start: RankStart, baseline: reuse.Baseline | None) -> None:
-        """A reusable rank has a `baseline`."""
+        """Only a rank that may be reused has a `baseline`."""
         spec = start.spec
         self.start = start
         self.failed = False
-        self.can_skip = True  # A script cannot: any exception fails it.
+        self.can_skip = True  # A script cannot skip, so any exception fails it.
         self._pid = os.getpid()
         self._backend = spec.semantics
         self._children = Children(start.folder / f"{start.rank}.children")
@@ -85,14 +90,16 @@ class Rank:
         self._compared = count(1)
         self._baseline = baseline
         self._again: Again | None = None
-        self.store: dist.TCPStore | None = None  # On the rank that serves it.
-        self._asserted: Counter[tuple[int, ...]] = Counter()  # By members.
+        self.store: dist.TCPStore | None = None  # Only rank 0 has it.
+        self._asserted: Counter[tuple[int, ...]] = Counter()  # Assertions, by their members.
 
     @property
     def is_forked_child(self) -> bool:
+        """Return whether this is a process that the program has forked, and not the rank itself."""
         return os.getpid() != self._pid
 
     def note(self, topic: str, content: Any) -> None:
+        """Send something to whoever launched the world, who finds it with `Outcome.noted`."""
         self._events.send(Note(topic, content))
 
     def _give_up(self, problem: str) -> None:
@@ -101,7 +108,11 @@ class Rank:
         self._events.send(RecordingStopped(problem))
 
     def fail(self, error: BaseException, when: str = "call", text: str | None = None) -> None:
-        """Report an exception. The first one is the rank's failure."""
+        """Report an exception. The first one is the rank's failure, and later ones are only noted.
+
+        `when` is the phase in which it was raised, and `text` is pytest's rendering of the
+        traceback.
+        """
         if self.is_forked_child:
             exiting.end_forked_child(error)
         issued = len(self._records)
@@ -118,15 +129,21 @@ class Rank:
         self._events.send(Failed(failure))
 
     def _compare(self, view: View) -> Finding | None:
+        """Carry out `assert_same_on_all_ranks`, and return the difference if there is one.
+
+        The supervisor compares the ranks' records, so that the assertion adds no collective.
+        """
         if self._backend.simulated:
             return None
-        name, everyone = f"comparison {next(self._compared)}", tuple(range(self.world.size))
+        name = f"comparison {next(self._compared)}"
+        everyone = tuple(range(self.world.size))
         meeting = Meeting("assert_same_on_all_ranks", name, everyone, user_stack(sys._getframe()))
         with self.recorder.groups.meeting(meeting):
             self._events.send(Compared(list(view(self._records))))
             return self._comparisons.get()
 
     def _assert_replicated(self, value: object, group: object) -> None:
+        """Carry out `assert_replicated`. The supervisor compares the members' digests."""
         __tracebackhide__ = True
         members = members_of(group, self.world.size)
         if self._backend.simulated or self.world.rank not in members:
@@ -145,15 +162,18 @@ class Rank:
             raise error_for(verdict_on_trace(finding))
 
     def _answer_commands(self) -> None:
-        """On a thread of its own, which can answer while the others are blocked."""
+        """Answer the supervisor until it hands this process on to another world.
+
+        This runs on a thread of its own, which can answer while the program's threads are blocked.
+        """
         stack_dumps.offer()
         with stream_path(self.start.folder, self.start.rank, "commands").open("rb") as commands:
             while commands.peek(1):
                 match pickle.load(commands):
                     case ReplicaCheck(finding):
                         self._comparisons.put(finding)
-                    case StateRequest() as look:
-                        self._monitor.look(look)
+                    case StateRequest() as request:
+                        self._monitor.look(request)
                     case Release(groups):
                         with guarding(self._give_up):
                             self.recorder.groups.release(groups)
@@ -163,6 +183,7 @@ class Rank:
 
     @contextmanager
     def _joined(self, listener: int | None, keeps_group: bool) -> Iterator[None]:
+        """Join the world for the length of the block, and at its end wait for the GPU."""
         if self._backend.simulated:
             from .._torch_private.simulation import simulated_world
 
@@ -183,6 +204,7 @@ class Rank:
         self.wait_for_device()
 
     def wait_for_device(self) -> None:
+        """Wait for the calls that NCCL has queued, which may yet hang although the body is over."""
         if self.failed or self.is_forked_child:
             return
         if self._backend.host_runs_ahead and torch.cuda.is_initialized():
@@ -192,7 +214,11 @@ class Rank:
                     torch.cuda.synchronize(card)  # An enqueued call is not yet a finished one.
 
     def run(self, listener: int | None, keeps_group: bool = False) -> Again:
-        """It returns only if the rank is handed on to another world."""
+        """Join the world, run the body and report the end.
+
+        This returns only if the process is handed on to another world, with the command that says
+        so. Otherwise the rank waits to be killed.
+        """
         process.report_sudden_exits(self.recorder)
         self._children.watch()
         hooks.attach(self.recorder)
@@ -233,11 +259,13 @@ class Rank:
         self._monitor.report_end()
 
     def close(self) -> None:
+        """Stop reporting to this world's supervisor."""
         races.stop()
         virtual_cards.forget_peak()
         self._events.close()
 
     def finish(self) -> NoReturn:
+        """Report the end, and wait to be killed once every rank is done."""
         self._report_end()
         while True:  # Leaving would close its connections, and give slower peers a false error.
             threading.Event().wait()
@@ -261,7 +289,10 @@ def _recorder_for(
 
 
 def become_rank(start: RankStart, listener: int | None) -> NoReturn:
-    """`listener` is the socket on which rank 0 serves the store."""
+    """Turn this new process into a rank, and run worlds in it until it is killed.
+
+    `listener` is the socket on which rank 0 serves the store.
+    """
     process.take_over(start)
     baseline = reuse.Baseline() if start.reusable else None
     rank = Rank(start, baseline)

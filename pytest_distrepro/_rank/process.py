@@ -1,4 +1,4 @@
-"""Makes a new process look as if torchrun had started it, and report its own sudden end."""
+"""Makes a new process look as if torchrun had started it, and makes it report a sudden end."""
 
 from __future__ import annotations
 
@@ -40,9 +40,13 @@ _torch_seed = torch.initial_seed()
 
 
 def notice_seeding() -> None:
-    """In a template: a module that seeds a generator on import means all ranks to share it."""
+    """Have a template note which random generators the user's modules seed as they are imported.
 
-    def spy(name: str, seed: Callable[..., Any]) -> Callable[..., Any]:
+    A module that does so means all ranks to share the seed, so `reseed` leaves those generators
+    alone.
+    """
+
+    def noting(name: str, seed: Callable[..., Any]) -> Callable[..., Any]:
         def seed_and_tell(*args: Any, **kwargs: Any) -> Any:
             _seeded_by_user.add(name)
             return seed(*args, **kwargs)
@@ -50,13 +54,16 @@ def notice_seeding() -> None:
         return seed_and_tell
 
     for name, module in _GENERATORS.items():
-        module.seed = spy(name, module.seed)
+        module.seed = noting(name, module.seed)
     # Python reseeds `random` in a forked child, which would undo the user's seed.
     os.register_at_fork(before=lambda: _before_fork.update(random=random.getstate()))
 
 
 def reseed(start: RankStart) -> None:
-    """Forked ranks share their random state and torchrun's do not, which hides real bugs."""
+    """Give this rank its own random state, which follows from the world's seed.
+
+    Forked ranks would share their state. torchrun's do not, and sharing it would hide real bugs.
+    """
     seed = random.Random(f"rank {start.spec.seed} {start.rank}").getrandbits(32)
     if "random" in _seeded_by_user and _before_fork:
         random.setstate(_before_fork["random"])
@@ -71,7 +78,7 @@ def reseed(start: RankStart) -> None:
 
 
 class Generators:
-    """The random state as the imports have left it."""
+    """The state of the random generators as the imports left it, kept for a reused rank."""
 
     def __init__(self) -> None:
         self._seeded = set(_seeded_by_user)
@@ -89,6 +96,7 @@ class Generators:
 
 
 def enter_surroundings(start: RankStart) -> None:
+    """Change to the world's working folder, and set this rank's environment variables."""
     os.chdir(start.cwd)
     for name, value in start.variables.items():
         if value is None:
@@ -98,6 +106,7 @@ def enter_surroundings(start: RankStart) -> None:
 
 
 def take_over(start: RankStart) -> None:
+    """Detach this process from its template, and send its output and stack dumps to its files."""
     os.setsid()
     exiting.start_afresh()
     enter_surroundings(start)
@@ -120,13 +129,16 @@ def take_over(start: RankStart) -> None:
 
 
 def _stop_dumping() -> None:
-    """The stacks of a rank's children, such as a terminated worker's, are not the rank's."""
+    """Keep a child's stacks, such as those of a terminated worker, out of the rank's dump file."""
     faulthandler.unregister(signal.SIGTERM)
     faulthandler.enable(2)
 
 
 class RankEvents(EventWriter):
-    """With an event lost no verdict would hold, and the rank has only its exit status to say so."""
+    """Writes a rank's events, and ends the rank if the disk is full.
+
+    No verdict would hold once an event is lost, and the exit status is the only way left to say so.
+    """
 
     def __init__(self, path: Path, children: Children) -> None:
         super().__init__(path)
@@ -148,7 +160,7 @@ class RankEvents(EventWriter):
 
 
 def report_sudden_exits(recorder: Recorder) -> None:
-    """Say where the rank ends itself in a way that leaves no traceback."""
+    """Report the line at which the rank ends itself by `os._exit` or `os.kill`."""
     exit_now, kill = os._exit, os.kill
 
     def tell() -> None:

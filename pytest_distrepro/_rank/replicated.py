@@ -1,4 +1,4 @@
-"""What `assert_replicated` says of its argument: a name, a form and a digest for each leaf."""
+"""Describes the argument of `assert_replicated`: a name, a form and a digest for each leaf."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _DEEPEST = 100
 
 
 def members_of(group: object, world_size: int) -> tuple[int, ...]:
+    """Return the ranks of the `group` that the user has passed. A rank outside it gets none."""
     __tracebackhide__ = True
     if group is None:
         return tuple(range(world_size))
@@ -31,6 +32,7 @@ def members_of(group: object, world_size: int) -> tuple[int, ...]:
 
 
 def values_in(value: object, name: str = "value", depth: int = 0) -> Iterator[Value]:
+    """Yield a description of each tensor and plain value within `value`, named by its path."""
     __tracebackhide__ = True
     if depth > _DEEPEST:
         raise ValueError(f"assert_replicated takes at most {_DEEPEST} levels of nesting")
@@ -38,10 +40,14 @@ def values_in(value: object, name: str = "value", depth: int = 0) -> Iterator[Va
         yield _of_tensor(name, value)
     elif isinstance(value, nn.Module):
         prefix = f"{name}." if depth else ""
-        yield from (_of_tensor(prefix + path, tensor) for path, tensor in _state_of(value))
-    elif isinstance(value, Mapping | list | tuple | Iterator):
-        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+        for path, tensor in _state_of(value):
+            yield _of_tensor(prefix + path, tensor)
+    elif isinstance(value, Mapping):
+        for key, inner in value.items():
             yield from values_in(inner, f"{name}[{key!r}]", depth + 1)
+    elif isinstance(value, list | tuple | Iterator):
+        for index, inner in enumerate(value):
+            yield from values_in(inner, f"{name}[{index}]", depth + 1)
     elif value is None or isinstance(value, int | float | str):  # As in an optimizer's state.
         yield Value(name, type(value).__name__, hashlib.sha256(repr(value).encode()).digest())
     else:
@@ -52,7 +58,10 @@ def values_in(value: object, name: str = "value", depth: int = 0) -> Iterator[Va
 
 
 def _state_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Less running statistics, which each rank gathers from its own batches."""
+    """Yield a module's parameters and buffers, except the running statistics of its norms.
+
+    Each rank gathers those from its own batches, so they rightly differ.
+    """
     yield from module.named_parameters()
     for path, inner in module.named_modules():
         if not isinstance(inner, private.RUNNING_NORM):
@@ -60,6 +69,7 @@ def _state_of(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _of_tensor(name: str, tensor: torch.Tensor) -> Value:
+    """Describe a tensor. A DTensor also names its shard, since only like shards are compared."""
     __tracebackhide__ = True
     form = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     part: tuple[int, ...] = ()

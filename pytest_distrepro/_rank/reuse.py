@@ -28,7 +28,11 @@ _register_exit_handler = atexit.register
 
 
 class Baseline:
-    """The state of a process before its first body, which each later one gets back."""
+    """The state of a process before its first body, which each later body must get back.
+
+    What is cheap to put back, such as variables and seeds, is restored. Any other change is an
+    *obstacle*, and the launcher then starts fresh ranks.
+    """
 
     def __init__(self) -> None:
         self._variables = dict(os.environ)
@@ -45,16 +49,23 @@ class Baseline:
         atexit.register = self._register_exit_handler
 
     def _register_exit_handler(self, handler: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
-        """The user's may communicate, so it is part of the test. A library's can wait."""
+        """Stand in for `atexit.register`, to notice a handler of the user's.
+
+        Such a handler may communicate, so it is part of the test and must run. A library's can
+        wait.
+        """
         self._has_exit_handler |= not is_library(sys._getframe(1).f_code.co_filename)
         return _register_exit_handler(handler, *args, **kw)
 
     def note_joined(self) -> None:
+        """Note the default group and its store as they are before the body."""
         self._default_group = dist.group.WORLD
         self._store_state = private.store_state()
 
     def leftovers(self, recorder: Recorder) -> Leftovers:
-        default, self._default_group = self._default_group, None
+        """Return what the body has left behind that bears on the next world."""
+        default = self._default_group
+        self._default_group = None  # Holding on to it would keep it from being freed.
         changed = (
             dist.group.WORLD is not default
             or private.has_had_subgroups()
@@ -64,10 +75,9 @@ class Baseline:
         return Leftovers(self._obstacle(recorder), changed)
 
     def _obstacle(self, recorder: Recorder) -> str | None:
-        if any(thread.name not in self._threads for thread in threading.enumerate()):
-            threads = ThreadInspector(recorder).look().threads
-            if any(t.role is not Role.SERVICE and t.name not in self._threads for t in threads):
-                return "left threads running"
+        """Return why this process cannot be reused, in words that follow "a test that", or None."""
+        if self._has_new_threads(recorder):
+            return "left threads running"
         if _has_children():
             return "left child processes"
         if self._has_exit_handler:
@@ -75,6 +85,15 @@ class Baseline:
         if any(resource.kind == "lock" for resource in recorder.resources.held()):
             return "kept a file locked"
         return self._snapshot.first_change()
+
+    def _has_new_threads(self, recorder: Recorder) -> bool:
+        """Return whether the body has left a thread that is not just a library's helper."""
+        if all(thread.name in self._threads for thread in threading.enumerate()):
+            return False  # This spares nearly every test the cost of reading the stacks.
+        for thread in ThreadInspector(recorder).look().threads:
+            if thread.role is not Role.SERVICE and thread.name not in self._threads:
+                return True
+        return False
 
     def restore(self) -> None:
         for name in os.environ.keys() - self._variables.keys():
@@ -103,7 +122,10 @@ def _has_children() -> bool:
 
 
 def hand_over(again: Again, baseline: Baseline, store: dist.TCPStore | None) -> Baseline:
-    """Return the next world's baseline. `store` is the one that rank 0 serves."""
+    """Clear away the last world, do the imports of the next, and return the next one's baseline.
+
+    `store` is the one that rank 0 serves.
+    """
     if again.rejoin:
         gc.collect()  # A model that outlived its group could hang as it is freed.
     hooks.detach()

@@ -25,6 +25,7 @@ _MAIN = ("__main__", "__mp_main__")  # The second is its name in multiprocessing
 
 
 def run_path(path: Path) -> None:
+    """Run a file, a folder or a zip file in `__main__`, as `python PATH` does."""
     file = str(path.absolute())
     if pkgutil.get_importer(file):  # A folder or a zip file.
         sys.path.insert(0, file)
@@ -37,15 +38,21 @@ def run_path(path: Path) -> None:
 
 
 def run_module(name: str) -> None:
+    """Run a module in `__main__`, as `python -m NAME` does."""
     sys.path.insert(0, str(Path.cwd()))
     runpy._run_module_as_main(name)  # type: ignore[attr-defined]
 
 
 def run_as_main(rank: Rank, program: Callable[[], None], argv: list[str]) -> None:
-    """The module stays `__main__` after its last line, for threads and handlers to pickle from."""
+    """Give the program a fresh `__main__`, run it, and go through the steps of Python's exit.
+
+    The module stays `__main__` after its last line, because threads and exit handlers may still
+    pickle what it defines.
+    """
     sys.modules.update(dict.fromkeys(_MAIN, ModuleType("__main__")))
     vars(sys.modules["__main__"])["__builtins__"] = builtins
-    sys.argv[:], rank.can_skip = argv, False  # In place: see imports.py.
+    sys.argv[:] = argv  # In place, since a module that the template imported may hold the list.
+    rank.can_skip = False
     imported_before = set(sys.modules)
     _leave_tracebacks_to_the_report(rank)
     _allow_abrupt_success(rank)
@@ -59,6 +66,7 @@ def run_as_main(rank: Rank, program: Callable[[], None], argv: list[str]) -> Non
 
 
 def _run(rank: Rank, program: Callable[[], None]) -> int:
+    """Run the program, report its exception if it has one, and return its exit status."""
     try:
         program()
     except BaseException as error:
@@ -75,7 +83,10 @@ def _run(rank: Rank, program: Callable[[], None]) -> int:
 
 
 def _leave_tracebacks_to_the_report(rank: Rank) -> None:
-    """The script's own `sys.excepthook` is still called."""
+    """Keep the rank from printing a traceback that the report will show.
+
+    A `sys.excepthook` that the script sets for itself is still called.
+    """
 
     def show(*exception: Any) -> None:
         if rank.is_forked_child:
@@ -85,7 +96,7 @@ def _leave_tracebacks_to_the_report(rank: Rank) -> None:
 
 
 def _allow_abrupt_success(rank: Rank) -> None:
-    """Some scripts end in `os._exit(0)`, which torchrun counts as success."""
+    """Count `os._exit(0)` on the main thread as a success, as torchrun does."""
     exit_now = os._exit
 
     def _exit(status: int) -> None:
@@ -98,6 +109,7 @@ def _allow_abrupt_success(rank: Rank) -> None:
 
 
 def _users_modules(imported_before: Collection[str]) -> list[str]:
+    """Return the names of the user's own modules that the program has imported, in order."""
     names = []
     for name, module in list(sys.modules.items()):
         if name not in imported_before and type(module) is ModuleType:

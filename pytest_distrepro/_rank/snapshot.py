@@ -44,6 +44,8 @@ _OFTEN_PATCHED = (
 
 
 class Snapshot:
+    """The settings, imports, module globals and patchable functions of this process."""
+
     def __init__(self) -> None:
         self._settings = _settings()
         self._packages = _packages()
@@ -76,6 +78,7 @@ class Snapshot:
 
 
 def _settings() -> dict[str, object]:
+    """Return the global settings of torch, numpy and Python, under the names that notices use."""
     return {
         "anomaly detection": (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
         "deterministic algorithms": torch.get_deterministic_debug_mode(),
@@ -106,6 +109,7 @@ def _settings() -> dict[str, object]:
 
 
 def _packages() -> set[str]:
+    """Return the imported top-level packages, less the standard library's."""
     names = {name for name in list(sys.modules) if "." not in name and name[:1] != "_"}
     return names - sys.stdlib_module_names
 
@@ -195,6 +199,7 @@ def _is_of_a_stateful_module(value: Any) -> bool:
 
 
 def _patchable() -> Iterator[Any]:
+    """Yield the modules and classes whose attributes tests are likely to replace."""
     for name in _OFTEN_PATCHED:
         if module := sys.modules.get(name):
             yield module
@@ -204,7 +209,10 @@ def _patchable() -> Iterator[Any]:
 
 
 def _is_a_patch(value: object) -> bool:
-    """Libraries patch each other as they are imported, which fresh ranks would see as well."""
+    """Return whether a replacement is the user's or a mock.
+
+    Libraries patch each other as they are imported, and fresh ranks would see that as well.
+    """
     if isinstance(value, FunctionType):
         return _is_users_file(value.__code__.co_filename)
     module = type(value).__module__

@@ -1,4 +1,4 @@
-"""What the `dist_world` fixture gives."""
+"""The object that the `dist_world` fixture gives to a test."""
 
 from __future__ import annotations
 
@@ -15,6 +15,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 @dataclass(frozen=True)
 class World:
+    """One rank's place in its world.
+
+    Put tensors on `device`, so that the test runs on gloo and on NCCL alike.
+    """
+
     rank: int
     size: int
     device: torch.device
@@ -26,13 +31,14 @@ class World:
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        """A one-dimensional mesh of all ranks."""
+        """Return a one-dimensional mesh of all ranks."""
         return init_device_mesh(self.device.type, (self.size,))
 
     def assert_replicated(self, value: object, group: dist.ProcessGroup | None = None) -> None:
         """Raise `DivergenceError` on every member unless `value` is the same on all, bit for bit.
 
-        It is a tensor, a module, or nested dicts and lists of them. No collective is added.
+        The value is a tensor, a module, or nested dicts and lists of them. Call this on every
+        member of `group`, which by default is the whole world. It adds no collective.
         """
         __tracebackhide__ = True
         if self._assert_replicated is None:

@@ -53,8 +53,8 @@ def test_a_bug_is_shrunk_and_its_test_passes_after_a_move_and_a_fix(
     assert failure["case"].startswith("train.py --lora-r 6 --targets up_proj ")
     assert [each["confirmed"] for each in found["reproducers"]] == [True]
     assert set((project / "notes").read_text().splitlines()) == {ODD_TEXT}
-    # Once for the search, and once in each rank of the reproducer.
-    assert len((project / "imports").read_text()) <= 3 < len(found["rows"])
+    # Once in each of the two templates of the search, and once in each rank of the reproducer.
+    assert len((project / "imports").read_text()) <= 4 < len(found["rows"])
 
     moved = shutil.move(project, project.with_name("moved"))
     fix(moved / "train.py")

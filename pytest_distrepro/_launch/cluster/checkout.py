@@ -20,6 +20,8 @@ _SETTINGS = ("pyproject.toml", "pytest.toml", "pytest.ini", "tox.ini", "setup.cf
 
 
 class SourceFile(NamedTuple):
+    """What another node is told of one of node 0's files."""
+
     digest: str | None
     needed: bool  # Otherwise a node may lack it, as it lacks the reproducers written on node 0.
 
@@ -31,35 +33,41 @@ def _digest(path: Path) -> str | None:
 
 
 def foundations() -> dict[str, object]:
-    """What two nodes must have in common before one can read the other's pickles."""
+    """Return what two nodes must have in common before one can read the other's pickles."""
     digests = [_digest(path) for path in sorted(_PACKAGE.rglob("*.py"))]
     return {"Python": sys.version_info[:2], "pytest-distrepro": digests}
 
 
 class ModuleSurvey:
-    """The user's modules that this process has imported, and their neighbours, which a rank may."""
+    """Lists the user's source files that the nodes must agree on.
+
+    Those are the modules that this process has imported, and the files beside them, which a rank
+    may import later.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._seen: set[str] = set()
         self._folders: set[Path] = set()
 
-    def news(self) -> dict[Path, SourceFile]:
-        """What no earlier call has given."""
-        # Past any module's own `__getattr__`: a lazy one would import what it stands for.
+    def new_files(self) -> dict[Path, SourceFile]:
+        """Return the files that no earlier call has returned."""
         files = {_file_of(module) for module in list(sys.modules.values())} - self._seen
         self._seen |= files
-        imported = {Path(file) for file in files if file.endswith(".py") and not is_library(file)}
-        imported = {p for p in imported if p.is_absolute() and not p.is_relative_to(_PACKAGE)}
-        folders = {self._root, *(path.parent for path in imported)}
-        nearby = {path for folder in folders for path in self._sources_in(folder)}
-        return {
-            path: SourceFile(digest, path in imported and path.is_relative_to(self._root))
-            for path in sorted(imported | nearby)
-            if (digest := _digest(path))
-        }
+        imported = set(filter(_is_users_source, map(Path, files)))
+        nearby = set(self._sources_in(self._root))
+        for path in imported:
+            nearby.update(self._sources_in(path.parent))
+
+        sources = {}
+        for path in sorted(imported | nearby):
+            if digest := _digest(path):
+                is_needed = path in imported and path.is_relative_to(self._root)
+                sources[path] = SourceFile(digest, is_needed)
+        return sources
 
     def _sources_in(self, folder: Path) -> Iterator[Path]:
+        """Yield the Python and settings files of a folder and its packages, but only once."""
         if folder not in self._folders:
             self._folders.add(folder)
             yield from folder.glob("*.py")
@@ -69,7 +77,13 @@ class ModuleSurvey:
                     yield from self._sources_in(marker.parent)
 
 
+def _is_users_source(path: Path) -> bool:
+    is_source = path.suffix == ".py" and path.is_absolute()
+    return is_source and not is_library(str(path)) and not path.is_relative_to(_PACKAGE)
+
+
 def _file_of(module: object) -> str:
+    """Return a module's file without calling its `__getattr__`, which may import something."""
     with suppress(AttributeError):
         if isinstance(file := object.__getattribute__(module, "__file__"), str):
             return file
@@ -77,15 +91,18 @@ def _file_of(module: object) -> str:
 
 
 def differing(sources: Mapping[Path, SourceFile]) -> list[Path]:
-    """The files of which this machine has another version."""
-    return [
-        path
-        for path, source in sources.items()
-        if (digest := _digest(path)) != source.digest and (digest or source.needed)
-    ]
+    """Return the files of which this machine has another version, or lacks one that is needed."""
+    paths = []
+    for path, source in sources.items():
+        digest = _digest(path)
+        if digest != source.digest and (digest or source.needed):
+            paths.append(path)
+    return paths
 
 
 class _Mover(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that moves paths and stack frames from the folder `old` to the folder `new`."""
+
     old: Path
     new: Path
 
@@ -98,7 +115,7 @@ class _Mover(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def moved(value: object, old: Path, new: Path) -> bytes:
-    """A pickle in which the paths and stack frames under one folder are under another."""
+    """Return a pickle in which the paths and stack frames under one folder are under another."""
     mover = _Mover(data := io.BytesIO())
     mover.old, mover.new = old, new
     mover.dump(value)

@@ -1,4 +1,4 @@
-"""The connection between node 0 and another node. Only lengths of time matter: no clock is sent."""
+"""The connection between node 0 and another node. The nodes' clocks need not agree."""
 
 from __future__ import annotations
 
@@ -27,7 +27,11 @@ class NodeError(InputError):
 
 
 class NodeLink:
-    """A `multiprocessing` connection that gives up on a silent peer, and says which it lost."""
+    """A `multiprocessing` connection that gives up on a silent peer, and says which node it lost.
+
+    `patience` is how many seconds of silence it allows. Once it is lost, every use raises
+    `NodeError`.
+    """
 
     def __init__(self, connection: socket.socket, name: str, patience: float) -> None:
         self.name, self.patience = name, patience  # The other end's name.
@@ -50,13 +54,16 @@ class NodeLink:
                 connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def limit_waits(self, seconds: float) -> None:
-        """0 is no limit. The kernel keeps it, as a `Connection` reads the bare descriptor."""
+        """Limit how long a send or a receive may block. 0 means no limit.
+
+        The limit is set in the kernel, because a `Connection` reads the bare descriptor.
+        """
         timeval = struct.pack("ll", *divmod(int(min(seconds, _LONGEST_SILENCE) * 1e6), 10**6))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 
     def authenticate(self, key: bytes, seconds: float, *, is_caller: bool) -> None:
-        """Each end proves that it has the key, before either unpickles anything."""
+        """Have each end prove that it has the key, before either unpickles anything."""
         steps = [deliver_challenge, answer_challenge]
         if is_caller:
             steps.reverse()
@@ -91,7 +98,7 @@ class NodeLink:
         return self.cut(f"lost {self.name}: {how}. See that node's output and its launcher's")
 
     def cut(self, reason: str) -> NodeError:
-        """Any thread may call it. The first reason stands."""
+        """Give up the connection, from any thread, and return an error with the first reason."""
         self.lost = self.lost or NodeError(reason)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -110,7 +117,10 @@ def is_loopback(address: str) -> bool:
 
 
 def interfaces_for(address: str) -> dict[str, str]:
-    """For ranks on the machine with that address. gloo's own guess is often loopback."""
+    """Return the variables that make ranks use the network interface which has this address.
+
+    Left to guess, gloo often picks loopback.
+    """
     if is_loopback(address):
         return {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
     for name, entries in psutil.net_if_addrs().items():

@@ -26,36 +26,41 @@ _log = logging.getLogger(__name__)
 # All in seconds.
 _LEAST_PATIENCE = 10.0  # A test's short timeout is no reason to give up on a busy node.
 _LEAST_JOIN = 30.0  # The nodes import torch first, some from a cold file system.
-_PULSE = 0.5
+_HEARTBEAT = 0.5
 
 # Messages between nodes are built-in types until both are known to run the same code.
 _BUSY = "busy"
 
 
 class Refusal(NamedTuple):
-    """An answer: the call raised an `InputError`."""
+    """A node's answer to a call that raised an `InputError`."""
 
     message: str
 
 
 class Peer:
-    """Another node, as node 0 sees it. It answers calls in their order."""
+    """Another node, as node 0 sees it.
+
+    `ask` sends it a call and does not wait, so that all nodes can work at once. It answers its
+    calls in order.
+    """
 
     def __init__(self, link: NodeLink, hello: dict[str, Any], root: Path) -> None:
         self.link, self.host = link, hello["host"]
         self.root, self._our_root = Path(hello["root"]), root
-        self._owed = 0
+        self._owed = 0  # How many calls it has yet to answer.
 
     def pack(self, value: object) -> bytes:
-        """With our checkout's paths turned into those of the peer's."""
+        """Pickle a value, with the paths in our checkout turned into those of the peer's."""
         return checkout.moved(value, self._our_root, self.root)
 
     def ask(self, method: str, *arguments: object) -> None:
+        """Have the peer call a method of its `Machine`."""
         self.link.send((method, self.pack(arguments)))
         self._owed += 1
 
     def answer(self) -> Any:
-        """To the latest call."""
+        """Wait for the answer to the latest call. The answers to earlier ones are dropped."""
         while self._owed:
             if (answer := self.link.receive()) != _BUSY:
                 self._owed -= 1
@@ -65,7 +70,7 @@ class Peer:
 
 
 class Cluster:
-    """On node 0. With no peers it is a single machine."""
+    """All the nodes of a job, as node 0 sees them. With no peers it is a single machine."""
 
     def __init__(self, root: Path, address: str = "127.0.0.1", peers: Sequence[Peer] = ()) -> None:
         self.root, self.address, self.peers = root, address, peers
@@ -78,16 +83,22 @@ class Cluster:
 
     @property
     def failure(self) -> NodeError | None:
-        """Why no further world can run."""
-        return self._disagreement or next(filter(None, (p.link.lost for p in self.peers)), None)
+        """Return why no further world can run, or None if the nodes are sound."""
+        if self._disagreement:
+            return self._disagreement
+        for peer in self.peers:
+            if peer.link.lost:
+                return peer.link.lost
+        return None
 
     @property
     def own_address(self) -> str:
-        """As the other nodes reach this one."""
+        """Return the address at which the other nodes reach this one."""
         return min((peer.link.here for peer in self.peers), key=is_loopback, default=self.address)
 
     def check_code(self) -> None:
-        if self.peers and (sources := self._survey.news()):
+        """Raise `NodeError` if a node is lost, or has another version of a file imported here."""
+        if self.peers and (sources := self._survey.new_files()):
             for peer in self.peers:
                 peer.ask("differing", sources)
             for peer in self.peers:
@@ -101,6 +112,7 @@ class Cluster:
             raise self.failure
 
     def finish(self, status: int) -> None:
+        """Tell the other nodes to exit with this status."""
         devices.other_nodes.clear()
         _dismiss([peer.link for peer in self.peers], status, self.failure)
 
@@ -117,6 +129,7 @@ def _dismiss(links: Sequence[NodeLink], status: int, failure: NodeError | None) 
 
 
 def _links(seat: Seat, timeout: float) -> list[NodeLink]:
+    """Meet the other nodes, and return this node's links to them."""
     agent = os.getppid()
     if seat.nodes == 1:
         return []
@@ -124,9 +137,9 @@ def _links(seat: Seat, timeout: float) -> list[NodeLink]:
     _log.debug("node %d of %d has met the others", seat.node, seat.nodes)
 
     def watch_agent() -> None:
-        """torchrun's workers outlive an agent that is killed."""
+        """Cut the links if torchrun ends, since its workers outlive an agent that is killed."""
         while os.getppid() == agent:
-            time.sleep(_PULSE)
+            time.sleep(_HEARTBEAT)
         for link in links:
             link.cut(f"lost node {seat.node} ({socket.gethostname()}): its torchrun has ended")
 
@@ -136,14 +149,19 @@ def _links(seat: Seat, timeout: float) -> list[NodeLink]:
 
 
 def lead(seat: Seat, root: Path, timeout: float, refusal_status: int) -> Cluster:
-    """Wait for the other nodes. If they cannot be used, they exit with `refusal_status`."""
+    """Wait for the other nodes, on node 0, and check that they run the same Python and package.
+
+    If they cannot be used, they are told to exit with `refusal_status`.
+    """
     links, ours = _links(seat, timeout), checkout.foundations()
     try:
         hellos = [link.receive() for link in links]
         for link, hello in zip(links, hellos, strict=True):
             link.name += f" ({hello['host']})"
-            for name in (name for name in ours if hello.get(name) != ours[name]):
-                raise NodeError(f"the nodes have different code: {link.name} has another {name}")
+            for name, value in ours.items():
+                if hello.get(name) != value:
+                    problem = f"{link.name} has another {name}"
+                    raise NodeError(f"the nodes have different code: {problem}")
     except NodeError as error:
         _dismiss(links, refusal_status, error)
         raise
@@ -153,7 +171,10 @@ def lead(seat: Seat, root: Path, timeout: float, refusal_status: int) -> Cluster
 
 
 def follow(seat: Seat, root: Path, timeout: float, machine: Machine) -> tuple[int, str]:
-    """Run this node's share of each world. Return the run's status, and a line about it."""
+    """Run this node's share of each world, on any node but the first, until node 0 has finished.
+
+    Return the run's exit status, and a line about it for the user.
+    """
     try:
         (link,) = _links(seat, timeout)
         link.name += f" ({seat.address})"
@@ -171,13 +192,14 @@ def follow(seat: Seat, root: Path, timeout: float, machine: Machine) -> tuple[in
 
 
 def _serve(link: NodeLink, machine: Machine) -> tuple[int, str]:
+    """Answer node 0's calls until it finishes. Return its exit status and its reason."""
     busy = threading.Event()
 
-    def pulse() -> None:
-        """Importing a module or waiting for a GPU may take longer than node 0's patience."""
+    def send_heartbeats() -> None:
+        """Show that this node is alive during a slow call, such as an import."""
         with suppress(NodeError):
             while True:
-                time.sleep(_PULSE)
+                time.sleep(_HEARTBEAT)
                 if busy.is_set():
                     link.send(_BUSY)
 
@@ -185,7 +207,7 @@ def _serve(link: NodeLink, machine: Machine) -> tuple[int, str]:
         machine.start(body, (link.there, port), interfaces_for(link.here))
 
     own: dict[str, Any] = {"start": start, "differing": checkout.differing}
-    threading.Thread(target=pulse, name="distrepro pulse", daemon=True).start()
+    threading.Thread(target=send_heartbeats, name="distrepro heartbeat", daemon=True).start()
     link.limit_waits(0)
     while True:
         method, arguments = link.receive()

@@ -24,6 +24,8 @@ _SLURM_PORTS = range(20000, 30000)  # Below those that Linux hands out at random
 
 
 class Seat(NamedTuple):
+    """This process's place in a job of several nodes, and where the job's store is."""
+
     node: int
     nodes: int
     address: str  # Of node 0.
@@ -32,6 +34,8 @@ class Seat(NamedTuple):
 
 
 def find_seat(variables: Mapping[str, str]) -> Seat:
+    """Read this process's place from the variables that torchrun or Slurm has set."""
+
     def number(*names: str) -> int:
         name = next((name for name in names if name in variables), names[0])
         if not (text := variables.get(name, "")).isdecimal():
@@ -66,12 +70,16 @@ def find_seat(variables: Mapping[str, str]) -> Seat:
 
 
 def first_host(hosts: str) -> str:
-    """Of a Slurm host list such as 'gpu[007-010,012],login1'."""
+    """Return the first name in a Slurm host list such as 'gpu[007-010,012],login1'."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
 def listen(address: str) -> socket.socket:
-    """For those who know this machine by that name, which here may resolve to loopback."""
+    """Listen on a free port, for callers who know this machine by that address.
+
+    A host's own name may resolve to loopback here, so any name but a loopback address gets a socket
+    on every interface.
+    """
     families = {family for family, *_ in socket.getaddrinfo(address, None)}
     family = socket.AF_INET if socket.AF_INET in families else socket.AF_INET6
     where = address if is_loopback(address) else ""
@@ -79,7 +87,7 @@ def listen(address: str) -> socket.socket:
 
 
 def connect(seat: Seat, time_to_join: float, patience: float) -> list[NodeLink]:
-    """On node 0, a link to each other node, in order. On the others, one to node 0."""
+    """Return this node's links: node 0 has one to each other node, and those have one to it."""
     from torch.distributed import DistError, TCPStore
 
     try:
@@ -109,6 +117,7 @@ def connect(seat: Seat, time_to_join: float, patience: float) -> list[NodeLink]:
 def _admit(
     listener: socket.socket, key: bytes, nodes: int, time_to_join: float, patience: float
 ) -> list[NodeLink]:
+    """Accept connections until every node has come. A caller that lacks the key is ignored."""
     joined: dict[int, NodeLink] = {}
     give_up = time.monotonic() + time_to_join
     while absent := [str(node) for node in range(1, nodes) if node not in joined]:

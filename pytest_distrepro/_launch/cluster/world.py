@@ -22,6 +22,12 @@ from .rendezvous import listen
 
 
 class ClusterWorld:
+    """The ranks of one world, wherever they run.
+
+    Most methods ask every other node to do something, do the same on this machine, and then collect
+    the answers.
+    """
+
     def __init__(self, machine: Machine, cluster: Cluster, spec: WorldSpec) -> None:
         self._machine, self._cluster, self._spec = machine, cluster, spec
         real_ranks = 1 if spec.semantics.simulated else spec.size
@@ -38,6 +44,7 @@ class ClusterWorld:
         ]
 
     def start(self, job: Job, reusable: bool) -> None:
+        """Take every node through its imports, its leases and the start of its ranks."""
         spec, cluster = self._spec, self._cluster
         body = cloudpickle.dumps(job.body)
         cluster.check_code()
@@ -62,6 +69,7 @@ class ClusterWorld:
             peer.answer()
 
     def can_resume(self, spec: WorldSpec, job: Job) -> bool:
+        """Return whether the paused ranks of every node can run this job."""
         self._cluster.check_code()
         own, *others = self._shares_of(spec, reusable=True)
         for peer, share in zip(self._peers, others, strict=True):
@@ -79,7 +87,10 @@ class ClusterWorld:
             peer.answer()
 
     def _reserve(self) -> None:
-        """In the order of the hosts' names, or two jobs could each hold a node that both need."""
+        """Lease each node's GPUs, in the order of the hosts' names.
+
+        In any other order, two jobs could each hold a node that both need.
+        """
         taken: list[str] = []
         for node in sorted(range(len(self._shares)), key=self._cluster.hosts.__getitem__):
             if node == 0:
@@ -94,10 +105,16 @@ class ClusterWorld:
         return self._machine.poll() + self._answered_chunks()
 
     def _answered_chunks(self) -> list[Chunk]:
-        return [chunk for peer in self._peers for chunk in self._at_home(peer, peer.answer())]
+        chunks: list[Chunk] = []
+        for peer in self._peers:
+            chunks += self._with_local_paths(peer, peer.answer())
+        return chunks
 
-    def _at_home(self, peer: Peer, chunks: list[Chunk]) -> Iterable[Chunk]:
-        """The analysis compares stacks, so a line must have one path whichever node ran it."""
+    def _with_local_paths(self, peer: Peer, chunks: list[Chunk]) -> Iterable[Chunk]:
+        """Turn the paths in a peer's events into those of this node's checkout.
+
+        The analysis compares stacks, so a line must have one path whichever node ran it.
+        """
         root = self._cluster.root
         for chunk in chunks:
             if chunk.stream == "events" and peer.root != root:
@@ -125,10 +142,10 @@ class ClusterWorld:
 
     def end(self) -> list[Chunk]:
         self._ask_the_reachable("end")
-        last_words = self._machine.end()
+        final_output = self._machine.end()
         if not self._cluster.failure:
-            last_words += self._answered_chunks()
-        return last_words
+            final_output += self._answered_chunks()
+        return final_output
 
     def abandon(self) -> None:
         self._ask_the_reachable("abandon")

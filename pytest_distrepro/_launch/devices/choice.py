@@ -24,6 +24,8 @@ session_is_virtual = False
 
 
 class Choice(NamedTuple):
+    """A spec whose backend is decided, and the reason, for pytest's header."""
+
     spec: WorldSpec
     why: str
 
@@ -35,6 +37,7 @@ class Gpu(NamedTuple):
 
 @cache
 def _torch_version() -> dict[str, str | None]:
+    """Return the names in torch's `version.py`, which is run alone to spare the import of torch."""
     spec = find_spec("torch")
     assert spec is not None
     assert spec.origin is not None
@@ -46,13 +49,13 @@ def torch_build() -> dict[str, str | None]:
 
 
 def may_have_cards(env: Mapping[str, str]) -> bool:
-    """Of any maker. Only NVIDIA's are looked for."""
+    """Return whether ranks may see a GPU of any maker. Only NVIDIA's can be looked for."""
     return bool(visible_gpus(env) or _torch_version().get("hip") or _torch_version().get("xpu"))
 
 
 @cache
 def _installed_gpus() -> list[str]:
-    """Their UUIDs, in the order of the PCI bus."""
+    """Return the UUIDs of this machine's NVIDIA cards, in the order of the PCI bus."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -64,7 +67,7 @@ def _installed_gpus() -> list[str]:
 
 
 def visible_gpus(env: Mapping[str, str] | None = None) -> list[Gpu]:
-    """Those that CUDA would show to a process with these variables added to ours."""
+    """Return the cards that CUDA would show to a process with these variables added to ours."""
     if not torch_build()["cuda"]:
         return []
     installed = [Gpu(str(index), uuid) for index, uuid in enumerate(_installed_gpus())]
@@ -73,19 +76,23 @@ def visible_gpus(env: Mapping[str, str] | None = None) -> list[Gpu]:
         return installed
     visible: dict[str, Gpu] = {}
     for name in map(str.strip, chosen.split(",")):
-        uuids = [
-            gpu.uuid
-            for gpu in installed
-            if name == gpu.name or (name.startswith("GPU-") and gpu.uuid.startswith(name))
-        ]
+        uuids = [gpu.uuid for gpu in installed if _is_called(gpu, name)]
         if len(uuids) != 1:
             break  # CUDA stops at a name that it does not know, and NCCL cannot use a MIG slice.
         visible.setdefault(uuids[0], Gpu(name, uuids[0]))
     return list(visible.values())
 
 
+def _is_called(gpu: Gpu, name: str) -> bool:
+    """Return whether a name in `CUDA_VISIBLE_DEVICES` is the card's index, or starts its UUID."""
+    return name == gpu.name or (name.startswith("GPU-") and gpu.uuid.startswith(name))
+
+
 def shares(size: int, nodes: int) -> list[range]:
-    """The ranks of each node that gets any: consecutive, and as even in number as can be."""
+    """Divide a world's ranks among the nodes, in runs that are as even in length as can be.
+
+    A node that would get no rank is left out.
+    """
     each, extra = divmod(size, nodes)
     starts = [node * each + min(node, extra) for node in range(min(size, nodes) + 1)]
     return list(map(range, starts, starts[1:]))
@@ -94,7 +101,7 @@ def shares(size: int, nodes: int) -> list[range]:
 def nccl_obstacle(
     size: int, share_gpus: bool = False, env: Mapping[str, str] | None = None
 ) -> str | None:
-    """Why a world of this size cannot run on NCCL here, if it cannot."""
+    """Return why a world of this size cannot run on NCCL here, or None if it can."""
     if not torch_build()["cuda"]:
         return f"torch {torch_build()['torch']} is built without CUDA"
     seen = [[gpu.uuid for gpu in visible_gpus(env)], *other_nodes]
@@ -111,7 +118,11 @@ def nccl_obstacle(
 
 
 def choose(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) -> Choice:
-    """Resolve "auto". GPUs are shared only if too few, as that changes NCCL's transport."""
+    """Decide a world's backend, and whether its GPUs are its own, shared or virtual.
+
+    "auto" becomes NCCL if each rank can have a GPU, and otherwise gloo. `share_gpus` applies only
+    if there are too few, because sharing changes NCCL's transport.
+    """
     spec = replace(spec, share_gpus=False, virtual=False)
     if spec.backend != AUTO and not spec.semantics.on_gpu:
         return Choice(replace(spec, weightless=False), "as asked")
@@ -139,11 +150,12 @@ def _check_virtual() -> None:
 
 
 def placed(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) -> WorldSpec:
+    """Return the spec that `choose` decides on."""
     return choose(spec, share_gpus=share_gpus, virtual=virtual).spec
 
 
 def unmet_need(spec: WorldSpec) -> str | None:
-    """Why a placed world cannot run here, if it cannot."""
+    """Return why a world cannot run here on the backend that was chosen for it, or None."""
     if spec.semantics.on_gpu and not spec.virtual:
         return nccl_obstacle(spec.size, spec.share_gpus, spec.env)
     return None

@@ -24,7 +24,10 @@ _FOR_ALL_USERS = 0o666
 
 @contextmanager
 def leased(folder: Path, names: Sequence[str], count: int) -> Iterator[list[str]]:
-    """Wait for `count` of `names`. The kernel frees a lock whose holder dies."""
+    """Wait until `count` of the `names` are free, and hold them for the length of the block.
+
+    Each name is a file lock in `folder`, which the kernel frees if its holder dies.
+    """
     # Those who choose among the same names take turns, so that small worlds starve no large one.
     queue = hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest()[:16]
     _log.debug("waiting for %d of %s", count, names)
@@ -38,6 +41,7 @@ def leased(folder: Path, names: Sequence[str], count: int) -> Iterator[list[str]
 
 
 def _take(locks: ExitStack, folder: Path, names: Sequence[str], count: int) -> list[str]:
+    """Lock up to `count` of the names that are free right now, and return them."""
     held: list[str] = []
     for name in names:
         if len(held) < count:
@@ -49,7 +53,7 @@ def _take(locks: ExitStack, folder: Path, names: Sequence[str], count: int) -> l
 
 @contextmanager
 def cores_for(ranks: int, folder: Path) -> Iterator[None]:
-    """A core for each rank, or all of them for a world that is larger."""
+    """Hold a core for each rank, or all the cores for a world that is larger."""
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     cores = [f"core-{number}" for number in range(usable or 1)]
     with leased(folder, cores, min(ranks, len(cores))):
@@ -58,7 +62,7 @@ def cores_for(ranks: int, folder: Path) -> Iterator[None]:
 
 @contextmanager
 def gpus_for(ranks: int, uuids: Sequence[str]) -> Iterator[list[str]]:
-    """A GPU for each rank, or all of them for a world that is larger."""
+    """Hold a GPU for each rank, or all of them for a world that is larger, and give their UUIDs."""
     with ExitStack() as lease:
         try:
             with suppress(FileExistsError):

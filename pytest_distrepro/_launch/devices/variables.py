@@ -19,7 +19,7 @@ _SHARING = {
 
 
 def gpu_variables(local_rank: int, gpus: Sequence[Gpu], given: Mapping[str, str]) -> dict[str, str]:
-    """A rank sees only its world's GPUs, and `LOCAL_RANK` indexes its own, as scripts assume."""
+    """Show a rank only its world's GPUs, with `LOCAL_RANK` as the index of its own."""
     variables = {
         "CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus),
         "LOCAL_RANK": str(local_rank % len(gpus)),
@@ -30,12 +30,16 @@ def gpu_variables(local_rank: int, gpus: Sequence[Gpu], given: Mapping[str, str]
 
 
 def sharing_variables(rank: int, asked: Mapping[str, str]) -> dict[str, str]:
+    """Let a rank share its GPU with others. What the test has `asked` for is never overridden."""
     settings = {name: asked.get(name, value) for name, value in _SHARING.items()}
     return {**settings, "NCCL_HOSTID": f"distrepro-rank-{rank}"}
 
 
 def log_variables(file: Path, given: Mapping[str, str], asked: Mapping[str, str]) -> dict[str, str]:
-    """`asked` is the test's part of what the rank is `given`, and is never overridden."""
+    """Send NCCL's log to `file`, unless the user has said where it goes.
+
+    `given` are all of the rank's variables, and `asked` are those that the test itself has set.
+    """
     verbose = given.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE")
     if verbose or "NCCL_DEBUG_FILE" in given or "NCCL_DEBUG" in asked:
         return {}  # The user has said where the log goes, if only to standard output.

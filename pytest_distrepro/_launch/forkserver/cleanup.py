@@ -18,7 +18,7 @@ _PATIENCE = 0.25  # Seconds between checks on the launcher, should a fork of it 
 
 
 def adopt_orphans() -> None:
-    """Keep every descendant in sight, also one whose parent has died."""
+    """Become the parent of any descendant whose own parent dies, so that none gets out of sight."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -28,7 +28,10 @@ def descendants() -> list[psutil.Process]:
 
 
 def kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
-    """Return once they are all gone, and so have let go of their GPUs."""
+    """Kill every process below this one but the `spared`.
+
+    This returns only once they are gone, and so have let go of their GPUs.
+    """
     while doomed := [process for process in descendants() if process not in spared]:
         for process in doomed:
             with suppress(psutil.Error):
@@ -39,7 +42,10 @@ def kill_descendants(spared: Collection[psutil.Process] = ()) -> None:
 
 
 def guard(folder: str) -> NoReturn:
-    """Wait for a byte on standard input, or for the launcher's death. Then end everything."""
+    """Wait until the launcher sends a byte or dies, and then kill everything below this process.
+
+    A launcher that has died cannot remove its `folder`, so that is done here too.
+    """
     launcher = os.getppid()
     while not select.select([0], [], [], _PATIENCE)[0] and os.getppid() == launcher:
         pass

@@ -47,6 +47,8 @@ _DEFAULTS = {
 
 
 class TemplateProcess:
+    """One template, with its guard and the connection to it."""
+
     def __init__(self, setup: Setup, variables: dict[str, str], folder: Path, cwd: Path) -> None:
         self.variables = variables
         ours, theirs = socket.socketpair()
@@ -77,6 +79,7 @@ class TemplateProcess:
             self.connection.send(message)
 
     def receive(self, patience: float = _LONGEST_LOAD) -> Any:
+        """Return the next message, or raise an `InputError` with the template's last output."""
         try:
             if self.connection.poll(patience):
                 return self.connection.recv()
@@ -88,6 +91,7 @@ class TemplateProcess:
         raise InputError(f"the process that starts the ranks {problem}. Its output:\n{output}")
 
     def dismiss(self) -> None:
+        """Tell the guard to kill the template and all below it. `join` waits for that."""
         assert self._guard.stdin is not None
         with suppress(OSError), self._guard.stdin as lifeline:
             lifeline.write(b".")
@@ -100,7 +104,7 @@ class TemplateProcess:
 
 
 def hash_seeds(variables: Mapping[str, str]) -> list[str]:
-    """One for each template of a set."""
+    """Return the `PYTHONHASHSEED` of each template in a set."""
     trial = variables.get(TRIAL_VARIABLE)
     chosen = variables.get("PYTHONHASHSEED", "random")
     if chosen != "random":  # The user's own cure for set order. Two templates differ in addresses.
@@ -111,7 +115,11 @@ def hash_seeds(variables: Mapping[str, str]) -> list[str]:
 
 
 class TemplateSet:
-    """A template for even ranks and one for odd, whose sets iterate in different orders."""
+    """The templates of one world: one for even ranks and one for odd.
+
+    They have different hash seeds, so that sets iterate in different orders, as they do under
+    torchrun.
+    """
 
     def __init__(self, setup: Setup, variables: dict[str, str], folder: Path, cwd: Path) -> None:
         self.processes = [
@@ -127,6 +135,7 @@ class TemplateSet:
         return self.processes[rank % len(self.processes)]
 
     def load(self, preload: Preload | None) -> None:
+        """Have every template run a preload, unless they already have."""
         if preload in self.loaded:
             return
         for process in self.processes:
@@ -147,6 +156,12 @@ class TemplateSet:
 
 
 class Templates:
+    """A launcher's sets of templates.
+
+    Some variables are read as a process starts or as it imports. Worlds that differ in such a
+    variable need different sets, of which the most recently used are kept.
+    """
+
     def __init__(self, host: Host, folder: Path, cwd: Path, say: Callable[[str], None]) -> None:
         self._setup = Setup(list(sys.path), cloudpickle.dumps(host))
         self._folder, self._cwd, self._say = folder, cwd, say
@@ -154,7 +169,7 @@ class Templates:
         self._said: set[str] = set()
 
     def started(self, env: Mapping[str, str]) -> TemplateSet:
-        """The templates for ranks with these extra variables, perhaps still importing torch."""
+        """Return the set for ranks with these extra variables. It may still be importing torch."""
         variables = rank_variables(env)
         # The test's own variables may be read on import by anything, so they count as early.
         early = {name for name in variables if name.startswith(_READ_EARLY)} | env.keys()
@@ -168,6 +183,7 @@ class Templates:
         return templates
 
     def ready(self, env: Mapping[str, str], preload: Preload | None) -> TemplateSet:
+        """Return the set for ranks with these extra variables, once it has run the preload."""
         templates = self.started(env)
         if templates.unsafe and templates.loaded[-1] != preload:
             self.discard(templates)  # One module's threads need not slow down the next's tests.
@@ -192,10 +208,12 @@ class Templates:
 
 
 def rank_variables(env: Mapping[str, str]) -> dict[str, str]:
-    """Ours as they are now, less those of a torchrun that started us, plus the test's."""
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in RANK_VARIABLES and not name.startswith(("TORCHELASTIC_", "MASTER_"))
-    }
-    return {**_DEFAULTS, **inherited, **env}
+    """Return the variables that all ranks of a world start with.
+
+    Those are this process's own, less any from a torchrun that started it, plus the test's `env`.
+    """
+    variables = dict(_DEFAULTS)
+    for name, value in os.environ.items():
+        if name not in RANK_VARIABLES and not name.startswith(("TORCHELASTIC_", "MASTER_")):
+            variables[name] = value
+    return variables | dict(env)

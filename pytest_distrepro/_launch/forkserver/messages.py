@@ -1,4 +1,4 @@
-"""What a launcher and its templates say to each other."""
+"""What a launcher and its templates say to each other. The package's docstring has the order."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ def plain_host(serve: Callable[[], NoReturn]) -> None:
 
 @dataclass(frozen=True)
 class Job:
+    """A program to run on a world."""
+
     body: Callable[[Rank], None]  # Runs in each rank.
     preload: Preload | None = None  # Runs once in a template: imports. Equal ones do the same.
     shared_dir: Path | None = None  # By default, a folder that goes when the world does.
@@ -36,11 +38,15 @@ class Job:
 
 
 class Setup(NamedTuple):
+    """The first message to a template."""
+
     path: list[str]
     host: bytes  # Unpickled once `path` is in place.
 
 
 class Load(NamedTuple):
+    """Asks a template to run a pickled preload. It answers `Loaded` or `LoadFailed`."""
+
     preload: bytes
 
 
@@ -54,6 +60,8 @@ class LoadFailed(NamedTuple):
 
 
 class Start(NamedTuple):
+    """Asks a template for one rank. For rank 0, the store's socket is sent right after it."""
+
     start: RankStart
     listener_follows: bool
 
@@ -63,9 +71,11 @@ class DumpStacks(NamedTuple):
 
 
 class Exited(NamedTuple):
+    """Tells the launcher that a rank has ended by itself. A negative code is a signal."""
+
     rank: int
     code: int
 
 
 class End(NamedTuple):
-    """Kill the ranks and their children. It is echoed once they are gone."""
+    """Asks a template to kill the ranks and their children. It is echoed once they are gone."""

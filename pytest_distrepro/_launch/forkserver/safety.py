@@ -15,7 +15,11 @@ _FORK_AWARE_THREADS = ("jemalloc_bg_thd",)
 
 
 class ForkSafety:
-    """Watches the imports in a template."""
+    """Watches the imports in a template for anything that makes a fork differ from a real rank.
+
+    That is a read of a variable such as `RANK`, which is set only after the fork; CUDA, which does
+    not survive a fork; and threads, which a fork does not copy.
+    """
 
     def __init__(self) -> None:
         self._read_too_early: str | None = None
@@ -32,6 +36,7 @@ class ForkSafety:
         type(os.environ).__getitem__ = self._get  # type: ignore[method-assign]
 
     def _note_reader(self, name: str) -> None:
+        """Note the line that is reading a rank's variable, if that line is the user's."""
         frame = sys._getframe(2)
         while frame.f_back and frame.f_code.co_name in ("get", "getenv", "__contains__"):
             frame = frame.f_back
@@ -40,6 +45,7 @@ class ForkSafety:
             self._read_too_early = f"{place} reads {name} on import"
 
     def objection(self) -> str | None:
+        """Return why ranks cannot be forked from this process now, or None if they can."""
         import torch
 
         if sys.platform != "linux":
@@ -55,7 +61,7 @@ class ForkSafety:
 
 
 def _cuda_driver_is_open() -> bool:
-    """A library may call the driver behind torch's back. Only CUDA opens this device."""
+    """Return whether anything has started CUDA, which a library may do behind torch's back."""
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
             if descriptor.readlink().name == "nvidia-uvm":

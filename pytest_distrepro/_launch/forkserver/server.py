@@ -30,6 +30,8 @@ _FIRST_VARIABLES = dict(os.environ)  # Before any import has changed them.
 
 
 class Template:
+    """A template's loop, which does what the launcher asks and reports ranks' exits."""
+
     def __init__(self, launcher: Connection, setup: Setup, safety: ForkSafety) -> None:
         self._launcher, self._setup, self._safety = launcher, setup, safety
         self._preload = pickle.dumps(None)
@@ -59,6 +61,7 @@ class Template:
                     self._warm_up()
 
     def _load(self, preload: bytes) -> Loaded | LoadFailed:
+        """Run a preload, and say whether ranks can still be forked from this process."""
         self._preload = preload
         try:
             _run_preload(preload)
@@ -82,6 +85,7 @@ class Template:
             self._has_huge_pages = True
 
     def _start(self, start: RankStart, listener: int | None) -> None:
+        """Start one rank: by a fork if that is safe, and otherwise as a new process."""
         if self._unsafe:
             self._ranks[start.rank] = self._spawn(start, listener)
         elif pid := os.fork():
@@ -95,6 +99,7 @@ class Template:
             os.close(listener)
 
     def _spawn(self, start: RankStart, listener: int | None) -> int:
+        """Start a rank as a new process, which does its own imports, and return its id."""
         file = start.folder / f"{start.rank}.start"
         file.write_bytes(pickle.dumps((self._setup, self._preload, start, listener)))
         if listener is not None:
@@ -104,6 +109,7 @@ class Template:
         return os.posix_spawn(sys.executable, [*sys.orig_argv[:-2], str(file)], env)
 
     def _reap(self) -> None:
+        """Tell the launcher of each rank that has ended by itself."""
         for rank, pid in list(self._ranks.items()):
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped:
@@ -113,6 +119,7 @@ class Template:
                     os.killpg(pid, signal.SIGKILL)  # Its children would hold its sockets open.
 
     def _end(self) -> None:
+        """Kill the ranks and all that they have started."""
         # Stopped first, so that none lives to complain of the others' closed connections.
         for number in (signal.SIGSTOP, signal.SIGKILL):
             for pid in self._ranks.values():
@@ -141,6 +148,7 @@ def _become_rank(start: RankStart, listener: int | None) -> NoReturn:
 
 
 def _prepare(setup: Setup) -> None:
+    """Import torch and all of our code that a rank needs, and install the recorder's idle hooks."""
     sys.path[:] = setup.path
     gc.disable()  # Importing torch makes a great many objects and no garbage.
     from ..._rank import bodies, main, process  # noqa: F401  Once here, not in every rank.
@@ -153,6 +161,7 @@ def _prepare(setup: Setup) -> None:
 
 
 def _run_template(descriptor: int, folder: str) -> None:
+    """Split into the guard, which is the parent, and the template, which serves the launcher."""
     cleanup.adopt_orphans()
     if os.fork():
         os.close(descriptor)
@@ -171,12 +180,14 @@ def _run_template(descriptor: int, folder: str) -> None:
 
 
 def _refuse(launcher: Connection, reason: str) -> NoReturn:
+    """Answer every request to load with this error, so that each test reports it."""
     while True:
         if isinstance(launcher.recv(), Load):
             launcher.send(LoadFailed(reason))
 
 
 def _run_clean_rank(file: Path) -> None:
+    """Become the rank that `Template._spawn` has described in a file."""
     setup, preload, start, listener = pickle.loads(file.read_bytes())
     _prepare(setup)
 

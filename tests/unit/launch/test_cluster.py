@@ -18,12 +18,12 @@ def test_a_file_may_be_absent_unless_it_was_imported(tmp_path, monkeypatch):
     module = SimpleNamespace(__file__=str(tmp_path / "imported_here.py"))
     monkeypatch.setitem(sys.modules, "imported_here", module)
     survey = checkout.ModuleSurvey(tmp_path)
-    sources = survey.news()
+    sources = survey.new_files()
     assert checkout.differing(sources) == []
     for path in tmp_path.glob("*.py"):
         path.unlink()
     assert checkout.differing(sources) == [tmp_path / "imported_here.py"]
-    assert survey.news() == {}
+    assert survey.new_files() == {}
 
 
 def test_a_silent_node_is_lost():
