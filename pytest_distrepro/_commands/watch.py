@@ -45,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         strict=arguments.strict,
         unchecked=frozenset(map(Kind, arguments.ignore)),
         virtual=arguments.virtual_gpus is not None,
+        weightless=arguments.weightless,
         keep=root is not None,
     )
     if arguments.weightless and not settings.virtual:
@@ -60,16 +61,18 @@ def run(arguments: argparse.Namespace) -> int:
             gpu_memory=gpu_memory,
         )
     stdout = sys.stderr.fileno() if arguments.json else None
-    status, findings, watched = watch(command, variables, root, settings, stdout)
+    result = watch(command, variables, root, settings, stdout)
     if arguments.json:
-        job = {
+        job: dict[str, object] = {
             "version": VERSION,
             "virtual": settings.virtual,
             "weightless": arguments.weightless,
-            "watched": watched,
+            "watched": result.watched,
         }
-        print(json.dumps({**job, "findings": findings}, indent=1))
-    return status
+        if settings.virtual:
+            job["peak_gpu_bytes"] = result.peak_gpu_bytes
+        print(json.dumps({**job, "findings": result.findings}, indent=1))
+    return result.status
 
 
 def _checked_folder(given: Path) -> Path:

@@ -15,7 +15,7 @@ from .._report.artifacts import NotKeptError
 from .._report.json_report import verdict_data
 from .._report.wording import watching
 from .folder import JobFolder
-from .messages import Found, Order, Retracted, Say, Stop
+from .messages import CardPeaks, Found, Order, Retracted, Say, Stop
 from .monitor import Change, WatchSettings, WorldUpdate
 from .state import JobState, WatchedWorld
 
@@ -81,6 +81,8 @@ class Announcer:
                 del self._job.worlds[world.number]
                 if world.state.has_lost_a_rank:
                     self._note_given_up(world)
+                if run.virtual:
+                    self._tell_peaks(world)
                 self._close(world, verdicts, update.idle)
 
     def _close(self, world: WatchedWorld, verdicts: list[Verdict], idle: float) -> None:
@@ -103,10 +105,16 @@ class Announcer:
             self._say(world, text)
         elif idle >= _NOTABLY_IDLE:
             self._say(world, watching.ended_while_idle(run, idle))
+        elif run.weightless:
+            self._say(world, watching.ended_weightless(run))
 
         self._keep(world, verdicts)
         if not verdicts:
             self._note_healthy(world)
+
+    def _tell_peaks(self, world: WatchedWorld) -> None:
+        for node in world.nodes:
+            self._sender.send(node, CardPeaks(world.state.run.peak_gpu_bytes))
 
     def _say(self, world: WatchedWorld, text: str) -> None:
         self._sender.send(self._sender.speaker_among(world.nodes), Say(text))

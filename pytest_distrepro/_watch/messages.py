@@ -93,6 +93,12 @@ class Retracted(NamedTuple):
     kinds: frozenset[Kind]
 
 
+class CardPeaks(NamedTuple):
+    """For the JSON: the most that each rank of a closed world had allocated on its virtual card."""
+
+    by_rank: list[int | None]
+
+
 class Stop(NamedTuple):
     """End the job, as `--stop` asks."""
 
@@ -109,7 +115,9 @@ class Resigned(NamedTuple):
     """The coordinator has saved its state, and is leaving."""
 
 
-Order = AskForState | AskForStacks | Say | Found | Retracted | Stop | Dismissed | Resigned
+Order = (
+    AskForState | AskForStacks | Say | Found | Retracted | CardPeaks | Stop | Dismissed | Resigned
+)
 _Message = TypeVar("_Message", NodeMessage, Order)
 
 

@@ -43,6 +43,7 @@ class WatchSettings:
     strict: bool = False
     unchecked: frozenset[Kind] = frozenset()
     virtual: bool = False
+    weightless: bool = False
     keep: bool = False  # The folder outlasts the job, so worlds are kept in it.
 
 
@@ -94,6 +95,7 @@ class WorldMonitor:
         self._run.strict = settings.strict
         self._run.unchecked = settings.unchecked
         self._run.virtual = settings.virtual
+        self._run.weightless = settings.weightless
         self._builder = JobBuilder(world.state, SCHEMA.load)
         self._supervisor = Supervisor(self, self._builder, None, _PACE, clock)
 

@@ -22,6 +22,7 @@ from .messages import (
     SILENCE,
     AskForStacks,
     AskForState,
+    CardPeaks,
     Dismissed,
     Found,
     Hello,
@@ -59,9 +60,10 @@ class CommandLink:
     # The command's thread sets these two.
     signalled: threading.Event = field(default_factory=threading.Event)
     exited: threading.Event = field(default_factory=threading.Event)
-    # The watching thread sets these two.
+    # The watching thread sets the rest.
     stop_for: str | None = None  # The headline of a finding for which the command must be ended.
     findings: list[dict[str, Any]] = field(default_factory=list)  # As in the JSON.
+    peak_gpu_bytes: list[int | None] = field(default_factory=list)  # Of the last world to close.
 
     def add_findings(self, world: int, new: list[dict[str, Any]]) -> None:
         """Add a world's findings, in place of what was reported of the same kinds while it ran."""
@@ -210,6 +212,8 @@ class Node:
                 self._link.add_findings(world, findings)
             case Retracted(world, kinds):
                 self._link.withdraw_findings(world, kinds)
+            case CardPeaks(by_rank):
+                self._link.peak_gpu_bytes = by_rank
             case Stop(headline, unless_gone=None):
                 self._link.stop_for = headline
             case Stop():

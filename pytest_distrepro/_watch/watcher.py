@@ -32,6 +32,7 @@ class WatchResult(NamedTuple):
     status: int
     findings: list[dict[str, Any]]  # As in the JSON.
     watched: bool  # Some rank was recorded here, and nothing ended the recording early.
+    peak_gpu_bytes: list[int | None]  # By rank, of the last world on virtual GPUs.
 
 
 def watch(
@@ -74,7 +75,8 @@ def watch(
     if status == 0 and any(finding["severity"] == "error" for finding in link.findings):
         _say(watching.FAILED_FOR_A_FINDING)
         status = 1
-    return WatchResult(status, link.findings, watched=has_heard and not has_given_up)
+    watched = has_heard and not has_given_up
+    return WatchResult(status, link.findings, watched, link.peak_gpu_bytes)
 
 
 def _open_spool(clock: Clock) -> SpoolRelay | None:

@@ -12,6 +12,7 @@ from ..._model.run import RankLog, Run
 from ..._model.text import ranks_text, shortened
 from ..._model.verdicts import Verdict
 from ..phrases import ranks_do
+from . import cards
 from .caveats import remark_text
 from .words import Words, words
 
@@ -64,6 +65,14 @@ def ended_while_idle(run: Run, seconds: float) -> str:
         f"distrepro: the job was ended after {seconds:.0f} s without progress. No hang was proven."
     )
     return "\n  ".join([lead, *(remark_text(remark, run) for remark in last_seen(run))])
+
+
+def ended_weightless(run: Run) -> str:
+    """Return what a weightless world is run to learn, and what its lack of findings leaves open."""
+    sentences = [f"distrepro: no fault was found on {cards.cards_text(run)}.", cards.SKIPPED_CHECKS]
+    if peaks := cards.peaks_text(run):
+        sentences.append(f"{peaks} {cards.PEAKS_LEAVE_OUT}")
+    return "\n  ".join(sentences)
 
 
 def pointer(host: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_distrepro._model.channel import ExceptionPending, Failed
+from pytest_distrepro._model.channel import ExceptionPending, Failed, PeakMeasured
 from pytest_distrepro._model.findings import Kind
 from pytest_distrepro._model.replicas import EARLY_STEPS, Overflow
 from pytest_distrepro._model.run import Failure
@@ -205,6 +205,20 @@ def test_explain_says_that_a_world_was_given_up(job, watcher, ranks):
     ranks[0].die(STOPPED_RECORDING)
     job.wait(1)
     assert "Watching stopped before world 1 ended" in job.explain()[1]
+
+
+@pytest.mark.parametrize("weightless", [False, True])
+def test_every_node_learns_how_full_the_virtual_cards_got(tmp_path, weightless):
+    job = Job(tmp_path, virtual=True, weightless=weightless)
+    watchers = [job.add_watcher(), job.add_watcher()]
+    ranks = [watcher.start([rank], size=2)[0] for rank, watcher in enumerate(watchers)]
+    train(ranks)
+    for rank in ranks:
+        rank.send(PeakMeasured((rank.rank + 1) << 30))
+        rank.finish()
+    job.wait(2)
+    assert [watcher.link.peak_gpu_bytes for watcher in watchers] == [[1 << 30, 2 << 30]] * 2
+    assert ("2.0 GiB on rank 1" in watchers[0].said) == bool(watchers[0].said) == weightless
 
 
 def raise_an_error(rank):
