@@ -40,6 +40,8 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Backend:
+    """How one of torch's backends behaves. The defaults are gloo's."""
+
     name: str
     device: str  # The type of device whose tensors it carries.
     on_gpu: bool = False  # Each rank needs a card.
@@ -75,7 +77,7 @@ class Backend:
         return self.pairs_in == "all groups" or (self.pairs_in == "lazy groups" and not eager)
 
     def can_finish_alone(self, record: Collective) -> bool:
-        """Whether the call may return though a peer has not issued its part."""
+        """Return whether the call may return though a peer has not issued its part."""
         if record.op == "barrier":
             return False
         if not record.numel_in and not record.numel_out:
@@ -85,7 +87,7 @@ class Backend:
         return record.op != "recv" and record.op not in _NEED_EVERYONE
 
     def needs(self, record: Collective, rank: int, members: Sequence[int]) -> Sequence[int]:
-        """The ranks whose part must start before this rank's can end, however small the message.
+        """Return the ranks whose part must start before this rank's can end, at any size.
 
         It is `members` itself where all are needed. A broadcast or a reduce also needs the ranks
         that NCCL's ring passes it through, but which those are depends on the machine.
@@ -93,47 +95,61 @@ class Backend:
         if is_empty(record):
             return ()
         if record.op in TRANSFERS:
-            buffered = record.op == "send" and self.buffers_sends
-            return () if buffered or record.peer is None else (record.peer,)
+            is_buffered = record.op == "send" and self.buffers_sends
+            if is_buffered or record.peer is None:
+                return ()
+            return (record.peer,)
         if record.splits:
             parts = zip(members, record.splits.received, strict=False)
             return [member for member, elements in parts if elements]
         if record.op in _FROM_ROOT:
-            return () if record.root is None or record.root == rank else (record.root,)
+            if record.root is None or record.root == rank:
+                return ()
+            return (record.root,)
         if record.op in _TO_ROOT and record.root != rank:
             return ()
         return members
 
     def links(self, record: Collective, rank: int, group: Group) -> list[Link]:
-        """All that the call uses, in the order in which it is set up."""
+        """Return the links that a call uses, in the order in which it is set up."""
         if not self.connects_on_first_use:
             return []
-        links = [] if group.eager or record.pairwise else [Link("communicator", group.name)]
-        if (routes := _routes(record, rank, group.ranks)) is None:
-            return links if is_empty(record) else [*links, Link("ring", group.name)]
-        between = (ends for ends in routes if ends[0] != ends[1])
-        return [*links, *(Link("route", group.name, ends, record.pairwise) for ends in between)]
+        links = []
+        if not group.eager and not record.pairwise:
+            links.append(Link("communicator", group.name))
+        routes = _routes(record, rank, group.ranks)
+        if routes is None and not is_empty(record):
+            links.append(Link("ring", group.name))
+        for sender, receiver in routes or ():
+            if sender != receiver:
+                links.append(Link("route", group.name, (sender, receiver), record.pairwise))
+        return links
 
 
 def is_empty(record: Collective) -> bool:
+    """Return whether a call has tensors, and they have no elements."""
     return record.dtype is not None and not record.numel_in and not record.numel_out
 
 
 def communicator(record: Collective) -> Communicator:
-    """Its calls run one after another, whatever their streams."""
+    """Return a call's communicator, whose calls run one after another, whatever their streams."""
     return record.group, record.peer if record.pairwise else None
 
 
 def _routes(record: Collective, rank: int, members: Sequence[int]) -> list[tuple[int, int]] | None:
-    """The transfers that NCCL makes of a call. None if it runs over the ring."""
+    """Return the sender and receiver of each transfer that makes up a call, or None for a ring."""
     if record.op in TRANSFERS:
         peer = rank if record.peer is None else record.peer
-        return [(rank, peer) if record.op == "send" else (peer, rank)]
+        if record.op == "send":
+            return [(rank, peer)]
+        return [(peer, rank)]
     if record.op == "all_to_all":
         return [ends for peer in members for ends in ((rank, peer), (peer, rank))]
     if record.op in ("gather", "scatter") and (root := record.root) is not None:
         leaves = members if rank == root else [rank]
-        return [(leaf, root) if record.op == "gather" else (root, leaf) for leaf in leaves]
+        if record.op == "gather":
+            return [(leaf, root) for leaf in leaves]
+        return [(root, leaf) for leaf in leaves]
     return None
 
 
@@ -172,7 +188,7 @@ _BY_NAME = {backend.name: backend for backend in (GLOO, NCCL, NCCL2, NCCL_LAZY, 
 
 
 def named(name: str) -> Backend:
-    """Another vendor's library, such as XCCL in a dump, is taken to behave as NCCL does."""
+    """Return the backend of this name. An unknown one, such as XCCL, is taken to be like NCCL."""
     return _BY_NAME.get(name) or replace(NCCL, name=name)
 
 
@@ -192,5 +208,10 @@ def default_nccl(environment: Mapping[str, str]) -> Backend:
 
 
 def carrying(record: Collective) -> Backend:
-    """One group may have both: NCCL for CUDA tensors, and gloo for the others."""
-    return NCCL if record.device == NCCL.device and not record.through_host else GLOO
+    """Return the kind of backend that carries a call.
+
+    One group may have both: NCCL for CUDA tensors, and gloo for the others.
+    """
+    if record.device == NCCL.device and not record.through_host:
+        return NCCL
+    return GLOO

@@ -11,6 +11,11 @@ from .records import Collective
 
 @dataclass(frozen=True, repr=False)
 class Fault:
+    """A delay, stall or kill to inject. The public `faults` module makes these, and explains them.
+
+    The fields after `seconds` say which calls it strikes. Each that is None matches any call.
+    """
+
     action: Literal["delay", "stall", "kill"]
     seconds: float | None = None
     ranks: tuple[int, ...] | None = None
@@ -21,20 +26,20 @@ class Fault:
     when_env: tuple[tuple[str, str | None], ...] | None = None
 
     def applies_to(self, rank: int, environment: Mapping[str, str]) -> bool:
-        chosen = self.ranks is None or rank in self.ranks
-        return chosen and all(environment.get(name) == value for name, value in self.when_env or ())
+        if self.ranks is not None and rank not in self.ranks:
+            return False
+        return all(environment.get(name) == value for name, value in self.when_env or ())
 
     def matches(self, record: Collective) -> bool:
+        if self.op not in (None, record.op) or self.unit not in (None, record.unit):
+            return False
         numel = record.numel_out if record.numel_in is None else record.numel_in
-        sizes = (self.numel,) if isinstance(self.numel, int) else self.numel
-        return (
-            self.op in (None, record.op)
-            and self.unit in (None, record.unit)
-            and (sizes is None or (numel is not None and numel in sizes))
-        )
+        if isinstance(self.numel, range):
+            return numel is not None and numel in self.numel
+        return self.numel in (None, numel)
 
     def __repr__(self) -> str:
-        """The call that makes this fault."""
+        """Return the source of the call that makes this fault."""
         values = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
         values["when_env"] = dict(self.when_env) if self.when_env else None
         given = ", ".join(f"{key}={value!r}" for key, value in values.items() if value is not None)

@@ -1,4 +1,7 @@
-"""Whose line a frame is. The paths may be this machine's, or a dead job's."""
+"""Tells the user's lines in a stack from those of libraries.
+
+The paths may be this machine's, or come from the log of a job that ran elsewhere.
+"""
 
 from __future__ import annotations
 
@@ -23,9 +26,11 @@ _MACHINERY = re.compile(
 
 @cache
 def package_folder(package: str) -> str:
-    """With its closing slash. No path starts with that of a package which is not installed."""
+    """Return the prefix of the paths of a package's files, without importing it."""
     spec = find_spec(package)
-    return f"{Path(spec.origin).parent}/" if spec and spec.origin else "\0"
+    if spec is None or spec.origin is None:
+        return "\0"  # It is not installed, and no path starts with this.
+    return f"{Path(spec.origin).parent}/"
 
 
 def _is_standard(file: str) -> bool:
@@ -36,17 +41,17 @@ def _is_standard(file: str) -> bool:
 
 @cache
 def is_machinery(file: str) -> bool:
-    """Whether a file is torch's, pytest's, Python's or ours: never the line to look at."""
+    """Return whether a file is torch's, pytest's, Python's or ours, and so never the cause."""
     if file.startswith((_OUR_PRIVATE_CODE, package_folder("torch"))):
         return True
     return _is_standard(file) or bool(_MACHINERY.search(file))
 
 
 def is_library(file: str) -> bool:
-    """Whether the user cannot edit a file: it is installed, or is no file at all."""
+    """Return whether the user cannot edit a file: it is installed, or is no file at all."""
     return "-packages/" in file or file.startswith("<") or _is_standard(file)
 
 
 def own_frames(stack: Stack) -> Stack:
-    """The frames that the user can edit, or else all of them."""
+    """Return the frames that the user can edit, or else all of them."""
     return tuple(frame for frame in stack if not is_library(frame.file)) or stack

@@ -12,6 +12,7 @@ TRANSFERS = frozenset({"send", "recv"})
 CPU_LANE = "@cpu"
 UNKNOWN_OP = "unknown"  # Known to have been issued, and nothing more. It conflicts with nothing.
 CONTIGUOUS, SPARSE, WITH_GAPS = "contiguous", "sparse", "with gaps"
+# One character for each op, for showing a sequence of calls in a line.
 LETTERS = {
     "all_gather": "A",
     "reduce_scatter": "R",
@@ -31,11 +32,13 @@ Phase = Literal["forward", "backward", "other"]
 
 
 def same_group(one: str, other: str) -> bool:
-    """Whether two names are of one group, on whichever of its backends."""
+    """Return whether two names are of one group, on whichever of its backends."""
     return one.removesuffix(CPU_LANE) == other.removesuffix(CPU_LANE)
 
 
 class Frame(NamedTuple):
+    """One line of a stack. `code` is its source text, where that could be read."""
+
     file: str
     line: int
     function: str = ""
@@ -99,6 +102,8 @@ class Collective:
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """A process group. `name` is the same on all its members, and `ranks` are global ranks."""
+
     name: str
     ranks: tuple[int, ...]
     label: str = ""  # What the user or a device mesh called it.
@@ -137,6 +142,8 @@ class Meeting:
 
 
 class Runner(StrEnum):
+    """What carries out an access to a tensor: the host, or one of the GPU's streams."""
+
     HOST = auto()
     DEFAULT_STREAM = auto()
     SIDE_STREAM = auto()
@@ -144,6 +151,8 @@ class Runner(StrEnum):
 
 
 class Memory(StrEnum):
+    """Why the two accesses of a race are to the same bytes."""
+
     SAME_TENSOR = auto()
     REUSED = auto()  # The first tensor was freed, after a use on the stream that allocated it.
     FREED_EARLY = auto()  # After a use on another stream, which the allocator was not told of.
@@ -151,6 +160,8 @@ class Memory(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Access:
+    """One operator's read or write of a tensor on a virtual GPU."""
+
     op: str  # Empty outside any operator.
     writes: bool
     runner: Runner
@@ -191,6 +202,7 @@ class CardUse:
 
     @property
     def act(self) -> Collective | Meeting:
+        """Return the call or the meeting that used the GPU."""
         act = self.call or self.meeting
         assert act is not None
         return act

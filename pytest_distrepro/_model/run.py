@@ -15,6 +15,8 @@ from .verdicts import Verdict
 
 
 class Status(StrEnum):
+    """How far a rank's process has come."""
+
     STARTING = "starting"
     RUNNING = "running"
     FINISHED = "finished"  # Its test is over, well or badly. The process stays until all are.
@@ -23,6 +25,8 @@ class Status(StrEnum):
 
 
 class Ending(StrEnum):
+    """Why a run's records end where they do."""
+
     FINISHED = "finished"  # Every rank got to its end.
     STOPPED = "stopped"  # Cut short, because the verdict was already certain.
     TIMEOUT = "timeout"  # No rank made progress for `Run.ending_seconds`.
@@ -32,23 +36,27 @@ class Ending(StrEnum):
 
 
 class Role(StrEnum):
+    """What a thread was seen to be doing, as far as a proof of deadlock cares."""
+
     WAITING = "waiting"  # For a collective, a transfer, a meeting or a resource.
     PARKED = "parked"  # On a lock, with no timeout: only another thread here can wake it.
     SERVICE = "service"  # A library's helper that never communicates.
-    ACTIVE = "active"
+    ACTIVE = "active"  # Anything else. It may yet issue a call.
 
 
 @dataclass(frozen=True, slots=True)
 class ThreadState:
+    """One thread of a rank, as a look saw it."""
+
     name: str
     role: Role
     stack: Stack = ()  # The user's frames.
     inside: Stack = ()  # The library frames below them.
     records: tuple[int, ...] = ()  # It waits for all of these, by index.
-    meeting: int | None = None
+    meeting: int | None = None  # The one that it waits in, by its index in the rank's meetings.
     # It is handing its records to NCCL, which may have to connect first; or it waits for its GPU.
     gpu: Literal["issuing", "syncing"] | None = None
-    resource: Resource | None = None
+    resource: Resource | None = None  # The lock or key that it waits for.
     gives_up_after: float | None = None  # Seconds, if the program catches this wait's timeout.
     destroying: str | None = None  # The NCCL group whose other members it waits for, to destroy it.
 
@@ -72,7 +80,7 @@ class Failure:
     message: str
     # A skip, an xfail and a rejected example end a test without being errors.
     verb: Literal["fail", "skip", "xfail", "reject"] = "fail"
-    when: str = "call"
+    when: str = "call"  # pytest's phase, or "clean-up" or "thread" for a pending exception.
     traceback: str = ""
     stack: Stack = ()
     issued: int = 0  # How many records the rank had by then.
@@ -82,9 +90,12 @@ class Failure:
 
 @dataclass(frozen=True)
 class DDPSetup:
-    """Of a DDP model that waits for gradients. It reduces what was trained when it was made."""
+    """How a DDP model that is waiting for gradients was set up.
 
-    stack: Stack = ()
+    DDP reduces the parameters that were trained when it was made, whatever has changed since.
+    """
+
+    stack: Stack = ()  # Where it was made.
     dropped: tuple[str, ...] = ()  # It reduces these, which have since been frozen or removed.
     unreduced: tuple[str, ...] = ()  # These are trained now, and it does not reduce them.
     finds_unused: bool = False
@@ -92,6 +103,15 @@ class DDPSetup:
 
 @dataclass
 class RankLog:
+    """All that is known of one rank. The rules read it, and never change it.
+
+    `records` has the rank's collectives and transfers in the order of issue. Any other field that
+    names one of them does so by its index in that list.
+
+    `_supervise.builder` fills a log from a live rank's events, and `_postmortem` from a dead job's
+    logs and dumps. It is stored through `_storage.run_schema`.
+    """
+
     rank: int
     status: Status = Status.STARTING
     host: str = ""
@@ -108,11 +128,11 @@ class RankLog:
     dropped: set[int] = field(default_factory=set)  # Transfers whose handle died before a wait.
     destroyed: dict[str, Stack] = field(default_factory=dict)  # By group.
     unused_parameters: tuple[str, ...] = ()  # Those that DDP still expects a gradient for.
+    ddp: DDPSetup | None = None  # Of the model that has those.
     steps: int | None = None  # Of all its optimizers. It is told at the end.
     race: Race | None = None  # Its first. Only a virtual GPU can tell.
     peak_gpu_bytes: int | None = None  # The most that it had allocated on a virtual card.
     skipped_assertion: Stack = ()  # Its last `assert_replicated`, in a weightless run.
-    ddp: DDPSetup | None = None  # Of the model that has those.
     injected: list[str] = field(default_factory=list)  # The faults that struck it, as shown.
     killed_on_purpose: bool = False  # One of those was a kill.
     threads: tuple[ThreadState, ...] = ()  # As last seen, the main thread first.
@@ -141,18 +161,21 @@ class RankLog:
 
     @property
     def over(self) -> bool:
-        """Whether the rank's test can issue nothing more."""
+        """Return whether the rank's test can issue nothing more."""
         return self.status in (Status.FINISHED, Status.DEAD)
 
     @property
     def waits_in(self) -> list[int]:
-        """The records that its threads were last seen waiting for."""
+        """Return the records that its threads were last seen waiting for."""
         return [index for thread in self.threads for index in thread.records]
 
 
 @dataclass
 class Evidence:
-    """How far a run's records go. The defaults are a watched run's, which lacks nothing."""
+    """What a run's records come from, and what they lack.
+
+    The defaults are those of a run whose ranks were recorded, which lacks nothing.
+    """
 
     source: Literal["ranks", "log", "dump"] = "ranks"
     sizes: dict[str, int] = field(default_factory=dict)  # Of the groups whose size is certain.
@@ -176,20 +199,25 @@ class Evidence:
 
 @dataclass
 class Run:
+    """One world: its ranks' logs, its groups, the options that it ran with, and how it ended.
+
+    A test, a watched job, a stored artifact, and a dead job's logs or dumps all become one.
+    """
+
     ranks: list[RankLog]  # Indexed by rank. A simulation has only rank 0.
     groups: dict[str, Group] = field(default_factory=dict)
     backend: str = "gloo"
     size: int = 0
     ending: Ending = Ending.FINISHED
-    ending_seconds: float = 0  # What `ending` says that it is, and otherwise 0.
+    ending_seconds: float = 0  # How long it had stalled or run, if it ended for that. Else 0.
     timeout: float = 0  # The seconds without progress that the run was allowed. It never changes.
     seed: int = 0
-    unchecked: frozenset[Kind] = frozenset()
+    unchecked: frozenset[Kind] = frozenset()  # The kinds of finding that are switched off.
     reused: bool = False  # Its ranks had run an earlier world.
     strict: bool = False  # Its warnings are errors.
-    virtual: bool = False  # Its GPUs were. Reports say so, and no rule asks.
+    virtual: bool = False  # It ran on virtual GPUs. Reports say so, and no rule asks.
     gloo_by_default: bool = False  # Its backend was "auto", and there were too few GPUs for NCCL.
-    weightless: bool = False  # Those skipped large kernels, so its tensors had no values.
+    weightless: bool = False  # Its GPUs skipped large kernels, so tensors had no values.
     replicas: dict[str, History] = field(default_factory=dict)  # By roster.
     evidence: Evidence = field(default_factory=Evidence)
 
@@ -211,7 +239,7 @@ class Run:
 
     @property
     def is_partial(self) -> bool:
-        """Whether it was read from logs or dumps, which may lack ranks, calls and members."""
+        """Return whether it comes from logs or dumps, which may lack ranks, calls and members."""
         return self.evidence.source != "ranks"
 
     @property
@@ -225,25 +253,26 @@ class Run:
         return not any(each.names_gloo for each in self.groups.values())
 
     def knows(self, rank: int, group: str) -> bool:
-        """Whether the evidence says how far a rank had come in a group."""
+        """Return whether the evidence says how far a rank had come in a group."""
         if not self.is_partial or rank in self.evidence.whole:
             return True
         return group in self.ranks[rank].forgotten
 
     def size_of(self, group: str) -> int | None:
+        """Return how many members a group has, or None if the evidence does not say."""
         if self.is_partial:
             return self.evidence.sizes.get(group)
         return len(self.groups[group].ranks)
 
     def unlisted(self, group: str) -> int:
-        """How many members, at least, cannot be named. A group of one never hangs."""
+        """Return how many members, at least, cannot be named. A group of one never hangs."""
         size = self.size_of(group) or max(self.evidence.least_sizes.get(group, 0), 2)
         return max(0, size - len(self.groups[group].ranks))
 
     def lacks_peer(self, record: Collective) -> bool:
-        """Whether the evidence leaves out who a transfer was with."""
+        """Return whether the evidence leaves out who a transfer was with."""
         return self.is_partial and record.op in TRANSFERS and record.peer is None
 
     def excuses(self, log: RankLog) -> bool:
-        """Whether the test killed this rank on purpose, to see how the others cope."""
+        """Return whether the test killed this rank on purpose, to see how the others cope."""
         return log.killed_on_purpose and Kind.RANK_CRASH in self.unchecked

@@ -25,13 +25,14 @@ _SECRET_VALUE = re.compile(r"://[^/\s]+@|^(hf_|gh[a-z]_|github_pat_|sk-|xox[a-z]
 
 
 def shortened(items: Sequence[str], separator: str = ", ") -> str:
+    """Join the first few items, and count the rest."""
     if len(items) <= _LONGEST_LIST:
         return separator.join(items)
     return f"{separator.join(items[:_LONGEST_LIST])} and {len(items) - _LONGEST_LIST} more"
 
 
 def ranks_text(ranks: Iterable[int]) -> str:
-    """'rank 3', 'ranks 0-2, 5' or 'ranks 0, 2, ..., 30'."""
+    """Return text such as 'rank 3', 'ranks 0-2, 5' or 'ranks 0, 2, ..., 30'."""
     ordered = sorted(set(ranks))
     if len(ordered) == 1:
         return f"rank {ordered[0]}"
@@ -39,31 +40,42 @@ def ranks_text(ranks: Iterable[int]) -> str:
     if len(ordered) > 4 and len(steps) == 1 and steps != {1}:
         return f"ranks {ordered[0]}, {ordered[1]}, ..., {ordered[-1]}"
     spans = []
-    for _, run in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (rank for _, rank in run)
-        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    # Within a span of consecutive ranks, each is the same distance from its place in the list.
+    for _, span in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (rank for _, rank in span)
+        if rest:
+            spans.append(f"{first}-{rest[-1]}")
+        else:
+            spans.append(str(first))
     return f"ranks {shortened(spans)}"
 
 
 def place_text(frame: Frame) -> str:
+    """Return 'file:line', with a path that is short and still says which file it is."""
     path = Path(frame.file.rpartition("-packages/")[2])
     if path.is_absolute():
-        here = Path.cwd()
-        path = path.relative_to(here) if path.is_relative_to(here) else Path(*path.parts[-2:])
+        if path.is_relative_to(Path.cwd()):
+            path = path.relative_to(Path.cwd())
+        else:
+            path = Path(*path.parts[-2:])
     return f"{path}:{frame.line}"
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines with the columns aligned, less any column that is empty throughout."""
+    """Return lines with the columns aligned, without any column that is empty throughout."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True) if n).rstrip()
-        for row in rows
-    ]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width]
+        lines.append("  ".join(cells).rstrip())
+    return lines
 
 
 def shown_value(name: str, value: str) -> str:
-    """A variable's value for a report. A secret becomes a digest, which still shows a change."""
+    """Return a variable's value for a report.
+
+    A secret becomes a digest, which still shows whether it differs between two runs.
+    """
     if _SECRET_NAME.search(name) or _SECRET_VALUE.search(value):
         return f"(hidden {hashlib.sha256(value.encode(errors='replace')).hexdigest()[:6]})"
     return value.encode(errors="replace").decode()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import chain, groupby
 from typing import Literal, NamedTuple
 
 from .errors import DistReproError
@@ -18,11 +18,14 @@ from .records import Frame, Stack
 from .text import place_text, ranks_text, table, wrapped
 
 _MOST_ROWS = 6  # With two tables and the advice, a report still fits a screen.
-_MOST_PARTINGS, _MOST_FUNCTIONS = 3, 10
+_MOST_PARTINGS = 3
+_MOST_FUNCTIONS = 10
 _WIDTH = 98
 
 
 class Row(NamedTuple):
+    """What one rank did, in words, and where."""
+
     rank: int
     action: str
     stack: Stack = ()
@@ -30,68 +33,102 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
+    """One section of a verdict, with a row for each rank."""
+
     title: str
     sites: tuple[Row, ...]
 
     def lines(self) -> list[str]:
-        """The title, then a row for each set of ranks that did the same thing on the same line."""
+        """Return the title, and a line for each set of ranks that did the same on the same line."""
         folded: dict[tuple[str, Stack], list[int]] = {}
         for site in sorted(self.sites, key=lambda site: site.rank):
             folded.setdefault((site.action, own_frames(site.stack)), []).append(site.rank)
-        # The rarest rows are the telling ones, so a long table drops those in the middle.
-        by_size = sorted(folded, key=lambda key: len(folded[key]))
-        dropped = by_size[_MOST_ROWS - 2 : -1] if len(folded) > _MOST_ROWS else []
-        hidden = [rank for key in dropped for rank in folded.pop(key)]
+
+        # A long table keeps its rarest rows, which are the telling ones, and its commonest.
+        dropped: list[list[int]] = []
+        if len(folded) > _MOST_ROWS:
+            by_size = sorted(folded, key=lambda key: len(folded[key]))
+            dropped = [folded.pop(key) for key in by_size[_MOST_ROWS - 2 : -1]]
+
+        stacks = [stack for _, stack in folded]
         rows = []
         for (action, stack), ranks in folded.items():
-            frame = _telling_frame(stack, [other for _, other in folded])
-            place = (place_text(frame), frame.code) if frame else ("", "")
-            rows.append((ranks_text(ranks), action, *place))
-        more = [f"... and {len(dropped)} more rows, for {ranks_text(hidden)}"] if hidden else []
-        return [*filter(None, [self.title]), *table(rows), *more, *self._inside()]
+            if frame := _telling_frame(stack, stacks):
+                rows.append((ranks_text(ranks), action, place_text(frame), frame.code))
+            else:
+                rows.append((ranks_text(ranks), action, "", ""))
 
-    def _inside(self) -> list[str]:
-        """Where ranks on one line of the user's, such as `trainer.fit()`, part within a library."""
+        lines = table(rows)
+        if self.title:
+            lines.insert(0, self.title)
+        if dropped:
+            lines.append(f"... and {len(dropped)} more rows, for {ranks_text(chain(*dropped))}")
+        return lines + self._partings()
+
+    def _partings(self) -> list[str]:
+        """Return lines that show where ranks on one line of the user's part within a library.
+
+        If all ranks are in `trainer.fit()`, that line alone says nothing.
+        """
         by_line: dict[Stack, dict[Stack, list[int]]] = {}
         for site in sorted(self.sites, key=lambda site: site.rank):
             stacks = by_line.setdefault(own_frames(site.stack), {})
             stacks.setdefault(site.stack, []).append(site.rank)
-        parted = next((stacks for stacks in by_line.values() if len(stacks) > 1), None)
-        return _library_lines(parted) if parted else []
+        for stacks in by_line.values():
+            if len(stacks) > 1:
+                return _library_lines(stacks)
+        return []
 
 
 def _library_lines(parted: dict[Stack, list[int]]) -> list[str]:
-    """For each stack: its first frame that the others lack, and the functions below that."""
+    """Show each stack by its first frame that the others lack, and the functions below that."""
     rarest = sorted(parted, key=lambda stack: len(parted[stack]))[:_MOST_PARTINGS]
-    depths = zip(*rarest, strict=False)
-    shared = len(list(takewhile(lambda frames: len(set(frames)) == 1, depths)))
+    shared = 0
+    for frames in zip(*rarest, strict=False):
+        if len(set(frames)) > 1:
+            break
+        shared += 1
+
     rows, paths = [], []
     for stack in rarest:
         frame, *below = stack[shared:] or stack[-1:]
         rows.append((ranks_text(parted[stack]), place_text(frame), frame.code))
-        paths.append([name for name, _ in groupby(each.function for each in below)])
+        paths.append(_call_path(below))
     indent = " " * (max(len(row[0]) for row in rows) + 2)
     lines = ["inside that line, they part at"]
-    for line, names in zip(table(rows), paths, strict=True):
-        if len(names) > _MOST_FUNCTIONS:
-            names = [*names[: _MOST_FUNCTIONS - 2], "...", names[-1]]
-        path = " > ".join(["", *names]).strip()
-        lines += [line, *(indent + part for part in wrapped(path, _WIDTH - len(indent)))]
+    for line, path in zip(table(rows), paths, strict=True):
+        lines.append(line)
+        lines += [indent + part for part in wrapped(path, _WIDTH - len(indent))]
     return lines
 
 
+def _call_path(frames: Sequence[Frame]) -> str:
+    """Return text such as '> fit > save', without repeats and without the middle of a long path."""
+    names = [name for name, _ in groupby(frame.function for frame in frames)]
+    if len(names) > _MOST_FUNCTIONS:
+        names = [*names[: _MOST_FUNCTIONS - 2], "...", names[-1]]
+    return " > ".join(["", *names]).strip()
+
+
 def _telling_frame(stack: Stack, others: Sequence[Stack]) -> Frame | None:
-    """The innermost frame or, where another row ends in the same helper, its caller."""
-    rivals = [other for other in others if other != stack]
+    """Return the innermost frame that tells a stack from the others.
+
+    Where two rows end in the same helper, that is the helper's caller.
+    """
+    if not stack:
+        return None
+    alike = [other for other in others if other != stack]
     for depth, frame in enumerate(reversed(stack), 1):
-        rivals = [other for other in rivals if other[-depth:][:1] == (frame,)]
-        if not rivals:
+        alike = [other for other in alike if other[-depth:][:1] == (frame,)]
+        if not alike:
             return frame
-    return stack[-1] if stack else None
+    return stack[-1]
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """One finding as the user reads it. `Finding` describes the fields that the two share."""
+
     kind: Kind
     headline: str
     culprits: tuple[int, ...] = ()
@@ -114,6 +151,7 @@ class Verdict:
 
     @property
     def message(self) -> str:
+        """Return the whole report: the headline, then the tables, the notes and the stacks."""
         prose = ["\n".join(wrapped(text, _WIDTH)) for text in (*self.notes, self.advice) if text]
         tables = ["\n".join(section.lines()) for section in self.sections if section.sites]
         evidence = [textwrap.indent(part, "  ") for part in (*tables, "\n".join(prose)) if part]
@@ -122,12 +160,15 @@ class Verdict:
 
     @property
     def line(self) -> Frame | None:
-        """The one line to open first: a culprit's, where there is one."""
-        sites = sorted(self.sites, key=lambda site: site.rank not in self.culprits)
-        return next((own_frames(site.stack)[-1] for site in sites if site.stack), None)
+        """Return the one line to open first, which is a culprit's if there is one."""
+        for site in sorted(self.sites, key=lambda site: site.rank not in self.culprits):
+            if site.stack:
+                return own_frames(site.stack)[-1]
+        return None
 
 
 def error_for(root_cause: Verdict, *others: Verdict) -> DistReproError:
+    """Return the exception that fails a test for these verdicts."""
     verdicts = (root_cause, *others)
     error = root_cause.kind.error("\n\nAlso: ".join(verdict.message for verdict in verdicts))
     error.findings = verdicts
