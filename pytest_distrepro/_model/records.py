@@ -29,6 +29,7 @@ LETTERS = {
 }
 
 Phase = Literal["forward", "backward", "other"]
+Form = Literal["list", "tensor"]
 
 
 def same_group(one: str, other: str) -> bool:
@@ -97,7 +98,7 @@ class Collective:
     layout: str | None = None  # Only where the backend takes the tensor's memory as it lies.
     shape: tuple[int, ...] = ()  # Of the one tensor of a transfer or an in-place collective.
     misguesses_card: bool = False  # A barrier for which torch guesses a GPU that is not current.
-    form: Literal["list", "tensor"] | None = None  # How a gathered or scattered whole is given.
+    form: Form | None = None  # How a gathered or scattered whole is given.
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,6 +107,7 @@ def _record(call: Circumstances, group: Group, process_group: Any) -> Collective
         through_host=on_card and not on_nccl,
         parts=arguments.parts,
         layout=arguments.layout,
+        form=arguments.form,
         shape=tuple(arguments.shape),
         misguesses_card=on_nccl and _misguesses_card(arguments),
     )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .._model.records import CONTIGUOUS, SPARSE, TRANSFERS, UNKNOWN_OP, WITH_GAPS, Splits
+from .._model.records import CONTIGUOUS, SPARSE, TRANSFERS, UNKNOWN_OP, WITH_GAPS, Form, Splits
 from .._torch_private import recording as private
 
 # By the start of the operator's name, less underscores. The first match counts.
@@ -30,6 +30,12 @@ _PLAIN_NAMES = {
     "recv": "recv",
 }
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
+_FORMS: dict[str, Form] = {
+    "allgather_": "list",
+    "reduce_scatter_": "list",
+    "_allgather_base_": "tensor",
+    "_reduce_scatter_base_": "tensor",
+}
 # The position of an argument that the operator lacks. `Operator.read` puts None in the last place.
 _ABSENT = -1
 _NOTHING = torch.empty(0)
@@ -58,6 +64,7 @@ class Arguments(NamedTuple):
     parts: tuple[int, ...]
     layout: str | None
     shape: tuple[int, ...]
+    form: Form | None
 
 
 def flat(tensors: Any) -> list[torch.Tensor]:
@@ -87,6 +94,7 @@ class Operator:
         self.redispatch = private.redispatcher(operator)
         self._defaults = (*private.argument_defaults(operator), None)
         self._by_part = name in ("allgather_", "reduce_scatter_", "alltoall_")
+        self._form = _FORMS.get(name)
         self._coalesces = "coalesced" in name
         self._has_one_tensor = self.op in _IN_PLACE | TRANSFERS and not self._coalesces
 
@@ -146,6 +154,7 @@ class Operator:
             parts=tuple(sent) if self._coalesces else (),
             layout=_layout(sample) if self.op in _IN_PLACE and not self._coalesces else None,
             shape=sample.shape if self._has_one_tensor else (),
+            form=self._form,
         )
 
 

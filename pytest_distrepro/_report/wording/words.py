@@ -22,10 +22,7 @@ SPLIT_BY_ALL = (
     " rank must call it, members or not, and without use_local_synchronization. Up to torch 2.14, a"
     " gloo group of some ranks needs a world without device_id."
 )
-SAME_FORM = (
-    "Check that these calls are meant to meet, and use one function on every rank: nccl2 runs a"
-    " list as a separate call for each member."
-)
+SAME_FORM = "Use one function on every rank: nccl2 runs a list as a separate call for each member."
 FIRST_BATCH = "All of a group's ranks must be in its first op. Run a collective on it beforehand."
 
 
