@@ -1,4 +1,4 @@
-"""What every rule is given."""
+"""Holds what every rule is given."""
 
 from __future__ import annotations
 
@@ -10,10 +10,14 @@ from .waits import Waits, current_waits
 
 
 class Analysis:
-    """A run as it stands now, with its records paired and its waits followed."""
+    """A run as it stands now, with its records paired and its waits followed.
+
+    `run` has the records, `ledger` says how they pair up, `waits` says which ranks each rank waits
+    for, and `standstill` where those waits end. The last two are worked out on first use.
+    """
 
     def __init__(self, ledger: Ledger, among: set[int] | None = None) -> None:
-        """With `among`, only the waits for those ranks count."""
+        """If `among` is given, only the waits for those ranks count."""
         self.ledger, self.run = ledger, ledger.run
         self._among = among
 

@@ -1,4 +1,4 @@
-"""What a test can assert: the same trace or values on all ranks, and balanced FSDP units."""
+"""Checks what tests assert: one trace or value on all ranks, and balanced FSDP units."""
 
 from __future__ import annotations
 
@@ -20,42 +20,46 @@ Unit = tuple[int, str]  # A model's number, and the unit's name in it.
 
 @dataclass(frozen=True, kw_only=True)
 class TracesDiffer(Finding):
+    """The ranks' traces are alike up to a call, and differ in that one."""
+
     number: int
 
 
 def sequence_difference(sequences: Sequence[Sequence[Collective]]) -> TracesDiffer | None:
-    """The first place where the ranks' sequences differ.
+    """Return the first place where the ranks' sequences differ.
 
-    Groups, peers and roots are left out: on a mesh they differ by design, and whether they pair up
+    Groups, peers and roots are left out. On a mesh they differ by design, and whether they pair up
     is checked anyway.
     """
-
-    def act(record: Collective | None) -> Hashable:
-        if record is None:
-            return None
-        return record.op, shared_size(record), record.dtype, record.reduce_op, record.unit
-
     for number, row in enumerate(zip_longest(*sequences), 1):
-        acts = dict(enumerate(map(act, row)))
+        acts = dict(enumerate(map(_comparable, row)))
         if len(set(acts.values())) == 1:
             continue
-        sites = tuple(
-            Site(rank, record, record.stack)
-            if record
-            else Site(rank, State.TRACE_ENDED, number=number - 1)
-            for rank, record in enumerate(row)
-        )
+        sites = []
+        for rank, record in enumerate(row):
+            if record:
+                sites.append(Site(rank, record, record.stack))
+            else:
+                sites.append(Site(rank, State.TRACE_ENDED, number=number - 1))
         return TracesDiffer(
             kind=Kind.COLLECTIVE_MISMATCH,
             culprits=minority(acts),
-            sections=(Section(sites, number=number, topic=Topic.FIRST_DIFFERENCE),),
+            sections=(Section(tuple(sites), number=number, topic=Topic.FIRST_DIFFERENCE),),
             number=number,
         )
     return None
 
 
+def _comparable(record: Collective | None) -> Hashable:
+    if record is None:
+        return None
+    return record.op, shared_size(record), record.dtype, record.reduce_op, record.unit
+
+
 @dataclass(frozen=True, kw_only=True)
 class NotReplicated(Finding):
+    """Values that a test declared to be the same on all ranks are not."""
+
     kind: Kind = Kind.REPLICA_DIVERGENCE
     fatal: bool = True
     # By name and rank, each value's form, or None where the rank has no such value. Empty if no
@@ -64,28 +68,37 @@ class NotReplicated(Finding):
 
 
 def value_difference(asserted: Mapping[int, Asserted]) -> NotReplicated | None:
-    """Of DTensors, only the ranks that hold the same shard are compared."""
+    """Return the values that differ between ranks.
+
+    A DTensor is compared only among the ranks that hold the same shard. If that leaves nothing to
+    compare, the assertion fails too.
+    """
     by_name: dict[str, dict[int, Value]] = defaultdict(dict)
     for rank in sorted(asserted):
         for value in asserted[rank].values:
             by_name[value.name][rank] = value
+
     differing: dict[str, dict[int, str | None]] = {}
     culprits: set[int] = set()
-    checked = len(asserted) == 1  # A world of one has to pass, for `--dist-ranks=1`.
+    has_compared = len(asserted) == 1  # A world of one has to pass, for `--dist-ranks=1`.
     for name, held in by_name.items():
-        forms = {rank: held[rank].form if rank in held else None for rank in sorted(asserted)}
-        shards: dict[tuple[int, ...], dict[int, Hashable]] = defaultdict(dict)
+        forms: dict[int, str | None] = dict.fromkeys(sorted(asserted))
+        digests_by_shard: dict[tuple[int, ...], dict[int, Hashable]] = defaultdict(dict)
         for rank, value in held.items():
-            shards[value.part][rank] = value.digest
-        checked |= len(shards) < len(held)
+            forms[rank] = value.form
+            digests_by_shard[value.part][rank] = value.digest
+        has_compared |= len(digests_by_shard) < len(held)
+
+        # Digests can be compared only once the shapes and types agree.
         comparisons: list[Mapping[int, Hashable]] = [forms]
         if len(set(forms.values())) == 1:
-            comparisons = [*shards.values()]
+            comparisons = [*digests_by_shard.values()]
         for acts in comparisons:
             if len(set(acts.values())) > 1:
                 differing[name] = forms
                 culprits.update(minority(acts))
-    if checked and not differing:
+
+    if has_compared and not differing:
         return None
     return NotReplicated(culprits=tuple(sorted(culprits)), differing=differing)
 
@@ -94,9 +107,10 @@ def value_difference(asserted: Mapping[int, Asserted]) -> NotReplicated | None:
 class Balance:
     """What one rank sent for one unit."""
 
-    forward: Counter[str] = field(default_factory=Counter)  # By op: all that is not backward.
+    # These count the calls by op. All that is not backward counts as forward.
+    forward: Counter[str] = field(default_factory=Counter)
     backward: Counter[str] = field(default_factory=Counter)
-    gathered: set[int | None] = field(default_factory=set)  # Sizes.
+    gathered: set[int | None] = field(default_factory=set)  # The sizes of its messages.
     scattered: set[int | None] = field(default_factory=set)
     # Why a backward pass gathered the unit and did not scatter it, if one did.
     lack: Literal["frozen", "no gradient"] | None = None
@@ -104,10 +118,15 @@ class Balance:
 
 
 def balances(records: Sequence[Collective]) -> dict[Unit, Balance]:
+    """Count what one rank sent for each FSDP unit.
+
+    A backward pass that gathers a unit owes it a reduce-scatter, unless gradients are not synced in
+    that pass.
+    """
     units: dict[Unit, Balance] = {}
     passes: Counter[Unit] = Counter()
     owed: dict[tuple[Unit, int], Collective] = {}  # By unit and backward pass.
-    paid = set()
+    scattered = set()
     for record in records:
         if record.unit is None:
             continue
@@ -125,23 +144,26 @@ def balances(records: Sequence[Collective]) -> dict[Unit, Balance]:
         balance.backward[record.op] += 1
         passes[unit] += record.opens_pass
         if record.op == "reduce_scatter":
-            paid.add((unit, passes[unit]))
+            scattered.add((unit, passes[unit]))
         elif record.gradients in ("synced", "frozen"):
             owed.setdefault((unit, passes[unit]), record)
     for (unit, number), record in owed.items():
-        if (unit, number) not in paid and units[unit].lack != "no gradient":
+        if (unit, number) not in scattered and units[unit].lack != "no gradient":
             units[unit].lack = "frozen" if record.gradients == "frozen" else "no gradient"
     return units
 
 
 @dataclass(frozen=True, kw_only=True)
 class Imbalance(Finding):
+    """Backward passes gathered FSDP units, and never scattered their gradients."""
+
     kind: Kind = Kind.UNIT_IMBALANCE
     units: dict[Unit, Balance]  # Empty if the trace has no FSDP collectives.
     faulty: tuple[Unit, ...]
 
 
 def imbalance(records: Sequence[Collective], allow_frozen: bool) -> Imbalance | None:
+    """Return the units that lack a reduce-scatter. A trace with no units is a finding too."""
     units = balances(records)
     allowed = (None, "frozen") if allow_frozen else (None,)
     faulty = tuple(unit for unit, balance in units.items() if balance.lack not in allowed)

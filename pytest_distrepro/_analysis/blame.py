@@ -1,4 +1,4 @@
-"""Who is at fault, when ranks differ."""
+"""Decides which ranks are at fault, when ranks differ."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Mapping, Sized
 
 
 def minority(acts: Mapping[int, Hashable]) -> tuple[int, ...]:
-    """The ranks that did not do the commonest thing. None of them, if there is a tie."""
+    """Return the ranks that did not do the commonest thing, or none if there is a tie."""
     commonest = Counter(acts.values()).most_common(2)
     if len(commonest) < 2 or commonest[0][1] == commonest[1][1]:
         return ()
@@ -15,5 +15,5 @@ def minority(acts: Mapping[int, Hashable]) -> tuple[int, ...]:
 
 
 def unless_all(ranks: Collection[int], everyone: Sized) -> tuple[int, ...]:
-    """What every rank does singles none of them out."""
+    """Return the ranks in order, or none if they are everyone, since that singles out nobody."""
     return tuple(sorted(ranks)) if len(ranks) < len(everyone) else ()

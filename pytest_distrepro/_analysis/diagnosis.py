@@ -1,4 +1,10 @@
-"""Asks the rules about a run, stage by stage, and puts the root cause first."""
+"""Asks the rules about a run, stage by stage, and puts the root cause first.
+
+One fault has many symptoms. After a mismatch gloo aborts a rank, and the others hang and time out.
+So the stages go from the most direct evidence to the least: conflicting calls, failed ranks, a
+hang, and last the errors of ranks that only gave up on others. Warnings are looked for only if none
+of those is found.
+"""
 
 from __future__ import annotations
 
@@ -37,17 +43,19 @@ def diagnose(run: Run) -> list[Finding]:
 
 
 def findings(ledger: Ledger) -> list[Finding]:
-    """Of a run that has ended, or is about to be."""
-    if found := _with_corruption(Analysis(ledger), _errors(Analysis(ledger))):
-        found[0] = with_first_exceptions(found[0], ledger.run)
-        found[0] = with_peer_failures(found[0], ledger.run)
-    else:
-        found = _warnings(Analysis(ledger))
-    return found
+    """Return what is wrong with a run that has ended, or is about to be ended."""
+    analysis = Analysis(ledger)
+    errors = _with_corruption(analysis, _errors(analysis))
+    if not errors:
+        return _warnings(analysis)
+    root_cause, *others = errors
+    root_cause = with_first_exceptions(root_cause, ledger.run)
+    root_cause = with_peer_failures(root_cause, ledger.run)
+    return [root_cause, *others]
 
 
 def conflicts(ledger: Ledger) -> list[Conflict]:
-    """The earliest first. It is cheap to ask again as the run grows."""
+    """Return the conflicts, the earliest first. It is cheap to ask again as the run grows."""
     found = [each for each in _ask(Stage.CONFLICT, Analysis(ledger)) if isinstance(each, Conflict)]
     return sorted(found, key=earliest_record)
 
@@ -68,21 +76,24 @@ def _ask(stage: Stage, analysis: Analysis) -> Iterator[Finding]:
 
 
 def _errors(analysis: Analysis) -> list[Finding]:
+    """Return the root cause, and any failures that it does not explain."""
     run = analysis.run
     failures = list(_ask(Stage.FAILURE, analysis))
     rejected = any(log.failure and log.failure.verb == "reject" for log in run.ranks)
     cut_short = bool(failures) or rejected
     if any(log.unrecorded for log in run.ranks):  # Calls are missing, so no pairing means anything.
         return [*failures, *not_checked.find_unrecorded(analysis)]
+
     for conflict in conflicts(analysis.ledger):
         if not (cut_short and _is_fallout(run, conflict)):
-            # That is how gloo answers a message of the wrong size.
+            # gloo aborts a rank that gets a message of the wrong size.
             aborted = frozenset(log.rank for log in run.ranks if log.exit_code == -signal.SIGABRT)
             conflict = replace(conflict, explains=conflict.explains | aborted)
             return [conflict, *_unexplained(failures, conflict.explains)]
     for cause in _ask(Stage.CAUSE, analysis):
         if cause.kind not in run.unchecked and not _unexplained(failures, cause.explains):
             return [cause]
+
     if cut_short:
         return failures
     if hang := _hang(analysis):
@@ -91,6 +102,7 @@ def _errors(analysis: Analysis) -> list[Finding]:
 
 
 def _with_corruption(analysis: Analysis, errors: list[Finding]) -> list[Finding]:
+    """Add stream races to the errors. A race comes first if it may be why an assertion failed."""
     run = analysis.run
     found = [each for each in _ask(Stage.CORRUPTION, analysis) if each.kind not in run.unchecked]
     raised = {log.failure.type_name for log in run.ranks if log.failure}
@@ -117,11 +129,12 @@ def _checked(stage: Stage, analysis: Analysis) -> list[Finding]:
 
 
 def _unexplained(failures: list[Finding], explained: frozenset[int]) -> list[Finding]:
+    """Return the failures of the ranks that are not in `explained`."""
     return [each for each in failures if not each.sites or each.sites[0].rank not in explained]
 
 
 def _is_fallout(run: Run, conflict: Conflict) -> bool:
-    """Whether a rank was cleaning up after an exception when it made the conflicting call."""
+    """Return whether a rank made the conflicting call while cleaning up after an exception."""
     for site in conflict.sections[0].sites:
         log = run.ranks[site.rank]
         if site.record is None:
@@ -134,11 +147,13 @@ def _is_fallout(run: Run, conflict: Conflict) -> bool:
 
 
 def _hang(analysis: Analysis) -> Finding | None:
+    """Return why the ranks stand still, if the way in which the run ended shows a hang."""
     run, ledger = analysis.run, analysis.ledger
     if run.ending is Ending.UNDER_WAY:
         return None
     if run.ending is Ending.FINISHED and any(map(run.excuses, run.ranks)):
         return None  # The survivors of an injected kill leave collectives half joined.
+
     observed: tuple[Remark, ...] = ()
     if run.ending is Ending.STOPPED and deadlocked(ledger, stuck := stuck_ranks(ledger)):
         analysis = Analysis(ledger, among=stuck)
@@ -148,6 +163,7 @@ def _hang(analysis: Analysis) -> Finding | None:
         return None
     sections = (*hang.sections, *blocked_hosts(ledger, hang.sites))
     hang = replace(hang, sections=sections, remarks=(*hang.remarks, *observed))
+
     if run.ending in (Ending.TIMEOUT, Ending.DEADLINE):
         return _timed_out(analysis, hang)
     if hang.kind in run.unchecked:
@@ -173,7 +189,10 @@ def _what_the_proof_observed(ledger: Ledger, stuck: set[int]) -> Iterator[Remark
 
 
 def _timed_out(analysis: Analysis, hang: Finding) -> Finding:
-    """A deadlock that could be proven would have ended the run before its timeout."""
+    """Turn a hang into a suspicion, and add what helps to judge it.
+
+    A deadlock that could be proven would have ended the run before its timeout.
+    """
     run = analysis.run
     if run.ending is Ending.DEADLINE:
         doubts = (Remark(Caveat.MAY_BE_PROGRESSING),)
@@ -182,17 +201,22 @@ def _timed_out(analysis: Analysis, hang: Finding) -> Finding:
         )
     elif hang.kind in DEADLOCKS or hang.kind in run.unchecked:
         hang = replace(hang, kind=Kind.STALL, doubts=(*hang.doubts, _why_unproven(run, hang.kind)))
-    running = (log for log in run.ranks if log.records and not log.over)
-    last = [(log.rank, len(log.records) - 1) for log in running if log.rank not in analysis.waits]
+
     unseen = {log.rank: log.streams_unseen for log in run.ranks if log.streams_unseen}
     if unseen:
         remark = Remark(Caveat.STREAMS_UNSEEN, tuple(unseen), (unseen[min(unseen)],))
         hang = replace(hang, remarks=(*hang.remarks, remark))
-    last_calls = Section(call_sites(analysis.ledger, last), topic=Topic.LAST_CALL)
-    return replace(hang, sections=(*hang.sections, last_calls), seconds=run.ending_seconds)
+
+    last_calls = []
+    for log in run.ranks:
+        if log.records and not log.over and log.rank not in analysis.waits:
+            last_calls.append((log.rank, len(log.records) - 1))
+    section = Section(call_sites(analysis.ledger, last_calls), topic=Topic.LAST_CALL)
+    return replace(hang, sections=(*hang.sections, section), seconds=run.ending_seconds)
 
 
 def _why_unproven(run: Run, kind: Kind) -> Remark:
+    """Return what kept a seeming deadlock from being proven."""
     if kind in run.unchecked:
         return Remark(Caveat.CHECK_SWITCHED_OFF, values=(kind,))
     for log in run.ranks:

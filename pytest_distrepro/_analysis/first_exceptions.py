@@ -15,39 +15,46 @@ from dataclasses import replace
 
 from .._model.findings import Caveat, Conflict, Finding, Remark, Section, Site, State, Topic
 from .._model.records import Collective, Stack
-from .._model.run import Failure, RankLog, Run
+from .._model.run import Failure, Run
 from .blame import unless_all
 from .rules.rank_error import Raised
 
 
 def with_first_exceptions(finding: Finding, run: Run) -> Finding:
-    handling = {
-        site.rank
-        for site in finding.sites
-        if isinstance(site.act, Collective) and site.act.handling
-    }
-    sites = tuple(
-        Site(log.rank, State.RAISED_EARLIER, log.pending_exception.stack)
-        for log in run.ranks
-        if log.pending_exception
-        and not _has_own_failure(log)
-        and (log.rank in handling or _is_current(log))
-    )
+    """Add a section for the exceptions that ranks were still handling.
+
+    If the finding blames nobody, or only ranks that gave up on others, these ranks take the blame.
+    """
+    handling = set()
+    for site in finding.sites:
+        if isinstance(site.act, Collective) and site.act.handling:
+            handling.add(site.rank)
+
+    sites = []
+    for log in run.ranks:
+        exception = log.pending_exception
+        if exception is None or (log.failure and not log.failure.is_peer_failure):
+            continue
+        # An exception is dealt with once the rank communicates again, unless it ended a thread.
+        is_current = exception.when == "thread" or exception.issued >= len(log.records)
+        if is_current or log.rank in handling:
+            sites.append(Site(log.rank, State.RAISED_EARLIER, exception.stack))
     if not sites:
         return finding
+
     culprits = finding.culprits
     if not isinstance(finding, Conflict) and _blames_only_victims(finding, run):
         culprits = unless_all([site.rank for site in sites], run.ranks)
-    section = Section(sites, topic=Topic.RAISED_EARLIER)
+    section = Section(tuple(sites), topic=Topic.RAISED_EARLIER)
     return replace(finding, culprits=culprits, sections=(*finding.sections, section))
 
 
 def with_peer_failures(finding: Finding, run: Run) -> Finding:
     """Quote the error of a rank that gave up on a peer, though it is only taken for a symptom."""
-    if isinstance(finding, Raised) and any(
-        each.is_peer_failure for each in finding.failures.values()
-    ):
-        return finding  # It is the headline.
+    reported = finding.failures.values() if isinstance(finding, Raised) else ()
+    if any(failure.is_peer_failure for failure in reported):
+        return finding  # That error is the headline already.
+
     by_place: dict[Stack, dict[int, Failure]] = defaultdict(dict)
     for log in run.ranks:
         if log.failure and log.failure.is_peer_failure:
@@ -57,18 +64,6 @@ def with_peer_failures(finding: Finding, run: Run) -> Finding:
         first_line, _, _ = failures[min(failures)].message.partition("\n")
         remarks.append(Remark(Caveat.GAVE_UP_WITH, tuple(failures), (first_line,)))
     return replace(finding, remarks=tuple(remarks))
-
-
-def _has_own_failure(log: RankLog) -> bool:
-    return log.failure is not None and not log.failure.is_peer_failure
-
-
-def _is_current(log: RankLog) -> bool:
-    """An exception counts as dealt with once the rank communicates again, unlike a dead thread."""
-    assert log.pending_exception is not None
-    return log.pending_exception.when == "thread" or log.pending_exception.issued >= len(
-        log.records
-    )
 
 
 def _blames_only_victims(finding: Finding, run: Run) -> bool:

@@ -1,4 +1,4 @@
-"""Where the ranks of a run that has no finding, and no end, were last seen."""
+"""Says where the ranks were last seen, in a run that has neither a finding nor an end."""
 
 from collections import defaultdict
 
@@ -12,7 +12,11 @@ _MOST_LINES = 6
 
 
 def last_seen(run: Run) -> list[Remark]:
-    """The rarest lines first. A look is only taken while some rank waits for another."""
+    """Return a remark for each line that ranks were on, the rarest first.
+
+    Ranks are asked for their stacks only while some rank waits for another. Otherwise a rank's last
+    call has to do.
+    """
     alike: dict[Frame, list[int]] = defaultdict(list)
     for log in run.ranks:
         stack = log.records[-1].stack if log.records else ()

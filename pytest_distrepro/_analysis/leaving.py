@@ -26,7 +26,8 @@ def world_is_over(ledger: Ledger) -> bool:
         return False
     if any(_is_in_a_call(thread) for log in running for thread in log.threads):
         return False
-    # An unmatched call can hold a rank inside `destroy_process_group`. Only a look rules that out.
+    # An unmatched call can hold a rank inside `destroy_process_group`. Only the rank's
+    # threads can rule that out.
     return all(log.threads for log in running) or not ledger.has_loose_ends()
 
 

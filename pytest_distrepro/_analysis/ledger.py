@@ -20,15 +20,15 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._model import backends
 from .._model.records import TRANSFERS, Collective, Meeting
-from .._model.run import Run, Status
+from .._model.run import RankLog, Run, Status
 
-FORGOTTEN = -1  # In place of the index of a record that was issued, and is no longer known.
+FORGOTTEN = -1  # This stands for the index of a record that was issued, and is no longer kept.
 
 
 def _indices() -> array[int]:
@@ -48,7 +48,10 @@ class Lane:
 
 
 class _Spread:
-    """Where a dead job's lanes lie. Thousands of ranks may each be known at another number."""
+    """Finds a dead job's lanes by number, without a walk over all of them.
+
+    A log shows only one call of each rank, and thousands of ranks may each be at another number.
+    """
 
     _MOST_STEPS = 64
 
@@ -59,18 +62,25 @@ class _Spread:
         self._lasts = sorted({lane.last for lane in lanes.values()})
 
     def near(self, number: int) -> list[tuple[int, Lane]]:
+        """Return the lanes that may have a record with this number."""
         start = bisect_left(self._firsts, number - self._longest)
         return self._lanes[start : bisect_left(self._firsts, number + 1)]
 
     def capped(self, number: int) -> int:
-        """Those far ahead share one set of absentees: the ranks furthest behind hold up all."""
+        """Return a lower number in place of one that is far ahead of the slowest ranks.
+
+        All such calls then share one set of absent ranks: those furthest behind, which hold up
+        everyone.
+        """
         beyond = len(self._lasts) > self._MOST_STEPS
         return min(number, self._lasts[self._MOST_STEPS]) if beyond else number
 
 
 class Route(NamedTuple):
+    """The transfers on one route pair up in the order in which they were issued."""
+
     group: str
-    sender: int | None  # None: any source.
+    sender: int | None  # It is None for a receive from any source.
     receiver: int
     tag: int
     pairwise: bool = False  # A pair's own communicator never meets the group's.
@@ -78,6 +88,8 @@ class Route(NamedTuple):
 
 @dataclass(slots=True)
 class Channel:
+    """The transfers on one route, as indices into the sender's and the receiver's records."""
+
     sends: array[int] = field(default_factory=_indices)
     receives: array[int] = field(default_factory=_indices)
 
@@ -107,8 +119,10 @@ class LedgerMemory:
 
 
 class Ledger:
+    """The pairing of one run's records. Call `update` whenever the run has grown."""
+
     def __init__(self, run: Run, memory: LedgerMemory | None = None) -> None:
-        """With the `memory` of an earlier ledger of this run, it goes on from there."""
+        """Given the `memory` of an earlier ledger of this run, go on from there."""
         self.run = run
         memory = memory or LedgerMemory()
         self.agreed, self.first_uses = memory.agreed, memory.first_uses
@@ -120,9 +134,11 @@ class Ledger:
         self.unsettled_groups: dict[str, None] = {}
         self.unsettled_creations: dict[str, None] = {}
         self._shapes_read: set[Hashable] = set()
-        self._any_source: dict[Route, list[int]] = defaultdict(list)  # Not answered yet.
-        self._absent: dict[tuple[str, int], frozenset[int]] = {}  # Until the next update.
-        self._spreads: dict[str, _Spread] = {}  # Likewise.
+        # The receives from any source that no rank is known to have answered.
+        self._any_source: dict[Route, list[int]] = defaultdict(list)
+        # These two are caches, which hold until the next update.
+        self._absent: dict[tuple[str, int], frozenset[int]] = {}
+        self._spreads: dict[str, _Spread] = {}
         self._records_read = [0] * len(run.ranks)
         self._meetings_read = [0] * len(run.ranks)
         for log in run.ranks:
@@ -132,40 +148,55 @@ class Ledger:
 
     def update(self) -> None:
         """Take in what the run has gained since the last call."""
-        groups = self.run.groups
         self._absent.clear()
         self._spreads.clear()
         for log in self.run.ranks:
-            rank = log.rank
-            for index in range(self._records_read[rank], len(log.records)):
-                record = log.records[index]
-                if not groups[record.group].paired:
-                    continue
-                if backends.carrying(record).connects_on_first_use:
-                    self._add_links(rank, index, record)
-                if record.op in TRANSFERS:
-                    self._add_transfer(rank, index, record)
-                    continue
-                lanes = self.lanes[record.group]
-                if rank not in lanes:
-                    lanes[rank] = Lane()
-                lanes[rank].indices.append(index)
-                self.unsettled_groups[record.group] = None
-            for meeting in log.meetings[self._meetings_read[rank] :]:
-                self.meetings[meeting.name][rank] = meeting
-                if meeting.call == "new_group" and not meeting.splits:
-                    self.creations[meeting.name] = self.meetings[meeting.name]
-                if meeting.name in self.creations:
-                    self.unsettled_creations[meeting.name] = None
-            self._records_read[rank] = len(log.records)
-            self._meetings_read[rank] = len(log.meetings)
+            self._add_records(log)
+            self._add_meetings(log)
+        self._place_answered_receives()
+
+    def _add_records(self, log: RankLog) -> None:
+        rank, groups = log.rank, self.run.groups
+        for index in range(self._records_read[rank], len(log.records)):
+            record = log.records[index]
+            if not groups[record.group].paired:
+                continue
+            if backends.carrying(record).connects_on_first_use:
+                self._add_links(rank, index, record)
+            if record.op in TRANSFERS:
+                self._add_transfer(rank, index, record)
+                continue
+            lanes = self.lanes[record.group]
+            if rank not in lanes:
+                lanes[rank] = Lane()
+            lanes[rank].indices.append(index)
+            self.unsettled_groups[record.group] = None
+        self._records_read[rank] = len(log.records)
+
+    def _add_meetings(self, log: RankLog) -> None:
+        for meeting in log.meetings[self._meetings_read[log.rank] :]:
+            self.meetings[meeting.name][log.rank] = meeting
+            if meeting.call == "new_group" and not meeting.splits:
+                self.creations[meeting.name] = self.meetings[meeting.name]
+            if meeting.name in self.creations:
+                self.unsettled_creations[meeting.name] = None
+        self._meetings_read[log.rank] = len(log.meetings)
+
+    def _place_answered_receives(self) -> None:
+        """Move each receive from any source to the channel of the rank that has answered it."""
         for route, waiting in self._any_source.items():
             sources = self.run.ranks[route.receiver].sources
-            for index in filter(sources.__contains__, waiting):
-                insort(self.channels[route._replace(sender=sources[index])].receives, index)
-            waiting[:] = [index for index in waiting if index not in sources]
+            still_waiting = []
+            for index in waiting:
+                if index in sources:
+                    channel = self.channels[route._replace(sender=sources[index])]
+                    insort(channel.receives, index)
+                else:
+                    still_waiting.append(index)
+            waiting[:] = still_waiting
 
     def _add_links(self, rank: int, index: int, record: Collective) -> None:
+        """Note the NCCL links that a record is the rank's first to use."""
         empty = backends.is_empty(record)
         shape = rank, record.group, record.op, record.peer, record.root, record.pairwise, empty
         if shape not in self._shapes_read:
@@ -175,6 +206,7 @@ class Ledger:
                 first_uses.setdefault(link, index)
 
     def links(self, rank: int, record: Collective) -> list[backends.Link]:
+        """Return what NCCL must have set up before it can run this call."""
         return backends.carrying(record).links(record, rank, self.run.groups[record.group])
 
     def _add_transfer(self, rank: int, index: int, record: Collective) -> None:
@@ -193,25 +225,29 @@ class Ledger:
         return self.run.groups[group].ranks
 
     def issued(self, group: str, rank: int) -> int:
+        """Return how many collectives a rank has issued in a group."""
         lane = self.lanes[group].get(rank)
         return lane.last if lane else 0
 
     def joined_by_all(self, group: str) -> int:
-        """The number of the last collective that every member has issued."""
+        """Return the number of the last collective that every member has issued."""
         return min(self.issued(group, rank) for rank in self.members(group))
 
     def number(self, rank: int, index: int) -> int:
+        """Return a collective's number in its group, counted from 1."""
         lane = self.lanes[self.record(rank, index).group][rank]
         return lane.first + bisect_left(lane.indices, index)
 
     def slot(self, group: str, number: int) -> dict[int, int]:
-        """By rank, the index of each known record of a group's nth collective."""
-        lanes = self._spread(group).near(number) if self.run.is_partial else None
-        return {
-            rank: lane.indices[number - lane.first]
-            for rank, lane in sorted(self.lanes[group].items() if lanes is None else lanes)
-            if 0 <= number - lane.first < len(lane.indices)
-        }
+        """Return the index of each known record of a group's nth collective, by rank."""
+        lanes: Iterable[tuple[int, Lane]] = self.lanes[group].items()
+        if self.run.is_partial:
+            lanes = self._spread(group).near(number)
+        slot = {}
+        for rank, lane in sorted(lanes):
+            if 0 <= number - lane.first < len(lane.indices):
+                slot[rank] = lane.indices[number - lane.first]
+        return slot
 
     def _spread(self, group: str) -> _Spread:
         if group not in self._spreads:
@@ -219,16 +255,16 @@ class Ledger:
         return self._spreads[group]
 
     def unanswered(self, route: Route) -> list[int]:
-        """The receives from any source that could still take a send on this route."""
+        """Return the receives from any source that could still take a send on this route."""
         return self._any_source.get(route._replace(sender=None), [])
 
     def unanswered_receives(self) -> Iterator[tuple[int, int]]:
-        """The rank and index of each of those, on any route."""
+        """Yield the rank and index of each receive from any source that no send has answered."""
         for route, waiting in self._any_source.items():
             yield from ((route.receiver, index) for index in waiting)
 
     def counterpart(self, rank: int, index: int) -> tuple[int, int] | None:
-        """The rank and index of a transfer's other half."""
+        """Return the rank and index of a transfer's other half, if that has been issued."""
         record = self.record(rank, index)
         route = route_of(rank, record)
         if route.sender is None:
@@ -244,7 +280,7 @@ class Ledger:
         return (peer, theirs[position]) if position < len(theirs) else None
 
     def part(self, rank: int, index: int, peer: int) -> int | None:
-        """The index of a peer's record of the same call, once it has one."""
+        """Return the index of a peer's record of the same call, or None until it has one."""
         record = self.record(rank, index)
         if record.op in TRANSFERS:
             half = self.counterpart(rank, index)
@@ -252,19 +288,25 @@ class Ledger:
         lane, number = self.lanes[record.group].get(peer), self.number(rank, index)
         if lane is None or number > lane.last:
             return None
-        return lane.indices[number - lane.first] if number >= lane.first else FORGOTTEN
+        if number < lane.first:
+            return FORGOTTEN
+        return lane.indices[number - lane.first]
 
     def absent(self, rank: int, index: int) -> frozenset[int]:
-        """The ranks that have yet to issue their part of a record. Empty once it is matched."""
+        """Return the ranks that have yet to issue their part of a record."""
         record = self.record(rank, index)
-        members = self.members(record.group)
-        if record.op not in TRANSFERS:
-            group, number = record.group, self.number(rank, index)
-            if self.run.is_partial:
-                number = self._spread(group).capped(number)
-            if (key := (group, number)) not in self._absent:
-                self._absent[key] = frozenset(r for r in members if self.issued(group, r) < number)
-            return self._absent[key]
+        if record.op in TRANSFERS:
+            return self._absent_from_transfer(rank, index)
+        group, number = record.group, self.number(rank, index)
+        if self.run.is_partial:
+            number = self._spread(group).capped(number)
+        if (group, number) not in self._absent:
+            behind = (peer for peer in self.members(group) if self.issued(group, peer) < number)
+            self._absent[group, number] = frozenset(behind)
+        return self._absent[group, number]
+
+    def _absent_from_transfer(self, rank: int, index: int) -> frozenset[int]:
+        record = self.record(rank, index)
         route = route_of(rank, record)
         if self.counterpart(rank, index) or (record.op == "send" and self.unanswered(route)):
             return frozenset()
@@ -272,12 +314,17 @@ class Ledger:
             return frozenset({record.peer})
         if record.op == "send" or index in self.run.ranks[rank].sources:
             return frozenset()
-        channels = (self.channels.get(route._replace(sender=peer)) for peer in members)
-        if any(channel and len(channel.sends) > len(channel.receives) for channel in channels):
-            return frozenset()
+
+        # It receives from any source, so any send that is left over will do.
+        members = self.members(record.group)
+        for peer in members:
+            channel = self.channels.get(route._replace(sender=peer))
+            if channel and len(channel.sends) > len(channel.receives):
+                return frozenset()
         return frozenset(members) - {rank}
 
     def absent_from(self, meeting: Meeting) -> frozenset[int]:
+        """Return the ranks that have not made this call, or have made it for other members."""
         arrived = self.meetings[meeting.name]
         return frozenset(
             rank
@@ -286,7 +333,7 @@ class Ledger:
         )
 
     def unmatched(self) -> Iterator[tuple[int, int]]:
-        """The rank and index of the first unmatched record in each lane and channel."""
+        """Yield the rank and index of the first unmatched record in each lane and channel."""
         for group in self.lanes:
             yield from self.slot(group, self._first_short(group)).items()
         for route, channel in list(self.channels.items()):
@@ -300,16 +347,19 @@ class Ledger:
                 yield route.receiver, waiting[0]
 
     def has_loose_ends(self) -> bool:
-        """Whether anything has been issued that a rank could be waiting for in vain."""
-        logs = self.run.ranks
-        latest = (log.meetings[-1] for log in logs if log.meetings)
-        return (
-            next(self.unmatched(), None) is not None
-            or any(log.dropped or log.held is not None for log in logs)
-            or any(map(self.absent_from, {m.name: m for m in latest}.values()))
-        )
+        """Return whether anything has been issued that a rank could be waiting for in vain."""
+        if next(self.unmatched(), None) is not None:
+            return True
+        latest_meetings = {}
+        for log in self.run.ranks:
+            if log.dropped or log.held is not None:
+                return True
+            if log.meetings:
+                latest_meetings[log.meetings[-1].name] = log.meetings[-1]
+        return any(map(self.absent_from, latest_meetings.values()))
 
     def _first_short(self, group: str) -> int:
+        """Return the number of the first collective that some member has not issued."""
         logs = self.run.ranks
         heard = (rank for rank in self.members(group) if logs[rank].status is not Status.UNHEARD)
         return min(self.issued(group, rank) for rank in heard) + 1

@@ -27,7 +27,7 @@ _MOST_COMPARED = 4  # Some ranks have lines of their own, as rank 0 often does.
 def parting(
     ledger: Ledger, group: str, number: int, odd: int, usual: Sequence[int]
 ) -> list[Section]:
-    """A section on where rank `odd` parted from the others, if that was before call `number`."""
+    """Return a section on where rank `odd` parted from the others, if before call `number`."""
     starts = (_start(ledger, group, number, odd, rank) for rank in usual[:_MOST_COMPARED])
     start = min(starts, default=number)
     if start == number:
@@ -37,31 +37,32 @@ def parting(
 
 
 def _start(ledger: Ledger, group: str, number: int, odd: int, usual: int) -> int:
-    def pair_at(position: int) -> tuple[Collective | None, Collective | None]:
-        return record_at(odd, position), record_at(usual, position)
-
-    def record_at(rank: int, position: int) -> Collective | None:
-        lane = ledger.lanes[group].get(rank)
-        if lane is None or not lane.first <= position <= lane.last:
-            return None
-        return ledger.record(rank, lane.indices[position - lane.first])
-
-    start, (left, right) = number, pair_at(number)
+    """Return the number of the first call at which two ranks are out of step."""
+    start = number
+    odd_call = _record_at(ledger, group, odd, number)
+    usual_call = _record_at(ledger, group, usual, number)
     for position in range(number - 1, 0, -1):
-        earlier_left, earlier_right = pair_at(position)
-        if earlier_left is None or earlier_right is None:
+        odd_earlier = _record_at(ledger, group, odd, position)
+        usual_earlier = _record_at(ledger, group, usual, position)
+        if odd_earlier is None or usual_earlier is None:
             break
-        if ledger.run.is_partial and bool(earlier_left.stack) != bool(earlier_right.stack):
+        if ledger.run.is_partial and bool(odd_earlier.stack) != bool(usual_earlier.stack):
             break  # A large job's older calls are read without their stacks.
-        if _same_site(earlier_left, earlier_right):
+        if _same_site(odd_earlier, usual_earlier):
             continue
-        late = _same_site(left, earlier_right) or _same_site(right, earlier_left)
-        continued = position == start - 1 and (
-            _same_call(left, earlier_left) or _same_call(right, earlier_right)
-        )
-        if late or continued:
-            start, left, right = position, earlier_left, earlier_right
+
+        has_twin = _same_site(odd_call, usual_earlier) or _same_site(usual_call, odd_earlier)
+        is_one_call = _same_call(odd_call, odd_earlier) or _same_call(usual_call, usual_earlier)
+        if has_twin or (is_one_call and position == start - 1):
+            start, odd_call, usual_call = position, odd_earlier, usual_earlier
     return start
+
+
+def _record_at(ledger: Ledger, group: str, rank: int, number: int) -> Collective | None:
+    lane = ledger.lanes[group].get(rank)
+    if lane is None or not lane.first <= number <= lane.last:
+        return None
+    return ledger.record(rank, lane.indices[number - lane.first])
 
 
 def _same_site(one: Collective | None, other: Collective | None) -> bool:
@@ -69,5 +70,5 @@ def _same_site(one: Collective | None, other: Collective | None) -> bool:
 
 
 def _same_call(one: Collective | None, other: Collective) -> bool:
-    """Two different collectives from one line, as when `all_gather_object` sends sizes first."""
+    """Return whether one line made two different collectives, as `all_gather_object` does."""
     return bool(other.stack) and _same_site(one, other) and one != other

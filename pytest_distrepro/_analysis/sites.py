@@ -1,4 +1,7 @@
-"""Says where each rank was, and claims no more than its records and threads show."""
+"""Says where each rank was, and claims no more than its records and threads show.
+
+A `Site` becomes a row of a report's table, and a `Section` becomes the table.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def call_sites(ledger: Ledger, calls: Iterable[tuple[int, int]]) -> tuple[Site, 
 
 
 def seen_waiting(ledger: Ledger) -> tuple[Site, ...]:
-    """Every call that a rank was seen in, whether or not it can be paired."""
+    """Return a site for every call that a rank was seen in, even if it cannot be paired."""
     calls = ((log.rank, index) for log in ledger.run.ranks for index in log.waits_in)
     return call_sites(ledger, calls)
 
@@ -32,7 +35,10 @@ def seen_waiting(ledger: Ledger) -> tuple[Site, ...]:
 def positions(
     ledger: Ledger, waits: Waits, ranks: Iterable[int], group: str | None = None
 ) -> tuple[Site, ...]:
-    """A site for each of `ranks`, in a section about `group`."""
+    """Return a site for each of `ranks`.
+
+    For a rank that does not wait, the site says how far it had come in `group`.
+    """
     sites = []
     for rank in sorted(ranks):
         wait = waits.get(rank)
@@ -48,6 +54,7 @@ def positions(
 
 
 def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
+    """Return the site of a rank that is not known to wait for anything."""
     if log.status is Status.UNHEARD:
         return Site(log.rank, State.UNHEARD)
     if log.status is Status.STARTING:
@@ -63,7 +70,9 @@ def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
     elif group and group in log.destroyed:
         state, stack = State.DESTROYED_GROUP, log.destroyed[group]
     elif not ledger.run.is_partial:
-        state, stack = State.OUTSIDE, log.threads[0].stack if log.threads else stack
+        state = State.OUTSIDE
+        if log.threads:
+            stack = log.threads[0].stack
     elif log.waits_in:
         return call_site(ledger, log.rank, log.waits_in[0])
     elif group and not ledger.run.knows(log.rank, group):
@@ -74,6 +83,7 @@ def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
 
 
 def _last_stack(ledger: Ledger, log: RankLog, group: str | None) -> Stack:
+    """Return the stack of the rank's last call, or of its last collective in `group`."""
     if group is None:
         return log.records[-1].stack if log.records else ()
     lane = ledger.lanes[group].get(log.rank)
@@ -81,34 +91,40 @@ def _last_stack(ledger: Ledger, log: RankLog, group: str | None) -> Stack:
 
 
 def bystanders(ledger: Ledger, waits: Waits, shown: Collection[int]) -> list[Section]:
-    """The ranks that wait, and are not shown yet."""
+    """Return a section for the ranks that wait and are not shown yet, if there are any."""
     if others := waits.keys() - set(shown):
         return [Section(positions(ledger, waits, others), topic=Topic.HELD_UP)]
     return []
 
 
 def blocked_hosts(ledger: Ledger, shown: Iterable[Site]) -> list[Section]:
-    """Where hosts wait for their GPUs, if that is not the line that issued the stuck call."""
+    """Return a section for hosts that wait for their GPUs away from the stuck call's line."""
     issued_at = {site.rank: site.stack for site in shown if site.record is not None}
     sites = []
     for rank, stack in sorted(issued_at.items()):
-        syncing = (t for t in ledger.run.ranks[rank].threads if t.gpu == "syncing" and t.stack)
-        if (thread := next(syncing, None)) and thread.stack != stack:
-            sites.append(Site(rank, State.SYNCING, thread.stack))
-    return [Section(tuple(sites), topic=Topic.HOSTS)] if sites else []
+        threads = ledger.run.ranks[rank].threads
+        syncing = [thread for thread in threads if thread.gpu == "syncing" and thread.stack]
+        if syncing and syncing[0].stack != stack:
+            sites.append(Site(rank, State.SYNCING, syncing[0].stack))
+    if not sites:
+        return []
+    return [Section(tuple(sites), topic=Topic.HOSTS)]
 
 
 def survivors(ledger: Ledger, waits: Waits, causes: Collection[int]) -> list[Section]:
-    """What the other ranks were doing when these failed."""
-    logs = [log for log in ledger.run.ranks if log.rank not in causes]
-    held = {
-        log.rank for log in logs if not log.failure or log.failure.is_peer_failure
-    } & waits.keys()
-    running = {log.rank for log in logs if not log.over and not log.failure} - held
-    if all(ledger.run.ranks[rank].status is Status.UNHEARD for rank in running):
-        running = set()
-    return [
-        Section(positions(ledger, waits, ranks), topic=topic)
-        for topic, ranks in {Topic.WAITING_ON_CAUSE: held, Topic.STILL_RUNNING: running}.items()
-        if ranks
-    ]
+    """Return sections for what the other ranks were doing when these ranks failed."""
+    waiting, running = [], []
+    for log in ledger.run.ranks:
+        if log.rank in causes or (log.failure and not log.failure.is_peer_failure):
+            continue
+        if log.rank in waits:
+            waiting.append(log.rank)
+        elif not log.over and not log.failure:
+            running.append(log.rank)
+
+    sections = []
+    if waiting:
+        sections.append(Section(positions(ledger, waits, waiting), topic=Topic.WAITING_ON_CAUSE))
+    if any(ledger.run.ranks[rank].status is not Status.UNHEARD for rank in running):
+        sections.append(Section(positions(ledger, waits, running), topic=Topic.STILL_RUNNING))
+    return sections

@@ -32,16 +32,24 @@ from . import (
 
 
 class Stage(Enum):
-    """The first stage that finds something has the root cause."""
+    """When a rule is asked. The first stage that finds something has the root cause."""
 
-    CONFLICT = auto()  # Asked while the ranks run. The earliest conflict counts.
-    CAUSE = auto()  # Counts if it explains every failure.
-    FAILURE = auto()  # A rank did not get to its end. All count, also after a conflict.
-    HANG = auto()  # The first finding counts.
-    SYMPTOM = auto()  # A failure that is reported only if nothing explains it.
-    CORRUPTION = auto()  # Counts beside any other error, and explains a failed assertion.
-    WARNING = auto()  # Asked of a run that ended well. All count.
-    UNDER_WAY = auto()  # Asked instead of a run that still goes on, or was cancelled. All count.
+    # These are asked while the ranks run. The earliest conflict counts.
+    CONFLICT = auto()
+    # Such a finding counts only if it explains every failure.
+    CAUSE = auto()
+    # A rank did not get to its end. All such findings count, also after a conflict.
+    FAILURE = auto()
+    # The ranks stand still. The first finding counts.
+    HANG = auto()
+    # A rank gave up on its peers. That is reported only if nothing explains it.
+    SYMPTOM = auto()
+    # Data may be wrong. That counts beside any other error, and explains a failed assertion.
+    CORRUPTION = auto()
+    # These are asked of a run that ended well. All findings count.
+    WARNING = auto()
+    # These are asked instead of the warnings, if the run still goes on or was cancelled.
+    UNDER_WAY = auto()
 
 
 RULES: tuple[tuple[Stage, Callable[[Analysis], Iterable[Finding]]], ...] = (

@@ -9,17 +9,21 @@ from ..analysis import Analysis
 from ..ledger import Route, route_of
 from ..sites import bystanders, call_site
 from ..waits import dropped_half
-from .p2p_mismatch import mismatch
+from .p2p_mismatch import Half, mismatch
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupDestroyed(Finding):
+    """A rank destroyed a group while a transfer with it was still pending."""
+
     kind: Kind = Kind.P2P_HANG_AFTER_ABORT
     pending: int  # The rank whose transfer the culprit cut off.
 
 
 @dataclass(frozen=True, kw_only=True)
 class HandleDropped(Finding):
+    """A rank let a transfer's handle be freed before waiting for it, which cancels it on gloo."""
+
     kind: Kind = Kind.P2P_DEADLOCK
     waiting: int
 
@@ -35,7 +39,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             yield from _on_another_route(analysis, own)
 
 
-def _destroyed(analysis: Analysis, own: tuple[int, int]) -> Iterator[GroupDestroyed]:
+def _destroyed(analysis: Analysis, own: Half) -> Iterator[GroupDestroyed]:
     for rank, index in filter(None, [own, analysis.ledger.counterpart(*own)]):
         record = analysis.ledger.record(rank, index)
         if record.peer is None:
@@ -47,13 +51,14 @@ def _destroyed(analysis: Analysis, own: tuple[int, int]) -> Iterator[GroupDestro
             yield GroupDestroyed(culprits=(record.peer,), sections=sections, pending=rank)
 
 
-def _sections(analysis: Analysis, cause: Site, own: tuple[int, int]) -> tuple[Section, ...]:
+def _sections(analysis: Analysis, cause: Site, own: Half) -> tuple[Section, ...]:
     ledger = analysis.ledger
     pair = Section((cause, call_site(ledger, *own)), ledger.record(*own).group)
     return pair, *bystanders(ledger, analysis.waits, {own[0], cause.rank})
 
 
-def _on_another_route(analysis: Analysis, own: tuple[int, int]) -> Iterator[Finding]:
+def _on_another_route(analysis: Analysis, own: Half) -> Iterator[Finding]:
+    """Yield a mismatch if the two ranks have issued both halves, and those can never pair up."""
     record = analysis.ledger.record(*own)
     route = route_of(own[0], record)
     for other in analysis.ledger.unmatched():
@@ -67,6 +72,7 @@ def _on_another_route(analysis: Analysis, own: tuple[int, int]) -> Iterator[Find
 
 
 def _difference(one: Route, other: Route) -> str:
+    """Return in which way two routes between the same ranks differ."""
     if one.group != other.group:
         return "device" if same_group(one.group, other.group) else "group"
     return "tag" if one.tag != other.tag else "batching"

@@ -1,4 +1,8 @@
-"""The records in one slot must describe the same message."""
+"""Finds collectives that are paired, and do not describe the same message.
+
+The nth collective of each member of a group is one operation. So their ops, sizes, dtypes and roots
+must agree, whichever lines issued them.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -20,6 +24,8 @@ Records = dict[int, Collective]  # By rank.
 
 
 class Aspect(Enum):
+    """The way in which paired calls differ."""
+
     OP = auto()
     UNIT = auto()
     GRADIENTS = auto()  # Which parameters the message packs.
@@ -38,6 +44,8 @@ class Aspect(Enum):
 
 
 class WrongFlow(NamedTuple):
+    """One rank sends a peer another number of elements than that peer expects."""
+
     sender: int
     receiver: int
     sent: int
@@ -59,7 +67,7 @@ class CollectiveMismatch(Conflict):
 
 
 def shared_size(record: Collective) -> Hashable:
-    """The element counts that every member must agree on, where the op has such."""
+    """Return the element count that every member must agree on, if the op has one."""
     if record.splits or record.op == "all_to_all":
         return None
     if record.op in ("scatter", "recv"):
@@ -67,7 +75,7 @@ def shared_size(record: Collective) -> Hashable:
     return record.numel_in
 
 
-# In the order in which a difference is the more telling. None is unknown, and agrees with anything.
+# The most telling difference comes first. A value of None is unknown, and agrees with anything.
 _READERS: dict[Aspect, Callable[[Collective], Hashable]] = {
     Aspect.OP: lambda record: record.op,
     Aspect.UNIT: lambda record: (record.model, record.unit),
@@ -82,7 +90,7 @@ _READERS: dict[Aspect, Callable[[Collective], Hashable]] = {
 
 
 def find(analysis: Analysis) -> Iterator[CollectiveMismatch]:
-    """The first in each group."""
+    """Yield the first mismatch in each group that has new records."""
     for group in list(analysis.ledger.unsettled_groups):
         if mismatch := _first_in(group, analysis):
             yield mismatch
@@ -91,6 +99,7 @@ def find(analysis: Analysis) -> Iterator[CollectiveMismatch]:
 
 
 def _first_in(group: str, analysis: Analysis) -> CollectiveMismatch | None:
+    """Compare the group's collectives that have not been found to agree yet."""
     ledger = analysis.ledger
     complete = ledger.joined_by_all(group)
     compared = set()  # A loop issues the very same records again and again.
@@ -110,7 +119,11 @@ def _first_in(group: str, analysis: Analysis) -> CollectiveMismatch | None:
 
 
 def _numbers(ledger: Ledger, group: str, complete: int) -> Iterator[int]:
-    """The collectives to compare. In logs and dumps, ranks may cover far-apart spans."""
+    """Yield the numbers of the collectives to compare.
+
+    A live run is compared up to the first call that lacks a member. In logs and dumps, the ranks
+    may cover spans that lie far apart, and the gaps are skipped.
+    """
     done = ledger.agreed[group]
     for lane in sorted(ledger.lanes[group].values(), key=lambda lane: lane.first):
         last = lane.last
@@ -121,24 +134,33 @@ def _numbers(ledger: Ledger, group: str, complete: int) -> Iterator[int]:
 
 
 def _difference(records: Records, members: tuple[int, ...]) -> Difference | None:
+    """Return the most telling way in which the records of one collective differ."""
+    # Ranks often share one record object, which then needs no comparing.
     by_identity = {id(record): record for record in records.values()}
     distinct = [record for record in by_identity.values() if record.op != UNKNOWN_OP]
-    if len(distinct) > 1:
-        known = {rank: record for rank, record in records.items() if record.op != UNKNOWN_OP}
-        for aspect, read in _READERS.items():
-            if aspect is Aspect.SIZE and (packing := _packing_difference(known)):
-                return packing
-            if len(set(map(read, distinct)) - {None}) > 1:
-                acts = {rank: read(each) for rank, each in known.items() if read(each) is not None}
-                return Difference(aspect, acts, minority(acts))
-        if are_permuted(distinct):
-            acts = {rank: _dimensions(record) for rank, record in known.items()}
-            return Difference(Aspect.SHAPE, acts, minority(acts))
+    if len(distinct) > 1 and (difference := _field_difference(records, distinct)):
+        return difference
     if any(record.layout == WITH_GAPS for record in distinct) and len(members) > 1:
         return Difference(Aspect.GAPS, dict.fromkeys(records, WITH_GAPS), ())
-    exchanges = len(distinct) > 1 and distinct[0].op == "all_to_all"
-    if exchanges or any(record.splits for record in distinct):
+    is_exchange = len(distinct) > 1 and distinct[0].op == "all_to_all"
+    if is_exchange or any(record.splits for record in distinct):
         return _flow_difference(records, members)
+    return None
+
+
+def _field_difference(records: Records, distinct: list[Collective]) -> Difference | None:
+    """Return the first field that must be equal on all members, and is not."""
+    known = {rank: record for rank, record in records.items() if record.op != UNKNOWN_OP}
+    for aspect, read in _READERS.items():
+        # Different parameters in a message are the reason for different sizes, so they go first.
+        if aspect is Aspect.SIZE and (packing := _packing_difference(known)):
+            return packing
+        if len(set(map(read, distinct)) - {None}) > 1:
+            acts = {rank: read(each) for rank, each in known.items() if read(each) is not None}
+            return Difference(aspect, acts, minority(acts))
+    if are_permuted(distinct):
+        acts = {rank: _dimensions(record) for rank, record in known.items()}
+        return Difference(Aspect.SHAPE, acts, minority(acts))
     return None
 
 
@@ -173,7 +195,7 @@ def _form_difference(records: Records, group: Group) -> Difference | None:
 
 
 def _packing_difference(records: Records) -> Difference | None:
-    """Messages of equal size still conflict if they pack different parameters."""
+    """Return how messages differ in the parameters that they pack, even if their sizes agree."""
     acts = {rank: record.params for rank, record in records.items() if record.params}
     packings = set(acts.values())
     if len(packings) < 2:
@@ -191,7 +213,7 @@ def _packing_difference(records: Records) -> Difference | None:
 
 
 def _flow_difference(records: Records, members: tuple[int, ...]) -> Difference | None:
-    """Where parts are uneven, each rank must expect from a peer what that peer sends it."""
+    """Return where a rank expects another number of elements from a peer than that peer sends."""
     flows = {rank: flow for rank in records if (flow := _flows(records[rank], len(members)))}
     position = {rank: place for place, rank in enumerate(members)}
     wrong = []
@@ -202,6 +224,8 @@ def _flow_difference(records: Records, members: tuple[int, ...]) -> Difference |
                 wrong.append(WrongFlow(sender, receiver, sent, expected))
     if not wrong:
         return None
+
+    # A rank that is part of every wrong flow is the likely cause.
     involved = Counter(rank for flow in wrong for rank in {flow.sender, flow.receiver})
     suspects = [rank for rank, count in involved.items() if count == len(wrong)]
     if len(suspects) != 1:
@@ -210,12 +234,16 @@ def _flow_difference(records: Records, members: tuple[int, ...]) -> Difference |
 
 
 def _flows(record: Collective, members: int) -> Splits | None:
+    """Return how many elements a call sends to each member, and receives from each."""
     if record.splits:
         return record.splits if {*map(len, record.splits)} == {members} else None
     if record.numel_in is None or record.numel_out is None:
         return None
-    sent = record.numel_in if record.op == "all_gather" else record.numel_in // members
-    received = record.numel_out if record.op == "reduce_scatter" else record.numel_out // members
+    sent, received = record.numel_in // members, record.numel_out // members
+    if record.op == "all_gather":
+        sent = record.numel_in
+    elif record.op == "reduce_scatter":
+        received = record.numel_out
     return Splits((sent,) * members, (received,) * members)
 
 

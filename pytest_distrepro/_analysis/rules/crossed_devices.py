@@ -19,14 +19,15 @@ class CrossedDevices(Finding):
 
 def find(analysis: Analysis) -> Iterator[CrossedDevices]:
     for wait in vain_waits(analysis.standstill):
-        if (record := wait.record) is None or wait.is_transfer:
+        record = wait.record
+        if record is None or wait.is_transfer:
             continue
-        alike = {
-            rank: each.record
-            for rank, each in analysis.waits.items()
-            if each.record and each.record.op == record.op
-            if same_group(each.record.group, record.group)
-        }
+        # These ranks are in the same op of the same group, on either of its backends.
+        alike = {}
+        for rank, other in analysis.waits.items():
+            theirs = other.record
+            if theirs and theirs.op == record.op and same_group(theirs.group, record.group):
+                alike[rank] = theirs
         if any(rank in alike and alike[rank].group != record.group for rank in wait.absent):
             yield CrossedDevices(
                 culprits=minority({rank: each.device for rank, each in alike.items()}),

@@ -22,9 +22,8 @@ def find(analysis: Analysis) -> Iterator[HeldResource]:
     for wait in vain_waits(analysis.standstill):
         if wait.resource is None:
             continue
-        waiting = frozenset(
-            r for r, each in analysis.waits.items() if each.resource == wait.resource
-        )
+        waits = analysis.waits.values()
+        waiting = frozenset(each.rank for each in waits if each.resource == wait.resource)
         everyone = range(len(analysis.run.ranks))
         culprits = tuple(sorted(wait.absent))
         if wait.resource.kind == "key":  # Any rank could have set it.

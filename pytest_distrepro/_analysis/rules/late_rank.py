@@ -1,4 +1,4 @@
-"""Others wait for ranks that are alive, and not communicating. They may only be slow."""
+"""Some ranks wait for others that are alive and not communicating, and so may only be slow."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""A send that nobody will receive, or a receive that nobody will send to."""
+"""A rank has issued a send that nobody will receive, or a receive that nobody will answer."""
 
 from dataclasses import dataclass
 

@@ -16,11 +16,16 @@ class MissingRank(Finding):
     kind: Kind = Kind.MISSING_RANK
     record: Collective
     present: frozenset[int]
-    absent: frozenset[int]  # Known not to have joined.
+    absent: frozenset[int]  # These are known not to have joined.
     silent: frozenset[int]  # Nothing says whether these have.
 
 
 def explain(analysis: Analysis, wait: Wait) -> MissingRank:
+    """Describe the collective, and blame the smaller side.
+
+    If one rank of eight is in a barrier, it has most likely made a call too many. If seven are, the
+    eighth has most likely skipped one.
+    """
     ledger, run, waits = analysis.ledger, analysis.run, analysis.waits
     record = wait.record
     assert record is not None

@@ -15,13 +15,14 @@ Half = tuple[int, int]  # A rank, and an index into its records.
 
 @dataclass(frozen=True, kw_only=True)
 class TransferMismatch(Conflict):
-    """Its sites are the send, then the receive."""
+    """A send and its receive differ. The sites are the send, and then the receive."""
 
     kind: Kind = Kind.P2P_MISMATCH
     field: str  # One of "size", "shape", "dtype", "device", "tag", "group" or "batching".
 
 
 def find(analysis: Analysis) -> Iterator[TransferMismatch]:
+    """Yield the first pair that differs, of those that have not been found to agree yet."""
     ledger = analysis.ledger
     if Kind.P2P_MISMATCH in analysis.run.unchecked:
         return
@@ -36,6 +37,10 @@ def find(analysis: Analysis) -> Iterator[TransferMismatch]:
 
 
 def _new_pairs(ledger: Ledger, route: Route, channel: Channel) -> Iterator[tuple[int, int]]:
+    """Yield the indices of each new send and its receive.
+
+    A pair counts as agreed once the caller asks for the next.
+    """
     if unanswered := ledger.unanswered(route):
         # Until it is answered, a receive from any source leaves the pairing open. But gloo
         # aborts one that is too small, and then the send it took is the one left over.
@@ -50,6 +55,7 @@ def _new_pairs(ledger: Ledger, route: Route, channel: Channel) -> Iterator[tuple
 
 
 def _difference(send: Collective, receive: Collective) -> str | None:
+    """Return the name of the first field in which the two halves differ."""
     fields = {
         "tag": (send.tag, receive.tag),  # They can only differ where the backend ignores them.
         "size": (send.numel_in, receive.numel_out),
@@ -59,7 +65,9 @@ def _difference(send: Collective, receive: Collective) -> str | None:
     for name, pair in fields.items():
         if len({*pair} - {None}) > 1:
             return name
-    return "shape" if send.shape != receive.shape and are_permuted([send, receive]) else None
+    if send.shape != receive.shape and are_permuted([send, receive]):
+        return "shape"
+    return None
 
 
 def mismatch(analysis: Analysis, send: Half, receive: Half, field: str) -> TransferMismatch:
@@ -73,13 +81,15 @@ def mismatch(analysis: Analysis, send: Half, receive: Half, field: str) -> Trans
 
 
 def _odd_half(ledger: Ledger, *halves: Half) -> tuple[int, ...]:
-    """The rank whose half is unlike what other ranks transfer, if that singles one out."""
-
-    def message(record: Collective) -> tuple[object, ...]:
-        return record.numel_in or record.numel_out, record.dtype, record.tag
-
+    """Return the rank whose half is unlike what other ranks transfer, if that singles one out."""
     pair = {rank for rank, _ in halves}
-    others = (log for log in ledger.run.ranks if log.rank not in pair)
-    usual = {message(each) for log in others for each in log.records if each.peer is not None}
-    odd = [rank for rank, index in halves if message(ledger.record(rank, index)) not in usual]
+    usual: set[object] = set()
+    for log in ledger.run.ranks:
+        if log.rank not in pair:
+            usual.update(_message(each) for each in log.records if each.peer is not None)
+    odd = [rank for rank, index in halves if _message(ledger.record(rank, index)) not in usual]
     return tuple(odd) if len(odd) == 1 else ()
+
+
+def _message(record: Collective) -> object:
+    return record.numel_in or record.numel_out, record.dtype, record.tag

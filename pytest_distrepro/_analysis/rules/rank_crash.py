@@ -18,6 +18,7 @@ class Crash(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[Crash]:
+    """Yield a finding for each exit code with which ranks died."""
     alike: dict[int, list[RankLog]] = defaultdict(list)
     for log in analysis.run.ranks:
         if log.status is Status.DEAD and not analysis.run.excuses(log):

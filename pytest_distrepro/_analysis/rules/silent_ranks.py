@@ -17,16 +17,16 @@ class SilentRanks(Finding):
 
 def find(analysis: Analysis) -> Iterator[SilentRanks]:
     logs = analysis.run.ranks
-    if not (silent := tuple(log.rank for log in logs if log.silent)):
+    silent = tuple(log.rank for log in logs if log.silent)
+    if not silent:
         return
-    gave_up = any(log.failure and log.failure.is_peer_failure for log in logs)
-    awaited = any(not wait.absent.isdisjoint(silent) for wait in analysis.waits.values())
-    if gave_up or awaited or analysis.run.ending is Ending.TIMEOUT:
-        heard = positions(
-            analysis.ledger, analysis.waits, (log.rank for log in logs if not log.silent)
-        )
-        yield SilentRanks(
-            sections=(Section((*heard, *(Site(rank, State.UNHEARD) for rank in silent))),),
-            doubts=(Remark(Caveat.NODE_SILENT),),
-            silent=silent,
-        )
+    has_peer_failure = any(log.failure and log.failure.is_peer_failure for log in logs)
+    is_awaited = any(not wait.absent.isdisjoint(silent) for wait in analysis.waits.values())
+    if not (has_peer_failure or is_awaited or analysis.run.ending is Ending.TIMEOUT):
+        return
+
+    heard = [log.rank for log in logs if not log.silent]
+    sites = positions(analysis.ledger, analysis.waits, heard)
+    sites += tuple(Site(rank, State.UNHEARD) for rank in silent)
+    doubts = (Remark(Caveat.NODE_SILENT),)
+    yield SilentRanks(sections=(Section(sites),), doubts=doubts, silent=silent)

@@ -1,4 +1,7 @@
-"""Two accesses to one buffer, one a write, that no stream or event orders."""
+"""Reports two accesses to one buffer, of which one writes, that no stream or event orders.
+
+A virtual GPU finds the race itself. This rule only joins the ranks that have the same one.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator

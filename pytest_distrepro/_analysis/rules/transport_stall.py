@@ -14,6 +14,8 @@ from . import nccl_hazard, rank_error
 
 @dataclass(frozen=True, kw_only=True)
 class NeverFinished(Finding):
+    """Every member has issued a call, and it did not end."""
+
     stuck: Unfinished
     op: str = ""
     surely_begun: bool = True  # No GPU can have been busy with something before it.
@@ -35,7 +37,7 @@ def explain(analysis: Analysis, stuck: Unfinished) -> Iterator[Finding]:
     elif _broke_off(analysis):
         yield from rank_error.find_symptoms(analysis)
     else:
-        yield _earned(analysis, found)
+        yield _weighed(analysis, found)
 
 
 def describe(analysis: Analysis, stuck: Unfinished) -> NeverFinished:
@@ -56,34 +58,39 @@ def describe(analysis: Analysis, stuck: Unfinished) -> NeverFinished:
 
 
 def _broke_off(analysis: Analysis) -> bool:
-    """The backend raised before anyone had waited in vain, so its own words say the most."""
+    """Return whether the backend raised before any timeout. Its error then says the most."""
     logs = analysis.run.ranks
     timed_out = analysis.run.ending is Ending.TIMEOUT or any(log.abandoned for log in logs)
     return not timed_out and any(log.failure and log.failure.is_peer_failure for log in logs)
 
 
-def _earned(analysis: Analysis, found: NeverFinished) -> Finding:
-    """The transport is at fault only if every GPU began the call, and its order is sound."""
-    ledger, waits = analysis.ledger, analysis.waits
-    if not analysis.run.semantics.host_runs_ahead:
-        return found
-    if analysis.run.ending is not Ending.TIMEOUT:
-        return replace(
-            found, surely_begun=not _not_known_to_have_begun(analysis, found.stuck.inside)
-        )
+def _weighed(analysis: Analysis, found: NeverFinished) -> Finding:
+    """Blame the transport only if every GPU began the call, and the calls are in a sound order."""
+    run, ledger, waits = analysis.run, analysis.ledger, analysis.waits
     inside = found.stuck.inside
-    if behind := tuple(r for r in inside if waits[r].index in analysis.run.ranks[r].unstarted):
-        doubts = (Remark(Caveat.CALL_NOT_STARTED, behind),)
-        culprits = unless_all(behind, inside)
+    if not run.semantics.host_runs_ahead:
+        return found
+    if run.ending is not Ending.TIMEOUT:
+        return replace(found, surely_begun=not _not_known_to_have_begun(analysis, inside))
+
+    behind = tuple(rank for rank in inside if waits[rank].index in run.ranks[rank].unstarted)
+    if behind:
         return NeverStarted(
-            culprits=culprits, sections=found.sections, doubts=doubts, behind=behind
+            culprits=unless_all(behind, inside),
+            sections=found.sections,
+            doubts=(Remark(Caveat.CALL_NOT_STARTED, behind),),
+            behind=behind,
         )
+
     if not ledger.has_loose_ends() and (hazard := next(nccl_hazard.jams(analysis), None)):
-        sections = (*found.sections, *hazard.sections)
-        doubts = (Remark(Caveat.MAY_NOT_JAM),)
         return replace(
-            found, kind=Kind.STALL, sections=sections, doubts=doubts, likely_cause=hazard
+            found,
+            kind=Kind.STALL,
+            sections=(*found.sections, *hazard.sections),
+            doubts=(Remark(Caveat.MAY_NOT_JAM),),
+            likely_cause=hazard,
         )
+
     if unknown := _not_known_to_have_begun(analysis, inside):
         doubts = (Remark(Caveat.START_UNKNOWN, unknown),)
         return replace(found, kind=Kind.STALL, doubts=doubts, surely_begun=False)

@@ -18,6 +18,7 @@ class UnusedParameter(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[UnusedParameter]:
+    """Yield a finding if DDP has raised, or waits while some gradients are missing."""
     logs = analysis.run.ranks
     raised = {log.rank for log in logs if log.failure and _DDP_GAVE_UP in log.failure.message}
     silent = {log.rank for log in logs if log.unused_parameters and not log.failure}

@@ -52,26 +52,25 @@ def suspect_behind_late_ranks(analysis: Analysis, absence: Absence) -> WaitCycle
 
 
 def describe(analysis: Analysis, cycle: Cycle) -> WaitCycle:
+    """Describe the cycle, and blame the ranks that are out of step with the rest."""
     waits = tuple(cycle.blocked[rank] for rank in cycle.ranks)
     kind = Kind.GROUP_CYCLE
     if any(wait.meeting and not wait.is_destroy for wait in waits):
         kind = Kind.GROUP_CREATION
     elif any(wait.is_transfer for wait in waits):
         kind = Kind.P2P_DEADLOCK
-    sections = (
-        Section(positions(analysis.ledger, cycle.blocked, cycle.blocked), topic=Topic.CYCLE),
-    )
+    sites = positions(analysis.ledger, cycle.blocked, cycle.blocked)
     return WaitCycle(
         kind=kind,
         culprits=_out_of_step(analysis.ledger, waits),
-        sections=sections,
+        sections=(Section(sites, topic=Topic.CYCLE),),
         cycle=cycle.ranks,
         waits=waits,
     )
 
 
 def _out_of_step(ledger: Ledger, cycle: Sequence[Wait]) -> tuple[int, ...]:
-    """The ranks that are outvoted wherever the cycle has a majority, present or absent."""
+    """Return the ranks that are in the minority at every call of the cycle that has a majority."""
     votes = []
     for wait in cycle:
         if wait.meeting:
@@ -93,7 +92,10 @@ def _out_of_step(ledger: Ledger, cycle: Sequence[Wait]) -> tuple[int, ...]:
 
 
 def _is_usual(ledger: Ledger, wait: Wait) -> bool:
-    """Whether a group beside this one has got through the same line as often, as on a mesh."""
+    """Return whether another group has got through the same line as often, as on a mesh.
+
+    The call is then part of the program's pattern, and those who skipped it are at fault.
+    """
     record = wait.record
     if record is None or wait.index is None or wait.is_transfer or not record.stack:
         return False

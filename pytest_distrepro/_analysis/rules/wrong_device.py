@@ -25,6 +25,8 @@ class WrongDevice(Conflict):
 
 
 class _Fault(NamedTuple):
+    """One rank used a wrong GPU. The fields are those of `WrongDevice`."""
+
     rank: int
     use: CardUse
     own: int | None
@@ -58,24 +60,32 @@ def find(analysis: Analysis) -> Iterator[WrongDevice]:
 
 
 def _shared(analysis: Analysis) -> Iterator[_Fault]:
-    """A rank's nth card in a group goes into one communicator with its peers' nth."""
+    """Yield the ranks that are on one card with another member of a communicator.
+
+    A rank's nth card in a group goes into one communicator with its peers' nth cards.
+    """
     users: dict[Hashable, list[tuple[int, CardUse]]] = defaultdict(list)
     for log in analysis.run.ranks:
         counts: dict[Hashable, int] = defaultdict(int)
         for use in log.cards:
-            communicator = use.group, use.peer is not None and frozenset({log.rank, use.peer})
-            counts[communicator] += 1
-            users[communicator, counts[communicator], use.card].append((log.rank, use))
+            pair = None if use.peer is None else frozenset({log.rank, use.peer})
+            counts[use.group, pair] += 1
+            communicator = use.group, pair, counts[use.group, pair]
+            users[communicator, use.card].append((log.rank, use))
+
     for sharing in users.values():
-        at_home = [rank for rank, use in sharing if use.index == use.local_rank]
-        owner = at_home[0] if at_home else None
-        for rank, use in sharing if len(sharing) > 1 else ():
+        if len(sharing) == 1:
+            continue
+        # The card belongs to the rank whose local rank is its index.
+        owner = next((rank for rank, use in sharing if use.index == use.local_rank), None)
+        for rank, use in sharing:
             if rank != owner:
                 own = use.local_rank if use.local_rank != use.index else None
                 yield _Fault(rank, use, own, owner)
 
 
 def _moved(analysis: Analysis) -> Iterator[_Fault]:
+    """Yield the ranks that left their own card for another rank's, or without their peers."""
     logs = [log for log in analysis.run.ranks if log.cards]
     owners = {log.cards[0].card: log.rank for log in reversed(logs)}
     for log in logs:
@@ -90,7 +100,10 @@ def _moved(analysis: Analysis) -> Iterator[_Fault]:
 
 
 def _moves_alone(analysis: Analysis, rank: int, use: CardUse) -> bool:
-    """It then sets up a new communicator, while its peers use the old one."""
+    """Return whether a rank changes cards in a collective in which some peer does not.
+
+    It then sets up a new communicator, while that peer uses the old one.
+    """
     logs, ledger = analysis.run.ranks, analysis.ledger
     if use.record is None or use.record >= len(logs[rank].records):
         return False
