@@ -20,7 +20,7 @@ from .._model.channel import (
     Chunk,
     Command,
     RankStart,
-    Stream,
+    StreamName,
     stream_path,
 )
 from .._model.errors import InputError
@@ -56,7 +56,7 @@ class LocalRanks:
 
     def __init__(self, templates: TemplateSet, folder: Path) -> None:
         self._templates, self._folder = templates, folder
-        self._offsets: dict[tuple[int, Stream, str], int] = {}
+        self._offsets: dict[tuple[int, StreamName, str], int] = {}
         self._fifos: dict[int, int] = {}
         self._unsent: dict[int, bytearray] = {}
         self._asked = time.monotonic()  # When ranks were last given something to answer.

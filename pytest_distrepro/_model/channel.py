@@ -28,8 +28,8 @@ from .replicas import Roster, Snapshot, Value
 from .run import DDPSetup, Failure, GpuQueue, ThreadState
 from .spec import WorldSpec
 
-Stream = Literal["events", "stdout", "stderr", "faults"]
-STREAMS: tuple[Stream, ...] = ("events", "stdout", "stderr", "faults")
+StreamName = Literal["events", "stdout", "stderr", "faults"]
+STREAMS: tuple[StreamName, ...] = ("events", "stdout", "stderr", "faults")
 MONITOR_FUNCTION = "_answer_commands"  # How a dump shows which thread is ours.
 MONITOR_THREAD = "distrepro monitor"
 CANNOT_WRITE = 114  # The exit status of a rank whose events do not fit on the disk.
@@ -38,7 +38,7 @@ MOST_REPEATABLE = 20_000
 _NUMBER = struct.Struct("<i")
 
 
-def stream_path(folder: Path, rank: int, stream: Stream | Literal["commands"]) -> Path:
+def stream_path(folder: Path, rank: int, stream: StreamName | Literal["commands"]) -> Path:
     return folder / f"{rank}.{stream}"
 
 
@@ -62,7 +62,7 @@ class Chunk(NamedTuple):
     """New bytes from one of a rank's streams. An "exit" holds the exit code, and comes last."""
 
     rank: int
-    stream: Stream | Literal["exit"]
+    stream: StreamName | Literal["exit"]
     data: bytes
 
 

@@ -52,7 +52,7 @@ class Kind(StrEnum):
 
     @property
     def error(self) -> type[errors.DistReproError]:
-        """What is raised when it fails a test, as even a warning may."""
+        """Return the exception with which it fails a test, as even a warning may."""
         if issubclass(self.raises, errors.DistReproError):
             return self.raises
         return errors.DivergenceError if self is Kind.REPLICA_DIVERGENCE else errors.DistReproError
@@ -118,6 +118,8 @@ class Topic(Enum):
 
 
 class Section(NamedTuple):
+    """Sites that a report shows as one table. It may be of one group, and of one collective."""
+
     sites: tuple[Site, ...]
     group: str | None = None
     number: int | None = None
@@ -209,6 +211,8 @@ class Caveat(Enum):
 
 
 class Remark(NamedTuple):
+    """A caveat as it applies to one finding or run."""
+
     caveat: Caveat
     ranks: tuple[int, ...] = ()
     values: tuple[object, ...] = ()  # What its wording fills in: numbers, names and quotations.
@@ -216,10 +220,13 @@ class Remark(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Each rule has a subclass, whose fields are its own facts."""
+    """What a rule has found, with no English in it.
+
+    Each rule has a subclass, whose fields are the facts that its wording needs.
+    """
 
     kind: Kind
-    culprits: tuple[int, ...] = ()
+    culprits: tuple[int, ...] = ()  # The ranks at fault, as against those that wait for them.
     sections: tuple[Section, ...] = ()
     doubts: tuple[Remark, ...] = ()  # Any of these makes it a suspicion.
     remarks: tuple[Remark, ...] = ()

@@ -29,7 +29,7 @@ LETTERS = {
 }
 
 Phase = Literal["forward", "backward", "other"]
-Form = Literal["list", "tensor"]
+WholeForm = Literal["list", "tensor"]
 
 
 def same_group(one: str, other: str) -> bool:
@@ -98,7 +98,7 @@ class Collective:
     layout: str | None = None  # Only where the backend takes the tensor's memory as it lies.
     shape: tuple[int, ...] = ()  # Of the one tensor of a transfer or an in-place collective.
     misguesses_card: bool = False  # A barrier for which torch guesses a GPU that is not current.
-    form: Form | None = None  # How a gathered or scattered whole is given.
+    form: WholeForm | None = None  # How a gathered or scattered whole is given.
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,7 +142,7 @@ class Meeting:
         return self.call in ("assert_same_on_all_ranks", "assert_replicated")
 
 
-class Runner(StrEnum):
+class AccessRunner(StrEnum):
     """What carries out an access to a tensor: the host, or one of the GPU's streams."""
 
     HOST = auto()
@@ -165,7 +165,7 @@ class Access:
 
     op: str  # Empty outside any operator.
     writes: bool
-    runner: Runner
+    runner: AccessRunner
     stack: Stack = ()
 
 

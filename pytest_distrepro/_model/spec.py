@@ -30,6 +30,11 @@ TRIAL_VARIABLE = "DISTREPRO_TRIAL"
 
 @dataclass(frozen=True)
 class WorldSpec:
+    """All that decides how a world is started and judged, apart from the program that it runs.
+
+    A search knows its stored journal by the repr. So a new field must stay out of the repr.
+    """
+
     size: int
     backend: str = GLOO.name
     timeout: float = DEFAULT_TIMEOUT
@@ -41,8 +46,7 @@ class WorldSpec:
     jitter: float = 0  # The longest injected delay around a collective, in milliseconds.
     share_gpus: bool = False
     end_at_injected_stall: bool = False  # Once that holds up every rank, skip the timeout.
-    # Its ranks get virtual cards. Not in the repr, by which a search knows its stored journal.
-    virtual: bool = field(default=False, repr=False)
+    virtual: bool = field(default=False, repr=False)  # Its ranks get virtual cards.
     strict: bool = field(default=False, repr=False)  # Its warnings are errors.
     # Its ranks serve no other world, and what they write to files is thrown away.
     scratch: bool = field(default=False, repr=False)
@@ -52,13 +56,16 @@ class WorldSpec:
 
     @property
     def semantics(self) -> Backend:
-        """Once "auto" is resolved."""
+        """Return how its backend behaves. "auto" must have been resolved by now."""
         return named(self.backend)
 
 
 @dataclass
 class TimeLimit:
-    """For a whole test, progress or not. Starting templates and ranks is not the test's time."""
+    """The seconds that a whole test may take, whether or not it makes progress.
+
+    Starting templates and ranks does not count against it.
+    """
 
     left: float
     total: float
@@ -111,7 +118,7 @@ def checked_spec(
     weightless: object = False,
     gpu_memory: float = DEFAULT_GPU_MEMORY,
 ) -> WorldSpec:
-    """A spec from arguments as users give them, or an `InputError` that names the bad one."""
+    """Return a spec from arguments as users give them. An `InputError` names any that is bad."""
     backend = checked_backend(backend, "backend")
     size = checked_size(size, "ranks", backend)
     if not isinstance(init, bool):
@@ -144,8 +151,9 @@ def checked_env(env: Any) -> dict[str, str]:
     if not isinstance(env, Mapping):
         raise InputError(f"env must be a dict of variables, not {env!r}")
     for name, value in env.items():
-        named = isinstance(name, str) and name and "=" not in name
-        if not named or not isinstance(value, str | int | os.PathLike) or "\0" in f"{name}{value}":
+        is_name = isinstance(name, str) and name and "=" not in name
+        is_value = isinstance(value, str | int | os.PathLike)
+        if not is_name or not is_value or "\0" in f"{name}{value}":
             raise InputError(f"env cannot set {name!r} to {value!r}: use a name and a string")
         if name in RANK_VARIABLES or name in ("MASTER_ADDR", "MASTER_PORT"):
             raise InputError(f"env cannot set {name}: it is set for each rank, as torchrun does")
@@ -163,6 +171,7 @@ def _checked_faults(given: Any, size: int) -> tuple[Fault, ...]:
 
 
 def _unchecked_kinds(checks: Any) -> frozenset[Kind]:
+    """Return the kinds that `checks` switches off."""
     from .findings import OPTIONAL, Kind
 
     if not isinstance(checks, Mapping) or not all(isinstance(on, bool) for on in checks.values()):

@@ -22,7 +22,7 @@ from .._model.channel import (
     Exiting,
     RankEvent,
     RankStart,
-    Stream,
+    StreamName,
     stream_path,
 )
 from .._model.records import Group
@@ -115,7 +115,7 @@ def take_over(start: RankStart) -> None:
         scratch.enter(start.folder)
         os.chdir(start.cwd)  # The working folder is still the one below the overlay.
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-    outputs: dict[int, Stream] = {1: "stdout", 2: "stderr"}
+    outputs: dict[int, StreamName] = {1: "stdout", 2: "stderr"}
     for target, stream in outputs.items():
         descriptor = os.open(stream_path(start.folder, start.rank, stream), flags)
         os.dup2(descriptor, target)

@@ -22,7 +22,7 @@ from .._record.looking.threads import ThreadInspector
 from .._record.recorder import Recorder
 from .._torch_private import reuse as private
 from . import joining, process
-from .snapshot import Snapshot
+from .snapshot import ProcessSnapshot
 
 _register_exit_handler = atexit.register
 
@@ -42,7 +42,7 @@ class Baseline:
         self._threads = {thread.name for thread in threading.enumerate()} | {MONITOR_THREAD}
         self._dtype, self._device = torch.get_default_dtype(), private.default_device()
         self._gradients = torch.is_grad_enabled()
-        self._snapshot = Snapshot()
+        self._snapshot = ProcessSnapshot()
         self._default_group: object = None
         self._store_state: object = None
         self._has_exit_handler = False

@@ -43,7 +43,7 @@ _OFTEN_PATCHED = (
 )
 
 
-class Snapshot:
+class ProcessSnapshot:
     """The settings, imports, module globals and patchable functions of this process."""
 
     def __init__(self) -> None:

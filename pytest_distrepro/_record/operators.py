@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .._model.records import CONTIGUOUS, SPARSE, TRANSFERS, UNKNOWN_OP, WITH_GAPS, Form, Splits
+from .._model.records import CONTIGUOUS, SPARSE, TRANSFERS, UNKNOWN_OP, WITH_GAPS, Splits, WholeForm
 from .._torch_private import recording as private
 
 # By the start of the operator's name, less underscores. The first match counts.
@@ -30,7 +30,7 @@ _PLAIN_NAMES = {
     "recv": "recv",
 }
 _IN_PLACE = frozenset({"all_reduce", "broadcast", "reduce"})
-_FORMS: dict[str, Form] = {
+_FORMS: dict[str, WholeForm] = {
     "allgather_": "list",
     "reduce_scatter_": "list",
     "_allgather_base_": "tensor",
@@ -64,7 +64,7 @@ class Arguments(NamedTuple):
     parts: tuple[int, ...]
     layout: str | None
     shape: tuple[int, ...]
-    form: Form | None
+    form: WholeForm | None
 
 
 def flat(tensors: Any) -> list[torch.Tensor]:

@@ -1,7 +1,7 @@
 """The journal: the saved results of trials, from which an interrupted command resumes.
 
 It is a file of JSON lines that only ever grows. Each series of trials begins with a `Began` line,
-and a series that got to its end closes with `Finished`.
+and a series that got to its end closes with `FinishedLine`.
 """
 
 from __future__ import annotations
@@ -65,11 +65,11 @@ class RanWith(msgspec.Struct, tag="environment"):
     environment: dict[str, str]
 
 
-class Finished(msgspec.Struct, tag="finished"):
+class FinishedLine(msgspec.Struct, tag="finished"):
     pass
 
 
-_Line = Began | TrialRecord | RanWith | Finished
+_Line = Began | TrialRecord | RanWith | FinishedLine
 
 
 class Journal:
@@ -103,7 +103,7 @@ class Journal:
         self._append(record)
 
     def finish(self) -> None:
-        self._append(Finished())
+        self._append(FinishedLine())
 
     def _append(self, line: _Line) -> None:
         with self.path.open("ab") as file:
@@ -123,7 +123,7 @@ class Journal:
                 continue
             if isinstance(line, Began):
                 lines = [line]
-            elif isinstance(line, Finished):
+            elif isinstance(line, FinishedLine):
                 lines = []
             elif lines:
                 lines.append(line)

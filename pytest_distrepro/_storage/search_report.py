@@ -10,7 +10,7 @@ VERSION = 1
 
 # A row has a field for each axis, and these. A script's own axis cannot take one of these names.
 ROW_FIELDS = ("case", "outcome", "runs", "numel", "message")
-Row = dict[str, Any]
+JsonRow = dict[str, Any]
 
 
 class DistinctFailure(TypedDict):
@@ -76,7 +76,7 @@ class SearchReport(TypedDict):
     left_out: int  # How many combinations of a grid do not fit together.
     injected: list[str]
     environment: dict[str, str]
-    rows: list[Row]
+    rows: list[JsonRow]
     failures: list[DistinctFailure]
     separating: list[SeparatingAxis]
     axis_changed: bool  # Some configuration differs from a failing one in a single axis.

@@ -10,10 +10,10 @@ from rich.console import Console
 
 from .._launch.launcher import print_notice
 from .._storage.journal import TrialRecord
-from .runner import Progress, Standing
+from .runner import Progress, RunnerProgress
 
 
-def log_progress(record: TrialRecord, standing: Callable[[], Standing]) -> None:
+def log_progress(record: TrialRecord, standing: Callable[[], RunnerProgress]) -> None:
     """Print a line for each trial. This mixes well with the ranks' own output."""
     print_notice(f"{record.result:<10} {record.subject}")
 
@@ -37,7 +37,7 @@ def progress_bar(total: int | None) -> Iterator[Progress]:
     with bar:
         task = bar.add_task("starting", total=total)
 
-        def show(record: TrialRecord, standing: Callable[[], Standing]) -> None:
+        def show(record: TrialRecord, standing: Callable[[], RunnerProgress]) -> None:
             subjects, bugs = standing()
             text = f"{bugs} distinct failures; last: {record.result}"
             bar.update(task, completed=subjects, description=text)

@@ -73,7 +73,7 @@ class BudgetSpentError(Exception):
     """A trial was not run, because the budget or the test's own time limit is used up."""
 
 
-class Standing(NamedTuple):
+class RunnerProgress(NamedTuple):
     """How far a runner has come."""
 
     subjects: int  # How many have a result. If any are planned, only those count.
@@ -82,7 +82,7 @@ class Standing(NamedTuple):
 
 Launch = Callable[[WorldSpec, Job], Outcome]
 Judge = Callable[[Trial, Outcome], TrialRecord]
-Progress = Callable[[TrialRecord, Callable[[], Standing]], None]
+Progress = Callable[[TrialRecord, Callable[[], RunnerProgress]], None]
 WriteReproducers = Callable[[Sequence[FailedTrial], Path], list[Reproducer]]
 
 _UNLIMITED = Budget()
@@ -223,9 +223,9 @@ class Runner:
         """Let a subject that has shown a bug stand for it, in the report and the reproducer."""
         self.failures[bug] = self._first_failures[subject, bug]
 
-    def standing(self) -> Standing:
+    def standing(self) -> RunnerProgress:
         done = sum(subject in self.records for subject in self.planned or self.records)
-        return Standing(done, len(self.failures))
+        return RunnerProgress(done, len(self.failures))
 
     def reproduce(self, write: WriteReproducers, folder: Path) -> list[Reproducer]:
         """Write a regression test for each bug, and run each once to confirm it."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from .._model.channel import EventWriter
 from .._model.frames import is_library, is_machinery
-from .._model.records import Access, Memory, Race, Runner, Stack
+from .._model.records import Access, AccessRunner, Memory, Race, Stack
 from .._record.gpu.virtual_cards import KERNELS_VARIABLE
 from .._record.operators import plain_name
 from .._record.replicas import digests, finite
@@ -108,7 +108,7 @@ class _Watcher:
             stack = list(self._backward_calls)[access.backward_pass]
         namespace, _, name = access.op.decode().rpartition("::")
         op = plain_name(name) if namespace == "c10d" else _CONVERSION.get(name, name)
-        return Access(op, access.writes, list(Runner)[access.runner], stack)
+        return Access(op, access.writes, list(AccessRunner)[access.runner], stack)
 
 
 def _places(access: _Access) -> list[Place]:

@@ -29,6 +29,7 @@ RENAMED: Renames = {
     "Failure.gave_up": "is_peer_failure",
     "RankLog.earlier": "pending_exception",
     "Position": "TapePosition",
+    "Runner": "AccessRunner",
     "BuildState.kept": "records_kept",
     "BuildState.joined": "has_joined",
     "BuildState.signalled": "is_signalled",

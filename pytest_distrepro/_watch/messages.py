@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._attach.tape import SegmentReader, SegmentWriter, TapePosition
-from .._model.channel import StateRequest, Stream
+from .._model.channel import StateRequest, StreamName
 from .._model.findings import Kind
 from .._storage.schemas import Loader
 from .._supervise.clock import Clock
@@ -38,7 +38,7 @@ class Output(NamedTuple):
     """New bytes from a process on the node."""
 
     process: int  # Counted on its node. A process gets a new number in each world that it joins.
-    stream: Stream
+    stream: StreamName
     data: bytes
 
 

@@ -13,8 +13,8 @@ from ..._model.records import TRANSFERS
 from ..ledger import Ledger
 
 # These are plain tuples, because there is one for each record of a run.
-Rendezvous = tuple[Hashable, int]  # A name for a place where ranks meet, and how many must come.
-Turn = tuple[int, list[Rendezvous]]  # The index of a call or a batch, and all that it joins.
+MeetingPoint = tuple[Hashable, int]  # A name for a place where ranks meet, and how many must come.
+Turn = tuple[int, list[MeetingPoint]]  # The index of a call or a batch, and all that it joins.
 
 
 def first_jam(
@@ -55,7 +55,7 @@ def _turns(
 ) -> Iterator[Turn]:
     """Yield one rank's turns in the order of its records. A batch of transfers is one turn."""
     groups, records = ledger.run.groups, ledger.run.ranks[rank].records
-    collective_in: dict[str, list[Rendezvous]] = {}
+    collective_in: dict[str, list[MeetingPoint]] = {}
     unconnected = set()
     for name in {record.group for record in records}:
         if groups[name].paired:
@@ -64,7 +64,7 @@ def _turns(
                 unconnected.add(name)
 
     transfers_so_far: Counter[Hashable] = Counter()  # By route.
-    batch: list[Rendezvous] = []
+    batch: list[MeetingPoint] = []
     batch_start = 0
     for index, record in enumerate(records):
         if batch and (record.opens_batch or not record.batched):

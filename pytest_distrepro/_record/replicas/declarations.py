@@ -31,7 +31,7 @@ class Named(NamedTuple):
     ids: tuple[int, ...]  # Of the tensors that an optimizer may hold for it.
 
 
-class Role(NamedTuple):
+class Sharing(NamedTuple):
     """One group of ranks that share a parameter, and on what terms."""
 
     group: Group | None  # None stands for the whole world.
@@ -39,7 +39,7 @@ class Role(NamedTuple):
     standing: Standing
 
 
-UNSHARED = Role(None, "nothing", Standing.UNSHARED)
+UNSHARED = Sharing(None, "nothing", Standing.UNSHARED)
 
 
 def _named(name: str, parameter: torch.Tensor) -> Named:
@@ -54,7 +54,7 @@ class Declaration(ABC):
     def parameters(self, owner: Any) -> Iterator[Named]: ...
 
     @abstractmethod
-    def roles(self, owner: Any, named: Named) -> list[Role]:
+    def roles(self, owner: Any, named: Named) -> list[Sharing]:
         """Return a role for each group that has replicas of the parameter."""
 
     def has_begun(self, owner: Any) -> bool:
@@ -76,7 +76,7 @@ class Declaration(ABC):
                 with_matrix.add(named.name.rpartition(".")[0])
         return {each.name for each in parameters if each.name.rpartition(".")[0] in with_matrix}
 
-    def _dtensor_roles(self, parameter: torch.Tensor, fsdp_groups: list[Any]) -> list[Role]:
+    def _dtensor_roles(self, parameter: torch.Tensor, fsdp_groups: list[Any]) -> list[Sharing]:
         if not isinstance(parameter, DTensor) or parameter.device_mesh.get_coordinate() is None:
             return []
         roles = []
@@ -88,7 +88,7 @@ class Declaration(ABC):
             except RuntimeError:  # The mesh has outlived its groups.
                 break
             declarer: Declarer = "FSDP" if group in fsdp_groups else "DTensor"
-            roles.append(Role(self.group_of(group), declarer, Standing.MANAGED))
+            roles.append(Sharing(self.group_of(group), declarer, Standing.MANAGED))
         return roles
 
 
@@ -114,12 +114,12 @@ class DDPModule(Declaration):
         for name, parameter in owner.named_parameters():
             yield _named(name, parameter)
 
-    def roles(self, owner: nn.Module, named: Named) -> list[Role]:
+    def roles(self, owner: nn.Module, named: Named) -> list[Sharing]:
         roles = self._dtensor_roles(named.parameter, [])
         standing = self._standings.get(named.name, Standing.ADDED)
         if standing is Standing.IGNORED and not _is_plain(named.parameter):
             return roles
-        return [*roles, Role(self.group, "DDP", standing)]
+        return [*roles, Sharing(self.group, "DDP", standing)]
 
     def sync(self) -> Sync:
         wrapper = self._wrapper()
@@ -141,12 +141,12 @@ class _Sharded(Declaration):
     def has_begun(self, owner: Any) -> bool:
         return private.is_root(owner)
 
-    def _plain_roles(self, parameter: torch.Tensor, groups: list[Any]) -> list[Role]:
+    def _plain_roles(self, parameter: torch.Tensor, groups: list[Any]) -> list[Sharing]:
         """Return the roles of a tensor inside the model that FSDP does not manage."""
         if not parameter.requires_grad:
             return []
         standing = Standing.IGNORED if id(parameter) in self._ignored else Standing.ADDED
-        return [Role(self.group_of(group), "FSDP", standing) for group in groups]
+        return [Sharing(self.group_of(group), "FSDP", standing) for group in groups]
 
 
 class FullyShardedModule(_Sharded):
@@ -160,7 +160,7 @@ class FullyShardedModule(_Sharded):
             for name, parameter in module.named_parameters():
                 yield _named(name, sharded.get(id(parameter), parameter))
 
-    def roles(self, owner: Any, named: Named) -> list[Role]:
+    def roles(self, owner: Any, named: Named) -> list[Sharing]:
         groups = private.data_parallel_groups(owner)
         if isinstance(named.parameter, DTensor):
             return self._dtensor_roles(named.parameter, groups)
@@ -181,20 +181,20 @@ class FlatShardedModule(_Sharded):
             if not private.is_flattened(parameter):
                 yield _named(private.unwrapped_name(name), parameter)
 
-    def roles(self, owner: nn.Module, named: Named) -> list[Role]:
+    def roles(self, owner: nn.Module, named: Named) -> list[Sharing]:
         wrapper = private.fsdp1_wrapper_of(named.parameter, owner)
         if wrapper is None:
             return self._plain_roles(named.parameter, private.fsdp1_groups(owner))
         groups = private.fsdp1_replica_groups(wrapper)
-        return [Role(self.group_of(group), "FSDP", Standing.MANAGED) for group in groups]
+        return [Sharing(self.group_of(group), "FSDP", Standing.MANAGED) for group in groups]
 
 
 class _Unwrapped(Declaration):
     """Parameters that an optimizer trains, and that no wrapper has."""
 
-    def roles(self, owner: Any, named: Named) -> list[Role]:
+    def roles(self, owner: Any, named: Named) -> list[Sharing]:
         if _is_plain(named.parameter):
-            return [Role(None, "nothing", Standing.UNDECLARED)]
+            return [Sharing(None, "nothing", Standing.UNDECLARED)]
         return self._dtensor_roles(named.parameter, [])
 
     def may_be_shards(self, parameters: list[Named]) -> set[str]:

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..._model.records import Stack
 from ..._model.replicas import Moment, Roster, Snapshot, Standing, Sync, Traffic
-from .declarations import UNSHARED, BareTensors, Declaration, Named, Role, UnwrappedModule
+from .declarations import UNSHARED, BareTensors, Declaration, Named, Sharing, UnwrappedModule
 
 _REMEMBERED_STEPS = 512  # Far more than lie between two snapshots.
 
@@ -92,7 +92,7 @@ class Model:
     def read(self, owner: Any) -> dict[Form, Named]:
         """Return the model's parameters as they are now, and put any new ones into sets."""
         parameters = {form_of(named): named for named in self.declaration.parameters(owner)}
-        new: dict[Role, list[Form]] = defaultdict(list)
+        new: dict[Sharing, list[Form]] = defaultdict(list)
         for form, named in parameters.items():
             if named.parameter.requires_grad:
                 self.needed_gradient.add(named.name)
@@ -116,7 +116,7 @@ class Model:
         trained = self.needed_gradient & self.held if self.held else self.needed_gradient
         return tuple(place for place, form in enumerate(of.forms) if form.name not in trained)
 
-    def _roles(self, owner: Any, named: Named) -> list[Role]:
+    def _roles(self, owner: Any, named: Named) -> list[Sharing]:
         """Return the parameter's roles, each with its group. What is trained always has one."""
         world = self.declaration.group_of(dist.group.WORLD)
         roles = []
@@ -128,7 +128,7 @@ class Model:
             roles.append(UNSHARED._replace(group=world))
         return roles
 
-    def _roster(self, role: Role, forms: list[Form], shards: set[str]) -> Roster:
+    def _roster(self, role: Sharing, forms: list[Form], shards: set[str]) -> Roster:
         assert role.group is not None
         identity = role.group.name, role.declared_by, role.standing.value, self.serial, forms
         names = tuple(form.name for form in forms)

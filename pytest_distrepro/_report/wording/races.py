@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from ..._analysis.rules.stream_race import StreamRace
 from ..._model.frames import own_frames
-from ..._model.records import Access, Memory, Race, Runner
+from ..._model.records import Access, AccessRunner, Memory, Race
 from ..._model.run import Run
 from ..._model.text import place_text, ranks_text
 from .words import Words, words
 
 _RUNNERS = {
-    Runner.HOST: "the host",
-    Runner.DEFAULT_STREAM: "the default stream",
-    Runner.SIDE_STREAM: "a side stream",
-    Runner.NCCL_STREAM: "NCCL's stream",
+    AccessRunner.HOST: "the host",
+    AccessRunner.DEFAULT_STREAM: "the default stream",
+    AccessRunner.SIDE_STREAM: "a side stream",
+    AccessRunner.NCCL_STREAM: "NCCL's stream",
 }
 _MEMORY = {
     Memory.SAME_TENSOR: [],
@@ -56,7 +56,7 @@ def _op(access: Access) -> str:
 def _missing_wait(race: Race) -> str:
     first, second = race.first, race.second
     after, before = _line(first, "the first access"), _line(second, "the second access")
-    if second.runner is Runner.HOST:
+    if second.runner is AccessRunner.HOST:
         return (
             f"The host does not wait for a non-blocking copy. Before {before}, call synchronize()"
             " on the copy's stream, or on an event recorded after it."
@@ -66,17 +66,17 @@ def _missing_wait(race: Race) -> str:
             f"Call record_stream() on the tensor that {after} uses, with that line's stream, or"
             " keep it alive until the stream that allocated it has waited for that one."
         )
-    if first.runner is Runner.NCCL_STREAM:
+    if first.runner is AccessRunner.NCCL_STREAM:
         advice = f"Call wait() on the handle from {after}, before {before}."
-        if second.runner is Runner.SIDE_STREAM:
+        if second.runner is AccessRunner.SIDE_STREAM:
             advice += " Call it under the side stream, since it holds up only the current one."
         return advice
     awaited = "side"
-    if first.runner is Runner.DEFAULT_STREAM:
+    if first.runner is AccessRunner.DEFAULT_STREAM:
         awaited = "torch.cuda.default_stream()"
     waiter = "torch.cuda.current_stream()"
-    if second.runner is Runner.SIDE_STREAM:
-        waiter = "other_side" if first.runner is Runner.SIDE_STREAM else "side"
+    if second.runner is AccessRunner.SIDE_STREAM:
+        waiter = "other_side" if first.runner is AccessRunner.SIDE_STREAM else "side"
     where = f"After {after} and before {before}" if after != before else "Between the two"
     return f"{where}, add `{waiter}.wait_stream({awaited})`, or an event."
 

@@ -14,7 +14,7 @@ from ..._storage.search_report import (
     Boundary,
     DistinctFailure,
     Edge,
-    Row,
+    JsonRow,
     SearchReport,
     SeparatingAxis,
     TriedValue,
@@ -32,7 +32,7 @@ Results = Mapping[Configuration, Result]
 _Contrast = dict[Any, bool]
 
 
-def rows(answers: Answers) -> list[Row]:
+def rows(answers: Answers) -> list[JsonRow]:
     """Return a row for each configuration that was run or planned."""
     found = []
     for configuration in dict.fromkeys([*answers.records, *answers.runner.planned]):
@@ -184,7 +184,7 @@ def summary_text(report: SearchReport, workload: Workload) -> str:
         unset = workload.unset_words.get(axis, "default")
         return [value_text(value, unset) for value in values]
 
-    def settings(row: Row, axes: Sequence[str]) -> str:
+    def settings(row: JsonRow, axes: Sequence[str]) -> str:
         words = []
         for axis in axes:
             if row[axis] == workload.defaults[axis]:

@@ -3,11 +3,11 @@
 import pytest
 
 from pytest_distrepro._model.findings import Kind
-from pytest_distrepro._model.records import Access, Frame, Group, Memory, Race, Runner
+from pytest_distrepro._model.records import Access, AccessRunner, Frame, Group, Memory, Race
 from pytest_distrepro._model.run import Failure, RankLog, Run, Status
 from pytest_distrepro._report.wording import explain
 
-HOST, DEFAULT, SIDE, NCCL = Runner
+HOST, DEFAULT, SIDE, NCCL = AccessRunner
 
 
 def race(first=DEFAULT, second=SIDE, memory=Memory.SAME_TENSOR):
