@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from .._model.replicas import Value
 from .._record.replicas.digests import bytes_of, pieces_of
 from .._torch_private import replicas as private
+from .._torch_private.lazy import is_dtensor
 
 _DEEPEST = 100
 
@@ -73,7 +73,7 @@ def _of_tensor(name: str, tensor: torch.Tensor) -> Value:
     __tracebackhide__ = True
     form = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
     part: tuple[int, ...] = ()
-    if isinstance(tensor, DTensor):
+    if is_dtensor(tensor):
         places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
         part = tuple(place for place, placement in places if not placement.is_replicate())
     data = private.local(tensor).detach()

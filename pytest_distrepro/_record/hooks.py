@@ -17,16 +17,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
+from .._torch_private import lazy
 from .._torch_private import recording as private
 from .._torch_private.like_importlib_bootstrap import after_init
-from .._torch_private.replicas import SHARDED_STATE
 from .guard import guarded, guarding
 from .operators import Operator
 from .recorder import Recorder
@@ -35,6 +34,7 @@ from .units import UnitTracker, marking
 Function = Callable[..., Any]
 
 _recorder: Recorder | None = None
+_late_problem: str | None = None  # Why FSDP, which was imported after `install`, has no hooks.
 
 
 def attach(recorder: Recorder) -> None:
@@ -42,6 +42,8 @@ def attach(recorder: Recorder) -> None:
     global _recorder
     install()
     _recorder = recorder
+    if _late_problem:
+        recorder.give_up(_late_problem)
 
 
 def detach() -> None:
@@ -100,22 +102,36 @@ def _watch_wait_tensor() -> None:
     private.intercept(operator, kernel)
 
 
-def _watch_units() -> None:
-    """Hook FSDP and DDP, to learn which unit or model each collective serves."""
-    _hook(private.UNIT, "__init__", "units.make_unit")
-    private.wrap(private.UNIT, "unshard", marking(UnitTracker.gathering))
-    private.wrap(private.UNIT, "post_backward", marking(UnitTracker.finishing))
-    private.wrap(*private.UNIT_REDUCE, marking(UnitTracker.reducing))
-    _hook(*private.UNITS_END_BACKWARD, "units.end_backward")
+def _watch_fsdp() -> None:
+    """Hook FSDP, to learn of its models and of the unit that each collective serves."""
+    from .._torch_private import fsdp
 
-    _hook(private.FLAT_UNIT, "__init__", "units.make_unit")
-    _hook(*private.FLAT_UNITS_START, "units.name_flat_units")
-    private.wrap(private.FLAT_UNIT, "unshard", marking(UnitTracker.gathering_flat))
-    for owner, name in private.FLAT_UNIT_REDUCES:
+    _hook(fsdp.UNIT, "__init__", "units.make_unit")
+    private.wrap(fsdp.UNIT, "unshard", marking(UnitTracker.gathering))
+    private.wrap(fsdp.UNIT, "post_backward", marking(UnitTracker.finishing))
+    private.wrap(*fsdp.UNIT_REDUCE, marking(UnitTracker.reducing))
+    _hook(*fsdp.UNITS_END_BACKWARD, "units.end_backward")
+    after_init(fsdp.STATE, partial(_tell, "lifetimes.begin_fsdp2"), name="init")
+    fsdp.STATE.__del__ = _dies  # type: ignore[attr-defined]
+
+    _hook(fsdp.FLAT_UNIT, "__init__", "units.make_unit")
+    _hook(*fsdp.FLAT_UNITS_START, "units.name_flat_units")
+    private.wrap(fsdp.FLAT_UNIT, "unshard", marking(UnitTracker.gathering_flat))
+    for owner, name in fsdp.FLAT_UNIT_REDUCES:
         private.wrap(owner, name, marking(UnitTracker.reducing_flat))
-    _hook(*private.FLAT_UNITS_END_BACKWARD, "units.end_backward")
+    _hook(*fsdp.FLAT_UNITS_END_BACKWARD, "units.end_backward")
+    after_init(fsdp.FLAT_WRAPPER, partial(_tell, "lifetimes.begin_fsdp1"))
 
-    private.wrap(*private.DDP_SYNC_STATES, marking(UnitTracker.copying_states))
+
+def _watch_fsdp_late() -> None:
+    """Hook FSDP within the program's own import of it, which must not fail on our account."""
+    global _late_problem
+    try:
+        _watch_fsdp()
+    except Exception as error:
+        _late_problem = f"the recorder cannot follow this torch's FSDP ({error})"
+        if recorder := _recorder:
+            recorder.give_up(_late_problem)
 
 
 def _tell(method: str, *args: Any) -> None:
@@ -142,18 +158,18 @@ def _watch_steps() -> None:
 
 
 def _watch_models() -> None:
-    def dies(owner: Any) -> None:
-        if _recorder is not None:
-            _tell("lifetimes.lose", owner)
-
     after_init(DistributedDataParallel, partial(_tell, "begin_ddp"))
-    after_init(FullyShardedDataParallel, partial(_tell, "lifetimes.begin_fsdp1"))
-    after_init(SHARDED_STATE, partial(_tell, "lifetimes.begin_fsdp2"), name="init")
+    private.wrap(*private.DDP_SYNC_STATES, marking(UnitTracker.copying_states))
     _hook(dist.ProcessGroup, "shutdown", "lifetimes.shut_down")
     # A weak reference's callback would come too late to read a model's parameters.
-    private.hide_from_dynamo(dies)
-    for kind in (torch.nn.Module, torch.optim.Optimizer, SHARDED_STATE):
-        kind.__del__ = dies  # type: ignore[union-attr]
+    private.hide_from_dynamo(_dies)
+    for kind in (torch.nn.Module, torch.optim.Optimizer):
+        kind.__del__ = _dies  # type: ignore[union-attr]
+
+
+def _dies(owner: Any) -> None:
+    if _recorder is not None:
+        _tell("lifetimes.lose", owner)
 
 
 def _ddp_dies(model: Any) -> None:
@@ -221,7 +237,10 @@ def _install() -> None:
     for name in ("set", "add", "append", "compare_set", "multi_set"):
         _hook(dist.Store, name, "resources.set_keys")
 
-    _watch_units()
+    if lazy.FSDP in sys.modules:
+        _watch_fsdp()
+    else:
+        lazy.after_import(lazy.FSDP, _watch_fsdp_late)
     _watch_models()
     _watch_steps()
     private.hide_from_dynamo(_ddp_dies)

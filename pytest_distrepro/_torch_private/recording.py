@@ -18,13 +18,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.tensor
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed import utils
-from torch.distributed.fsdp import _flat_param, _runtime_utils
-from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 from torch.nn.parallel import distributed as ddp
 from torch.utils import _device
 
@@ -57,13 +54,6 @@ OPEN_BATCH = c10d, "_check_p2p_op_list"  # Each `batch_isend_irecv` calls it fir
 START_COALESCING = dist.ProcessGroup, "_start_coalescing"
 END_COALESCING = dist.ProcessGroup, "_end_coalescing"
 DDP_SYNC_STATES = ddp, "_sync_module_states"
-UNIT = _fsdp_param_group.FSDPParamGroup
-UNIT_REDUCE = _fsdp_param_group, "foreach_reduce"
-UNITS_END_BACKWARD = _fsdp_state.FSDPState, "_root_post_backward_final_callback"
-FLAT_UNIT = _flat_param.FlatParamHandle  # FSDP1's.
-FLAT_UNITS_START = _runtime_utils, "_share_state_and_init_handle_attrs"
-FLAT_UNIT_REDUCES = (_runtime_utils, "_reduce_grad"), (_runtime_utils, "_reduce_grad_no_shard")
-FLAT_UNITS_END_BACKWARD = _runtime_utils, "_post_backward_final_callback"
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:
@@ -222,7 +212,7 @@ def unit_name(unit: Any) -> str:
 
 def unit_group(unit: Any) -> str | None:
     """Return torch's name for the group that a unit is sharded over, if it is sharded."""
-    if isinstance(unit, FLAT_UNIT):
+    if hasattr(unit, "flat_param"):
         return str(unit.process_group.group_name)
     group = getattr(unit.mesh_info, "shard_process_group", None)
     return group.group_name if group else None
@@ -230,7 +220,7 @@ def unit_group(unit: Any) -> str | None:
 
 def same_model(unit: Any, other: Any) -> bool:
     """Return whether two FSDP2 units have one root, with which they then share their streams."""
-    return isinstance(other, UNIT) and unit.comm_ctx is other.comm_ctx
+    return type(other) is type(unit) and unit.comm_ctx is other.comm_ctx
 
 
 # The next two run for every collective of FSDP2, so they avoid generators and `Enum.name`.

@@ -13,13 +13,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import post_localSGD_hook
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.fsdp._fully_shard import _fsdp_state
-from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _NormBase
 
-SHARDED_STATE = _fsdp_state.FSDPState  # What `fully_shard` attaches to a module.
+from .lazy import is_dtensor, is_fsdp1
+
 RUNNING_NORM = _NormBase  # Batch and instance norms, whose buffers are running statistics.
 OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # Around every `step`.
 
@@ -43,7 +40,7 @@ def without_modes() -> tuple[Any, Any]:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's shard of a DTensor, without autograd. Any other tensor is its own."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
 def has_plain_memory(tensor: torch.Tensor) -> bool:
@@ -80,7 +77,8 @@ def module_in(wrapper: Any) -> nn.Module | None:
 
 
 def ddp_runs_local_sgd(model: Any) -> bool:
-    return any(hook is post_localSGD_hook for hook, _ in getattr(model, "_comm_hooks", ()))
+    hooks = getattr(model, "_comm_hooks", ())
+    return any(getattr(hook, "__name__", "") == "post_localSGD_hook" for hook, _ in hooks)
 
 
 def ignored_by_fully_shard(frame: FrameType | None) -> list[nn.Parameter]:
@@ -167,7 +165,7 @@ def fsdp1_wrapper_of(parameter: torch.Tensor, root: nn.Module) -> Any:
 def fsdp1_units(root: nn.Module) -> Iterator[tuple[str, Any]]:
     """Yield each wrapper that has parameters, with its name in the unwrapped model."""
     for name, module in root.named_modules():
-        if isinstance(module, FullyShardedDataParallel) and module._handle:
+        if is_fsdp1(module) and module._handle:
             yield unwrapped_name(name), module
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d as c10d
-from torch.distributed.tensor import _random
+
+from .lazy import DTENSOR
 
 
 def has_had_subgroups() -> bool:
@@ -26,11 +27,14 @@ def default_device() -> torch.device | None:
 
 def forget_dtensor_seed() -> None:
     """Make DTensor broadcast a seed again at its next random op, as in a new process."""
-    _random._rng_tracker = None
+    if random := sys.modules.get(f"{DTENSOR}._random"):
+        vars(random)["_rng_tracker"] = None
 
 
 def forget_meshes() -> None:
     """Clear DTensor's cached results, which keep their meshes and those meshes' groups alive."""
+    if DTENSOR not in sys.modules:
+        return
     from torch.distributed.tensor import debug  # A slow import, which few processes need.
 
     debug._clear_sharding_prop_cache()

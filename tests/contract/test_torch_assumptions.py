@@ -56,7 +56,9 @@ def calls_of(monkeypatch):
 
 
 def test_the_hooks_can_be_installed():
-    program = "from pytest_distrepro._record import hooks; hooks.install()"
+    program = (
+        "import torch.distributed.fsdp; from pytest_distrepro._record import hooks; hooks.install()"
+    )
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
 
@@ -154,7 +156,9 @@ def test_ddp_copies_its_states_and_names_the_gradients_that_it_awaits(private, w
 def test_fsdp2_gathers_reduces_and_ends_backward_where_we_hook_it(private, world, calls_of):
     from torch.distributed.fsdp import fully_shard
 
-    places = (private.UNIT, "unshard"), private.UNIT_REDUCE, private.UNITS_END_BACKWARD
+    from pytest_distrepro._torch_private import fsdp
+
+    places = (fsdp.UNIT, "unshard"), fsdp.UNIT_REDUCE, fsdp.UNITS_END_BACKWARD
     calls = {name: calls_of(owner, name) for owner, name in places}
     model = fully_shard(torch.nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)))
     model(torch.ones(1, 1)).sum().backward()

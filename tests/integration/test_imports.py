@@ -4,8 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
-import torch
 from folders import DATA
 from sessions import run_pytest
 
@@ -38,24 +36,26 @@ def test_loading_imports_nothing_heavy():
 
 
 SMALL_TESTS = """
-import importlib, sys
+import importlib, os, sys
 import pytest
 
-DYNAMO = "torch._dynamo"
+SLOW = os.environ["SLOW"].split()
 
 @pytest.mark.dist
 def test_is_spared_the_import():
-    assert DYNAMO not in sys.modules
-    importlib.import_module(DYNAMO)
+    assert not sys.modules.keys() & SLOW
+    wrapper = importlib.import_module(SLOW[0]).FullyShardedDataParallel
+    assert hasattr(wrapper.__init__, "__wrapped__"), "it is not hooked"
 
 @pytest.mark.dist
 def test_has_it_once_a_rank_needed_it():
-    assert DYNAMO in sys.modules
+    assert sys.modules.keys() >= set(SLOW)
 """
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="FSDP itself may import dynamo")
-def test_a_template_imports_dynamo_only_once_it_is_needed(tmp_path):
+def test_a_template_imports_what_training_needs_only_on_demand(tmp_path):
     (tmp_path / "test_small.py").write_text(SMALL_TESTS)
-    session = run_pytest(tmp_path)
+    # In the file itself, these names would be taken for a sign of training.
+    slow = "torch.distributed.fsdp torch.distributed.tensor torch._dynamo"
+    session = run_pytest(tmp_path, SLOW=slow)
     assert [result.outcome for result in session.results.values()] == ["passed"] * 2, session.output

@@ -19,10 +19,10 @@ Preload = Callable[[], None]
 
 
 def plain_host(serve: Callable[[], NoReturn]) -> None:
-    """Serve scripts and searches, which nearly always train and so need dynamo."""
-    from .warming import import_dynamo
+    """Serve scripts and searches, which nearly always train."""
+    from .warming import import_for_training
 
-    import_dynamo()
+    import_for_training()
     serve()
 
 

@@ -38,7 +38,7 @@ class Template:
         self._unsafe: str | None = None
         self._ranks: dict[int, int] = {}  # Process ids.
         self._forks, self._has_huge_pages = 0, False
-        self._dynamo = warming.DynamoDemand()
+        self._training = warming.TrainingDemand()
         self._helpers = cleanup.descendants()  # Started on import, so not a world's to end.
 
     def serve(self) -> NoReturn:
@@ -67,8 +67,8 @@ class Template:
             _run_preload(preload)
         except InputError as error:
             return LoadFailed(str(error))
-        if self._dynamo.is_likely():
-            warming.import_dynamo()
+        if self._training.is_likely():
+            warming.import_for_training()
         warming.fill_caches()
         self._unsafe = self._safety.objection()
         self._helpers = cleanup.descendants()
@@ -77,8 +77,8 @@ class Template:
 
     def _warm_up(self) -> None:
         """Prepare for the next world in the ways that earlier ones have shown to be worthwhile."""
-        if self._dynamo.was_missed():
-            warming.import_dynamo()
+        if self._training.was_missed():
+            warming.import_for_training()
             gc.freeze()
         if self._forks >= _FORKS_WORTH_HUGE_PAGES and not self._has_huge_pages:
             warming.use_huge_pages()

@@ -20,24 +20,25 @@ from ..._model.frames import is_library
 _MADV_COLLAPSE = 25  # Since Linux 6.1. An older one refuses it, which does no harm.
 _HUGE_PAGE = 2 << 20
 _OUR_FOLDER = f"{Path(__file__).parents[2]}/"
-_DYNAMO = "torch._dynamo"
+_FOR_TRAINING = ("torch.distributed.tensor", "torch.distributed.fsdp", "torch._dynamo")
 # Source that has none of these words is unlikely to train a model.
 _TRAINING_WORDS = re.compile(
     rb"\bnn\b|optim|backward|checkpoint|compile|shard|fsdp|lora|model|train|DTensor|Original"
 )
 
 
-def import_dynamo() -> None:
-    import_module(_DYNAMO)
+def import_for_training() -> None:
+    for name in _FOR_TRAINING:
+        import_module(name)
 
 
-class DynamoDemand:
-    """Tells a template whether its ranks will need dynamo.
+class TrainingDemand:
+    """Tells a template whether its ranks will need DTensor, FSDP and dynamo.
 
-    Optimizers, FSDP2 and checkpointing import it on first use, which takes a third as long as
-    importing torch. A template should do that once for all ranks, but only for tests that train.
-    It guesses from the user's source. If a rank then imports dynamo all the same, the template
-    learns of it through a byte of shared memory, so a wrong guess slows down only one world.
+    Optimizers import dynamo on first use, and the three together take over half as long as torch. A
+    template should import them once for all ranks, but only for tests that train. It guesses from
+    the user's source. If a rank then imports one all the same, the template learns of it through a
+    byte of shared memory, so a wrong guess slows down only one world.
     """
 
     def __init__(self) -> None:
@@ -47,12 +48,12 @@ class DynamoDemand:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """Note an import, in the template or in any of its forks, and leave it to other finders."""
-        if name == _DYNAMO:
+        if name in _FOR_TRAINING:
             self._was_imported[0] = 1
 
     def was_missed(self) -> bool:
-        """Return whether a rank has had to import dynamo for itself."""
-        return bool(self._was_imported[0]) and _DYNAMO not in sys.modules
+        """Return whether a rank has had to import any of them for itself."""
+        return bool(self._was_imported[0]) and not sys.modules.keys() >= set(_FOR_TRAINING)
 
     def is_likely(self) -> bool:
         """Return whether any of the user's modules that are new since the last call may train."""

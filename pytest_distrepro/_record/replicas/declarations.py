@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from ..._model.records import Group
 from ..._model.replicas import Declarer, Standing, Sync
 from ..._torch_private import replicas as private
+from ..._torch_private.lazy import is_dtensor
 
 GroupOf = Callable[[Any], Group]  # Our name and members for one of torch's process groups.
 
@@ -77,7 +77,7 @@ class Declaration(ABC):
         return {each.name for each in parameters if each.name.rpartition(".")[0] in with_matrix}
 
     def _dtensor_roles(self, parameter: torch.Tensor, fsdp_groups: list[Any]) -> list[Sharing]:
-        if not isinstance(parameter, DTensor) or parameter.device_mesh.get_coordinate() is None:
+        if not is_dtensor(parameter) or parameter.device_mesh.get_coordinate() is None:
             return []
         roles = []
         for dimension, placement in enumerate(parameter.placements):
@@ -162,7 +162,7 @@ class FullyShardedModule(_Sharded):
 
     def roles(self, owner: Any, named: Named) -> list[Sharing]:
         groups = private.data_parallel_groups(owner)
-        if isinstance(named.parameter, DTensor):
+        if is_dtensor(named.parameter):
             return self._dtensor_roles(named.parameter, groups)
         return self._plain_roles(named.parameter, groups)
 
@@ -199,7 +199,7 @@ class _Unwrapped(Declaration):
 
     def may_be_shards(self, parameters: list[Named]) -> set[str]:
         """A program that has DTensors leaves the sharding to them."""
-        if any(isinstance(named.parameter, DTensor) for named in parameters):
+        if any(is_dtensor(named.parameter) for named in parameters):
             return set()
         return super().may_be_shards(parameters)
 
@@ -239,7 +239,7 @@ def held_by(optimizer: Any) -> list[torch.Tensor]:
 
 
 def _is_plain(parameter: torch.Tensor) -> bool:
-    return not isinstance(parameter, DTensor) and not private.is_flattened(parameter)
+    return not is_dtensor(parameter) and not private.is_flattened(parameter)
 
 
 def _flat_name(unit: str) -> str:
