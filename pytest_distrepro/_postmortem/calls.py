@@ -1,4 +1,4 @@
-"""What logs and dumps share: torch's names for ops, and a rank's records with gaps in them."""
+"""Holds what logs and dumps share: torch's names for ops, and records with gaps in them."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ _DTYPES = {
 
 
 def plain_dtype(name: str) -> str:
-    """'float32' for C++'s 'Float'."""
+    """Return 'float32' for C++'s 'Float'."""
     return _DTYPES.get(name, name.lower())
 
 
 @lru_cache(256)
 def plain_op(name: str) -> str:
-    """'reduce_scatter' for '_REDUCE_SCATTER_BASE' or 'nccl:reduce_scatter_tensor_coalesced'."""
+    """Return our name for an op of torch's, as 'reduce_scatter' for '_REDUCE_SCATTER_BASE'."""
     letters = name.lower().replace("_", "")
     return next((op for part, op in _OPS.items() if part in letters), UNKNOWN_OP)
 
@@ -53,6 +53,7 @@ def plain_op(name: str) -> str:
 def call(
     op: str, group: str, sizes: tuple[int | None, int | None], dtype: str | None, stack: Stack
 ) -> Collective:
+    """Make a record of a logged or dumped call, without the sizes that mean nothing for its op."""
     numel_in, numel_out = (None, None) if op in ("barrier", UNKNOWN_OP) else sizes
     return Collective(
         op,
@@ -66,11 +67,12 @@ def call(
 
 
 def users_stack(innermost_first: Iterable[Frame]) -> Stack:
+    """Return the user's frames, with the innermost last."""
     return tuple(frame for frame in innermost_first if not is_machinery(frame.file))[::-1]
 
 
 def implied_size(records: Iterable[Collective]) -> int | None:
-    """The size of a group, from how much its all-gathers grow and its reduce-scatters shrink."""
+    """Return a group's size, going by how its all-gathers grow and its reduce-scatters shrink."""
     sizes: Counter[int] = Counter()
     for record in records:
         part, whole = record.numel_in, record.numel_out
@@ -82,6 +84,7 @@ def implied_size(records: Iterable[Collective]) -> int | None:
 
 
 def world_size(needed: int, given: int | None) -> int:
+    """Return the size that the user gave, or else the one that the input needs."""
     if needed > MOST_RANKS:
         raise InputError(f"the input names rank {needed - 1}, over the limit of {MOST_RANKS} ranks")
     if given is not None and given < needed:
@@ -102,7 +105,7 @@ class CallHistory:
         self.last: dict[str, int] = {}
 
     def add(self, record: Collective, number: int) -> int | None:
-        """The record's index; or None where its number does not follow on from the last."""
+        """Return the record's index, or None if its number does not follow on from the last."""
         group, records = record.group, self.log.records
         if group not in self.last:
             self.reach(group, number - 1)
@@ -116,7 +119,7 @@ class CallHistory:
         return len(records) - 1
 
     def add_in_step(self, records: Sequence[Collective], numbers: Sequence[int]) -> int:
-        """Takes collectives in bulk while their numbers follow on, and says how many."""
+        """Add collectives in bulk while their numbers follow on, and return how many those were."""
         last, taken = self.last, 0
         for record, number in zip(records, numbers, strict=False):
             if last.get(record.group) != number - 1:
@@ -140,5 +143,6 @@ class CallHistory:
             self.add(Collective(UNKNOWN_OP, group), min(number, self.last[group] + _LONGEST_GAP))
 
     def wait_in(self, indices: Iterable[int | None]) -> None:
+        """Note that the rank was last waiting for these records."""
         if records := tuple(index for index in indices if index is not None):
             self.log.threads = (ThreadState("MainThread", Role.WAITING, records=records),)

@@ -1,4 +1,4 @@
-"""The calls that a run's ranks were stuck in, whatever the reason."""
+"""Lists the calls that a run's ranks were stuck in, whatever the reason."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Stuck(NamedTuple):
 
 
 def stuck_ops(run: Run) -> list[Stuck]:
-    """The commonest first."""
+    """Return the distinct calls, with the one that holds the most ranks first."""
     waiting: dict[Collective, list[int]] = defaultdict(list)
     for log in run.ranks:
         for index in log.waits_in:

@@ -8,11 +8,14 @@ from .._model.findings import Caveat
 from .._model.records import TRANSFERS, UNKNOWN_OP
 from .._model.run import RankLog, Run, Status
 
-Named = tuple[str, Run]
+NamedRun = tuple[str, Run]
 
 
-def together(dumped: Sequence[Named], logged: Sequence[Named]) -> list[Named]:
-    """A restart overwrites the dumps, so they go with the latest run in the logs that fits them."""
+def together(dumped: Sequence[NamedRun], logged: Sequence[NamedRun]) -> list[NamedRun]:
+    """Return the runs, with each job's log joined to its dumps.
+
+    A restart overwrites the dumps, so they go with the latest run in the logs that fits them.
+    """
     runs, left = [], list(logged)
     for name, run in dumped:
         fitting = [each for each in left if _fits(run, each[1], alone=len(dumped) == 1)]
@@ -25,28 +28,34 @@ def together(dumped: Sequence[Named], logged: Sequence[Named]) -> list[Named]:
     return [*runs, *left]
 
 
-def _stuck(log: Run) -> dict[int, tuple[str, int]]:
-    """By rank, the op and the number of a collective that the log has it in."""
-    return {
-        each.rank: (record.op, each.forgotten[record.group] + 1)
-        for each in log.ranks
-        for record in (each.records[index] for index in each.waits_in)
-        if record.op not in (*TRANSFERS, UNKNOWN_OP) and record.group in each.forgotten
-    }
+def _stuck(log: Run) -> set[int]:
+    """Return the numbers of the collectives in which the log has its ranks."""
+    numbers = set()
+    for rank in log.ranks:
+        for index in rank.waits_in:
+            record = rank.records[index]
+            if record.op not in (*TRANSFERS, UNKNOWN_OP) and record.group in rank.forgotten:
+                numbers.add(rank.forgotten[record.group] + 1)
+    return numbers
 
 
 def _fits(dumps: Run, log: Run, *, alone: bool) -> bool:
+    """Return whether a log can be of the same run as these dumps.
+
+    It is if both are stuck at one number. A log that shows no stuck call fits only if there are no
+    other dumps.
+    """
     if dumps.evidence.anonymous:
         return False
     unfinished = dumps.evidence.unfinished
     stuck = _stuck(log)
     if not stuck or not log.evidence.numbered:
         return alone and log.size <= dumps.size
-    numbers = {number for _, number in stuck.values()}
-    return any(not numbers.isdisjoint(_numbers(dumps.ranks[r], unfinished[r])) for r in unfinished)
+    return any(stuck & _numbers(dumps.ranks[rank], unfinished[rank]) for rank in unfinished)
 
 
 def _numbers(log: RankLog, indices: Sequence[int]) -> set[int]:
+    """Return the numbers of the collectives among a rank's records at these indices."""
     counts, wanted, numbers = dict(log.forgotten), set(indices), set()
     for index, record in enumerate(log.records):
         if record.op not in TRANSFERS:
@@ -57,6 +66,7 @@ def _numbers(log: RankLog, indices: Sequence[int]) -> set[int]:
 
 
 def _add(dumps: Run, log: Run) -> None:
+    """Add a log's events to the dumps' run, and its calls for the ranks that left no dump."""
     evidence = dumps.evidence
     evidence.timeout = log.evidence.timeout
     dumps.ranks += [RankLog(rank, Status.UNHEARD) for rank in range(dumps.size, log.size)]

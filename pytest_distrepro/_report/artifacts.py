@@ -14,11 +14,11 @@ from .._storage import run_file
 
 
 class NotKeptError(Exception):
-    """The verdict matters more than its evidence, so this is for a warning."""
+    """The evidence could not be written. Callers only warn, since the verdict matters more."""
 
 
 def keep_artifacts(root: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> Path:
-    """Return the new folder, which is whole."""
+    """Write the run to a new folder below `root`, and return that. A failure leaves nothing."""
     folder = None
     try:
         plain_name = re.sub(r"[^\w.=-]+", "_", name, flags=re.ASCII).strip("._")[-120:]
@@ -32,7 +32,7 @@ def keep_artifacts(root: Path, name: str, run: Run, verdicts: Sequence[Verdict])
 
 
 def _fill(folder: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> None:
-    """`run.json` has everything. The text files beside it are for reading."""
+    """Write `run.json`, which has everything, and text files beside it for people to read."""
     (folder / run_file.FILE_NAME).write_bytes(run_file.encode(name, run))
     texts = {"report.txt": "\n\n".join(verdict.message for verdict in verdicts)}
     for log in run.ranks:
@@ -45,7 +45,7 @@ def _fill(folder: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> Non
 
 
 def _new_folder(root: Path, name: str) -> Path:
-    """An earlier run's evidence is never overwritten: a flaky hang may not come back."""
+    """Make a folder that did not exist, so that a flaky hang's evidence is never overwritten."""
     root.mkdir(parents=True, exist_ok=True)
     for number in count(1):
         folder = root / (f"{name}-{number}" if number > 1 else name or "run")

@@ -1,4 +1,4 @@
-"""Runs in Chrome's trace event format, which Perfetto opens."""
+"""Writes runs in Chrome's trace event format, which Perfetto opens."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _DURATION = 900
 
 
 class TraceProcess(NamedTuple):
-    """One run, or a span of its steps. Each rank is a thread."""
+    """A run, or a span of its steps, is shown as a process, and each rank as a thread."""
 
     name: str
     timeline: Timeline
@@ -30,7 +30,7 @@ class TraceProcess(NamedTuple):
 
 
 def chrome_trace(processes: Sequence[TraceProcess]) -> bytes:
-    # Event by event, since a million dicts at once would take many times the file's size.
+    # Encode event by event, since a million dicts at once would far exceed the file's size.
     events = b",\n".join(
         msgspec.json.encode(event)
         for number, process in enumerate(processes, 1)
@@ -41,6 +41,7 @@ def chrome_trace(processes: Sequence[TraceProcess]) -> bytes:
 
 
 def _events(pid: int, process: TraceProcess) -> Iterator[dict[str, Any]]:
+    """Yield the threads' names, a slice for each call, and a mark for each finding."""
     name, timeline, verdicts, span = process
     culprits = verdicts[0].culprits if verdicts else ()
 

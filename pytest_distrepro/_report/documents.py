@@ -15,6 +15,7 @@ _LONGEST_TEXT = 8000
 
 
 def render(template: str, **values: Any) -> str:
+    """Fill in one of the templates. Values are escaped in the HTML ones."""
     import jinja2
 
     templates = jinja2.Environment(
@@ -30,6 +31,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def _clipped(text: str) -> str:
+    """Leave out the middle of a long text."""
     if len(text) <= _LONGEST_TEXT:
         return text
     half, cut = _LONGEST_TEXT // 2, len(text) - _LONGEST_TEXT
@@ -37,13 +39,17 @@ def _clipped(text: str) -> str:
 
 
 def _evidence(verdict: Verdict) -> str:
-    """The part of the terminal's report that the page does not set in its own type."""
+    """Return the part of the terminal's report that the page shows as it is."""
     bare = replace(verdict, headline="", notes=(), advice="", stacks=())
     return dedent(bare.message).strip("\n")
 
 
 def save_new(path: Path, data: bytes, replaces: bytes | None = None) -> None:
-    """A different file is only overwritten if it starts with `replaces`."""
+    """Write a file, unless that would destroy a different one.
+
+    An existing file is overwritten only if it is equal, or if it starts with `replaces`, which
+    marks a file of ours.
+    """
     if path.is_file() and (size := path.stat().st_size):
         with path.open("rb") as file:
             start = file.read(len(replaces or data))

@@ -23,7 +23,11 @@ _OWN_TO_A_RANK = {
 
 
 def holders(environments: Mapping[int, Mapping[str, str]], key: str) -> dict[str, list[int]]:
-    """The ranks that have each value. An absent variable is a value; an unknown fact is none."""
+    """Return the ranks that have each value of a key.
+
+    For a variable, being unset counts as a value. Ranks that do not know some other fact are left
+    out.
+    """
     ranks: dict[str, list[int]] = {}
     for rank, environment in environments.items():
         if key in environment or key.startswith("env "):
@@ -32,7 +36,7 @@ def holders(environments: Mapping[int, Mapping[str, str]], key: str) -> dict[str
 
 
 def values_text(ranks: Mapping[str, list[int]]) -> str:
-    """'2.29.7', or '2.29.7 on ranks 0-3; 2.24.3 on ranks 4-7'."""
+    """Return '2.29.7', or '2.29.7 on ranks 0-3; 2.24.3 on ranks 4-7'."""
     if len(ranks) == 1:
         return next(iter(ranks))
     return "; ".join(f"{value} on {ranks_text(some)}" for value, some in ranks.items())
@@ -44,10 +48,11 @@ def environment_warnings(run: Run) -> list[str]:
     for log in logs:
         for request in _unmet_requests(log.environment):
             unmet.setdefault(request, []).append(log.rank)
-    return [
-        *_differences(logs),
-        *(f"{ranks_text(ranks)} loaded {request}" for request, ranks in unmet.items()),
-    ]
+
+    warnings = list(_differences(logs))
+    for request, ranks in unmet.items():
+        warnings.append(f"{ranks_text(ranks)} loaded {request}")
+    return warnings
 
 
 def _differences(logs: list[RankLog]) -> Iterator[str]:
@@ -59,11 +64,13 @@ def _differences(logs: list[RankLog]) -> Iterator[str]:
         if len(ranks) < 2 or key in _OWN_TO_A_RANK:
             continue
         # One host's ranks start alike. What the test sets shows only in those that got to its end.
-        if not (key.startswith("env ") and one_host and finished in ranks.values()):
+        is_set_by_the_test = key.startswith("env ") and one_host and finished in ranks.values()
+        if not is_set_by_the_test:
             yield f"the ranks differ in {key.removeprefix('env ')}: {values_text(ranks)}"
 
 
 def _unmet_requests(environment: Mapping[str, str]) -> Iterator[str]:
+    """Yield how the loaded NCCL differs from the one that the environment asks for."""
     if not (path := environment.get("nccl library")):
         return
     version = environment.get("nccl", "of unknown version")

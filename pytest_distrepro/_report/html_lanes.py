@@ -1,10 +1,14 @@
-"""The page's lanes: what each rank issued, in a window about the first divergence."""
+"""Lays out the page's lanes, which show what each rank issued around the first divergence.
+
+A lane is a row for one rank, and a column is a step of the `Timeline`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from .._model.findings import DEADLOCKS, MISMATCHES, Kind
@@ -13,9 +17,9 @@ from .._model.run import RankLog, Status
 from .._model.text import ranks_text
 from .._model.verdicts import Verdict
 from .phrases import group_text, record_text
-from .timeline import Timeline, calls_at, line_text
+from .timeline import Call, Timeline, calls_at, line_text
 
-# With two spelled-out steps, this many fit a laptop's screen.
+# This many steps around the verdict's, with two that are spelled out, fit a laptop's screen.
 _BEFORE, _AFTER = 14, 4
 _UNTITLED = 35
 _SPELLED_OUT = 3
@@ -25,11 +29,13 @@ _STATES = {Status.UNHEARD: "not heard from", Status.DEAD: "died", Status.FINISHE
 
 
 class Cell(NamedTuple):
+    """One rank's call at one step."""
+
     op: str = ""  # Empty where the rank has no call at this step.
     call: str = ""
     where: str = ""
     line: str = ""
-    mark: str = ""  # "named" by the verdict, or "absent" from a call that it names.
+    mark: str = ""  # It is "named" by the verdict, or "absent" from a call that is.
 
     @property
     def letter(self) -> str:
@@ -51,8 +57,8 @@ class Column(NamedTuple):
 @dataclass(frozen=True)
 class Lanes:
     columns: list[Column]
-    lanes: list[DrawnLane]  # In a large world, like ranks share one.
-    unfolded: list[DrawnLane]  # Then these are a lane per rank.
+    lanes: list[DrawnLane]  # In a large world, ranks that did the same share one.
+    unfolded: list[DrawnLane]  # In a large world, these are the lanes rank by rank.
     legend: dict[str, str]
     focus: int
     remarks: list[str]
@@ -60,97 +66,125 @@ class Lanes:
 
 def lanes_of(timeline: Timeline, verdict: Verdict | None) -> Lanes:
     run = timeline.run
-    rows = verdict.sites if verdict else []
-    named = set(calls_at(rows))
-    marked = sorted(set(map(timeline.step, named)))
-    titles: dict[int, str] = {}
-    if verdict and marked:
-        titles, focus = _titles(timeline, verdict, marked), marked[0]
-        window, part = timeline.around(focus, _BEFORE, _AFTER), f"around the {titles[focus]}"
-    elif verdict:
-        focus = timeline.length - 1
-        window, part = timeline.around(focus, _UNTITLED, 0), "at the end"
-    else:
-        focus = 0
-        window, part = timeline.around(focus, _UNTITLED, 0), "first"
-    steps = sorted({*window, *titles})
-    absent = _absences(timeline, verdict) if verdict else set()
-    culprits = set(verdict.culprits) if verdict else set()
-    sites = {site.rank: site for site in reversed(rows)}
-
-    @cache
-    def cell(record: Collective, number: int | None, is_named: bool, with_peer: bool) -> Cell:
-        group = group_text(run, record.group)
-        where = f"#{number} in {group}" if number else f"in {group}"
-        text = record_text(record, with_peer=with_peer)
-        return Cell(record.op, text, where, line_text(record.stack), "named" if is_named else "")
-
-    def lane(log: RankLog, with_peer: bool) -> DrawnLane:
-        cells = []
-        for step in steps:
-            if indices := timeline.indices(log.rank, range(step, step + 1)):
-                call = log.rank, indices[0]
-                record = log.records[indices[0]]
-                cells.append(cell(record, timeline.number(call), call in named, with_peer))
-            elif (log.rank, step) in absent:
-                cells.append(Cell(mark="absent"))
-            else:
-                cells.append(Cell())
-        site = sites.get(log.rank)
-        state = site.action if site and site.record is None else _state(log)
-        return DrawnLane(f"rank {log.rank}", log.rank in culprits, tuple(cells), state)
-
-    lanes = [lane(log, True) for log in run.ranks[:_MOST_LANES]]
-    unfolded: list[DrawnLane] = []
+    drawing = _Drawing(timeline, verdict)
+    steps = drawing.steps
     remarks = []
     if verdict and verdict.cycle:
         remarks.append(
             "The calls of the wait cycle do not pair up, even where they share a column."
         )
     if len(steps) < timeline.length:
-        remarks.append(f"Only {len(steps)} of {timeline.length:,} steps are shown, those {part}.")
+        shown = f"{len(steps)} of {timeline.length:,}"
+        remarks.append(f"Only {shown} steps are shown, those {drawing.which_steps}.")
+
+    lanes = [drawing.lane(log, with_peer=True) for log in run.ranks[:_MOST_LANES]]
+    unfolded: list[DrawnLane] = []
     if len(run.ranks) > _FOLD_ABOVE:
-        alike: dict[DrawnLane, list[int]] = {}
-        for log in run.ranks:
-            alike.setdefault(lane(log, False)._replace(label=""), []).append(log.rank)
-        rarest = sorted(alike, key=lambda each: (not each.culprit, len(alike[each])))
-        unfolded = lanes
-        lanes = [each._replace(label=ranks_text(alike[each])) for each in rarest[:_MOST_LANES]]
+        folded = drawing.folded_lanes()
+        lanes, unfolded = folded[:_MOST_LANES], lanes
         remarks.append("Ranks that did the same share a lane.")
-        if len(rarest) > _MOST_LANES:
-            remarks.append(f"The {len(rarest) - _MOST_LANES} commonest lanes are left out.")
-    legend = {shown.op: shown.letter for each in lanes for shown in each.cells if shown.op}
-    columns = [
-        Column(titles.get(step, ""), step != previous + 1)
-        for previous, step in zip([-1, *steps], steps, strict=False)
-    ]
-    return Lanes(columns, lanes, unfolded, legend, focus, remarks)
+        if len(folded) > _MOST_LANES:
+            remarks.append(f"The {len(folded) - _MOST_LANES} commonest lanes are left out.")
+
+    legend = {cell.op: cell.letter for lane in lanes for cell in lane.cells if cell.op}
+    columns = []
+    for previous, step in pairwise([-1, *steps]):
+        columns.append(Column(drawing.titles.get(step, ""), after_gap=step != previous + 1))
+    return Lanes(columns, lanes, unfolded, legend, drawing.focus, remarks)
+
+
+class _Drawing:
+    """Chooses the steps to show for a verdict, and draws any rank's lane over them."""
+
+    def __init__(self, timeline: Timeline, verdict: Verdict | None) -> None:
+        self._timeline = timeline
+        rows = verdict.sites if verdict else []
+        self._named = set(calls_at(rows))
+        self._first_rows = {row.rank: row for row in reversed(rows)}
+        self._absent = _absences(timeline, verdict) if verdict else set()
+        self._culprits = set(verdict.culprits if verdict else ())
+        self._cell = cache(self._draw_cell)  # A loop's calls share their cells.
+
+        self.titles: dict[int, str] = {}
+        self.focus, self.which_steps = 0, "first"
+        before, after = _UNTITLED, 0
+        marked = sorted(set(map(timeline.step, self._named)))
+        if verdict and marked:
+            self.titles = _titles(timeline, verdict, marked)
+            self.focus, self.which_steps = marked[0], f"around the {self.titles[marked[0]]}"
+            before, after = _BEFORE, _AFTER
+        elif verdict:
+            self.focus, self.which_steps = timeline.length - 1, "at the end"
+        self.steps = sorted({*timeline.around(self.focus, before, after), *self.titles})
+
+    def lane(self, log: RankLog, *, with_peer: bool) -> DrawnLane:
+        timeline = self._timeline
+        cells = []
+        for step in self.steps:
+            if indices := timeline.indices(log.rank, range(step, step + 1)):
+                call, record = (log.rank, indices[0]), log.records[indices[0]]
+                is_named = call in self._named
+                cells.append(self._cell(record, timeline.number(call), is_named, with_peer))
+            elif (log.rank, step) in self._absent:
+                cells.append(Cell(mark="absent"))
+            else:
+                cells.append(Cell())
+        row = self._first_rows.get(log.rank)
+        state = row.action if row and row.record is None else _state(log)
+        return DrawnLane(f"rank {log.rank}", log.rank in self._culprits, tuple(cells), state)
+
+    def folded_lanes(self) -> list[DrawnLane]:
+        """Return one lane for all ranks that did the same. Culprits come first, then the rarest."""
+        alike: dict[DrawnLane, list[int]] = {}
+        for log in self._timeline.run.ranks:
+            lane = self.lane(log, with_peer=False)._replace(label="")
+            alike.setdefault(lane, []).append(log.rank)
+        ordered = sorted(alike, key=lambda lane: (not lane.culprit, len(alike[lane])))
+        return [lane._replace(label=ranks_text(alike[lane])) for lane in ordered]
+
+    def _draw_cell(
+        self, record: Collective, number: int | None, is_named: bool, with_peer: bool
+    ) -> Cell:
+        group = group_text(self._timeline.run, record.group)
+        where = f"#{number} in {group}" if number else f"in {group}"
+        text = record_text(record, with_peer=with_peer)
+        return Cell(record.op, text, where, line_text(record.stack), "named" if is_named else "")
 
 
 def _titles(timeline: Timeline, verdict: Verdict, marked: Sequence[int]) -> dict[int, str]:
-    diverges = verdict.kind in MISMATCHES | DEADLOCKS
-    first = "hazard" if verdict.severity == "warning" else "first wait"
-    shown = sorted(map(timeline.step, calls_at(verdict.sections[0].sites)))[:1]
-    titles = dict.fromkeys(marked[:_SPELLED_OUT], "then") | dict.fromkeys(shown, "where it shows")
-    return titles | {marked[0]: "first divergence" if diverges else first}
+    """Return a title for each step whose calls are spelled out."""
+    titles = dict.fromkeys(marked[:_SPELLED_OUT], "then")
+    if main_calls := calls_at(verdict.sections[0].sites):
+        titles[min(map(timeline.step, main_calls))] = "where it shows"
+    if verdict.kind in MISMATCHES | DEADLOCKS:
+        titles[marked[0]] = "first divergence"
+    elif verdict.severity == "warning":
+        titles[marked[0]] = "hazard"
+    else:
+        titles[marked[0]] = "first wait"
+    return titles
 
 
 def _absences(timeline: Timeline, verdict: Verdict) -> set[tuple[int, int]]:
-    """The rank and step of each call that others made, and this rank did not."""
+    """Return the rank and step of each call that others made, and this rank did not."""
     if verdict.severity == "warning" or verdict.kind is Kind.TRANSPORT_STALL:
         return set()
-    ledger = timeline.ledger
-    distinct = {
-        call if record.op in TRANSFERS else (record.group, timeline.step(call)): call
-        for call in calls_at(verdict.sites)
-        if timeline.run.groups[(record := ledger.record(*call)).group].paired
-    }
-    return {
-        (rank, timeline.step(call))
-        for call in distinct.values()
-        for rank in ledger.absent(*call)
-        if timeline.run.ranks[rank].status is not Status.UNHEARD
-    }
+    run, ledger = timeline.run, timeline.ledger
+
+    # All records of one collective lack the same ranks, so one of them is enough.
+    distinct: dict[object, Call] = {}
+    for call in calls_at(verdict.sites):
+        record = ledger.record(*call)
+        if run.groups[record.group].paired:
+            key = call if record.op in TRANSFERS else (record.group, timeline.step(call))
+            distinct[key] = call
+
+    absences = set()
+    for call in distinct.values():
+        for rank in ledger.absent(*call):
+            if run.ranks[rank].status is not Status.UNHEARD:
+                absences.add((rank, timeline.step(call)))
+    return absences
 
 
 def _state(log: RankLog) -> str:

@@ -10,7 +10,7 @@ from .._model.text import ranks_text
 
 
 def ranks_do(ranks: Iterable[int], singular: str, plural: str | None = None) -> str:
-    """'rank 0 waits' or 'ranks 1-7 wait'. The plural defaults to the singular less its s."""
+    """Return 'rank 0 waits' or 'ranks 1-7 wait'. By default the plural just drops the s."""
     distinct = set(ranks)
     if len(distinct) == 1:
         return f"{ranks_text(distinct)} {singular}"
@@ -26,7 +26,7 @@ def unit_text(unit: str) -> str:
 
 
 def group_text(run: Run, name: str) -> str:
-    """It owns up to members that the evidence does not name."""
+    """Return a group with its members, and count those that the evidence does not name."""
     group = run.groups[name]
     if group.is_default:
         return "group default"
@@ -38,7 +38,7 @@ def group_text(run: Run, name: str) -> str:
 
 
 def record_text(record: Collective, *, with_peer: bool = True) -> str:
-    """'all_reduce float32[1] sum' or 'all_gather float32[8 -> 64] unit layers.0'."""
+    """Return a call as 'all_reduce float32[1] sum' or 'all_gather float32[8 -> 64] unit fc'."""
     words = [record.op]
     sizes = dict.fromkeys(str(n) for n in (record.numel_in, record.numel_out) if n is not None)
     if sizes:
@@ -61,7 +61,7 @@ def record_text(record: Collective, *, with_peer: bool = True) -> str:
 
 
 def call_text(run: Run, record: Collective, *, with_peer: bool = True) -> str:
-    """As `record_text`, claiming no more than the run's evidence shows."""
+    """Return a call as `record_text` does, but claim no more than the run's evidence shows."""
     if record.op == UNKNOWN_OP:
         return "a collective of unknown kind"
     if run.lacks_peer(record) and record.batched:

@@ -15,12 +15,12 @@ def text_of(template: str, **values: Any) -> str:
 
 
 def paragraphs_of(template: str, **values: Any) -> list[str]:
-    """Each on one line, however the template wraps it."""
+    """Return a template's paragraphs, each on one line however the template wraps it."""
     paragraphs = text_of(template, **values).split("\n\n")
     return [each.strip().replace("\n", " ") for each in paragraphs if each.strip()]
 
 
 def _columns(caller: Callable[[], str]) -> str:
-    """Aligns the body of `{% call columns() %}`: a row on each line, and " | " between cells."""
+    """Align the body of `{% call columns() %}`, whose cells are separated by " | "."""
     rows = [line.split(" | ") for line in caller().splitlines()]
     return "".join(f"{line}\n" for line in table(rows))

@@ -1,4 +1,4 @@
-"""Logical time. Records have no timestamps, so each gets a step instead.
+"""Puts a run in logical time. Records have no timestamps, so each gets a step instead.
 
 A rank's steps rise with its records, and calls that pair up share one:
 
@@ -16,6 +16,7 @@ from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
+from itertools import chain
 
 from .._analysis.ledger import Ledger
 from .._model.findings import Site
@@ -33,7 +34,10 @@ def calls_at(sites: Iterable[Site | Row]) -> list[Call]:
 
 
 def line_text(stack: Stack) -> str:
-    """'train.py:21 > 13': the user's line after its caller, since a helper's line says little."""
+    """Return the user's line after its caller, as in 'train.py:21 > 13'.
+
+    The line alone says little if it is in a helper.
+    """
     match own_frames(stack)[-2:]:
         case (caller, frame) if caller.file == frame.file:
             return f"{place_text(caller)} > {frame.line}"
@@ -42,6 +46,8 @@ def line_text(stack: Stack) -> str:
 
 
 class Timeline:
+    """The step of each of a run's records."""
+
     def __init__(self, run: Run) -> None:
         self.run = run
         self.ledger = Ledger(run)
@@ -53,65 +59,72 @@ class Timeline:
         return self.steps[call[0]][call[1]]
 
     def indices(self, rank: int, span: range) -> range:
-        """A rank's records within a span of steps."""
+        """Return the indices of a rank's records within a span of steps."""
         steps = self.steps[rank]
         return range(bisect_left(steps, span.start), bisect_left(steps, span.stop))
 
     def around(self, step: int, before: int, after: int) -> range:
-        """A span about a step. What it cannot use on one side goes to the other."""
+        """Return a span around a step. What it cannot use on one side goes to the other."""
         start = max(0, min(step - before, self.length - before - after - 1))
         return range(start, min(self.length, start + before + after + 1))
 
     def number(self, call: Call) -> int | None:
-        """A collective's number in its group."""
+        """Return a collective's number in its group, or None for any other call."""
         record = self.ledger.record(*call)
         if record.op in TRANSFERS or not self.run.groups[record.group].paired:
             return None
         return self.ledger.number(*call)
 
-    def _meetings(self, log: RankLog) -> Iterator[Hashable]:
-        """For each record, a key that its counterparts share; None if it waits for none."""
+    def _keys(self, log: RankLog) -> Iterator[Hashable]:
+        """Yield a key for each record that its counterparts share, or None if it has none."""
         issued = Counter(log.forgotten)
         for index, record in enumerate(log.records):
             if not self.run.groups[record.group].paired:
                 yield None
-            elif record.op not in TRANSFERS:
+            elif record.op in TRANSFERS:
+                yield self._key_of_transfer((log.rank, index))
+            else:
                 issued[record.group] += 1
                 yield record.group, issued[record.group]
-            elif (half := self.ledger.counterpart(log.rank, index)) and half[0] != log.rank:
-                other = self.ledger.record(*half)
-                blocking = not any(each.asynchronous or each.batched for each in (record, other))
-                yield frozenset({(log.rank, index), half}) if blocking else None
-            else:
-                yield None
+
+    def _key_of_transfer(self, call: Call) -> frozenset[Call] | None:
+        other = self.ledger.counterpart(*call)
+        if other is None or other[0] == call[0]:
+            return None
+        records = self.ledger.record(*call), self.ledger.record(*other)
+        if any(record.asynchronous or record.batched for record in records):
+            return None
+        return frozenset({call, other})
 
     def _place_records(self) -> None:
-        schedules = [self._meetings(log) for log in self.run.ranks]
-        arrived: dict[Hashable, list[int]] = {}
-        awaited: dict[Hashable, int] = {}
+        """Play the ranks forward. Each runs until it has to wait for its counterparts."""
+        schedules = [self._keys(log) for log in self.run.ranks]
+        arrived: dict[Hashable, list[int]] = {}  # The ranks that wait at each key.
+        missing: dict[Hashable, int] = {}  # How many more have to come.
         ready = list(range(len(schedules)))
-
-        def place(ranks: list[int]) -> None:
-            step = max((self.steps[rank][-1] + 1 for rank in ranks if self.steps[rank]), default=0)
-            for rank in ranks:
-                self.steps[rank].append(step)
-
         while ready:
             rank = ready.pop()
             for key in schedules[rank]:
                 if key is None:
-                    place([rank])
+                    self._add_step([rank])
                     continue
-                if key not in awaited:
-                    awaited[key] = len(self.ledger.slot(*key)) if isinstance(key, tuple) else 2
+                if key not in missing:
+                    missing[key] = len(self.ledger.slot(*key)) if isinstance(key, tuple) else 2
                 arrived.setdefault(key, []).append(rank)
-                awaited[key] -= 1
-                if not awaited[key]:
-                    del awaited[key]
-                    place(arrived[key])
+                missing[key] -= 1
+                if not missing[key]:
+                    del missing[key]
+                    self._add_step(arrived[key])
                     ready += arrived.pop(key)
                 break
-            if not ready and arrived:  # A cycle.
-                ready = [rank for ranks in arrived.values() for rank in ranks]
-                place(ready)
+
+            if not ready and arrived:  # The ranks wait in a cycle, so let them all go on.
+                ready = list(chain.from_iterable(arrived.values()))
+                self._add_step(ready)
                 arrived.clear()
+
+    def _add_step(self, ranks: list[int]) -> None:
+        """Give these ranks' next records one step, which follows all of their earlier ones."""
+        step = max((self.steps[rank][-1] + 1 for rank in ranks if self.steps[rank]), default=0)
+        for rank in ranks:
+            self.steps[rank].append(step)

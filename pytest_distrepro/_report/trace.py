@@ -1,4 +1,8 @@
-"""`Trace`: what a test sees of a rank's records."""
+"""Defines `Trace`, which is what a test sees of a rank's records.
+
+A trace is a live view. It holds the rank's whole list of records and a function that narrows it, so
+that `assert_same_on_all_ranks` can narrow every rank's list in the same way.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +34,8 @@ def _whole(records: Records) -> Records:
 
 
 class Units(dict[str, "Trace"]):
+    """The traces of FSDP units by name. A wrong name gets an error that lists the right ones."""
+
     def __missing__(self, name: str) -> Trace:
         known = shortened([repr(unit) for unit in self]) or "none"
         raise KeyError(
@@ -76,35 +82,39 @@ class Trace(Sequence[Collective]):
         return self._records[index]
 
     def __eq__(self, other: object) -> bool:
-        return list(self) == list(other) if isinstance(other, Trace | list) else NotImplemented
+        if not isinstance(other, Trace | list):
+            return NotImplemented
+        return list(self) == list(other)
 
     @property
     def forward(self) -> Trace:
-        """What was issued while a module ran forward."""
+        """The calls that were issued while a module ran forward."""
         return self._in_phase("forward")
 
     @property
     def backward(self) -> Trace:
-        """What was issued during a backward pass, recomputation included."""
+        """The calls that were issued during a backward pass, including any recomputation."""
         return self._in_phase("backward")
 
     @property
     def units(self) -> dict[str, Trace]:
-        """By FSDP unit, in the order first seen."""
+        """The trace of each FSDP unit by its name, in the order in which they were first seen."""
         names = dict.fromkeys(record.unit for record in self)
         return Units({name: self._in_unit(name) for name in names if name is not None})
 
     @property
     def counts(self) -> dict[str, int]:
+        """The number of calls of each op."""
         return dict(Counter(record.op for record in self))
 
     @property
     def pattern(self) -> str:
+        """A letter for each call, such as "A" for an all-gather."""
         return "".join(LETTERS.get(record.op, "?") for record in self)
 
     @contextmanager
     def capture(self) -> Iterator[Trace]:
-        """The part of this trace that is issued within the `with` block."""
+        """Yield the part of this trace that is issued within the `with` block."""
         start, stop = len(self), None
         try:
             yield self._narrowed(lambda records: records[start:stop])
@@ -128,7 +138,7 @@ class Trace(Sequence[Collective]):
         return f"<Trace of {len(self)}: {pattern[:60]}{'...' if pattern[60:] else ''}>"
 
     def __str__(self) -> str:
-        """A line for each run of equal records."""
+        """Return the counts, and then a line for each run of equal records."""
         rows: list[tuple[str, ...]] = []
         number = 1
         for record, run in groupby(self):
@@ -141,12 +151,14 @@ class Trace(Sequence[Collective]):
             rows.append((span, phase, record_text(record), f"group {record.group[:8]}", place))
             number = last + 1
         counts = ", ".join(f"{count} {op}" for op, count in self.counts.items())
-        more = [f"... and {len(self) - number + 1} more"] if number <= len(self) else []
-        return "\n".join([counts or "no collectives", *table(rows), *more])
+        lines = [counts or "no collectives", *table(rows)]
+        if number <= len(self):
+            lines.append(f"... and {len(self) - number + 1} more")
+        return "\n".join(lines)
 
 
 def _as_issued(records: Records) -> Records:
-    """With each call under its group's own name, whichever backend carried it."""
+    """Return the records under their groups' own names, whichever backend carried them."""
     distinct = dict(zip(map(id, records), records, strict=True))
     renamed = {
         identity: replace(record, group=record.group.removesuffix(CPU_LANE))
@@ -157,7 +169,7 @@ def _as_issued(records: Records) -> Records:
 
 
 def finished_traces(sequences: Sequence[Records]) -> list[Trace]:
-    """A trace for each rank of a world that has ended."""
+    """Return a trace for each rank of a world that has ended."""
     sequences = list(map(_as_issued, sequences))
 
     def compare(view: View) -> Finding | None:

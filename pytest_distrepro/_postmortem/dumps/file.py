@@ -1,4 +1,8 @@
-"""Loads one flight-recorder dump, pickle or JSON, as plain data."""
+"""Loads one flight-recorder dump, pickle or JSON, as plain data.
+
+The structs here have the fields of torch's format that are read. A dump may come from anyone, so a
+pickle can neither run code nor take unbounded memory.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,9 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Shapes = tuple[Annotated[tuple[_Count, ...], msgspec.Meta(max_length=64)], ...]
 
 
-class _Call(msgspec.Struct, gc=False, frozen=True):
+class _DumpedCall(msgspec.Struct, gc=False, frozen=True):
+    """The fields of an entry that say which call it is, and so repeat in a training loop."""
+
     profiling_name: str = ""
     pg_id: int = 0
     process_group: tuple[str, str] | str | None = None
@@ -46,7 +52,7 @@ class _Call(msgspec.Struct, gc=False, frozen=True):
     output_dtypes: tuple[str, ...] = ()
 
 
-class _Entry(_Call, gc=False, frozen=True):
+class _DumpedEntry(_DumpedCall, gc=False, frozen=True):
     record_id: int = 0
     collective_seq_id: _Count | None = None
     seq_id: _Count = 0  # Before torch 2.4.
@@ -60,12 +66,15 @@ class _Entry(_Call, gc=False, frozen=True):
 
     @property
     def timed_out(self) -> bool:
-        """Aborting a communicator ends its kernels, which then look as if they completed."""
+        """Whether the call ran into its timeout.
+
+        Aborting a communicator ends its kernels, which then look as if they had completed.
+        """
         end, timeout = self.time_discovered_completed_ns, self.timeout_ms * 1_000_000
         return bool(end and timeout and end - self.time_created_ns >= timeout)
 
 
-class _Frame(msgspec.Struct):
+class _DumpedFrame(msgspec.Struct):
     filename: str
     line: int
     name: str = ""
@@ -79,7 +88,7 @@ class _GroupStatus(msgspec.Struct):
     last_enqueued_collective: int = -1
 
 
-class _File(msgspec.Struct):
+class _DumpFile(msgspec.Struct):
     version: str
     entries: list[Any] = []
     pg_config: dict[str, _GroupConfig] = {}
@@ -100,7 +109,7 @@ class Dump:
     batches: dict[int, int] = field(default_factory=dict)  # From a transfer to its batch's first.
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
-    whole: bool = True
+    whole: bool = True  # The ring buffer has not wrapped, so it goes back to the first call.
     distinct: dict[int, Collective] = field(default_factory=dict)  # Its records, by identity.
     # The rank numbers its groups, and sums each up as the number of its last call, of any kind.
     ids: dict[str, int] = field(default_factory=dict)
@@ -117,8 +126,11 @@ class _DataUnpickler(pickle.Unpickler):
 
 
 @contextmanager
-def _frugal(size: int) -> Iterator[None]:
-    """Caps memory: five damaged bytes of a pickle can ask for a table of many gigabytes."""
+def _limited_memory(size: int) -> Iterator[None]:
+    """Cap the memory while a dump is loaded.
+
+    Five damaged bytes of a pickle can ask for a table of many gigabytes.
+    """
     limits = resource.getrlimit(resource.RLIMIT_AS)
     cap = psutil.Process().memory_info().vms + (1 << 28) + 50 * size
     collecting = gc.isenabled()
@@ -139,17 +151,22 @@ def _members(listed: str) -> tuple[int, ...]:
 
 
 class DumpLoader:
-    """Ranks mostly make the same calls, so all dumps share one record for each distinct call."""
+    """Loads a job's dumps. Ranks mostly make the same calls, so all share one record for each."""
 
     def __init__(self) -> None:
         self._records: dict[tuple[object, ...], Collective] = {}
         self._stacks: dict[Stack, Stack] = {}
-        self._last_old: tuple[list[object], list[Collective], dict[_Call, Collective]] = [], [], {}
+        # The old entries of the latest dump: their calls, their records, and each distinct record.
+        self._last_old: tuple[list[object], list[Collective], dict[_DumpedCall, Collective]] = (
+            [],
+            [],
+            {},
+        )
 
     def load(self, source: Source) -> Dump:
         data = source.document()
         try:
-            with _frugal(len(data)):
+            with _limited_memory(len(data)):
                 return self.parse(source.name, data, pickled=source.is_pickle)
         except Exception as error:  # A damaged pickle can raise nearly anything.
             why = " ".join(str(error).split())[:200] or type(error).__name__
@@ -167,7 +184,7 @@ class DumpLoader:
                 dump.summary[int(key)] = max(0, status.last_enqueued_collective)
         large = max(map(len, dump.members.values()), default=0) > _LARGE_JOB
         old = self._take_old(dump, file.entries) if large else 0
-        entries = msgspec.convert(file.entries[old:], list[_Entry], strict=False)
+        entries = msgspec.convert(file.entries[old:], list[_DumpedEntry], strict=False)
         dump.whole = entries[-1].record_id < len(file.entries) if entries else not file.pg_status
         dump.backend = entries[0].profiling_name.rpartition(":")[0] if entries else ""
         dump.has_stacks = any(entry.frames for entry in entries[:1])
@@ -175,7 +192,7 @@ class DumpLoader:
         return dump
 
     def _take_old(self, dump: Dump, entries: list[Any]) -> int:
-        """Takes in bulk the entries that ended long before the dump, and says how many they are."""
+        """Add in bulk the entries that ended long before the dump, and return how many they are."""
         try:
             retired = [*map(itemgetter("retired"), entries), False]
             old = entries[: max(0, retired.index(False) - _RECENT_ENTRIES)]
@@ -183,10 +200,10 @@ class DumpLoader:
             calls: list[object] = [*map(_CALL_FIELDS, old)]
         except KeyError:  # An older format.
             return 0
-        if not old or msgspec.convert(old[-1], _Entry, strict=False).timed_out:
+        if not old or msgspec.convert(old[-1], _DumpedEntry, strict=False).timed_out:
             return 0
         if calls != self._last_old[0]:  # Most ranks have made the very same calls as the last.
-            checked = msgspec.convert(old, list[_Call], strict=False)
+            checked = msgspec.convert(old, list[_DumpedCall], strict=False)
             distinct = {each: self._record(each, ()) for each in set(checked)}
             self._last_old = calls, [*map(distinct.__getitem__, checked)], distinct
         _, records, distinct = self._last_old
@@ -199,30 +216,35 @@ class DumpLoader:
             dump.distinct[id(record)] = record
         return len(old)
 
-    def _take(self, dump: Dump, entries: list[_Entry]) -> None:
+    def _take(self, dump: Dump, entries: list[_DumpedEntry]) -> None:
+        """Add entries one by one, with their stacks and their states."""
         stacks: dict[tuple[int, ...], Stack] = {}
         open_calls: dict[str, list[int]] = {}  # By group: what a "coalesced" entry would close.
         latest: dict[str, int] = {}
         records, numbers = dump.records, dump.numbers
         first = len(records)
         backend = backends.named(dump.backend)
-        watched = bool(first) or any(entry.retired for entry in entries)
+        # Only a watchdog retires entries, and without one the times of completion mean nothing.
+        has_watchdog = bool(first) or any(entry.retired for entry in entries)
         for entry in entries:
             frames = tuple(map(id, entry.frames))  # A pickle holds each distinct frame once.
             if (stack := stacks.get(frames)) is None:
                 stack = stacks[frames] = self._stack(entry.frames)
             record = self._record(entry, stack)
             group = record.group
+
             if group not in dump.ids:
                 dump.labels[group], dump.ids[group] = _group_of(entry)[1], entry.pg_id
             if entry.p2p_seq_id:
                 dump.mixed.add(group)
             number = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
+
             finished = entry.retired or entry.state == "completed"
-            if entry.time_discovered_completed_ns and watched and entry.timeout_ms:
+            if entry.time_discovered_completed_ns and has_watchdog and entry.timeout_ms:
                 finished = not entry.timed_out
             if record.op in TRANSFERS and not backend.dumps_transfers:
                 finished = True  # It is left out later, so it must not be what the rank waits in.
+
             if _closes_batch(entry):
                 _close_batch(dump, open_calls.pop(group, []), entry, finished)
                 continue
@@ -233,6 +255,7 @@ class DumpLoader:
                     continue
                 latest[group] = len(records)
                 open_calls.pop(group, None)
+
             if not finished:
                 dump.unfinished.add(len(records))
                 if entry.state == "started":
@@ -246,11 +269,11 @@ class DumpLoader:
         dump.mixed.update(each.group for each in dump.distinct.values() if each.op in TRANSFERS)
 
     def _stack(self, frames: Any) -> Stack:
-        checked = msgspec.convert(frames, list[_Frame])
+        checked = msgspec.convert(frames, list[_DumpedFrame])
         stack = users_stack(Frame(frame.filename, frame.line, frame.name) for frame in checked)
         return self._stacks.setdefault(stack, stack)
 
-    def _record(self, entry: _Call, stack: Stack) -> Collective:
+    def _record(self, entry: _DumpedCall, stack: Stack) -> Collective:
         key = (
             entry.profiling_name,
             entry.process_group or entry.pg_id,
@@ -264,20 +287,23 @@ class DumpLoader:
         return record
 
 
-def _decoded(data: bytes, pickled: bool) -> _File:
+def _decoded(data: bytes, pickled: bool) -> _DumpFile:
     if pickled:
         # As one frame it is read at once, which is three times as fast as opcode by opcode.
         stream = io.BytesIO(pickle.FRAME + len(data).to_bytes(8, "little") + data)
-        return msgspec.convert(_DataUnpickler(stream).load(), _File, strict=False)
-    return msgspec.json.decode(data, type=_File, strict=False)
+        return msgspec.convert(_DataUnpickler(stream).load(), _DumpFile, strict=False)
+    return msgspec.json.decode(data, type=_DumpFile, strict=False)
 
 
-def group_name(torchs: str) -> str:
-    return DEFAULT_GROUP if torchs == "0" else torchs
+def group_name(name: str) -> str:
+    return DEFAULT_GROUP if name == "0" else name
 
 
-def _group_of(entry: _Call) -> tuple[str, str]:
-    """A group's name and label. `pg_id` is counted by each rank, so it is the last resort."""
+def _group_of(entry: _DumpedCall) -> tuple[str, str]:
+    """Return the name and the label of an entry's group.
+
+    `pg_id` is counted by each rank, so it is the last resort.
+    """
     group = entry.process_group or str(entry.pg_id)
     name, label = (group, "") if isinstance(group, str) else group
     if group_name(name) == DEFAULT_GROUP or label == "default_pg":
@@ -285,7 +311,7 @@ def _group_of(entry: _Call) -> tuple[str, str]:
     return name, "" if label == "undefined" else label
 
 
-def _record(entry: _Call, stack: Stack) -> Collective:
+def _record(entry: _DumpedCall, stack: Stack) -> Collective:
     op = plain_op(entry.profiling_name)
     numel_in, numel_out = (
         sum(map(math.prod, shapes)) if shapes else None
@@ -305,13 +331,13 @@ def _record(entry: _Call, stack: Stack) -> Collective:
     return record
 
 
-def _has_uneven_parts(entry: _Call) -> bool:
+def _has_uneven_parts(entry: _DumpedCall) -> bool:
     """Return whether this gathers or scatters a list of tensors whose sizes differ."""
     takes_list = entry.profiling_name.endswith((":all_gather", ":reduce_scatter"))
     return takes_list and max(len(set(entry.input_sizes)), len(set(entry.output_sizes))) > 1
 
 
-def _is_in_batch(entry: _Entry, record: Collective) -> bool:
+def _is_in_batch(entry: _DumpedEntry, record: Collective) -> bool:
     functions = (frame.get("name") for frame in entry.frames)
     return record.op in TRANSFERS and "batch_isend_irecv" in functions
 
@@ -326,12 +352,15 @@ def _join_batch(dump: Dump, record: Collective) -> None:
             dump.batches[position] = dump.batches[position - 1]
 
 
-def _closes_batch(entry: _Call) -> bool:
+def _closes_batch(entry: _DumpedCall) -> bool:
     return not entry.input_sizes and entry.profiling_name.endswith("coalesced")
 
 
-def _close_batch(dump: Dump, calls: list[int], closing: _Entry, finished: bool) -> None:
-    """The calls of a batch stay "scheduled" for ever: only the entry after them has its state."""
+def _close_batch(dump: Dump, calls: list[int], closing: _DumpedEntry, finished: bool) -> None:
+    """Apply the entry that ends a batch to the calls in it.
+
+    Those stay "scheduled" for ever, and only this entry has their state.
+    """
     if transfers := [index for index in calls if dump.records[index].op in TRANSFERS]:
         calls = transfers
         dump.batches.update(dict.fromkeys(calls, calls[0]))

@@ -19,10 +19,11 @@ def compare_moments(run: Run, histories: Mapping[int, CallHistory]) -> None:
     returned without its peer, for gloo retires those like any other. That would be its last.
     """
     older: set[int] = set()
-    counts = {
-        name: {r: histories[r].last.get(name, 0) for r in group.ranks if run.knows(r, name)}
-        for name, group in run.groups.items()
-    }
+    counts = {}  # By group and rank, how many collectives it had issued.
+    for name, group in run.groups.items():
+        known = [rank for rank in group.ranks if run.knows(rank, name)]
+        counts[name] = {rank: histories[rank].last.get(name, 0) for rank in known}
+
     for name, reached in counts.items():
         least, most = min(reached.values(), default=0), max(reached.values(), default=0)
         if most == least:
@@ -35,6 +36,7 @@ def compare_moments(run: Run, histories: Mapping[int, CallHistory]) -> None:
             return
         shared = max(_shared_until(run, rank, name, n, least) for rank, n in reached.items())
         older |= {rank for rank, count in reached.items() if count < shared}
+
     if older and _hung_without(run, older, counts):
         for rank in older:
             run.ranks[rank] = RankLog(rank, Status.UNHEARD)
@@ -49,7 +51,7 @@ def compare_moments(run: Run, histories: Mapping[int, CallHistory]) -> None:
 
 
 def _shared_until(run: Run, rank: int, group: str, issued: int, least: int) -> int:
-    """How many collectives every member must have issued, for this rank to be where it is."""
+    """Return how many collectives every member must have issued, given where this rank is."""
     log = run.ranks[rank]
     waiting = min(log.waits_in, default=len(log.records))
     latest = _latest(log, group, issued - least)
@@ -65,7 +67,7 @@ def _shared_until(run: Run, rank: int, group: str, issued: int, least: int) -> i
 
 
 def _latest(log: RankLog, group: str, count: int) -> list[int]:
-    """A rank's last `count` collectives in a group, the last first."""
+    """Return the indices of a rank's last `count` collectives in a group, the last first."""
     indices: list[int] = []
     for index in reversed(range(len(log.records))):
         if len(indices) == count:
@@ -76,7 +78,10 @@ def _latest(log: RankLog, group: str, count: int) -> list[int]:
 
 
 def _hung_without(run: Run, older: set[int], counts: Mapping[str, Mapping[int, int]]) -> bool:
-    """Whether most dumps are of the last moment, and among those a rank is idle as others wait."""
+    """Return whether the dumps of the last moment are most, and show a hang by themselves.
+
+    They do if one of those ranks is idle while others wait for it.
+    """
     if 2 * len(older) >= sum(log.status is not Status.UNHEARD for log in run.ranks):
         return False
     for reached in counts.values():

@@ -24,7 +24,11 @@ _SUFFIXES = ("", ".json", ".pkl", ".pickle")
 
 
 class Dumps:
-    """A dump does not say whose it is: torch puts the rank at the end of the file's name."""
+    """Collects dumps, and sorts them into jobs by the names of their files.
+
+    A dump does not say whose it is. torch puts the rank at the end of the file's name, and files
+    that are alike up to there form a *series*.
+    """
 
     def __init__(self) -> None:
         self._series: dict[str, dict[int | None, Dump | InputError]] = {}
@@ -46,17 +50,17 @@ class Dumps:
             dumps[rank] = dump
 
     def add_blank(self, name: str) -> None:
-        """A file with nothing of use in it. Among dumps, it is one that was never finished."""
+        """Note a file with nothing of use in it. In a series, it is a dump that was cut short."""
         series, rank = _series_and_rank(name)
         if series in self._series and rank is not None and Path(name).suffix in _SUFFIXES:
             error = InputError(f"{name} is empty, or not a flight-recorder dump")
             self._series[series].setdefault(rank, error)
 
     def damage(self) -> str:
-        """Why a file that looked like a dump was passed over, if one was."""
-        return "".join(
-            f"{name} is a pickle, but no flight-recorder dump" for name in self._strangers[:1]
-        )
+        """Return why a file that looked like a dump was passed over, if one was."""
+        if not self._strangers:
+            return ""
+        return f"{self._strangers[0]} is a pickle, but no flight-recorder dump"
 
     def runs(self, given_size: int | None) -> Iterator[tuple[str, Run]]:
         jobs: list[tuple[list[str], dict[int | None, Dump | InputError]]] = []
@@ -71,6 +75,7 @@ class Dumps:
 
 
 def _series_and_rank(name: str) -> tuple[str, int | None]:
+    """Return the part of a file's name before the rank, and the rank."""
     path = Path(name.removesuffix(".bz2"))
     for pattern in _RANK_IN_NAME:
         if found := pattern.match(path.name):
@@ -81,6 +86,7 @@ def _series_and_rank(name: str) -> tuple[str, int | None]:
 
 
 def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) -> Run:
+    """Join the dumps of one job into a run."""
     damage = [each for each in files.values() if isinstance(each, InputError)]
     dumps = {rank or 0: each for rank, each in files.items() if isinstance(each, Dump)}
     if not dumps:
@@ -92,10 +98,10 @@ def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) 
             f"{next(iter(dumps.values())).name} has no entries:"
             " set TORCH_FR_BUFFER_SIZE=2000 before the job starts"
         )
+
     run = Run([], ending=Ending.POSTMORTEM, evidence=Evidence("dump", anonymous=None in files))
-    run.backend = next(
-        (dump.backend for dump in dumps.values() if dump.backend), backends.NCCL.name
-    )
+    named_backends = [dump.backend for dump in dumps.values() if dump.backend]
+    run.backend = named_backends[0] if named_backends else backends.NCCL.name
     if versions := sorted({dump.library for dump in dumps.values()} - {""}):
         run.evidence.environment[run.backend] = shortened(versions)
     run.evidence.whole = {rank for rank, dump in dumps.items() if dump.whole}
@@ -103,73 +109,93 @@ def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) 
         dumps[0].members.clear()
     _tell_namesakes_apart(dumps)
     _find_groups(run, dumps, max(rank or 0 for rank in files) + 1, given_size)
+
     aligned = len(run.evidence.whole) == len(dumps)
     histories = {rank: _history(run, rank, dump, aligned) for rank, dump in dumps.items()}
     if run.semantics.dumps_last_number:
         add_summaries(run, dumps, histories)
     if any(dump.started for dump in dumps.values()):
-        run.evidence.unstarted = {
-            rank for rank in run.evidence.unfinished if not dumps[rank].started
-        }
+        waiting = run.evidence.unfinished
+        run.evidence.unstarted = {rank for rank in waiting if not dumps[rank].started}
         run.evidence.shows_starts = not run.evidence.unstarted
     run.ranks = [
         histories[rank].log if rank in histories else RankLog(rank, Status.UNHEARD)
         for rank in range(run.size)
     ]
     compare_moments(run, histories)
+
     run.evidence.remarks += [Remark(Caveat.DUMP_DAMAGED, values=(error,)) for error in damage[:3]]
     if damage and not any(log.threads for log in run.ranks):
         raise damage[0]  # It might have been the one with the fault.
-    if not run.evidence.anonymous and (
-        lacking := set(range(run.size)) - {rank or 0 for rank in files}
-    ):
+    lacking = set(range(run.size)) - {rank or 0 for rank in files}
+    if lacking and not run.evidence.anonymous:
         run.evidence.remarks.append(Remark(Caveat.DUMP_MISSING, tuple(sorted(lacking))))
     return run
 
 
 def _tell_namesakes_apart(dumps: Mapping[int, Dump]) -> None:
-    """The groups that one `split_group` call makes can share a name."""
+    """Rename groups that share a name, as those of one `split_group` call can."""
     variants: dict[str, dict[int, tuple[int, ...]]] = {}
     for dump in dumps.values():
         for name, ranks in dump.members.items():
             variants.setdefault(name, {})[id(ranks)] = ranks
-    for name in [name for name, lists in variants.items() if len({*lists.values()}) > 1]:
+    for name, member_lists in variants.items():
+        if len(set(member_lists.values())) == 1:
+            continue
         if name == DEFAULT_GROUP:
             raise InputError("the dumps come from jobs of different sizes: explain each by itself")
         for dump in dumps.values():
-            if ranks := dump.members.pop(name, ()):
-                own = f"{name}/{ranks[0]}"
-                dump.members[own] = ranks
-                if name in dump.labels:
-                    dump.labels[own] = dump.labels.pop(name)
-                if name in dump.ids:
-                    dump.ids[own] = dump.ids.pop(name)
-                if name in dump.mixed:
-                    dump.mixed.add(own)
-                dump.records = [
-                    replace(r, group=own) if r.group == name else r for r in dump.records
-                ]
-                dump.distinct = {id(record): record for record in dump.records}
+            if ranks := dump.members.get(name):
+                _rename_group(dump, name, f"{name}/{ranks[0]}")
+
+
+def _rename_group(dump: Dump, old: str, new: str) -> None:
+    dump.members[new] = dump.members.pop(old)
+    if old in dump.labels:
+        dump.labels[new] = dump.labels.pop(old)
+    if old in dump.ids:
+        dump.ids[new] = dump.ids.pop(old)
+    if old in dump.mixed:
+        dump.mixed.add(new)
+    for position, record in enumerate(dump.records):
+        if record.group == old:
+            dump.records[position] = replace(record, group=new)
+    dump.distinct = {id(record): record for record in dump.records}
 
 
 def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | None) -> None:
-    listed = {name: ranks for dump in dumps.values() for name, ranks in dump.members.items()}
-    labels = {name: label for dump in dumps.values() for name, label in dump.labels.items()}
+    """Set the run's size and groups.
+
+    A group's members are the ranks that a dump lists for it, or else those that used it.
+    """
+    listed: dict[str, tuple[int, ...]] = {}
+    labels: dict[str, str] = {}
+    distinct: dict[int, Collective] = {}
+    for dump in dumps.values():
+        listed |= dump.members
+        labels |= dump.labels
+        distinct |= dump.distinct
     users: dict[str, list[int]] = {}
     for rank, dump in sorted(dumps.items()):
         for name in dump.labels:
             users.setdefault(name, []).append(rank)
     calls: dict[str, list[Collective]] = {name: [] for name in users}
-    for record in {key: r for dump in dumps.values() for key, r in dump.distinct.items()}.values():
+    for record in distinct.values():
         calls[record.group].append(record)
+
     sizes = {name: len(listed.get(name, ())) or implied_size(calls[name]) for name in users}
     highest = max((max(ranks) for ranks in listed.values()), default=0)
     run.size = world_size(max(files, highest + 1, *(size or 0 for size in sizes.values())), given)
     if given:
         sizes[DEFAULT_GROUP] = given
+
     for name, ranks in users.items():
-        everyone = name == DEFAULT_GROUP or sizes[name] == run.size
-        members = listed.get(name) or (tuple(range(run.size)) if everyone else tuple(ranks))
+        if name in listed:
+            members = listed[name]
+        elif name == DEFAULT_GROUP or sizes[name] == run.size:
+            members = tuple(range(run.size))
+        else:
+            members = tuple(ranks)
         if strays := set(ranks) - set(members):
             raise InputError(
                 f"{dumps[min(strays)].name} is not rank {min(strays)}'s dump, or not of this job:"
@@ -181,6 +207,10 @@ def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | N
 
 
 def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> CallHistory:
+    """Turn a rank's dump into its records, and note which of them are unfinished.
+
+    `aligned` says that no rank's dump has wrapped, so that calls can be counted from the start.
+    """
     history = CallHistory(rank)
     # Up to torch 2.5, transfers use up numbers too, so there the collectives must be counted.
     mixed = {record.group for record in dump.distinct.values() if record.op in TRANSFERS}
@@ -221,7 +251,10 @@ def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> CallHistory:
 
 
 def _start_over(history: CallHistory, record: Collective, number: int) -> int | None:
-    """The numbers jumped, as when the job destroyed its groups and made them again."""
+    """Forget the records so far, because the numbers have jumped.
+
+    That happens when a job destroys its groups and makes them again.
+    """
     history.log.records.clear()
     history.log.forgotten.update(history.last)
     del history.last[record.group]
@@ -229,6 +262,7 @@ def _start_over(history: CallHistory, record: Collective, number: int) -> int | 
 
 
 def _peer(run: Run, record: Collective) -> int | None:
+    """Return a transfer's peer as a global rank, if the group's members are known for sure."""
     members = run.groups[record.group].ranks
     certain = record.group == DEFAULT_GROUP or run.evidence.sizes.get(record.group) == len(members)
     if record.peer is None or not certain or record.peer >= len(members):

@@ -34,7 +34,10 @@ def add_summaries(
 
 
 def _ids(dump: Dump, usual: Mapping[str, set[int]]) -> dict[str, int]:
-    """A rank numbers its groups in the order of their making, and so does torch name them."""
+    """Return the rank's own number for each group, by the group's name.
+
+    A rank numbers its groups in the order of their making, and torch names them in that order too.
+    """
     names = ["0" if name == DEFAULT_GROUP else name for name in dump.members]
     if len(names) == len(dump.summary) and all(name.isdecimal() for name in names):
         in_order = zip(sorted(names, key=int), sorted(dump.summary), strict=True)

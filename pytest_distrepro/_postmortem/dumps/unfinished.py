@@ -16,10 +16,10 @@ from .file import DumpLoader, group_name
 def unfinished_records(
     data: bytes, records: Sequence[Collective], groups: Mapping[str, str]
 ) -> tuple[tuple[int, ...], set[int]]:
-    """The indices of the unfinished records, oldest first, and of those that have started.
+    """Return the indices of the unfinished records, oldest first, and of those that have started.
 
-    `groups` maps torch's names to ours. The count runs back from the newest entry: the recorder is
-    a ring, but its entries and our records end at the same op.
+    `groups` maps torch's names to ours. The count runs back from the newest entry, because the
+    flight recorder is a ring, but its entries and our records end at the same op.
     """
     dump = DumpLoader().parse("this rank's dump", data, pickled=False)
     ours = {group_name(name): own for name, own in groups.items()}

@@ -28,14 +28,10 @@ def find(analysis: Analysis) -> Iterator[CallsDiffer | SizesDiffer]:
     if events := in_time(analysis.run, LogEventKind.CALLS_DIFFER):
         calls = _calls(events)
         stacks = {event.rank: event.stack for event in events}
-        sites = (
-            Site(
-                rank,
-                LogEvent(LogEventKind.CALLS_DIFFER, fingerprints={rank: call}),
-                stacks.get(rank, ()),
-            )
-            for rank, call in sorted(calls.items())
-        )
+        sites = []
+        for rank, call in sorted(calls.items()):
+            act = LogEvent(LogEventKind.CALLS_DIFFER, fingerprints={rank: call})
+            sites.append(Site(rank, act, stacks.get(rank, ())))
         yield CallsDiffer(
             culprits=minority(_comparable(calls)),
             sections=(Section(tuple(sites)),),
@@ -47,22 +43,30 @@ def find(analysis: Analysis) -> Iterator[CallsDiffer | SizesDiffer]:
 
 
 def _calls(events: list[LogEvent]) -> dict[int, Fingerprint]:
-    """A rank's own word counts. It names the lowest rank that differs, so those below agree."""
+    """Return each rank's call: by its own word, or by a peer's, or as their messages imply.
+
+    A message has the speaker's call, and that of the lowest rank which differs from it. So the
+    ranks below that one agree with the speaker.
+    """
     own: dict[int, Fingerprint] = {}
     told: dict[int, Fingerprint] = {}
-    agreeing: dict[Fingerprint, int] = {}
+    agreeing_below: dict[Fingerprint, int] = {}
     for event in events:
-        for place, (rank, call) in enumerate(event.fingerprints.items()):
-            (told if place else own).setdefault(rank, call)
-        if len(event.fingerprints) == 2:
-            (_, call), (other, _) = event.fingerprints.items()
-            agreeing[call] = max(other, agreeing.get(call, 0))
-    implied = {rank: call for call, count in agreeing.items() for rank in range(count)}
+        if not event.fingerprints:
+            continue
+        (speaker, own_call), *others = event.fingerprints.items()
+        own.setdefault(speaker, own_call)
+        for rank, call in others:
+            told.setdefault(rank, call)
+        if len(others) == 1:
+            agreeing_below[own_call] = max(others[0][0], agreeing_below.get(own_call, 0))
+
+    implied = {rank: call for call, count in agreeing_below.items() for rank in range(count)}
     return implied | told | own
 
 
 def _comparable(calls: Mapping[int, Fingerprint]) -> dict[int, object]:
-    """A peer's call may be told without its shape."""
+    """Return the part of each call to vote on. A peer's call may be told without its shape."""
     if len({(call.number, call.op) for call in calls.values()}) > 1:
         return {rank: (call.number, call.op) for rank, call in calls.items()}
     return dict(calls)

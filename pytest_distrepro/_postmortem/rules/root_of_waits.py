@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from ..._analysis.analysis import Analysis
 from ..._analysis.ledger import Ledger
@@ -26,9 +27,18 @@ from ..._model.run import Status
 _MOST_SECTIONS = 3
 _NEED_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 
-Call = tuple[int, int]  # A rank, and an index into its records.
-Place = tuple[str, int | None, int | None]  # A group, and a collective's number or a peer.
-Queues = dict[str, dict[int, list[int]]]  # By group and rank, the unfinished collectives.
+
+class _Place(NamedTuple):
+    """Where ranks wait: in a group's collective of this number, or in a transfer with this peer."""
+
+    group: str
+    number: int | None = None
+    peer: int | None = None
+
+
+_Places = dict[_Place, list[tuple[int, int]]]  # The rank and index of each call that waits there.
+_Queues = dict[str, dict[int, list[int]]]  # By group and rank, the unfinished collectives.
+_Behind = dict[int, dict[str, int]]  # By rank and group, the first one that a peer has finished.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,58 +49,80 @@ class RootOfWaits(Finding):
 
 def find(analysis: Analysis) -> Iterator[RootOfWaits]:
     run, ledger = analysis.run, analysis.ledger
-    unfinished = run.evidence.unfinished
-    if not unfinished or run.evidence.anonymous or not run.semantics.dumps_completion:
+    evidence = run.evidence
+    unfinished = evidence.unfinished
+    if not unfinished or evidence.anonymous or not run.semantics.dumps_completion:
         return
+
     behind = _behind(ledger, _queues(ledger))
-    stopped = behind.keys() | run.evidence.unstarted
+    stopped = behind.keys() | evidence.unstarted  # Their hosts went on, and their GPUs did not.
     victims = unfinished.keys() - stopped
-    places = _places(ledger, victims)
     silent = {log.rank for log in run.ranks if log.status is Status.UNHEARD}
     idle = set(range(len(run.ranks))) - unfinished.keys() - silent
+
+    places = _places(ledger, victims)
     needed = {place: _needed(ledger, place, idle, stopped | silent) for place in places}
     awaited = set(chain.from_iterable(needed.values()))
-    roots = (awaited - silent) | behind.keys() or awaited - run.evidence.elsewhere
-    # One group's absentees are for the plainer rules, which also weigh who is the odd one out.
-    tangled = len({group for group, _, _ in places}) > 1 or not roots.isdisjoint(stopped)
-    if not tangled or not 0 < len(roots) < len(victims):
+    roots = (awaited - silent) | behind.keys()
+    if not roots:
+        roots = awaited - evidence.elsewhere
+    # One group's absent ranks are for the plainer rules, which also weigh who is the odd one out.
+    is_tangled = len({place.group for place in places}) > 1 or not roots.isdisjoint(stopped)
+    if not is_tangled or not 0 < len(roots) < len(victims):
         return
 
-    def nearness(place: Place) -> tuple[bool, int]:
-        first = sum(unfinished[rank][0] == index for rank, index in places[place])
-        return place[1] is not None and first > 0, first
-
-    sections: list[Section] = []
-    shown: set[int] = set()
-    for place in sorted(places, key=nearness, reverse=True):
-        if len(sections) < _MOST_SECTIONS and (lacking := (needed[place] & roots) - shown):
-            group, number, _ = place
-            states = (_state(ledger, rank, group, behind) for rank in sorted(lacking))
-            sections.append(Section((*states, *call_sites(ledger, places[place])), group, number))
-            shown |= {*lacking, *(rank for rank, _ in places[place])}
-    if rest := roots - shown:
-        sections.append(Section(tuple(_state(ledger, rank, None, behind) for rank in sorted(rest))))
-    others = ((rank, unfinished[rank][0]) for rank in sorted(victims - shown))
-    doubts = []
+    doubts: tuple[Remark, ...] = ()
+    remarks: tuple[Remark, ...] = ()
     if roots <= silent:
-        doubts.append(Remark(Caveat.SILENT_RANKS, tuple(sorted(roots))))
-    elif behind and not run.evidence.timeout:
-        doubts.append(Remark(Caveat.DUMP_MAY_BE_EARLY))
+        doubts = (Remark(Caveat.SILENT_RANKS, tuple(sorted(roots))),)
+    elif behind and not evidence.timeout:
+        doubts = (Remark(Caveat.DUMP_MAY_BE_EARLY),)
+    elif not evidence.timeout:
+        remarks = (Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB),)
+
+    lacking = {place: ranks & roots for place, ranks in needed.items()}
+    sections, shown = _sections(ledger, places, lacking, behind)
+    if rest := sorted(roots - shown):
+        sections.append(Section(tuple(_state(ledger, rank, None, behind) for rank in rest)))
+    others = [(rank, unfinished[rank][0]) for rank in sorted(victims - shown)]
+    sections.append(Section(call_sites(ledger, others), topic=Topic.HELD_UP))
     yield RootOfWaits(
         kind=Kind.STALL if roots <= stopped else Kind.MISSING_RANK,
         culprits=tuple(sorted(roots)),
-        sections=(*sections, Section(call_sites(ledger, others), topic=Topic.HELD_UP)),
-        doubts=tuple(doubts),
-        remarks=()
-        if run.evidence.timeout or doubts
-        else (Remark(Caveat.DUMPS_MAY_BE_OF_A_RUNNING_JOB),),
+        sections=tuple(sections),
+        doubts=doubts,
+        remarks=remarks,
         victims=tuple(sorted(victims)),
         on_gpu=tuple(sorted(roots & stopped)),
     )
 
 
-def _queues(ledger: Ledger) -> Queues:
-    queues: Queues = defaultdict(lambda: defaultdict(list))
+def _sections(
+    ledger: Ledger, places: _Places, roots_of: dict[_Place, set[int]], behind: _Behind
+) -> tuple[list[Section], set[int]]:
+    """Return sections for the calls that wait for the roots most directly, and their ranks."""
+    unfinished = ledger.run.evidence.unfinished
+
+    def directness(place: _Place) -> tuple[bool, int]:
+        """Prefer a collective that is the first unfinished call of many ranks."""
+        first_for = sum(unfinished[rank][0] == index for rank, index in places[place])
+        return place.number is not None and first_for > 0, first_for
+
+    sections: list[Section] = []
+    shown: set[int] = set()
+    for place in sorted(places, key=directness, reverse=True):
+        roots = roots_of[place] - shown
+        if not roots or len(sections) == _MOST_SECTIONS:
+            continue
+        sites = tuple(_state(ledger, rank, place.group, behind) for rank in sorted(roots))
+        sites += call_sites(ledger, places[place])
+        sections.append(Section(sites, place.group, place.number))
+        shown.update(site.rank for site in sites)
+    return sections, shown
+
+
+def _queues(ledger: Ledger) -> _Queues:
+    queues: _Queues = defaultdict(lambda: defaultdict(list))
     for rank, indices in ledger.run.evidence.unfinished.items():
         for index in indices:
             if (record := ledger.record(rank, index)).op not in TRANSFERS:
@@ -98,44 +130,45 @@ def _queues(ledger: Ledger) -> Queues:
     return queues
 
 
-def _behind(ledger: Ledger, queues: Queues) -> dict[int, dict[str, int]]:
-    """By rank and group, the first collective that a peer has finished and the rank has not."""
-    behind: dict[int, dict[str, int]] = defaultdict(dict)
+def _behind(ledger: Ledger, queues: _Queues) -> _Behind:
+    """Find the ranks that show a collective as unfinished which a peer has finished."""
+    behind: _Behind = defaultdict(dict)
     for group, queued in queues.items():
-        first = {rank: ledger.number(rank, indices[0]) for rank, indices in queued.items()}
         lanes = ledger.lanes[group]
+        first = {rank: ledger.number(rank, indices[0]) for rank, indices in queued.items()}
         finished = max(first.get(rank, lane.last + 1) - 1 for rank, lane in lanes.items())
-        passed = {
-            rank: sum(
-                ledger.record(rank, index).op in _NEED_EVERYONE
-                for index in indices[: max(0, finished - first[rank] + 1)]
-            )
-            for rank, indices in queued.items()
-        }
+
+        # By rank: how many of its unfinished calls a peer could not have finished without it.
+        passed = {}
+        for rank, indices in queued.items():
+            overtaken = indices[: max(0, finished - first[rank] + 1)]
+            passed[rank] = sum(ledger.record(rank, i).op in _NEED_EVERYONE for i in overtaken)
+
         # A call whose sizes differ can end on a few ranks alone, and then those are the odd ones.
-        few = 2 * sum(count > 0 for count in passed.values()) <= len(lanes)
-        for rank in (rank for rank, count in passed.items() if count > 1 or (count and few)):
-            behind[rank][group] = first[rank]
+        are_few = 2 * sum(count > 0 for count in passed.values()) <= len(lanes)
+        for rank, count in passed.items():
+            if count > 1 or (count and are_few):
+                behind[rank][group] = first[rank]
     return dict(behind)
 
 
-def _places(ledger: Ledger, ranks: set[int]) -> dict[Place, list[Call]]:
-    """Where these ranks wait: in each group's first unfinished collective, and in any transfer."""
-    places: dict[Place, list[Call]] = defaultdict(list)
+def _places(ledger: Ledger, ranks: set[int]) -> _Places:
+    """Return where ranks wait: in each group's first unfinished collective, and in transfers."""
+    places: _Places = defaultdict(list)
     for rank in sorted(ranks):
         groups = set()
         for index in ledger.run.evidence.unfinished[rank]:
             record = ledger.record(rank, index)
             if record.op in TRANSFERS:
-                places[record.group, None, record.peer].append((rank, index))
+                places[_Place(record.group, peer=record.peer)].append((rank, index))
             elif record.group not in groups:
                 groups.add(record.group)
-                places[record.group, ledger.number(rank, index), None].append((rank, index))
+                places[_Place(record.group, ledger.number(rank, index))].append((rank, index))
     return places
 
 
-def _needed(ledger: Ledger, place: Place, idle: set[int], stopped: set[int]) -> set[int]:
-    """The ranks that a call lacks, of those that wait for no one."""
+def _needed(ledger: Ledger, place: _Place, idle: set[int], stopped: set[int]) -> set[int]:
+    """Return the ranks that a call lacks, of those that wait for no one."""
     group, number, peer = place
     if number is None:
         return {peer} if peer is not None and (peer in idle or peer in stopped) else set()
@@ -146,7 +179,8 @@ def _needed(ledger: Ledger, place: Place, idle: set[int], stopped: set[int]) -> 
     }
 
 
-def _state(ledger: Ledger, rank: int, group: str | None, behind: dict[int, dict[str, int]]) -> Site:
+def _state(ledger: Ledger, rank: int, group: str | None, behind: _Behind) -> Site:
+    """Return the site of a root, for a section about `group`."""
     if group is not None and group in behind.get(rank, ()):
         return Site(rank, State.BEHIND, number=behind[rank][group])
     if rank in behind:

@@ -43,7 +43,10 @@ def find(analysis: Analysis) -> Iterator[StuckWatchdog]:
 
 
 def _stuck_only_after_a_timeout(event: LogEvent, run: Run) -> bool:
-    """The message is printed minutes after the watchdog stopped, and says how many."""
+    """Return whether a watchdog stopped only after some call had already timed out.
+
+    The message is printed minutes after the watchdog stopped, and says how many.
+    """
     began = run.evidence.began.values()
     if event.time is None or "seconds" not in event.values or not began:
         return False

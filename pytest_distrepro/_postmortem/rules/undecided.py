@@ -1,4 +1,4 @@
-"""A dead job's ranks were waiting, and the evidence is too thin for the rules above."""
+"""A dead job's ranks were waiting, and the evidence is too thin for the earlier rules."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from ..stuck import Stuck, stuck_ops
 
 @dataclass(frozen=True, kw_only=True)
 class OnlyTransfers(Finding):
+    """Every rank timed out in a transfer, and the log does not say with whom."""
+
     kind: Kind = Kind.P2P_DEADLOCK
 
 
@@ -30,7 +32,8 @@ class Undecided(Finding):
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     run = analysis.run
-    if not run.is_partial or not (sites := seen_waiting(analysis.ledger)):
+    sites = seen_waiting(analysis.ledger)
+    if not sites:
         return
     waiting = frozenset(site.rank for site in sites)
     records = [log.records[index] for log in run.ranks for index in log.waits_in]

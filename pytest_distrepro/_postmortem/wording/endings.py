@@ -10,7 +10,7 @@ from ..._model.events import LogEvent, LogEventKind
 from ..._model.run import Run
 from ..._model.text import place_text, ranks_text, shortened
 from ..._report.phrases import sentence
-from ..._report.wording.log_events import end_text
+from ..._report.wording.log_events import end_text, signal_name
 from ..._report.wording.words import Words, words
 from ..rules.first_cause import Death, OwnFault
 from ..rules.stopped import Stopped
@@ -208,6 +208,5 @@ def _how_it_was_stopped(stop: LogEvent) -> tuple[str, str]:
         advice = "torchrun heeds SIGHUP even under nohup. Start it in tmux, or with setsid."
         return "the job was stopped by SIGHUP, as when its terminal closes", advice
     if stop.exit_code:
-        name = end_text(stop.exit_code).removeprefix("died of ")
-        return f"the job was stopped from outside, with {name}", ""
+        return f"the job was stopped from outside, with {signal_name(-stop.exit_code)}", ""
     return "the job was stopped from outside", ""

@@ -1,4 +1,8 @@
-"""Puts findings into words. All of a verdict's English is in this package."""
+"""Turns findings into verdicts, which are findings in words.
+
+Each module here registers a function with `words.words` for each class of finding. That gives the
+headline, the notes and the advice. `tables` words the finding's sites, and `caveats` its doubts.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +32,12 @@ from .words import words
 
 
 def explain(run: Run) -> list[Verdict]:
+    """Diagnose a run whose ranks were recorded, and word the findings."""
     return verdicts(diagnose(run), run)
 
 
 def verdicts(findings: Sequence[Finding], run: Run) -> list[Verdict]:
+    """Word the findings. Only the first is given the notes on the run's circumstances."""
     if not findings:
         return []
     root_cause, *others = findings
@@ -40,15 +46,17 @@ def verdicts(findings: Sequence[Finding], run: Run) -> list[Verdict]:
 
 
 def verdict_on_trace(finding: Finding) -> Verdict:
-    """Of an assertion, which knows no more of the run than its records."""
+    """Word the finding of a trace's assertion, which knows nothing else of the run."""
     return _verdict(finding, Run([]), [])
 
 
 def _verdict(finding: Finding, run: Run, circumstances: list[str]) -> Verdict:
     headline, advice, notes, details, quoted = words(finding, run)
     tracebacks = failures.first_tracebacks(finding, run)
-    if tracebacks and finding.kind.raises is not MismatchError:  # Whose advice says so already.
+    # The advice for a mismatch says this already.
+    if tracebacks and finding.kind.raises is not MismatchError:
         advice = f"Look at the exception first, as the rest may follow from it. {advice}".strip()
+
     stacks: tuple[str, ...] = ()
     if finding.seconds is not None and run.ending is Ending.STOPPED:
         headline += f" (proven in {finding.seconds:.1f} s)"
@@ -56,6 +64,7 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str]) -> Verdict:
         stacks = thread_stacks(run)
         if run.ending is Ending.TIMEOUT:
             headline += f" (no progress for {finding.seconds:g} s)"
+
     caveats = (remark_text(remark, run) for remark in (*finding.remarks, *finding.doubts))
     return Verdict(
         finding.kind,
@@ -73,7 +82,7 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str]) -> Verdict:
 
 
 def _circumstances(run: Run) -> list[str]:
-    """What a reader must know before trusting the verdict."""
+    """Return what a reader must know before trusting the verdict."""
     struck: dict[str, list[int]] = defaultdict(list)
     hosts: dict[str, list[int]] = defaultdict(list)
     for log in run.ranks:
@@ -97,5 +106,5 @@ def _circumstances(run: Run) -> list[str]:
 
 
 def evidence_notes(run: Run) -> list[str]:
-    """What its readers noticed about a dead job's files, whatever the verdict."""
+    """Return what was noticed about the run's files, whatever the verdict."""
     return [remark_text(remark, run) for remark in run.evidence.remarks]

@@ -34,31 +34,44 @@ def _imbalance(imbalance: Imbalance, run: Run) -> Words:
             "the trace has no FSDP2 collectives, nor any of FSDP1, so there is no balance to check",
             "Shard the model over 2 or more ranks, and run it within the trace.",
         )
-    models = sorted({model for model, _ in units})
+    names = _names(imbalance)
+    listed = shortened([f"{names[unit]} ({units[unit].lack})" for unit in faulty], "; ")
 
-    def name(unit: Unit) -> str:
-        model = f"model {models.index(unit[0]) + 1}: " if len(models) > 1 else ""
-        return model + unit_text(unit[1])
-
-    shown = [unit for unit in units if len(units) <= _MOST_UNITS or units[unit].lack][:_MOST_UNITS]
-    rows = [("unit, in backward", "all-gathers", "reduce-scatters", "")]
-    for unit in shown:
-        counts, why = units[unit].backward, str(units[unit].lack or "")
-        if why and unit not in faulty:
-            why += ", allowed"
-        rows.append((name(unit), str(counts["all_gather"]), str(counts["reduce_scatter"]), why))
-    lines = table(rows)
-    if hidden := len(units) - len(shown):
-        lines.append(f"... and {hidden} more units")
-    reasons = {units[unit].lack for unit in faulty}
-    listed = shortened([f"{name(unit)} ({units[unit].lack})" for unit in faulty], "; ")
     keep = "reshard_after_forward=False"
     if all(units[unit].fsdp1 for unit in faulty):
         keep = "ShardingStrategy.SHARD_GRAD_OP"
+    reasons = {units[unit].lack for unit in faulty}
+    advice = [text.format(keep=keep) for reason, text in _ADVICE.items() if reason in reasons]
     return Words(
         f"all-gathered in backward with no reduce-scatter: {listed}",
-        " ".join(
-            advice.format(keep=keep) for reason, advice in _ADVICE.items() if reason in reasons
-        ),
-        details=[textwrap.indent("\n".join(lines), "  ")],
+        " ".join(advice),
+        details=[_table_of_units(imbalance, names)],
     )
+
+
+def _names(imbalance: Imbalance) -> dict[Unit, str]:
+    """Return each unit's name, with its model's number if there are several models."""
+    models = sorted({model for model, _ in imbalance.units})
+    names = {}
+    for model, name in imbalance.units:
+        prefix = f"model {models.index(model) + 1}: " if len(models) > 1 else ""
+        names[model, name] = prefix + unit_text(name)
+    return names
+
+
+def _table_of_units(imbalance: Imbalance, names: dict[Unit, str]) -> str:
+    units = imbalance.units
+    shown = list(units)
+    if len(shown) > _MOST_UNITS:
+        shown = [unit for unit in units if units[unit].lack][:_MOST_UNITS]
+
+    rows = [("unit, in backward", "all-gathers", "reduce-scatters", "")]
+    for unit in shown:
+        counts, why = units[unit].backward, str(units[unit].lack or "")
+        if why and unit not in imbalance.faulty:
+            why += ", allowed"
+        rows.append((names[unit], str(counts["all_gather"]), str(counts["reduce_scatter"]), why))
+    lines = table(rows)
+    if hidden := len(units) - len(shown):
+        lines.append(f"... and {hidden} more units")
+    return textwrap.indent("\n".join(lines), "  ")

@@ -144,42 +144,65 @@ def _wrong_device(wrong: WrongDevice, run: Run) -> Words:
 @words.register
 def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
     records, culprits, acts = mismatch.records, mismatch.culprits, mismatch.difference.acts
+    op = records[min(acts)].op
     if mismatch.difference.aspect is Aspect.GAPS:
         return Words(
-            f"{ranks_do(acts, 'passes', 'pass')} {records[min(acts)].op} a view with gaps, which"
-            " the backend takes for flat memory",
+            f"{ranks_do(acts, 'passes', 'pass')} {op} a view with gaps, which the backend takes"
+            " for flat memory",
             "It reads and writes the wrong elements. Use a `.contiguous()` copy, and copy it back.",
         )
-    topic, advice = _ASPECTS[mismatch.difference.aspect]
+
+    topic, _ = _ASPECTS[mismatch.difference.aspect]
     notes = _particulars(mismatch)[:_MOST_NOTES]
-    in_backward = [rank for rank, record in records.items() if record.phase == "backward"]
-    parted = any(section.topic is Topic.PARTING for section in mismatch.sections)
-    if 0 < len(in_backward) < len(records):
+    if in_backward := _alone_in_backward(mismatch):
+        topic, _ = _ASPECTS[Aspect.OP]
         notes.append(sentence(f"only {ranks_do(in_backward, 'is', 'are')} in a backward pass"))
-        topic, advice = _ASPECTS[Aspect.OP][0], same_steps(records.values())
-    elif parted or len({record.issuer for record in records.values()}) > 1:
-        advice = SAME_CALLS
-    elif advice != SAME_CALLS and len({record.stack for record in records.values()}) > 1:
-        advice += f" If these lines are not meant to pair up: {SAME_CALLS.lower()}"
-    if any(run.ranks[rank].unused_parameters for rank in records):
-        advice = unused_advice([run.ranks[rank] for rank in records])
     if unwinding := mismatch.unwinding:
         handled = records[unwinding[0]].handling
         notes.append(sentence(f"{ranks_do(unwinding, 'was', 'were')} handling {handled}"))
-        advice = "Mend that first, and keep collectives out of `except` and `finally` blocks."
-    elif len({record.thread is None for record in records.values()}) > 1:
-        advice = "Two threads share this group, so their order is a race. Give each its own group."
+    notes += _aftermath(mismatch, run)
+
     who = f"{ranks_text(acts)} disagree"
     if 0 < len(culprits) < len(acts):
         who = f"{ranks_do(culprits, 'disagrees')} with {ranks_text(acts.keys() - {*culprits})}"
     fsdp = "FSDP1" if any(record.fsdp1 for record in records.values()) else "FSDP2"
-    topic = topic.format(op=records[min(acts)].op, fsdp=fsdp)
-    notes += _aftermath(mismatch, run)
-    return Words(f"{who} on {topic}", blaming(mismatch, advice), notes)
+    headline = f"{who} on {topic.format(op=op, fsdp=fsdp)}"
+    return Words(headline, blaming(mismatch, _advice_for(mismatch, run)), notes)
+
+
+def _alone_in_backward(mismatch: CollectiveMismatch) -> list[int]:
+    """Return the ranks whose call is part of a backward pass, unless everyone's is."""
+    ranks = [rank for rank, record in mismatch.records.items() if record.phase == "backward"]
+    return ranks if len(ranks) < len(mismatch.records) else []
+
+
+def _advice_for(mismatch: CollectiveMismatch, run: Run) -> str:
+    """Return the advice for the deepest cause that shows.
+
+    Calls may differ in size only because the ranks are out of step, and padding would not help.
+    """
+    records = mismatch.records.values()
+    logs = [run.ranks[rank] for rank in mismatch.records]
+    if mismatch.unwinding:
+        return "Mend that first, and keep collectives out of `except` and `finally` blocks."
+    if len({record.thread is None for record in records}) > 1:
+        return "Two threads share this group, so their order is a race. Give each its own group."
+    if any(log.unused_parameters for log in logs):
+        return unused_advice(logs)
+    if _alone_in_backward(mismatch):
+        return same_steps(records)
+    has_parted = any(section.topic is Topic.PARTING for section in mismatch.sections)
+    if has_parted or len({record.issuer for record in records}) > 1:
+        return SAME_CALLS
+
+    _, advice = _ASPECTS[mismatch.difference.aspect]
+    if advice != SAME_CALLS and len({record.stack for record in records}) > 1:
+        advice += f" If these lines are not meant to pair up: {SAME_CALLS.lower()}"
+    return advice
 
 
 def _particulars(mismatch: CollectiveMismatch) -> list[str]:
-    """What the rows do not show of a difference."""
+    """Return what the table's rows do not show of a difference."""
     difference = mismatch.difference
     packed = {rank: mismatch.records[rank].params for rank in difference.acts}
     packings = sorted(set(packed.values()))
@@ -205,6 +228,7 @@ def _particulars(mismatch: CollectiveMismatch) -> list[str]:
 
 
 def _aftermath(conflict: Conflict, run: Run) -> list[str]:
+    """Return notes on missing gradients, and on ranks that the backend aborted."""
     notes = unused_notes(run.ranks)
     if conflict.explains:
         notes.append(f"The backend then aborted {ranks_text(conflict.explains)}.")

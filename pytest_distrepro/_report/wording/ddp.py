@@ -40,6 +40,7 @@ def unused_advice(logs: Sequence[RankLog]) -> str:
 
 
 def unused_notes(logs: Sequence[RankLog]) -> list[str]:
+    """Return which gradients each rank lacks, and what it changed after wrapping the model."""
     alike: dict[tuple[tuple[str, ...], DDPSetup | None], list[int]] = defaultdict(list)
     for log in logs:
         if log.unused_parameters:

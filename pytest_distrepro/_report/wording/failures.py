@@ -60,6 +60,8 @@ def _raised(raised: Raised, run: Run) -> Words:
             f"only {who} called {failure.verb}: {failure.message}",
             f"A test that did not run on every rank has not passed: {failure.verb} on all.",
         )
+
+    # Messages that differ only in an object's address are the same.
     variants: dict[str, list[int]] = defaultdict(list)
     for rank, each in raised.failures.items():
         variants[_ADDRESS.sub("0x...", each.message)].append(rank)
@@ -67,7 +69,8 @@ def _raised(raised: Raised, run: Run) -> Words:
     notes = [f"On {ranks_text(ranks)}: {_first_line(message)}" for message, ranks in others]
     if len(variants) > _MOST_MESSAGES:
         notes.append(f"... and {len(variants) - _MOST_MESSAGES} more messages.")
-    advice = next((text for words, text in _ADVICE.items() if words in failure.message), "")
+
+    advice = next((text for part, text in _ADVICE.items() if part in failure.message), "")
     when = "" if failure.when == "call" else f" in {failure.when}"
     summary = _first_line(failure.message) or "an exception"
     details = [failure.traceback] if failure.traceback else []
@@ -83,13 +86,18 @@ def _unrecorded(found: Unrecorded, run: Run) -> Words:
 
 
 def first_tracebacks(finding: Finding, run: Run) -> list[str]:
-    """Of the exceptions that came before a finding, the first one's."""
-    ranks = [site.rank for site in finding.sites if site.act is State.RAISED_EARLIER]
-    if not ranks or not (first := run.ranks[ranks[0]].pending_exception):
+    """Return the traceback of the first exception that came before a finding, if there is one."""
+    exceptions = {}
+    for site in finding.sites:
+        if site.act is not State.RAISED_EARLIER:
+            continue
+        if exception := run.ranks[site.rank].pending_exception:
+            exceptions[site.rank] = exception
+    if not exceptions:
         return []
-    alike = [
-        r for r in ranks if (own := run.ranks[r].pending_exception) and own.stack == first.stack
-    ]
+
+    first = next(iter(exceptions.values()))
+    alike = [rank for rank, exception in exceptions.items() if exception.stack == first.stack]
     lead = f"{ranks_do(alike, 'was', 'were')} still handling this exception"
     if first.when == "thread":
         lead = f"{ranks_text(alike)} had lost a thread to this exception"

@@ -24,11 +24,15 @@ _ACTIONS = {
 }
 
 
+def signal_name(number: int) -> str:
+    return _SIGNALS.get(number, f"signal {number}")
+
+
 def end_text(exit_code: int | None) -> str:
     if exit_code is None:
         return "died"
     if exit_code < 0:
-        return f"died of {_SIGNALS.get(-exit_code, f'signal {-exit_code}')}"
+        return f"died of {signal_name(-exit_code)}"
     return f"exited with status {exit_code}"
 
 
@@ -45,5 +49,9 @@ def event_text(event: LogEvent) -> str:
 
 
 def _fingerprint_text(call: Fingerprint) -> str:
-    shape = "" if call.shape is None else f" {call.dtype or ''}[{call.shape}]"
-    return f"{call.op}{shape}{'' if call.number is None else f' as #{call.number}'}"
+    text = call.op
+    if call.shape is not None:
+        text += f" {call.dtype or ''}[{call.shape}]"
+    if call.number is not None:
+        text += f" as #{call.number}"
+    return text

@@ -54,6 +54,7 @@ def _op(access: Access) -> str:
 
 
 def _missing_wait(race: Race) -> str:
+    """Return which wait to add, and between which lines."""
     first, second = race.first, race.second
     after, before = _line(first, "the first access"), _line(second, "the second access")
     if second.runner is AccessRunner.HOST:

@@ -91,7 +91,7 @@ def heard_again(hosts: Sequence[str]) -> str:
 
 
 def unchecked(run: Run) -> str:
-    """Of a world that ends without a finding. Empty if every rank was heard to the end."""
+    """Return a warning if a world ended without a finding while some of its ranks were silent."""
     if not (silent := [log for log in run.ranks if log.silent]):
         return ""
     advice = "" if all(log.host for log in silent) else f" {_SAME_FOLDER}"

@@ -27,20 +27,23 @@ FIRST_BATCH = "All of a group's ranks must be in its first op. Run a collective 
 
 
 class Words(NamedTuple):
+    """What a verdict says in its own words. Its tables and caveats are added to this."""
+
     headline: str
     advice: str = ""
     notes: Sequence[str] = ()
-    details: Sequence[str] = ()  # Shown as they are: tracebacks and tables.
-    quoted: Sequence[Table] = ()  # Tables that were worded before, in a rank.
+    details: Sequence[str] = ()  # These are shown unwrapped, as tracebacks and tables must be.
+    quoted: Sequence[Table] = ()  # These tables were worded before, in a rank.
 
 
 @singledispatch
 def words(finding: Finding, run: Run) -> Words:
+    """Return the words for a finding. Each class of finding registers its own function."""
     raise NotImplementedError(f"{type(finding).__name__} has no wording")
 
 
 def same_steps(records: Collection[Collective]) -> str:
-    """For ranks that are out of step. It names only what these calls show to be in use."""
+    """Return advice for ranks that are out of step, which names only what these calls use."""
     if all(record.issuer == "user" for record in records):
         return (
             "Every rank must run backward equally often, and through the same collectives. Autograd"
@@ -54,6 +57,7 @@ def same_steps(records: Collection[Collective]) -> str:
 
 
 def blaming(finding: Finding, advice: str) -> str:
+    """Put the odd ones out, if there are any, before the advice."""
     if not finding.culprits:
         return advice
     odd = ranks_do(finding.culprits, "is the odd one out", "are the odd ones out")
