@@ -15,7 +15,7 @@ from .._model.replicas import Value
 from .blame import minority
 from .rules.collective_mismatch import shared_size
 
-Unit = tuple[int, str]  # A model's number, and the unit's name in it.
+ModelUnit = tuple[int, str]  # A model's number, and the unit's name in it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,15 +117,15 @@ class Balance:
     fsdp1: bool = False
 
 
-def balances(records: Sequence[Collective]) -> dict[Unit, Balance]:
+def balances(records: Sequence[Collective]) -> dict[ModelUnit, Balance]:
     """Count what one rank sent for each FSDP unit.
 
     A backward pass that gathers a unit owes it a reduce-scatter, unless gradients are not synced in
     that pass.
     """
-    units: dict[Unit, Balance] = {}
-    passes: Counter[Unit] = Counter()
-    owed: dict[tuple[Unit, int], Collective] = {}  # By unit and backward pass.
+    units: dict[ModelUnit, Balance] = {}
+    passes: Counter[ModelUnit] = Counter()
+    owed: dict[tuple[ModelUnit, int], Collective] = {}  # By unit and backward pass.
     scattered = set()
     for record in records:
         if record.unit is None:
@@ -158,8 +158,8 @@ class Imbalance(Finding):
     """Backward passes gathered FSDP units, and never scattered their gradients."""
 
     kind: Kind = Kind.UNIT_IMBALANCE
-    units: dict[Unit, Balance]  # Empty if the trace has no FSDP collectives.
-    faulty: tuple[Unit, ...]
+    units: dict[ModelUnit, Balance]  # Empty if the trace has no FSDP collectives.
+    faulty: tuple[ModelUnit, ...]
 
 
 def imbalance(records: Sequence[Collective], allow_frozen: bool) -> Imbalance | None:

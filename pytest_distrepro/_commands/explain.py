@@ -99,7 +99,7 @@ def _explained(runs: Sequence[tuple[str, Run]]) -> list[Explained]:
     ]
 
 
-def _entry(result: Explained) -> html.Entry:
+def _entry(result: Explained) -> html.PageEntry:
     name, recorded, found = result
     if not found:
         outcome, notes = "no fault found", evidence_notes(recorded)
@@ -108,7 +108,7 @@ def _entry(result: Explained) -> html.Entry:
     if recorded.evidence.anonymous:
         notes.append("The input names no rank, so the lanes' numbers are placeholders.")
     settings = recorded.evidence.environment
-    return html.Entry(name, outcome, [(recorded, found)], notes, environment=settings)
+    return html.PageEntry(name, outcome, [(recorded, found)], notes, environment=settings)
 
 
 def _process(result: Explained) -> chrome.TraceProcess:

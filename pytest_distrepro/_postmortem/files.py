@@ -153,7 +153,10 @@ def _walk(names: Iterable[str], on_error: OnError) -> Iterator[str]:
 
 
 def _files_below(root: str, on_error: OnError) -> Iterator[str]:
-    """In an artifact's folder only the artifact counts, because the rest is its ranks' output."""
+    """Yield the files in a folder.
+
+    In an artifact's folder only the artifact counts, because the rest is its ranks' output.
+    """
 
     def report(error: OSError) -> None:
         on_error(UnreadableError(error.filename, f"cannot read {error.filename}: {error.strerror}"))

@@ -213,7 +213,10 @@ def _frames(spied: list[_SpiedThread]) -> list[Frame]:
 
 
 def _py_spy() -> str:
-    """It may be installed beside us, in an environment that is not active, as under sudo."""
+    """Return the path of py-spy.
+
+    It may be in our environment while that is not active, as under sudo.
+    """
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     if spy := shutil.which("py-spy", path=path):
         return spy

@@ -1,1 +1,1 @@
-"""From findings to what people read and keep."""
+"""Turns findings into what people read: text, JSON, an HTML page, and a trace for Perfetto."""

@@ -1,4 +1,4 @@
-"""The HTML report: one offline page, with no script in it."""
+"""Writes the HTML report, which is one offline page with no script in it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from .._analysis.assertions import Unit, balances
+from .._analysis.assertions import ModelUnit, balances
 from .._model.run import Run
 from .._model.verdicts import Verdict
 from .chrome import TraceProcess, chrome_trace
@@ -46,7 +46,7 @@ Diagnosed = tuple[Run, Sequence[Verdict]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class PageEntry:
     """A test, or a job that is being explained."""
 
     name: str
@@ -57,14 +57,14 @@ class Entry:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-class _Link(NamedTuple):
+class _CycleStep(NamedTuple):
     rank: int
     action: str
     line: str
 
 
-def report_page(entries: Sequence[Entry], environment: Mapping[str, Any], noun: str) -> str:
-    """`noun` is what an entry is: a test or a run."""
+def report_page(entries: Sequence[PageEntry], environment: Mapping[str, Any], noun: str) -> str:
+    """Return the page, with the worst entries first. `noun` is "test" or "run"."""
     ordered = sorted(entries, key=lambda entry: _OUTCOMES.get(entry.outcome, 2))
     views = [
         (entry, [_run_view(entry.name, *each) for each in entry.runs])
@@ -85,9 +85,10 @@ def search_page(
     environment: Mapping[str, Any],
     axes: Mapping[str, str] = _LORA_AXES,
 ) -> str:
-    """A map of outcomes. Where cases differ only on other axes, a cell shows the worst.
+    """Return a page with a map of outcomes.
 
-    `axes` gives a label for each: first the one that runs across, then those that run down.
+    Where cases differ only on other axes, a cell shows the worst. `axes` gives a label for each:
+    first the one that runs across, then those that run down.
     """
 
     def value(row: Mapping[str, Any], axis: str) -> Any:
@@ -100,8 +101,11 @@ def search_page(
     for row in ordered:
         line = tuple(value(row, axis) for axis in down)
         cells.setdefault(line, {}).setdefault(value(row, across), []).append(row)
-    rs = sorted({value(row, across) for row in rows})
+    columns = sorted({value(row, across) for row in rows})
     faults = [row for row in ordered if row["outcome"] not in ("pass", "not run")]
+    shown_faults: list[Mapping[str, Any]] = []
+    for _, alike in groupby(faults, itemgetter("outcome")):
+        shown_faults += islice(alike, _MOST_CASES)
     return render(
         "search.html",
         symbols=_SEARCH_OUTCOMES,
@@ -109,18 +113,15 @@ def search_page(
         down=[axes[axis] for axis in down],
         counts=Counter(row["outcome"] for row in ordered),
         lines=sorted(cells.items()),
-        bands=[rs[start : start + _MAP_WIDTH] for start in range(0, len(rs), _MAP_WIDTH)],
-        faults=[
-            row
-            for _, alike in groupby(faults, itemgetter("outcome"))
-            for row in islice(alike, _MOST_CASES)
-        ],
+        bands=[columns[at : at + _MAP_WIDTH] for at in range(0, len(columns), _MAP_WIDTH)],
+        faults=shown_faults,
         fault_count=len(faults),
         environment=environment,
     )
 
 
 def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any]:
+    """Return all that the template shows of one run."""
     timeline = Timeline(run)
     first = verdicts[0] if verdicts else None
     lanes = lanes_of(timeline, first)
@@ -128,12 +129,7 @@ def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any
     span = timeline.around(lanes.focus, reach * 3 // 4, reach // 4)
     trace = gzip.compress(chrome_trace([TraceProcess(name, timeline, verdicts, span)]), mtime=0)
     units = _unit_rows(run)
-    outputs = _folded(
-        (f"{log.stdout}{log.stderr}".rstrip(), log.rank) for log in run.ranks if verdicts
-    )
-    outputs.pop("", None)
-    culprits = set(first.culprits if first else ())
-    telling = sorted(outputs.items(), key=lambda pair: culprits.isdisjoint(pair[1]))
+    outputs = _outputs(run, first) if first else []
     return {
         "size": run.size,
         "backend": _backend(run),
@@ -144,10 +140,18 @@ def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any
         "trace_steps": len(span) if len(span) < timeline.length else None,
         "units": units[:_MOST_UNITS],
         "more_units": len(units[_MOST_UNITS:]),
-        "outputs": telling[:_MOST_OUTPUTS],
-        "more_outputs": len(telling[_MOST_OUTPUTS:]),
+        "outputs": outputs[:_MOST_OUTPUTS],
+        "more_outputs": len(outputs[_MOST_OUTPUTS:]),
         "settings": list(_settings(run)),
     }
+
+
+def _outputs(run: Run, verdict: Verdict) -> list[tuple[str, list[int]]]:
+    """Return each distinct output with the ranks that printed it, the culprits' first."""
+    outputs = _folded((f"{log.stdout}{log.stderr}".rstrip(), log.rank) for log in run.ranks)
+    outputs.pop("", None)
+    culprits = set(verdict.culprits)
+    return sorted(outputs.items(), key=lambda pair: culprits.isdisjoint(pair[1]))
 
 
 def _backend(run: Run) -> str:
@@ -157,18 +161,18 @@ def _backend(run: Run) -> str:
 
 
 def _folded(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
-    """The ranks that have each value."""
+    """Return the ranks that have each value."""
     alike: dict[Any, list[int]] = {}
     for value, rank in pairs:
         alike.setdefault(value, []).append(rank)
     return alike
 
 
-def _cycle(verdict: Verdict) -> list[_Link | int]:
-    """A number stands for that many links, left out."""
+def _cycle(verdict: Verdict) -> list[_CycleStep | int]:
+    """Return the steps of the verdict's cycle. A number stands for that many left out."""
     sites = {site.rank: site for site in reversed(verdict.sites)}
-    links: list[_Link | int] = [
-        _Link(rank, sites[rank].action, line_text(sites[rank].stack)) for rank in verdict.cycle
+    links: list[_CycleStep | int] = [
+        _CycleStep(rank, sites[rank].action, line_text(sites[rank].stack)) for rank in verdict.cycle
     ]
     if len(links) > _LONGEST_CYCLE:
         links[3:-1] = [len(links) - 4]
@@ -186,8 +190,8 @@ class _UnitRow(NamedTuple):
 
 
 def _unit_rows(run: Run) -> list[tuple[_UnitRow, list[int], bool]]:
-    """Each row with its ranks, and whether other ranks have another row for that unit."""
-    by_unit: dict[Unit, list[tuple[_UnitRow, int]]] = {}
+    """Return each row with its ranks, and whether other ranks have another row for that unit."""
+    by_unit: dict[ModelUnit, list[tuple[_UnitRow, int]]] = {}
     for log in run.ranks:
         for unit, balance in balances(log.records).items():
             row = _UnitRow(
@@ -208,7 +212,7 @@ def _unit_rows(run: Run) -> list[tuple[_UnitRow, list[int], bool]]:
 
 
 def _settings(run: Run) -> Iterator[tuple[str, dict[str, list[int]]]]:
-    """Each name in the ranks' environments, with the ranks that have each value."""
+    """Yield each name in the ranks' environments, with the ranks that have each value."""
     environments = {log.rank: log.environment for log in run.ranks if log.environment}
     for name in dict.fromkeys(name for each in environments.values() for name in each):
         yield name, holders(environments, name)

@@ -17,7 +17,7 @@ from .._model.run import RankLog, Status
 from .._model.text import ranks_text
 from .._model.verdicts import Verdict
 from .phrases import group_text, record_text
-from .timeline import Call, Timeline, calls_at, line_text
+from .timeline import RecordId, Timeline, calls_at, line_text
 
 # This many steps around the verdict's, with two that are spelled out, fit a laptop's screen.
 _BEFORE, _AFTER = 14, 4
@@ -172,7 +172,7 @@ def _absences(timeline: Timeline, verdict: Verdict) -> set[tuple[int, int]]:
     run, ledger = timeline.run, timeline.ledger
 
     # All records of one collective lack the same ranks, so one of them is enough.
-    distinct: dict[object, Call] = {}
+    distinct: dict[object, RecordId] = {}
     for call in calls_at(verdict.sites):
         record = ledger.record(*call)
         if run.groups[record.group].paired:

@@ -26,10 +26,10 @@ from .._model.run import RankLog, Run
 from .._model.text import place_text
 from .._model.verdicts import Row
 
-Call = tuple[int, int]  # A rank, and an index into its records.
+RecordId = tuple[int, int]  # A rank, and an index into its records.
 
 
-def calls_at(sites: Iterable[Site | Row]) -> list[Call]:
+def calls_at(sites: Iterable[Site | Row]) -> list[RecordId]:
     return [(site.rank, site.record) for site in sites if site.record is not None]
 
 
@@ -55,7 +55,7 @@ class Timeline:
         self._place_records()
         self.length = max((steps[-1] + 1 for steps in self.steps if steps), default=0)
 
-    def step(self, call: Call) -> int:
+    def step(self, call: RecordId) -> int:
         return self.steps[call[0]][call[1]]
 
     def indices(self, rank: int, span: range) -> range:
@@ -68,7 +68,7 @@ class Timeline:
         start = max(0, min(step - before, self.length - before - after - 1))
         return range(start, min(self.length, start + before + after + 1))
 
-    def number(self, call: Call) -> int | None:
+    def number(self, call: RecordId) -> int | None:
         """Return a collective's number in its group, or None for any other call."""
         record = self.ledger.record(*call)
         if record.op in TRANSFERS or not self.run.groups[record.group].paired:
@@ -87,7 +87,7 @@ class Timeline:
                 issued[record.group] += 1
                 yield record.group, issued[record.group]
 
-    def _key_of_transfer(self, call: Call) -> frozenset[Call] | None:
+    def _key_of_transfer(self, call: RecordId) -> frozenset[RecordId] | None:
         other = self.ledger.counterpart(*call)
         if other is None or other[0] == call[0]:
             return None

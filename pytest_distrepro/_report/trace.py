@@ -33,7 +33,7 @@ def _whole(records: Records) -> Records:
     return records
 
 
-class Units(dict[str, "Trace"]):
+class UnitTraces(dict[str, "Trace"]):
     """The traces of FSDP units by name. A wrong name gets an error that lists the right ones."""
 
     def __missing__(self, name: str) -> Trace:
@@ -100,7 +100,7 @@ class Trace(Sequence[Collective]):
     def units(self) -> dict[str, Trace]:
         """The trace of each FSDP unit by its name, in the order in which they were first seen."""
         names = dict.fromkeys(record.unit for record in self)
-        return Units({name: self._in_unit(name) for name in names if name is not None})
+        return UnitTraces({name: self._in_unit(name) for name in names if name is not None})
 
     @property
     def counts(self) -> dict[str, int]:

@@ -12,7 +12,7 @@ from sessions import with_cases
 
 from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import RankLog, Run, Status
-from pytest_distrepro._report.html import Entry, report_page, search_page
+from pytest_distrepro._report.html import PageEntry, report_page, search_page
 from pytest_distrepro._report.wording import explain
 from pytest_distrepro.cli import main
 
@@ -76,7 +76,7 @@ def entry(page, name):
 def failing(sequences, name="test_it"):
     logs = [RankLog(rank, Status.FINISHED, records=each) for rank, each in enumerate(sequences)]
     run = Run(logs, {"default": Group("default", tuple(range(len(logs))))})
-    return report_page([Entry(name, "failed", [(run, explain(run))])], {}, "test")
+    return report_page([PageEntry(name, "failed", [(run, explain(run))])], {}, "test")
 
 
 def test_the_verdict_comes_first_and_the_divergence_is_marked(page):

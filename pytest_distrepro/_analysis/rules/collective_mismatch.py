@@ -20,7 +20,7 @@ from ..ledger import Ledger
 from ..parting import parting
 from ..sites import call_sites
 
-Records = dict[int, Collective]  # By rank.
+RecordsByRank = dict[int, Collective]  # By rank.
 
 
 class Aspect(Enum):
@@ -62,7 +62,7 @@ class Difference(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class CollectiveMismatch(Conflict):
     difference: Difference
-    records: Records
+    records: RecordsByRank
     unwinding: tuple[int, ...]  # Ranks that were handling an exception while others were not.
 
 
@@ -133,7 +133,7 @@ def _numbers(ledger: Ledger, group: str, complete: int) -> Iterator[int]:
         done = max(done, last)
 
 
-def _difference(records: Records, members: tuple[int, ...]) -> Difference | None:
+def _difference(records: RecordsByRank, members: tuple[int, ...]) -> Difference | None:
     """Return the most telling way in which the records of one collective differ."""
     # Ranks often share one record object, which then needs no comparing.
     by_identity = {id(record): record for record in records.values()}
@@ -148,7 +148,7 @@ def _difference(records: Records, members: tuple[int, ...]) -> Difference | None
     return None
 
 
-def _field_difference(records: Records, distinct: list[Collective]) -> Difference | None:
+def _field_difference(records: RecordsByRank, distinct: list[Collective]) -> Difference | None:
     """Return the first field that must be equal on all members, and is not."""
     known = {rank: record for rank, record in records.items() if record.op != UNKNOWN_OP}
     for aspect, read in _READERS.items():
@@ -181,7 +181,7 @@ def _dimensions(record: Collective) -> tuple[int, ...]:
     return tuple(size for size in record.shape if size != 1)
 
 
-def _form_difference(records: Records, group: Group) -> Difference | None:
+def _form_difference(records: RecordsByRank, group: Group) -> Difference | None:
     """Return how the calls differ, if the group's backend runs lists and tensors differently."""
     if not group.nccl or backends.named(group.nccl).joins_lists:
         return None
@@ -194,7 +194,7 @@ def _form_difference(records: Records, group: Group) -> Difference | None:
     return Difference(Aspect.FORM, acts, minority(acts))
 
 
-def _packing_difference(records: Records) -> Difference | None:
+def _packing_difference(records: RecordsByRank) -> Difference | None:
     """Return how messages differ in the parameters that they pack, even if their sizes agree."""
     acts = {rank: record.params for rank, record in records.items() if record.params}
     packings = set(acts.values())
@@ -212,7 +212,7 @@ def _packing_difference(records: Records) -> Difference | None:
     return Difference(Aspect.GRADIENTS, acts, minority(acts) or short)
 
 
-def _flow_difference(records: Records, members: tuple[int, ...]) -> Difference | None:
+def _flow_difference(records: RecordsByRank, members: tuple[int, ...]) -> Difference | None:
     """Return where a rank expects another number of elements from a peer than that peer sends."""
     flows = {rank: flow for rank in records if (flow := _flows(records[rank], len(members)))}
     position = {rank: place for place, rank in enumerate(members)}
@@ -247,7 +247,7 @@ def _flows(record: Collective, members: int) -> Splits | None:
     return Splits((sent,) * members, (received,) * members)
 
 
-def _kind(difference: Difference, records: Records) -> Kind:
+def _kind(difference: Difference, records: RecordsByRank) -> Kind:
     forward = all(each.unit is not None and each.phase == "forward" for each in records.values())
     if forward and difference.aspect is Aspect.UNIT:
         return Kind.FORWARD_ORDER_VIOLATION
@@ -255,7 +255,7 @@ def _kind(difference: Difference, records: Records) -> Kind:
 
 
 def _mismatch(
-    ledger: Ledger, group: str, number: int, difference: Difference, records: Records
+    ledger: Ledger, group: str, number: int, difference: Difference, records: RecordsByRank
 ) -> CollectiveMismatch:
     acts, culprits = difference.acts, difference.culprits
     odd = next(iter(culprits or acts))

@@ -24,7 +24,7 @@ class WrongDevice(Conflict):
     alike: tuple[int, ...]  # Other ranks that did the same.
 
 
-class _Fault(NamedTuple):
+class _DeviceFault(NamedTuple):
     """One rank used a wrong GPU. The fields are those of `WrongDevice`."""
 
     rank: int
@@ -59,7 +59,7 @@ def find(analysis: Analysis) -> Iterator[WrongDevice]:
     )
 
 
-def _shared(analysis: Analysis) -> Iterator[_Fault]:
+def _shared(analysis: Analysis) -> Iterator[_DeviceFault]:
     """Yield the ranks that are on one card with another member of a communicator.
 
     A rank's nth card in a group goes into one communicator with its peers' nth cards.
@@ -81,10 +81,10 @@ def _shared(analysis: Analysis) -> Iterator[_Fault]:
         for rank, use in sharing:
             if rank != owner:
                 own = use.local_rank if use.local_rank != use.index else None
-                yield _Fault(rank, use, own, owner)
+                yield _DeviceFault(rank, use, own, owner)
 
 
-def _moved(analysis: Analysis) -> Iterator[_Fault]:
+def _moved(analysis: Analysis) -> Iterator[_DeviceFault]:
     """Yield the ranks that left their own card for another rank's, or without their peers."""
     logs = [log for log in analysis.run.ranks if log.cards]
     owners = {log.cards[0].card: log.rank for log in reversed(logs)}
@@ -95,7 +95,7 @@ def _moved(analysis: Analysis) -> Iterator[_Fault]:
                 continue
             owner = owners.get(use.card)
             if owner is not None or _moves_alone(analysis, log.rank, use):
-                yield _Fault(log.rank, use, home.index, owner)
+                yield _DeviceFault(log.rank, use, home.index, owner)
                 break
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from ..._launch.devices.choice import torch_build
-from ..._report.html import Diagnosed, Entry, report_page
+from ..._report.html import Diagnosed, PageEntry, report_page
 from ..._report.json_report import report_text
 from ..._report.wording import explain
 from ..._storage import run_file
@@ -68,9 +68,9 @@ class ReportWriter:
             else:
                 self._said.append(f"wrote {path}")
 
-    def _page_entry(self, test: dict[str, Any]) -> Entry:
+    def _page_entry(self, test: dict[str, Any]) -> PageEntry:
         name, outcome = test["nodeid"], test["outcome"]
-        return Entry(
+        return PageEntry(
             name,
             "warned" if outcome == "passed" and test["findings"] else outcome,
             _diagnosed(self._runs[name]),

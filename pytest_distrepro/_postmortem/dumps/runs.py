@@ -145,8 +145,8 @@ def _tell_namesakes_apart(dumps: Mapping[int, Dump]) -> None:
         if name == DEFAULT_GROUP:
             raise InputError("the dumps come from jobs of different sizes: explain each by itself")
         for dump in dumps.values():
-            if ranks := dump.members.get(name):
-                _rename_group(dump, name, f"{name}/{ranks[0]}")
+            if name in dump.members:
+                _rename_group(dump, name, f"{name}/{dump.members[name][0]}")
 
 
 def _rename_group(dump: Dump, old: str, new: str) -> None:

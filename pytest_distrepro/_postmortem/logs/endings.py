@@ -13,7 +13,7 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from ..._model.events import OWN_FAULTS, FinalOutput, LogEvent, LogEventKind
-from .entries import LogEntry, Origin, Progress
+from .entries import ErrorOrigin, LaterProgress, LogEntry
 from .launches import LoggedRun
 from .ranks import RankFinder, translate_named_ranks, workers_seen
 
@@ -83,18 +83,18 @@ def _without_repeats(entries: Sequence[LogEntry]) -> list[LogEntry]:
         first = distinct.setdefault(key, entry)
         if first is entry or not entry.is_error:
             continue
-        if first.progress is Progress.LONG or first.own_progress:
+        if first.progress is LaterProgress.LONG or first.own_progress:
             del distinct[key]
             distinct[key] = entry  # It happened again later, and that may have been the end.
         elif not speaker.identities():
             first.event.copies += event.copies
             first.progress = entry.progress
-            if entry.origin is Origin.SCRIPT:
+            if entry.origin is ErrorOrigin.SCRIPT:
                 first.origin = entry.origin
     return list(distinct.values())
 
 
-class _Timeouts:
+class _WatchdogTimeouts:
     """When and on which ranks a run's watchdogs timed out."""
 
     def __init__(self, logged: LoggedRun, entries: Sequence[LogEntry]) -> None:
@@ -123,12 +123,12 @@ class _Timeouts:
 
 def _mark_lone_interrupts(logged: LoggedRun, entries: Sequence[LogEntry]) -> None:
     """Make a rank's own fault of an interrupt, if the other ranks then timed out waiting for it."""
-    timeouts = _Timeouts(logged, entries)
+    timeouts = _WatchdogTimeouts(logged, entries)
     if not timeouts.ranks:
         return
     stops = [e for e in entries if e.event.kind is LogEventKind.STOPPED]
     stops = [entry for entry in stops if not timeouts.came_before(entry)]
-    if all(entry.origin is Origin.SCRIPT or entry.event.rank is not None for entry in stops):
+    if all(entry.origin is ErrorOrigin.SCRIPT or entry.event.rank is not None for entry in stops):
         for entry in stops:
             entry.event.kind, entry.event.exit_code = LogEventKind.INTERRUPTED, None
             entry.event.maybe_caught = entry.event.rank is None
@@ -136,7 +136,7 @@ def _mark_lone_interrupts(logged: LoggedRun, entries: Sequence[LogEntry]) -> Non
 
 def _mark_late(logged: LoggedRun, entries: Sequence[LogEntry]) -> None:
     """Mark what came after a timeout, a stop or a failure that had already doomed the job."""
-    timeouts = _Timeouts(logged, entries)
+    timeouts = _WatchdogTimeouts(logged, entries)
     stopped_files: set[str] = set()
     explained_files: set[str] = set()  # Their stop did not follow from a failure.
     failed_files: set[str] = set()
@@ -170,14 +170,14 @@ def _could_end(error: LogEntry, end: LogEvent) -> bool:
     event, code = error.event, end.exit_code
     if code in _LAUNCHERS_SIGNALS:
         return False
-    if error.origin is Origin.NATIVE:
+    if error.origin is ErrorOrigin.NATIVE:
         return code is None or code < 0
-    if error.origin is Origin.SCRIPT:
+    if error.origin is ErrorOrigin.SCRIPT:
         return True  # The status is 1, unless the process also crashes on its way out.
     if event.time and end.time and end.time - event.time > _SLOWEST_EXIT:
         return False
     # A program may print an exception and exit with a status of its own, but only at once.
-    return code in (1, None) or (code > 0 and error.progress is Progress.NONE)
+    return code in (1, None) or (code > 0 and error.progress is LaterProgress.NONE)
 
 
 class _Survival:
@@ -204,15 +204,15 @@ class _Survival:
             return False
         if entry.event.rank is not None:
             return self._did_rank_survive(entry)
-        if entry.progress is Progress.LONG:
+        if entry.progress is LaterProgress.LONG:
             return True
 
-        went_on = entry.progress is Progress.BRIEF
+        went_on = entry.progress is LaterProgress.BRIEF
         if went_on and self._is_followed_by_another(entry, self._last_fatal):
             return True
-        if entry.origin is Origin.SCRIPT:
+        if entry.origin is ErrorOrigin.SCRIPT:
             return went_on and self._has_ending and not self._fits_an_end(entry)
-        if entry.origin is Origin.NATIVE:
+        if entry.origin is ErrorOrigin.NATIVE:
             return went_on and not self._has_timeouts and not self._fits_an_end(entry)
 
         # It is the traceback of a caught exception or of a helper, unless frames are missing.
@@ -223,10 +223,10 @@ class _Survival:
         return went_on or (self._has_prefixes and entry.event.kind is LogEventKind.RAISED)
 
     def _did_rank_survive(self, entry: LogEntry) -> bool:
-        if entry.progress is Progress.NONE:
+        if entry.progress is LaterProgress.NONE:
             return False
-        is_long = entry.progress is Progress.LONG
-        if entry.origin is Origin.SCRIPT:
+        is_long = entry.progress is LaterProgress.LONG
+        if entry.origin is ErrorOrigin.SCRIPT:
             return is_long and entry.own_progress
         if is_long or self._is_followed_by_another(entry, self._last_errors.get(entry.event.rank)):
             return True
@@ -249,9 +249,9 @@ class _Survival:
 
 def _is_surely_fatal(entry: LogEntry) -> bool:
     """Return whether an error, taken by itself, is of the sort that ends a process."""
-    if entry.progress is Progress.LONG or entry.own_progress:
+    if entry.progress is LaterProgress.LONG or entry.own_progress:
         return False
-    return entry.origin is Origin.SCRIPT or not entry.event.maybe_caught
+    return entry.origin is ErrorOrigin.SCRIPT or not entry.event.maybe_caught
 
 
 def _distinct_ends(entries: Sequence[LogEntry]) -> list[LogEvent]:
@@ -306,7 +306,7 @@ def _match_errors_to_ends(entries: list[LogEntry], workers: int) -> list[LogEntr
 def _precedence(error: LogEntry) -> tuple[bool, bool, bool]:
     """Return a value that is least for the nameless errors that most likely ended a rank."""
     is_own = error.event.kind in OWN_FAULTS or error.event.kind is LogEventKind.FATAL
-    return not is_own, error.origin is not Origin.SCRIPT, error.origin is Origin.HELPER
+    return not is_own, error.origin is not ErrorOrigin.SCRIPT, error.origin is ErrorOrigin.HELPER
 
 
 def _given_to(
@@ -314,7 +314,7 @@ def _given_to(
 ) -> list[LogEntry]:
     """Return the entries that stand for some alike errors, now that these ranks ended of them."""
     for error in alike:
-        if error.origin is Origin.SCRIPT or error.progress is Progress.NONE:
+        if error.origin is ErrorOrigin.SCRIPT or error.progress is LaterProgress.NONE:
             error.event.maybe_caught = False
     copies = sum(error.event.copies for error in alike)
     if copies < len(failed) or failed[0].rank is None:

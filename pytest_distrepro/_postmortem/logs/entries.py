@@ -53,7 +53,7 @@ class GroupProgress:
         return self.place if self.rank is None else self.rank
 
 
-class Origin(Enum):
+class ErrorOrigin(Enum):
     """Where an error came from. For a traceback, its outermost frames tell."""
 
     # It reaches the script's top level, which the traceback of a caught exception seldom does.
@@ -65,7 +65,7 @@ class Origin(Enum):
     NATIVE = auto()  # It is no traceback. C++ or a library printed it.
 
 
-class Progress(Enum):
+class LaterProgress(Enum):
     """How much training progress the log shows after an error."""
 
     NONE = auto()
@@ -80,9 +80,9 @@ class LogEntry:
     event: LogEvent
     speaker: Speaker
     place: int | None = None  # The speaker's rank in the group that the message is about.
-    origin: Origin = Origin.NATIVE
+    origin: ErrorOrigin = ErrorOrigin.NATIVE
     launcher: int | None = None  # The process id of the torchrun that reports this end.
-    progress: Progress = Progress.NONE
+    progress: LaterProgress = LaterProgress.NONE
     own_progress: bool = False  # Some of that progress is labelled as this speaker's.
     void: bool = False  # It ended nothing, or another entry stands for it.
     file: str = ""
@@ -132,7 +132,7 @@ class LaunchNotes:
     uses_gloo: bool = False
 
 
-class Boundary(Enum):
+class LaunchBoundary(Enum):
     """A place in a log that may part two launches."""
 
     START = auto()  # A launcher starts.
@@ -140,7 +140,7 @@ class Boundary(Enum):
     PROGRESS = auto()  # Training goes on, though a launcher has seen the job end.
 
 
-Item = GroupProgress | LogEntry | LaunchNotes | Boundary
+Item = GroupProgress | LogEntry | LaunchNotes | LaunchBoundary
 
 
 @dataclass
@@ -161,7 +161,7 @@ class Log:
         item.file, item.position = self.name, self._position
         self.items.append(item)
 
-    def add_boundary(self, boundary: Boundary) -> None:
+    def add_boundary(self, boundary: LaunchBoundary) -> None:
         if not self.items or self.items[-1] is not boundary:
             self.items.append(boundary)
             self.boundaries += 1

@@ -9,7 +9,7 @@ from functools import partial
 from ..._model.events import LogEvent, LogEventKind
 from .blanks import exit_code_of
 from .clock import seconds
-from .entries import Boundary, Log, LogEntry
+from .entries import LaunchBoundary, Log, LogEntry
 from .passages import AFTER, LOOK_BACK, Keyword, Passage
 from .speakers import Speaker
 from .watchdog import loose
@@ -81,13 +81,13 @@ class LauncherReader:
         self._log.add(LogEntry(event, speaker))
 
     def _on_summary(self, match: re.Match[str]) -> None:
-        self._log.add_boundary(Boundary.SUMMARY)
+        self._log.add_boundary(LaunchBoundary.SUMMARY)
 
     def _on_start(self, match: re.Match[str]) -> None:
-        self._log.add_boundary(Boundary.START)
+        self._log.add_boundary(LaunchBoundary.START)
 
     def _on_torchrun(self, match: re.Match[str]) -> None:
-        self._log.add_boundary(Boundary.START)
+        self._log.add_boundary(LaunchBoundary.START)
         self._log.notes().starts += 1
 
     def _on_stopping(self, match: re.Match[str]) -> None:

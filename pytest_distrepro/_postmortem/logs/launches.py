@@ -19,7 +19,7 @@ from itertools import pairwise
 from ..._model.events import OWN_FAULTS, PEER_FAILURES, LogEventKind
 from ..calls import longest_lag
 from . import clock
-from .entries import Boundary, GroupProgress, Item, LaunchNotes, Log, LogEntry, Origin
+from .entries import ErrorOrigin, GroupProgress, Item, LaunchBoundary, LaunchNotes, Log, LogEntry
 
 _OPEN_RUNS = 64  # A part is offered to this many of the latest runs.
 _DEFAULT_TIMEOUT = 600
@@ -138,7 +138,7 @@ def _parts(log: Log) -> Iterator[LoggedRun]:
         part = LoggedRun(files={log.name: (relaunches, summaries)})
         for item in items[start:end]:
             part.add(item)
-            summaries += item is Boundary.SUMMARY
+            summaries += item is LaunchBoundary.SUMMARY
         yield part
 
 
@@ -150,13 +150,13 @@ def _starts_after_failures(items: Sequence[Item]) -> Iterator[int]:
     """
     has_run = False
     for index, item in enumerate(items):
-        if item is Boundary.START and has_run:
+        if item is LaunchBoundary.START and has_run:
             yield index
             has_run = False
         elif isinstance(item, LaunchNotes):
             has_run |= item.largest_group > 0
         elif isinstance(item, LogEntry):
-            has_run |= not item.event.maybe_caught or item.origin is Origin.SCRIPT
+            has_run |= not item.event.maybe_caught or item.origin is ErrorOrigin.SCRIPT
         elif isinstance(item, GroupProgress):
             has_run = True
 
@@ -174,10 +174,10 @@ def _progress_after_ends(items: Sequence[Item]) -> Iterator[int]:
             return
     has_ended = False
     for index, item in enumerate(items):
-        if item is Boundary.PROGRESS and has_ended:
+        if item is LaunchBoundary.PROGRESS and has_ended:
             yield index
         if isinstance(item, LogEntry):
-            is_launchers_last = item.origin is Origin.LAUNCHER
+            is_launchers_last = item.origin is ErrorOrigin.LAUNCHER
             has_ended = is_launchers_last or item.event.kind is LogEventKind.EXITED
 
 
@@ -191,7 +191,7 @@ def _second_exceptions(items: Sequence[Item], cuts: Collection[int]) -> Iterator
         if not isinstance(item, LogEntry):
             continue
         rank, likeness = item.speaker.rank, item.event.likeness
-        is_fatal = item.origin is Origin.SCRIPT and item.event.kind in OWN_FAULTS
+        is_fatal = item.origin is ErrorOrigin.SCRIPT and item.event.kind in OWN_FAULTS
         if rank is not None and is_fatal and not item.own_progress:
             if ended_by.get(rank, likeness) != likeness:
                 yield end
@@ -203,14 +203,14 @@ def _second_exceptions(items: Sequence[Item], cuts: Collection[int]) -> Iterator
 
 
 @dataclass
-class _Failure:
+class _NodeFailure:
     """torchrun's report that its node has failed: a line, a summary, or both."""
 
     end: int  # The index after the report's last item.
     launcher: int | None = None
     node: int | None = None  # It is known by its first rank.
 
-    def is_of_same_node(self, other: _Failure) -> bool:
+    def is_of_same_node(self, other: _NodeFailure) -> bool:
         if self.node is not None and other.node is not None:
             return self.node == other.node
         return self.launcher is not None and self.launcher == other.launcher
@@ -222,7 +222,7 @@ def _second_failures(items: Sequence[Item]) -> Iterator[int]:
     Nothing need mark the start of the next launch. Its first line is taken to be the one after
     what the launchers printed about this one.
     """
-    earlier: list[_Failure] = []
+    earlier: list[_NodeFailure] = []
     for failure in _failures(items):
         if any(failure.is_of_same_node(each) for each in earlier):
             yield _after_endings(items, max(each.end for each in earlier))
@@ -230,17 +230,17 @@ def _second_failures(items: Sequence[Item]) -> Iterator[int]:
         earlier.append(failure)
 
 
-def _failures(items: Sequence[Item]) -> list[_Failure]:
-    failures: list[_Failure] = []
-    awaiting_summary: dict[tuple[int | None, int | None], _Failure] = {}
-    listed: dict[tuple[object, ...], _Failure] = {}  # A summary may be printed twice.
+def _failures(items: Sequence[Item]) -> list[_NodeFailure]:
+    failures: list[_NodeFailure] = []
+    awaiting_summary: dict[tuple[int | None, int | None], _NodeFailure] = {}
+    listed: dict[tuple[object, ...], _NodeFailure] = {}  # A summary may be printed twice.
     for index, item in enumerate(items):
         if not isinstance(item, LogEntry) or not item.is_from_torchrun:
             continue
         speaker = item.speaker
         node = _first_rank_of_node(item)
         if node is None:
-            failure = _Failure(index + 1, item.launcher)
+            failure = _NodeFailure(index + 1, item.launcher)
             same = listed.setdefault((speaker, item.event.time), failure)
             if same is failure:
                 awaiting_summary[speaker.pid, speaker.local] = failure
@@ -255,7 +255,7 @@ def _failures(items: Sequence[Item]) -> list[_Failure]:
             continue
         known = listed.pop((node,), None) or listed.get((speaker, item.event.time))
         if known is None:
-            known = _Failure(index + 1)
+            known = _NodeFailure(index + 1)
             failures.append(known)
         known.node, known.end = node, index + 1
         listed[speaker, item.event.time] = known
@@ -285,7 +285,7 @@ def _possible_cuts(items: Sequence[Item]) -> Iterator[int]:
     hangs: dict[tuple[object, ...], GroupProgress] = {}
     has_ended = has_summary = False
     for index, item in enumerate(items):
-        has_summary |= item is Boundary.SUMMARY
+        has_summary |= item is LaunchBoundary.SUMMARY
         if isinstance(item, GroupProgress) and not item.echo and not item.witness:
             time = item.time
             timeout = item.timeout or timeout
@@ -331,7 +331,7 @@ def _after_aftermath(items: Sequence[Item], earlier: int, later: int) -> int:
     for index in reversed(range(earlier + 1, later)):
         item = items[index]
         is_ending = isinstance(item, LogEntry) and item.is_ending
-        if is_ending or item is Boundary.SUMMARY or isinstance(item, GroupProgress):
+        if is_ending or item is LaunchBoundary.SUMMARY or isinstance(item, GroupProgress):
             return index + 1
     return min(earlier + 1, later)
 

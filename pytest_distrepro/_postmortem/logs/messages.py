@@ -18,15 +18,15 @@ from typing import NamedTuple
 from ..._model.events import LogEventKind
 
 
-class Message(NamedTuple):
+class KnownMessage(NamedTuple):
     kind: LogEventKind | None  # It is None where a launcher only passes on what a rank has said.
     keyword: str  # It is part of every such message, and rare in other output.
     pattern: re.Pattern[str]
 
 
-def _message(kind: LogEventKind | None, keyword: str, pattern: str = "") -> Message:
+def _message(kind: LogEventKind | None, keyword: str, pattern: str = "") -> KnownMessage:
     spaced = (pattern or re.escape(keyword).replace("\\ ", " ")).replace(" ", r"\s+")
-    return Message(kind, keyword, re.compile(spaced))
+    return KnownMessage(kind, keyword, re.compile(spaced))
 
 
 _CODE = r"(?P<code>-?\d{1,3})"
@@ -323,7 +323,9 @@ EXCEPTIONS = (
 )
 
 
-def recognise(text: str, table: tuple[Message, ...]) -> tuple[Message, re.Match[str]] | None:
+def recognise(
+    text: str, table: tuple[KnownMessage, ...]
+) -> tuple[KnownMessage, re.Match[str]] | None:
     """Return the first message of the table that the text has, and its match."""
     for message in table:
         if message.keyword in text and (match := message.pattern.search(text)):

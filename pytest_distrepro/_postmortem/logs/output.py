@@ -17,8 +17,8 @@ from typing import NamedTuple
 from ..._model.events import FinalOutput, LogEvent, LogEventKind
 from .blanks import fill_in
 from .clock import may_be_time_zones, time_of
-from .entries import Boundary, Log, LogEntry, Progress
-from .messages import LINES, Message, recognise
+from .entries import LaterProgress, LaunchBoundary, Log, LogEntry
+from .messages import LINES, KnownMessage, recognise
 from .passages import BEFORE, BLOCK, LOOK_BACK, Keyword, Passage
 from .speakers import Speaker, split_prefixes
 from .stacks import ThreadDumpReader
@@ -35,7 +35,7 @@ _MOST_BUFFERED_BYTES = 1 << 16
 _LEAST_SILENCE, _LEAST_PAUSES = 300, 5
 
 
-def _keyword_of(message: Message) -> Keyword:
+def _keyword_of(message: KnownMessage) -> Keyword:
     is_ending = message.kind in (LogEventKind.EXITED, LogEventKind.STOPPED)
     floods = message.kind is LogEventKind.NETWORK_ERROR
     return Keyword(
@@ -154,7 +154,7 @@ class OutputReader:
         self,
         speaker: Speaker,
         text: str,
-        message: Message,
+        message: KnownMessage,
         match: re.Match[str],
         tracebacks: TracebackReader,
     ) -> None:
@@ -197,7 +197,7 @@ class OutputReader:
             return
         self._progress_since_end += 1
         if self._progress_since_end == _LEAST_LINES_OF_A_RELAUNCH:
-            self._log.add_boundary(Boundary.PROGRESS)
+            self._log.add_boundary(LaunchBoundary.PROGRESS)
             self._progress_since_end = None
 
     def _note_ending(self) -> None:
@@ -259,8 +259,8 @@ class _ProgressTracker:
 
     def saw_progress(self, speaker: Speaker, offset: int) -> None:
         for entry in self._fresh:
-            if entry.progress is Progress.NONE:
-                entry.progress = Progress.BRIEF
+            if entry.progress is LaterProgress.NONE:
+                entry.progress = LaterProgress.BRIEF
         self._fresh.clear()
         for identity in speaker.identities():
             for entry in self._by_process.pop(identity, ()):
@@ -270,7 +270,7 @@ class _ProgressTracker:
     def saw_bar(self, offset: int) -> None:
         while self._near and offset - self._near[0][0] > _MOST_BUFFERED_BYTES:
             _, entry = self._near.popleft()
-            entry.progress = Progress.LONG
+            entry.progress = LaterProgress.LONG
         del self._fresh[:-_MOST_WATCHED]
 
     def forget(self) -> None:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from ..._model.events import LogEventKind
-from .entries import LogEntry, Origin
+from .entries import ErrorOrigin, LogEntry
 from .launches import LoggedRun
 from .speakers import Speaker
 
@@ -67,7 +67,7 @@ class RankFinder:
         """Give the entry's event its rank, or else whatever tells its process from the others."""
         speaker, event = entry.speaker, entry.event
         event.host = speaker.host
-        if entry.origin is Origin.LAUNCHER and event.kind is not LogEventKind.EXITED:
+        if entry.origin is ErrorOrigin.LAUNCHER and event.kind is not LogEventKind.EXITED:
             event.is_launcher = True
             return
         if event.kind in (LogEventKind.STOPPED, LogEventKind.HOST_OUT_OF_MEMORY):

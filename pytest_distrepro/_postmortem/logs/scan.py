@@ -8,7 +8,7 @@ from operator import itemgetter
 from ..._model.errors import InputError
 from ..files import Source
 from . import launchers, output, watchdog
-from .entries import Item, LaunchNotes, Log, LogEntry, Progress
+from .entries import Item, LaterProgress, LaunchNotes, Log, LogEntry
 from .passages import passages
 from .speakers import NOBODY, owner_of
 
@@ -56,7 +56,7 @@ def _thinned(items: list[Item]) -> list[Item]:
         if isinstance(item, LogEntry):
             if item.void:
                 continue
-            if item.progress is Progress.LONG:
+            if item.progress is LaterProgress.LONG:
                 survived += 1
                 if survived > _MOST_SURVIVED:
                     continue

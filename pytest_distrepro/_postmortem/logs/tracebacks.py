@@ -11,7 +11,7 @@ from ..._model.records import Frame
 from . import stacks
 from .blanks import fill_in
 from .clock import time_of
-from .entries import LogEntry, Origin
+from .entries import ErrorOrigin, LogEntry
 from .messages import EXCEPTIONS, recognise
 from .speakers import Speaker, optional_int
 
@@ -88,18 +88,18 @@ class _Traceback:
             code = repeated[1]
         self.frames[-1] = self.frames[-1]._replace(code=quoted(code))
 
-    def origin(self) -> Origin:
+    def origin(self) -> ErrorOrigin:
         if not self.frames:
-            return Origin.INNER
+            return ErrorOrigin.INNER
         if any(_LAUNCHER_FILES.search(frame.file) for frame in self.frames):
-            return Origin.LAUNCHER
+            return ErrorOrigin.LAUNCHER
         outermost = self.frames[0]
         if _HELPER_FILES.search(outermost.file):
-            return Origin.HELPER
+            return ErrorOrigin.HELPER
         # A script that cannot be compiled has one frame, which names no function.
         if outermost.function in (*stacks.ENTRY_POINTS, ""):
-            return Origin.SCRIPT
-        return Origin.INNER
+            return ErrorOrigin.SCRIPT
+        return ErrorOrigin.INNER
 
 
 @dataclass
@@ -134,7 +134,7 @@ class TracebackReader:
 
     @property
     def is_in_native_message(self) -> bool:
-        return self._exception is not None and self._exception.entry.origin is Origin.NATIVE
+        return self._exception is not None and self._exception.entry.origin is ErrorOrigin.NATIVE
 
     def without_margin(self, line: str) -> str:
         """Remove the prefix that a logger or a launcher put before the traceback's first line."""
@@ -237,7 +237,7 @@ class TracebackReader:
         if start := _NATIVE_START.search(line):
             lead = _NATIVE_LEAD.match(line, start.start())
             assert lead
-            self._begin(line[lead.end() :], _Traceback(), Origin.NATIVE, line)
+            self._begin(line[lead.end() :], _Traceback(), ErrorOrigin.NATIVE, line)
             return True
 
         named = _EXCEPTION.match(line)
@@ -260,10 +260,10 @@ class TracebackReader:
             self._traceback = None
         return True
 
-    def _begin(self, text: str, traceback: _Traceback, origin: Origin, line: str) -> LogEntry:
+    def _begin(self, text: str, traceback: _Traceback, origin: ErrorOrigin, line: str) -> LogEntry:
         self.end_message()
-        if origin is Origin.LAUNCHER and self._speaker.rank is not None:
-            origin = Origin.SCRIPT
+        if origin is ErrorOrigin.LAUNCHER and self._speaker.rank is not None:
+            origin = ErrorOrigin.SCRIPT
         entry = LogEntry(LogEvent(LogEventKind.RAISED), self._speaker, origin=origin)
         self._exception = _Exception(entry, [text], traceback)
         self._add(entry, line)
@@ -291,13 +291,13 @@ class TracebackReader:
         if event.kind in DEATHS:
             event.stack = ()  # It is the launcher's.
         elif self._quoted_speaker:
-            entry.speaker, entry.origin = self._quoted_speaker, Origin.SCRIPT
+            entry.speaker, entry.origin = self._quoted_speaker, ErrorOrigin.SCRIPT
             event.maybe_caught = False
         if is_chained and self._latest:
             _chain(self._latest, entry)
         else:
             self._latest = entry
-        entry.void |= is_harmless and entry.origin is not Origin.NATIVE
+        entry.void |= is_harmless and entry.origin is not ErrorOrigin.NATIVE
 
 
 def _describe(exception: _Exception) -> None:
@@ -319,7 +319,7 @@ def _describe(exception: _Exception) -> None:
         fill_in(entry, match)
 
     # torch prefixes only the exceptions that end a rank, and C++ prints one only as it aborts.
-    may_be_caught = entry.origin in (Origin.SCRIPT, Origin.INNER, Origin.HELPER)
+    may_be_caught = entry.origin in (ErrorOrigin.SCRIPT, ErrorOrigin.INNER, ErrorOrigin.HELPER)
     is_failure = event.kind in OWN_FAULTS | PEER_FAILURES
     event.maybe_caught = may_be_caught and is_failure and entry.speaker.rank is None
 
@@ -337,7 +337,7 @@ def _chain(first: LogEntry, second: LogEntry) -> None:
         first.event.stack = later.stack or earlier.stack
     elif earlier.kind is LogEventKind.RAISED and later.kind is LogEventKind.STOPPED:
         first.event = later  # The signal came while an ordinary exception was being handled.
-    if second.origin in (Origin.SCRIPT, Origin.LAUNCHER):
+    if second.origin in (ErrorOrigin.SCRIPT, ErrorOrigin.LAUNCHER):
         first.origin = second.origin  # Only the last traceback of a chain shows how far it went.
     second.void = True
 

@@ -28,7 +28,7 @@ _MOST_SECTIONS = 3
 _NEED_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "barrier")
 
 
-class _Place(NamedTuple):
+class _WaitedFor(NamedTuple):
     """Where ranks wait: in a group's collective of this number, or in a transfer with this peer."""
 
     group: str
@@ -36,8 +36,10 @@ class _Place(NamedTuple):
     peer: int | None = None
 
 
-_Places = dict[_Place, list[tuple[int, int]]]  # The rank and index of each call that waits there.
-_Queues = dict[str, dict[int, list[int]]]  # By group and rank, the unfinished collectives.
+_Waiters = dict[
+    _WaitedFor, list[tuple[int, int]]
+]  # The rank and index of each call that waits there.
+_Backlogs = dict[str, dict[int, list[int]]]  # By group and rank, the unfinished collectives.
 _Behind = dict[int, dict[str, int]]  # By rank and group, the first one that a peer has finished.
 
 
@@ -98,12 +100,12 @@ def find(analysis: Analysis) -> Iterator[RootOfWaits]:
 
 
 def _sections(
-    ledger: Ledger, places: _Places, roots_of: dict[_Place, set[int]], behind: _Behind
+    ledger: Ledger, places: _Waiters, roots_of: dict[_WaitedFor, set[int]], behind: _Behind
 ) -> tuple[list[Section], set[int]]:
     """Return sections for the calls that wait for the roots most directly, and their ranks."""
     unfinished = ledger.run.evidence.unfinished
 
-    def directness(place: _Place) -> tuple[bool, int]:
+    def directness(place: _WaitedFor) -> tuple[bool, int]:
         """Prefer a collective that is the first unfinished call of many ranks."""
         first_for = sum(unfinished[rank][0] == index for rank, index in places[place])
         return place.number is not None and first_for > 0, first_for
@@ -121,8 +123,8 @@ def _sections(
     return sections, shown
 
 
-def _queues(ledger: Ledger) -> _Queues:
-    queues: _Queues = defaultdict(lambda: defaultdict(list))
+def _queues(ledger: Ledger) -> _Backlogs:
+    queues: _Backlogs = defaultdict(lambda: defaultdict(list))
     for rank, indices in ledger.run.evidence.unfinished.items():
         for index in indices:
             if (record := ledger.record(rank, index)).op not in TRANSFERS:
@@ -130,7 +132,7 @@ def _queues(ledger: Ledger) -> _Queues:
     return queues
 
 
-def _behind(ledger: Ledger, queues: _Queues) -> _Behind:
+def _behind(ledger: Ledger, queues: _Backlogs) -> _Behind:
     """Find the ranks that show a collective as unfinished which a peer has finished."""
     behind: _Behind = defaultdict(dict)
     for group, queued in queues.items():
@@ -152,22 +154,22 @@ def _behind(ledger: Ledger, queues: _Queues) -> _Behind:
     return dict(behind)
 
 
-def _places(ledger: Ledger, ranks: set[int]) -> _Places:
+def _places(ledger: Ledger, ranks: set[int]) -> _Waiters:
     """Return where ranks wait: in each group's first unfinished collective, and in transfers."""
-    places: _Places = defaultdict(list)
+    places: _Waiters = defaultdict(list)
     for rank in sorted(ranks):
         groups = set()
         for index in ledger.run.evidence.unfinished[rank]:
             record = ledger.record(rank, index)
             if record.op in TRANSFERS:
-                places[_Place(record.group, peer=record.peer)].append((rank, index))
+                places[_WaitedFor(record.group, peer=record.peer)].append((rank, index))
             elif record.group not in groups:
                 groups.add(record.group)
-                places[_Place(record.group, ledger.number(rank, index))].append((rank, index))
+                places[_WaitedFor(record.group, ledger.number(rank, index))].append((rank, index))
     return places
 
 
-def _needed(ledger: Ledger, place: _Place, idle: set[int], stopped: set[int]) -> set[int]:
+def _needed(ledger: Ledger, place: _WaitedFor, idle: set[int], stopped: set[int]) -> set[int]:
     """Return the ranks that a call lacks, of those that wait for no one."""
     group, number, peer = place
     if number is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from ..._analysis.assertions import Imbalance, TracesDiffer, Unit
+from ..._analysis.assertions import Imbalance, ModelUnit, TracesDiffer
 from ..._model.run import Run
 from ..._model.text import shortened, table
 from ..phrases import ranks_do, unit_text
@@ -49,7 +49,7 @@ def _imbalance(imbalance: Imbalance, run: Run) -> Words:
     )
 
 
-def _names(imbalance: Imbalance) -> dict[Unit, str]:
+def _names(imbalance: Imbalance) -> dict[ModelUnit, str]:
     """Return each unit's name, with its model's number if there are several models."""
     models = sorted({model for model, _ in imbalance.units})
     names = {}
@@ -59,7 +59,7 @@ def _names(imbalance: Imbalance) -> dict[Unit, str]:
     return names
 
 
-def _table_of_units(imbalance: Imbalance, names: dict[Unit, str]) -> str:
+def _table_of_units(imbalance: Imbalance, names: dict[ModelUnit, str]) -> str:
     units = imbalance.units
     shown = list(units)
     if len(shown) > _MOST_UNITS:

@@ -20,7 +20,7 @@ from ..._model.findings import MISMATCHES, STALLS, Finding, Kind
 from ..._model.records import LETTERS, TRANSFERS, Collective, Frame, Meeting, Splits
 from ..._model.run import Ending, Failure, RankLog, Role, Run, Status, ThreadState
 from ..._report.phrases import group_text
-from ..._report.timeline import Call, Timeline, calls_at
+from ..._report.timeline import RecordId, Timeline, calls_at
 
 # The lead-up is the steps before the fault. These lengths are tried in turn. Blame can rest on the
 # lead-up, since a size is odd only beside usual ones.
@@ -80,7 +80,7 @@ def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Sc
 class _Chooser:
     """Makes schedules of one run, with a shorter or longer lead-up.
 
-    A `Call` is a rank and an index into its records. The *needed* calls are those that the finding
+    A call is a rank and an index into its records. The *needed* calls are those that the finding
     names.
     """
 
@@ -97,7 +97,7 @@ class _Chooser:
         # NCCL's host runs ahead, so a dump lists calls that the cycle kept from starting.
         queued = finding and finding.cycle and self._run.is_partial
         self._last = dict(self._needed) if queued else {}
-        self._stuck: list[Call] = []
+        self._stuck: list[RecordId] = []
         if finding and self._run.is_partial:
             self._stuck = _awaited_calls(self._run)
             obstacles = {call: _obstacle(self._run, call) for call in self._stuck}
@@ -109,7 +109,7 @@ class _Chooser:
         """Schedule the needed calls and, unless `lead_up` is None, that many steps before them."""
         run = self._run
         schedule = Schedule(run, [[] for _ in run.ranks])
-        chosen: dict[Call, Collective] = {}
+        chosen: dict[RecordId, Collective] = {}
         for call in self._needed:
             if call not in chosen:
                 chosen |= self._with_counterparts(call)
@@ -133,10 +133,10 @@ class _Chooser:
         schedule.expected = next(iter(diagnose(_foreseen(schedule))), None)
         return schedule
 
-    def _with_counterparts(self, call: Call) -> dict[Call, Collective]:
+    def _with_counterparts(self, call: RecordId) -> dict[RecordId, Collective]:
         """Return a call together with the calls that it was paired with on other ranks."""
         ledger, record = self._ledger, self._ledger.record(*call)
-        calls: Iterable[Call]
+        calls: Iterable[RecordId]
         if not self._run.groups[record.group].paired:
             return {}
         if record.op in TRANSFERS:
@@ -150,10 +150,10 @@ class _Chooser:
         }
         return _evened(records) if record.op == "all_to_all" else records
 
-    def _matched(self, span: range) -> dict[Call, Collective]:
+    def _matched(self, span: range) -> dict[RecordId, Collective]:
         """Return the calls in a span of steps whose counterparts are all known."""
-        matched: dict[Call, Collective] = {}
-        seen: set[Call] = set()
+        matched: dict[RecordId, Collective] = {}
+        seen: set[RecordId] = set()
         for log in self._run.ranks:
             for index in self.timeline.indices(log.rank, span):
                 if (call := (log.rank, index)) in seen:
@@ -165,11 +165,11 @@ class _Chooser:
                     matched |= parts
         return matched
 
-    def _borrow(self, chosen: dict[Call, Collective]) -> list[tuple[int, Action]]:
+    def _borrow(self, chosen: dict[RecordId, Collective]) -> list[tuple[int, Action]]:
         """Give a rank that joined a call, with no record of how, the call that most others made."""
         if self._kind in MISMATCHES or not self._run.is_partial:
             return []
-        slots: dict[tuple[str, int], dict[Call, Collective]] = {}
+        slots: dict[tuple[str, int], dict[RecordId, Collective]] = {}
         for call, record in chosen.items():
             if record.op not in TRANSFERS and _can_be_reissued(record):
                 slots.setdefault((record.group, self._ledger.number(*call)), {})[call] = record
@@ -184,7 +184,7 @@ class _Chooser:
                     borrowed.append((rank, action))
         return borrowed
 
-    def _action(self, call: Call, record: Collective) -> Action:
+    def _action(self, call: RecordId, record: Collective) -> Action:
         """Decide what becomes of the handle, and name the peer of a receive from any rank."""
         log, index = self._run.ranks[call[0]], call[1]
         handle: Handle = "waited" if record.asynchronous or record.batched else "none"
@@ -224,11 +224,11 @@ class _Chooser:
                     schedule.failures[rank] = failure
 
 
-def _awaited_calls(run: Run) -> list[Call]:
+def _awaited_calls(run: Run) -> list[RecordId]:
     return [(log.rank, index) for log in run.ranks for index in log.waits_in]
 
 
-def _obstacle(run: Run, call: Call) -> str | None:
+def _obstacle(run: Run, call: RecordId) -> str | None:
     """Return why a stuck call cannot be reissued as it was made, or None if it can."""
     record = run.ranks[call[0]].records[call[1]]
     stuck = f"rank {call[0]} is stuck in"
@@ -267,7 +267,7 @@ def _can_be_reissued(record: Collective) -> bool:
     return record.op in LETTERS
 
 
-def _evened(records: dict[Call, Collective]) -> dict[Call, Collective]:
+def _evened(records: dict[RecordId, Collective]) -> dict[RecordId, Collective]:
     """Give an all-to-all without splits one size, as the ranks' own totals would conflict."""
     if any(record.splits != Splits((), ()) for record in records.values()):
         return records

@@ -9,7 +9,7 @@ from pytest_distrepro._model.records import Collective, Frame, Group
 from pytest_distrepro._model.run import Ending, RankLog, Role, Run, Status, ThreadState
 from pytest_distrepro._plugin.controller.reports import ReportWriter
 from pytest_distrepro._plugin.options import SETTINGS
-from pytest_distrepro._report.html import Entry, report_page, search_page
+from pytest_distrepro._report.html import PageEntry, report_page, search_page
 from pytest_distrepro._report.wording import explain
 from pytest_distrepro.cli import main
 
@@ -19,7 +19,7 @@ GATHER = Collective("all_gather", numel_in=1, numel_out=64, stack=(Frame("train.
 def failing(sequences, name="test_it"):
     logs = [RankLog(rank, Status.FINISHED, records=each) for rank, each in enumerate(sequences)]
     run = Run(logs, {"default": Group("default", tuple(range(len(logs))))})
-    return report_page([Entry(name, "failed", [(run, explain(run))])], {}, "test")
+    return report_page([PageEntry(name, "failed", [(run, explain(run))])], {}, "test")
 
 
 def test_empty_reports_and_bytes_that_are_no_text():
@@ -62,5 +62,5 @@ def test_a_cycles_calls_are_not_said_to_pair_up():
     waiting = (ThreadState("MainThread", Role.WAITING, records=(0,)),)
     logs = [RankLog(r, Status.RUNNING, records=[calls[r]], threads=waiting) for r in range(2)]
     run = Run(logs, {name: Group(name, (0, 1)) for name in "ab"}, ending=Ending.POSTMORTEM)
-    text = report_page([Entry("crossed", "failed", [(run, explain(run))], [])], {}, "run")
+    text = report_page([PageEntry("crossed", "failed", [(run, explain(run))], [])], {}, "run")
     assert "The calls of the wait cycle do not pair up" in text
