@@ -7,6 +7,7 @@ import json
 import random
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,17 @@ from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, print_labelled, print_notice
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
-from .._model.spec import AUTO, WorldSpec, checked_spec
+from .._model.spec import AUTO, DEFAULT_EXPLORE_RUNS, WorldSpec, checked_runs, checked_spec
 from .._rank.bodies import program_named
 from .._report.artifacts import NotKeptError, keep_artifacts
 from .._report.json_report import VERSION, cards_data, verdict_data
 from .._report.wording import cards
+from .._trials.explore.exploration import Exploration, unprotected_files
 from .._trials.progress import log_progress
 from .._trials.repeats import MOST_REPEATS
 from .._trials.repeats.experiment import Experiment
-from .._trials.runner import Runner
-from .._trials.scripts import judge_script, write_script_reproducers
+from .._trials.runner import Runner, Trial, quietly
+from .._trials.scripts import imports_of, judge_script, write_script_reproducers
 from .options import (
     add_card_options,
     add_env,
@@ -57,6 +59,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="run the script N times, and report how often it hangs or fails",
     )
+    add(
+        "--explore",
+        action="store_true",
+        help="rerun with one rank's answers changed, to find hangs that have not happened yet",
+    )
+    add(
+        "--explore-runs",
+        type=int,
+        metavar="N",
+        help=f"the most reruns for --explore (default: {DEFAULT_EXPLORE_RUNS})",
+    )
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
     add_ignore(add)
     add("-m", "--module", action="store_true", help="run SCRIPT as a module, as `python -m` does")
@@ -78,16 +91,26 @@ def run(arguments: argparse.Namespace) -> int:
         print_labelled(rank, "stderr" if arguments.json else stream, line)
 
     experiment = Experiment(arguments.repeat)
+    job = Job(program, may_outlive_world=True)
     with Launcher() as launcher:
+        exploration = None
+        if spec.explore:
+            job = replace(job, preload=imports_of(program))  # All the runs then share them.
+            exploration = _explore(launcher, job, spec)
         progress = log_progress if arguments.repeat > 1 else None
         runner = Runner(partial(launcher.run, echo=echo), judge=judge_script, progress=progress)
         try:
-            outcome = experiment.run(runner, Job(program, may_outlive_world=True), spec)
+            outcome = experiment.run(runner, job, replace(spec, explore=0))
         except KeyboardInterrupt:
             for rate in experiment.results("--seed"):
                 print_notice(f"interrupted. So far, {rate['summary']}")
             raise
-    _print_result(outcome, experiment.results("--seed"), as_json=arguments.json)
+    explored = None
+    if exploration:
+        outcome, explored = exploration.added_to(outcome), exploration.data()
+        if outcome.errors and not runner.failures:
+            runner.add(Trial("explored", job, spec), outcome)
+    _print_result(outcome, experiment.results("--seed"), explored, as_json=arguments.json)
     if not outcome.errors:
         return 0
     if arguments.artifacts:
@@ -101,7 +124,20 @@ def run(arguments: argparse.Namespace) -> int:
     return 1
 
 
+def _explore(launcher: Launcher, job: Job, spec: WorldSpec) -> Exploration:
+    if notice := unprotected_files():
+        print_notice(notice)
+    exploration = Exploration(quietly(launcher), job, spec, print_notice)
+    exploration.run()
+    return exploration
+
+
 def _world(arguments: argparse.Namespace) -> WorldSpec:
+    explore = arguments.explore
+    if arguments.explore_runs is not None:
+        if not explore:
+            raise InputError("--explore-runs goes with --explore")
+        explore = checked_runs(arguments.explore_runs, "--explore-runs")
     seed = random.randrange(10**6) if arguments.seed is None else arguments.seed
     is_virtual = arguments.virtual_gpus or arguments.weightless
     spec = checked_spec(
@@ -116,16 +152,25 @@ def _world(arguments: argparse.Namespace) -> WorldSpec:
         strict=arguments.strict,
         weightless=arguments.weightless,
         gpu_memory=gpu_memory_from(arguments.gpu_memory, is_virtual=is_virtual),
+        explore=explore,
     )
     return devices.placed(spec, virtual=arguments.virtual_gpus)
 
 
-def _print_result(outcome: Outcome, rates: Sequence[dict[str, Any]], *, as_json: bool) -> None:
-    """Print the verdict and, if the script was repeated, how often it failed."""
+def _print_result(
+    outcome: Outcome,
+    rates: Sequence[dict[str, Any]],
+    explored: dict[str, Any] | None,
+    *,
+    as_json: bool,
+) -> None:
+    """Print the verdict, and what came of repeating or exploring the script."""
     if not as_json:
         print(_verdict(outcome))
         for rate in rates:
             print(f"\nRepeated runs:\n  {rate['summary']}")
+        if explored:
+            print(f"\n{explored['summary']}")
         return
     data = {
         "version": VERSION,
@@ -135,6 +180,8 @@ def _print_result(outcome: Outcome, rates: Sequence[dict[str, Any]], *, as_json:
     }
     if rates:
         data["repeats"] = rates
+    if explored:
+        data["explorations"] = [explored]
     print(json.dumps(data, indent=1))
 
 

@@ -35,6 +35,10 @@ class StallError(HangError):
     """No rank made progress until the timeout."""
 
 
+class LatentHangError(HangError):
+    """The run passed, and it hangs if one rank reads another value."""
+
+
 class RankCrashError(DistReproError):
     """A rank's process ended before its test did."""
 

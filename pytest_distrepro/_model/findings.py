@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 
 from . import errors
 from .events import LogEvent
+from .reads import Branch, Read
 from .records import Access, Collective, Meeting, Resource, Stack
 
 
@@ -28,6 +29,7 @@ class Kind(StrEnum):
     TRANSPORT_STALL = "transport_stall", errors.StallError
     INIT_TIMEOUT = "init_timeout", errors.StallError
     BARRIER_DEADLOCK = "barrier_deadlock", errors.StallError
+    LATENT_HANG = "latent_hang", errors.LatentHangError
     RANK_CRASH = "rank_crash", errors.RankCrashError
     RANK_ERROR = "rank_error", errors.DistReproError
     UNIT_IMBALANCE = "unit_imbalance", errors.ImbalanceError
@@ -94,7 +96,7 @@ class Site(NamedTuple):
     """Where one rank was, and what it did there."""
 
     rank: int
-    act: Collective | Meeting | Resource | Access | State | LogEvent
+    act: Collective | Meeting | Resource | Access | State | LogEvent | Read | Branch
     stack: Stack = ()
     record: int | None = None  # An index into the rank's records.
     number: int | None = None  # Of this collective in its group; for a state, of the last one.
@@ -105,6 +107,9 @@ class Topic(Enum):
 
     PLACE = auto()  # They are where the fault shows.
     PARTING = auto()
+    READ = auto()
+    BRANCH = auto()
+    LAST_BRANCH = auto()  # It changed no call by itself, and no later one was seen.
     CYCLE = auto()
     HELD_UP = auto()
     HOSTS = auto()

@@ -23,6 +23,7 @@ MOST_SIMULATED_RANKS = 65536
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_GPU_MEMORY = 80.0  # GiB, of a virtual card.
 MOST_GPU_MEMORY = 65536  # GiB. A process has address space for no more.
+DEFAULT_EXPLORE_RUNS = 40
 RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
 # In a world's `env`: each value gets templates of its own, with hash seeds that follow from it.
 TRIAL_VARIABLE = "DISTREPRO_TRIAL"
@@ -50,6 +51,7 @@ class WorldSpec:
     strict: bool = field(default=False, repr=False)  # Its warnings are errors.
     # Its ranks serve no other world, and what they write to files is thrown away.
     scratch: bool = field(default=False, repr=False)
+    explore: int = field(default=0, repr=False)  # The most reruns that explore it. 0 is off.
     gloo_by_default: bool = field(default=False, repr=False)  # "auto" found too few GPUs.
     weightless: bool = field(default=False, repr=False)  # Its virtual cards skip large kernels.
     gpu_memory: float = field(default=DEFAULT_GPU_MEMORY, repr=False)
@@ -117,6 +119,7 @@ def checked_spec(
     strict: object = False,
     weightless: object = False,
     gpu_memory: float = DEFAULT_GPU_MEMORY,
+    explore: object = False,
 ) -> WorldSpec:
     """Return a spec from arguments as users give them. An `InputError` names any that is bad."""
     backend = checked_backend(backend, "backend")
@@ -144,7 +147,20 @@ def checked_spec(
         strict=strict,
         weightless=weightless,
         gpu_memory=gpu_memory,
+        explore=_checked_explore(explore),
     )
+
+
+def _checked_explore(explore: object) -> int:
+    if not isinstance(explore, int) or explore < 0:
+        raise InputError(f"explore must be True, False or a number of reruns, not {explore!r}")
+    return DEFAULT_EXPLORE_RUNS if explore is True else int(explore)
+
+
+def checked_runs(value: object, name: str) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise InputError(f"{name} must be a whole number, 1 or more, not {value!r}")
+    return value
 
 
 def checked_env(env: Any) -> dict[str, str]:

@@ -16,7 +16,7 @@ from .options import DEFAULT_RANKS, SETTINGS, Settings
 
 SIZE_FIXTURE = "_dist_ranks"
 # These come from the options, unless the marker has them.
-_FROM_OPTIONS = ("backend", "timeout", "seed", "jitter", "strict", "weightless")
+_FROM_OPTIONS = ("backend", "timeout", "seed", "jitter", "strict", "weightless", "explore")
 _SPEC_ARGUMENTS = (*_FROM_OPTIONS, "env", "init", "faults", "checks")
 _ARGUMENTS = ("ranks", "min_ranks", *_SPEC_ARGUMENTS)
 
@@ -110,7 +110,10 @@ def world_spec(
     given = {name: arguments[name] for name in _SPEC_ARGUMENTS if arguments.get(name) is not None}
     if callable(size):
         size = _size_from(size, values)
-    spec = checked_spec(size, gpu_memory=settings.gpu_memory, **defaults | given)
+    chosen = defaults | given
+    if chosen["explore"] is True:
+        chosen["explore"] = settings.explore_runs
+    spec = checked_spec(size, gpu_memory=settings.gpu_memory, **chosen)
     ranks, least = arguments.get("ranks"), _least_ranks(arguments)
     if isinstance(ranks, int) and spec.size < least:
         raise InputError(f"ranks={spec.size} is less than min_ranks={least}")

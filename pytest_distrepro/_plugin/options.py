@@ -13,6 +13,7 @@ import pytest
 from .._model.errors import InputError
 from .._model.spec import (
     AUTO,
+    DEFAULT_EXPLORE_RUNS,
     DEFAULT_GPU_MEMORY,
     DEFAULT_TIMEOUT,
     REAL_BACKENDS,
@@ -20,6 +21,7 @@ from .._model.spec import (
     checked_backend,
     checked_env,
     checked_gpu_memory,
+    checked_runs,
     checked_size,
 )
 from .._trials.repeats import BASELINE, MOST_REPEATS
@@ -44,6 +46,7 @@ _OPTIONS = {
     "repeat": ("N", "run each test N times, and report how often it hangs or fails"),
     "arm": ('"NAME:VAR=value ..."', "also run each test under these variables (repeatable)"),
     "gpu-memory": ("GIB", f"the size of a virtual card (default: {DEFAULT_GPU_MEMORY:g})"),
+    "explore-runs": ("N", f"the most reruns to explore one test (default: {DEFAULT_EXPLORE_RUNS})"),
     "emit": ("DIR", "write a reproducer test for each failure"),
 }
 _REPEATABLE = {"report", "arm"}
@@ -53,6 +56,7 @@ _FLAGS = {
     "virtual-gpus": "give each rank a virtual GPU, and use NCCL: no real card is needed",
     "weightless": "use virtual GPUs that skip large kernels, so that a model of any size fits",
     "reuse": "let a passing test hand its ranks on to the next: faster, but state can leak",
+    "explore": "rerun with one rank's answers changed, to find hangs that have not happened yet",
     "strict": "make every warning finding an error",
 }
 
@@ -80,6 +84,8 @@ class Settings(NamedTuple):
     gpu_memory: float
     reuse: bool
     strict: bool
+    explore: bool
+    explore_runs: int
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -148,6 +154,8 @@ def _read_settings(config: pytest.Config) -> Settings:
         gpu_memory=read("gpu_memory", _gibibytes, DEFAULT_GPU_MEMORY),
         reuse=flag("reuse"),
         strict=flag("strict"),
+        explore=flag("explore"),
+        explore_runs=read("explore_runs", _runs, DEFAULT_EXPLORE_RUNS),
     )
 
 
@@ -197,6 +205,10 @@ def _repeats(text: str, source: str) -> int:
     if not 1 <= (count := _whole(text, source)) <= MOST_REPEATS:
         raise InputError(f"{source} must be from 1 to {MOST_REPEATS}, not {count}")
     return count
+
+
+def _runs(text: str, source: str) -> int:
+    return checked_runs(_number(text), source)
 
 
 def _arms(texts: list[str], source: str) -> tuple[Arm, ...]:

@@ -33,7 +33,7 @@ _ROOT = Path("/")
 def obstacle() -> str | None:
     """Return why some writes of a rank would last on this system, or None if none would."""
     with tempfile.TemporaryDirectory(prefix="distrepro-") as folder:
-        command = [sys.executable, "-I", "-S", __file__, folder]
+        command = [sys.executable, "-P", __file__, folder]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     output = (done.stdout + done.stderr).strip()
     return output.rpartition("\n")[2] or None

@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .._model.spec import AUTO, DEFAULT_GPU_MEMORY, WorldSpec
+from .._model.spec import AUTO, DEFAULT_EXPLORE_RUNS, DEFAULT_GPU_MEMORY, WorldSpec
 from .._report.prose import text_of
 from .confirm import Symptom
 from .source import SourceWriter
@@ -118,6 +118,8 @@ def pinned_world(spec: WorldSpec) -> dict[str, Any]:
         "jitter": spec.jitter,
         "strict": spec.strict,
         "weightless": spec.weightless,
+        # A smaller budget might miss the hang, so only a larger one is pinned.
+        "explore": spec.explore if spec.explore > DEFAULT_EXPLORE_RUNS else bool(spec.explore),
         "env": pinned_variables(spec),
         "faults": list(spec.faults),
         "checks": dict.fromkeys(sorted(map(str, spec.unchecked)), False),

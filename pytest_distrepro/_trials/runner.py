@@ -90,6 +90,7 @@ _RESULTS: dict[str, Result] = {
     Kind.UNIT_IMBALANCE: "imbalanced",
     Kind.RANK_ERROR: "crash",
     Kind.RANK_CRASH: "crash",
+    Kind.LATENT_HANG: "hang",
     **dict.fromkeys(DEADLOCKS | STALLS, "hang"),
 }
 
@@ -197,6 +198,10 @@ class Runner:
         if self._progress:
             self._progress(record, self.standing)
         return record, outcome
+
+    def add(self, trial: Trial, outcome: Outcome) -> None:
+        """Take in an outcome that a feature has worked out from several trials of its own."""
+        self._remember(trial, self._judge(trial, outcome), outcome.run.ranks[0].environment)
 
     def recall_or_run(self, trial: Trial) -> TrialRecord:
         """Take the trial's next record from the journal, and run it only if there is none.

@@ -16,6 +16,7 @@ from .. import compat
 from ..marker import is_marked
 from ..options import DEFAULT_RANKS, SETTINGS
 from . import demand
+from .experiments import ExperimentSummary
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -37,10 +38,7 @@ def register(config: pytest.Config) -> None:
         from .reports import ReportWriter
 
         plugins.register(ReportWriter(config), "distrepro-reports")
-    if settings.repeat > 1 or settings.arms:
-        from .experiments import ExperimentSummary
-
-        plugins.register(ExperimentSummary(), "distrepro-experiments")
+    plugins.register(ExperimentSummary(), "distrepro-experiments")  # A marker may ask to explore.
 
 
 class Controller:

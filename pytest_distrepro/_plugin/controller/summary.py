@@ -60,6 +60,8 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
     vars(report)["dist_entry"] = entry = _entry(attempts)
     if repeats := worlds.experiment.results():
         entry["repeats"] = repeats
+    if worlds.explorations:
+        entry["explorations"] = worlds.explorations
     if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
         runs = (run_file.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
         vars(report)["dist_runs"] = [run.decode() for run in runs]

@@ -25,7 +25,7 @@ from ..._model.verdicts import error_for
 from ..._rank.bodies import Call
 from ..._report.environment import environment_warnings
 from ..._trials.repeats.experiment import Experiment
-from ..._trials.runner import Runner
+from ..._trials.runner import Runner, quietly
 from .. import compat
 from ..marker import listed_sizes, plain_errors, world_spec
 from ..options import SETTINGS
@@ -35,10 +35,12 @@ from ..worker.example import InExample
 from ..worker.jobs import Collect
 from . import given
 from .coverage import coverage_options
+from .experiments import progress_for
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
     from ..._rank.main import Rank
+    from ..._trials.explore.exploration import Exploration
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Worlds:
         self.timeouts = timeouts
         self.latest: Attempt | None = None
         self.experiment = Experiment(self.settings.repeat, dict(self.settings.arms))
+        self.explorations: list[dict[str, Any]] = []  # One for each world that was explored.
         self._launcher = launcher
         self._warned: set[str] = set()
 
@@ -77,14 +80,37 @@ class Worlds:
         return self.latest is not None and self.latest.outcome.run.ending is Ending.DEADLINE
 
     def run(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
-        return self.experiment.run(Runner(self._launch), Job(body, Collect(self.item.path)), spec)
+        job = Job(body, Collect(self.item.path))
+        if not spec.explore:
+            return self.experiment.run(Runner(self._launch), job, spec)
+        exploration = self._explore(job, spec)
+        outcome = self.experiment.run(Runner(self._launch), job, replace(spec, explore=0))
+        return exploration.added_to(outcome)
+
+    def _explore(self, job: Job, spec: WorldSpec) -> Exploration:
+        """Explore a world before its real run. That is not the test's time, and not its output."""
+        from ..._trials.explore.exploration import Exploration
+
+        launch = quietly(self._launcher)
+
+        def launch_in_own_folder(spec: WorldSpec, job: Job) -> Outcome:
+            return launch(spec, replace(job, shared_dir=self._new_shared_dir()))
+
+        exploration = Exploration(launch_in_own_folder, job, spec, progress_for(self.item))
+        with self.timeouts.taken_over(self.item):
+            exploration.run()
+        if data := exploration.data():
+            self.explorations.append(data)
+        return exploration
+
+    def _new_shared_dir(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="world-", dir=self._folder), "shared")
 
     def _launch(self, spec: WorldSpec, job: Job) -> Outcome:
         item = self.item
-        shared_dir = Path(tempfile.mkdtemp(prefix="world-", dir=self._folder), "shared")
         if options := coverage_options(item.config):
             job = replace(job, body=Covered(job.body, options))
-        job = replace(job, shared_dir=shared_dir)
+        job = replace(job, shared_dir=self._new_shared_dir())
         with self.timeouts.taken_over(item) as time_limit:
             outcome = self._launcher.run(spec, job, time_limit=time_limit)
             if time_limit:

@@ -21,6 +21,7 @@ from . import (  # noqa: F401  They register words.
     divergence,
     failures,
     hangs,
+    latent,
     training,
     warnings,
     watching,

@@ -6,11 +6,13 @@ from collections import defaultdict
 
 from ..._model.events import LogEvent
 from ..._model.findings import Finding, Section, Site, State, Topic
+from ..._model.reads import Branch, Read
 from ..._model.records import TRANSFERS, Access, Collective, Meeting, Resource, Stack
 from ..._model.run import Role, Run
 from ..._model.text import place_text, ranks_text, shortened, table
 from ..._model.verdicts import Row, Table
 from ..phrases import call_text, group_text
+from .latent import branch_text, read_text
 from .log_events import event_text
 from .races import access_text
 
@@ -19,6 +21,9 @@ _MOST_STACKS = 6
 _MOST_FRAMES = 6
 _TITLES = {
     Topic.PARTING: "the ranks first parted at #{number}, where these calls were paired",
+    Topic.READ: "the read that decides it",
+    Topic.BRANCH: "the ranks parted after this line",
+    Topic.LAST_BRANCH: "the last line after which the ranks went different ways",
     Topic.CYCLE: "each waits for the next: {cycle}",
     Topic.HOSTS: "the hosts went on, and are blocked here",
     Topic.HELD_UP: "held up in turn",
@@ -65,6 +70,10 @@ def table_of(section: Section, finding: Finding, run: Run) -> Table:
                 action = event_text(event)
             case Access() as access:
                 action = access_text(access)
+            case Read() as read:
+                action = read_text(read)
+            case Branch() as branch:
+                action = branch_text(branch)
             case state:
                 action = _state_text(site, state, run)
         rows.append(Row(site.rank, action, site.stack, site.record))

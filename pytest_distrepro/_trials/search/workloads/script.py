@@ -19,12 +19,11 @@ from ...._launch.results import require_group
 from ...._model.errors import InputError
 from ...._model.spec import WorldSpec
 from ...._model.text import shown_value
-from ...._rank.bodies import Module, Program
-from ...._rank.imports import Imports
+from ...._rank.bodies import Program
 from ...._reproduce.confirm import Reproducer, Symptom
 from ....lora._targets import FAMILIES, TRANSFORMERS_NAMES, subsets
 from ...runner import FailedTrial
-from ...scripts import write_script_reproducers
+from ...scripts import imports_of, main_file, write_script_reproducers
 from ..workload import AxisValues, CannotRunError, values_of
 from .script_axes import AXIS_NAME, OPTIONS
 
@@ -128,11 +127,7 @@ class ScriptWorkload:
         return values_of(configuration) | {axis: value}
 
     def job(self, configuration: ScriptConfiguration) -> Job:
-        program = configuration._program
-        if isinstance(program, Module):
-            return Job(program, Imports(Path.cwd(), program.name))
-        file = _main_file(program)
-        return Job(program, Imports(file.resolve().parent, file.absolute()))
+        return Job(configuration._program, imports_of(configuration._program))
 
     def judge(
         self, configuration: ScriptConfiguration, outcome: Outcome, launcher: Launcher
@@ -183,17 +178,9 @@ def _argument_text(value: Any) -> str:
     return ",".join(value) if isinstance(value, tuple) else str(value)
 
 
-def _main_file(program: Program) -> Path:
-    """Return the file that runs as `__main__`. A module is looked for in the current folder."""
-    path = Path(*program.name.split(".")) if isinstance(program, Module) else program.path
-    if path.is_dir():
-        return path / "__main__.py"
-    return path.with_suffix(".py") if isinstance(program, Module) else path
-
-
 def _digest(program: Program) -> str:
     """Digest the script and the modules beside it, so that no search resumes across an edit."""
-    file = _main_file(program)
+    file = main_file(program)
     beside = [each for each in file.parent.glob("*.py") if not each.name.startswith("test_")]
     digest = hashlib.sha256()
     for each in sorted({file, *beside}):

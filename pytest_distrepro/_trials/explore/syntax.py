@@ -1,0 +1,141 @@
+"""Questions about the source code around a line."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from ..._model.records import Frame
+
+_OUTPUT_CALLS = (
+    *("print", "debug", "info", "warning", "error"),
+    *("set_description", "set_postfix", "add_scalar"),
+)
+ASKS_FOR_RANK = re.compile(r"rank|main_process|is_main|master|process_zero|global_zero")
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
+_REPEATING = (ast.For, ast.While, ast.With)  # Python comes back to their first line from the end.
+
+
+class Handler(NamedTuple):
+    """An `except` clause, or a `with suppress(...)`."""
+
+    catches: frozenset[str]  # The last part of each class's name.
+    only_raises: bool  # It does nothing but raise again.
+    ends_in_raise: bool
+
+
+class Statement(NamedTuple):
+    """A statement without the blocks below it, so of an `if` only the condition."""
+
+    line: int
+    last_line: int  # Of its whole body, if Python comes back to it from there. Otherwise 0.
+    uses: frozenset[str]  # The variables and attributes that it reads.
+    assigns: frozenset[str]
+    only_prints: bool
+
+
+@cache
+def _tree(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # It is no Python, or has been edited since.
+        return ast.Module([], [])
+
+
+def _nodes_around(file: str, line: int) -> Iterator[tuple[ast.AST, str]]:
+    """Yield the statements that hold a line, outermost first, each with the block that it is in."""
+    node: ast.AST | None = _tree(file)
+    while node is not None:
+        inner, holder = None, ""
+        for block in _BLOCKS:
+            for child in getattr(node, block, ()):
+                first = child.pattern if isinstance(child, ast.match_case) else child
+                last = child.body[-1] if isinstance(child, ast.match_case) else child
+                if first.lineno <= line <= (last.end_lineno or 0):
+                    inner, holder = child, block
+        yield node, holder
+        node = inner
+
+
+@cache
+def statement_at(file: str, line: int) -> Statement:
+    """Describe the statement that a line belongs to. `if a: b` on one line counts as one."""
+    nodes = [node for node, _ in _nodes_around(file, line)]
+    start = getattr(nodes[-1], "lineno", line)
+    own = [node for node in nodes if getattr(node, "lineno", None) == start]
+    uses, assigns = set(), set()
+    for part in (part for node in own for part in _head(node)):
+        name = part.id if isinstance(part, ast.Name) else getattr(part, "attr", None)
+        if name and isinstance(part.ctx, ast.Store):  # type: ignore[attr-defined]
+            assigns.add(name)
+        elif name:
+            uses.add(name)
+    repeating = [node.end_lineno or 0 for node in own if isinstance(node, _REPEATING)]
+    only_prints = len(own) == 1 and _is_output(own[0])
+    return Statement(
+        start, max(repeating, default=0), frozenset(uses), frozenset(assigns), only_prints
+    )
+
+
+def _head(node: ast.AST) -> Iterator[ast.AST]:
+    for field, value in ast.iter_fields(node):
+        if field not in _BLOCKS:
+            for child in value if isinstance(value, list) else [value]:
+                if isinstance(child, ast.AST):
+                    yield from ast.walk(child)
+
+
+def _is_output(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Call):
+        return False
+    has_branch = any(isinstance(part, ast.IfExp | ast.BoolOp) for part in ast.walk(node))
+    return _last_name(node.value.func) in _OUTPUT_CALLS and not has_branch
+
+
+def _last_name(node: ast.expr) -> str:
+    return ast.unparse(node).rpartition(".")[2]
+
+
+@cache
+def branches_on_rank(frame: Frame) -> bool:
+    """Return whether any condition in a frame's function asks which rank it is on."""
+    function: ast.AST = _tree(frame.file)
+    for node, _ in _nodes_around(frame.file, frame.line):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            function = node
+    for node in ast.walk(function):
+        is_branch = isinstance(node, ast.If | ast.IfExp | ast.While)
+        if is_branch and ASKS_FOR_RANK.search(ast.unparse(node.test)):  # type: ignore[attr-defined]
+            return True
+    return False
+
+
+@cache
+def handlers_at(frame: Frame) -> list[Handler]:
+    """Return the handlers of a frame's function that cover its line, in the order of trying."""
+    handlers: list[Handler] = []
+    for node, block in _nodes_around(frame.file, frame.line):
+        if block != "body":
+            continue
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            handlers.clear()
+        elif isinstance(node, ast.Try):
+            handlers[:0] = map(_handler, node.handlers)
+        elif isinstance(node, ast.With):
+            for call in (item.context_expr for item in node.items):
+                if isinstance(call, ast.Call) and _last_name(call.func) == "suppress":
+                    handlers.insert(0, Handler(frozenset(map(_last_name, call.args)), False, False))
+    return handlers
+
+
+def _handler(clause: ast.ExceptHandler) -> Handler:
+    if clause.type is None:
+        catches = ["BaseException"]
+    else:
+        catches = list(map(_last_name, getattr(clause.type, "elts", [clause.type])))
+    ends_in_raise = isinstance(clause.body[-1], ast.Raise)
+    return Handler(frozenset(catches), ends_in_raise and len(clause.body) == 1, ends_in_raise)
