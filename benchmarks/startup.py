@@ -1,6 +1,7 @@
 """One trivial 8-rank test beside `import torch`, and 20 beside the other ways to run them.
 
-`--all` adds a module that imports transformers, and the two peers that take minutes.
+`--quick` has only what the first two ratios need. `--all` adds a module that imports transformers,
+and the two peers that take minutes.
 """
 
 import os
@@ -101,6 +102,7 @@ RUNNERS = {
     "bare forkserver": (FORKSERVER, WITHOUT_US),
     "torchrun -m pytest": (TORCHRUN, UNDER_TORCHRUN),
 }
+QUICK = ["import torch", "one test", "default", "bare forkserver"]
 
 
 class Timing(NamedTuple):
@@ -125,12 +127,12 @@ def timed(source, arguments):
     return Timing(total, statistics.median(gaps or [0]))
 
 
-def in_turns():
+def in_turns(names):
     """Each runner's medians. They take turns, so that a drifting machine affects all alike."""
-    rounds = [{name: timed(*runner) for name, runner in RUNNERS.items()} for _ in range(ROUNDS)]
+    rounds = [{name: timed(*RUNNERS[name]) for name in names} for _ in range(ROUNDS)]
     return {
         name: Timing(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
-        for name in RUNNERS
+        for name in names
     }
 
 
@@ -149,12 +151,16 @@ def show(name, timing):
 
 
 def main():
-    timings = in_turns()
+    is_quick = "--quick" in sys.argv
+    timings = in_turns(QUICK if is_quick else RUNNERS)
     for name, timing in timings.items():
         show(name, timing)
-    import_torch, one, default, reuse, forkserver, torchrun = timings.values()
+    import_torch, one, default, forkserver = map(timings.get, QUICK)
     print(f"one test to import torch: {one.total / import_torch.total:.2f}")
     print(f"default to forkserver: {default.total / forkserver.total:.2f}")
+    if is_quick:
+        return
+    reuse, torchrun = timings["--dist-reuse"], timings["torchrun -m pytest"]
     print(f"reuse to forkserver: {reuse.total / forkserver.total:.2f}")
     print(f"a further test, reuse to torchrun: {reuse.further / torchrun.further:.2f}")
     if "--all" in sys.argv:

@@ -49,7 +49,7 @@ def add_ignore(add_argument: Callable[..., object]) -> None:
 
 
 def add_strict(add_argument: Callable[..., object]) -> None:
-    add_argument("--strict", action="store_true", help="make every warning finding an error")
+    add_argument("--strict", action="store_true", help="fail on a suspicion too, which is otherwise a warning")
 
 
 def add_virtual_gpus(add_argument: Callable[..., object]) -> None:
