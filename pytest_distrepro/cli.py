@@ -26,7 +26,10 @@ _STATUSES = "Exit status: 0 nothing wrong, 1 a finding (for identify: no match),
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """A command's module has `add_arguments(parser)` and `run(arguments) -> exit status`."""
+    """Run the command line, and return the exit status.
+
+    A command's module has `add_arguments(parser)`, and `run(arguments)`, which returns the status.
+    """
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="distrepro", epilog=_STATUSES)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

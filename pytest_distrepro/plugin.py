@@ -18,6 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Read the options. In the pytest that the user started, register the controller's hooks."""
     config.addinivalue_line(
         "markers",
         "dist(ranks, min_ranks, backend, timeout, env, init, faults, checks, seed, jitter,"

@@ -49,7 +49,11 @@ def add_ignore(add_argument: Callable[..., object]) -> None:
 
 
 def add_strict(add_argument: Callable[..., object]) -> None:
-    add_argument("--strict", action="store_true", help="fail on a suspicion too, which is otherwise a warning")
+    add_argument(
+        "--strict",
+        action="store_true",
+        help="fail on a suspicion too, which is otherwise a warning",
+    )
 
 
 def add_virtual_gpus(add_argument: Callable[..., object]) -> None:

@@ -26,7 +26,7 @@ UNCHECKED_MARKS = pytest.MarkGenerator(_ispytest=True)  # They need no registeri
 
 
 def run_phases(item: pytest.Item) -> None:
-    """Setup, call and teardown, with their reports made and not logged."""
+    """Run an item's setup, call and teardown. Their reports are made, and not logged."""
     if call_and_report(item, "setup", log=False).passed:
         call_and_report(item, "call", log=False)
     call_and_report(item, "teardown", log=False, nextitem=None)
@@ -37,12 +37,12 @@ def run_phases(item: pytest.Item) -> None:
 
 
 def skip_at_item(reason: str) -> None:
-    """The report names the test's line, rather than ours."""
+    """Skip the test, with a report that names the test's line and not ours."""
     raise pytest.skip.Exception(reason, _use_item_location=True)
 
 
 def xfail_covers(item: pytest.Item, error: BaseException) -> bool:
-    """Whether the xfail mark that is in force, if any, expects such an exception."""
+    """Return whether the xfail mark that is in force, if any, expects such an exception."""
     mark = item.stash.get(xfailed_key, None)
     if mark is None or mark.raises is None:
         return True
@@ -52,7 +52,7 @@ def xfail_covers(item: pytest.Item, error: BaseException) -> bool:
 
 
 def plain_failure(text: str, file: str, line: int) -> ReprExceptionInfo:
-    """A report's `longrepr` that shows the text and no traceback."""
+    """Return a `longrepr` for a report, which shows the text and no traceback."""
     return ReprExceptionInfo(
         reprtraceback=ReprTracebackNative([f"{text}\n"]),
         reprcrash=ReprFileLocation(file, line, text.partition("\n")[0]),
@@ -60,7 +60,7 @@ def plain_failure(text: str, file: str, line: int) -> ReprExceptionInfo:
 
 
 def report_text(report: pytest.TestReport) -> str:
-    """As a terminal would show it."""
+    """Return a report's failure as a terminal would show it."""
     written = io.StringIO()
     report.toterminal(TerminalWriter(written))
     return written.getvalue().strip("\n")
@@ -82,7 +82,7 @@ def move_temporary_paths(config: pytest.Config, folder: Path) -> None:
 
 
 def raw_ini(config: pytest.Config, name: str) -> object:
-    """As the file has it, whatever type was declared."""
+    """Return a setting as the ini file has it, whatever type was declared for it."""
     return config._inicfg[name].value
 
 
@@ -91,25 +91,31 @@ def argument_names(item: pytest.Function) -> Sequence[str]:
 
 
 def is_indirect(item: pytest.Function, name: str) -> bool:
-    """Whether a parameter goes to a fixture. pytest makes one up for a direct parameter."""
+    """Return whether a parameter goes to a fixture of the user's.
+
+    A direct parameter has a fixture too, which pytest makes up.
+    """
     definitions = item._fixtureinfo.name2fixturedefs.get(name, ())
     return bool(definitions) and not definitions[-1].func.__module__.startswith("_pytest.")
 
 
 def is_provided(request: Any, name: str) -> bool:
-    """Whether a fixture or a parameter of this name serves the request's test."""
+    """Return whether a fixture or a parameter of this name serves the request's test."""
     if name == "request" or request._arg2fixturedefs.get(name):
         return True
     return bool(request._fixturemanager.getfixturedefs(name, request.node))
 
 
 def request_of(item: Any) -> Any:
-    """What the test itself gets as `request`."""
+    """Return what the test itself gets as `request`."""
     return item._request
 
 
 def fixtures_in(holder: object) -> Iterator[FixtureFunctionDefinition]:
-    """Copies that carry their names with them, and are bound to `holder` if it is an instance."""
+    """Yield a copy of each fixture in a module or an instance.
+
+    A copy keeps its name wherever it is stored, and is bound to `holder` if that is an instance.
+    """
     for name in dir(holder):
         if type(inspect.getattr_static(holder, name, None)) is FixtureFunctionDefinition:
             fixture = getattr(holder, name)
@@ -119,7 +125,10 @@ def fixtures_in(holder: object) -> Iterator[FixtureFunctionDefinition]:
 
 
 def import_from_project(file: Path, root: Path) -> ModuleType:
-    """As pytest does by default. Only a project's own session may call its marks typos."""
+    """Import a test or conftest file as pytest does by default.
+
+    The marks of another project are not registered in this session, so they are not checked.
+    """
     config = pytest.mark._config
     with pytest.MonkeyPatch.context() as patch:
         if config and config.rootpath.resolve() != root:
@@ -131,7 +140,7 @@ def import_from_project(file: Path, root: Path) -> ModuleType:
 
 
 def given_layers(item: Any) -> list[Any]:
-    """The item's function, and those that it wraps down to the one that `@given` made."""
+    """Return the item's function, and those that it wraps down to the one that `@given` made."""
     layers = [getattr(item.obj, "__func__", item.obj)]
     while hasattr(getattr(layers[-1], "__wrapped__", None), "hypothesis"):
         layers.append(layers[-1].__wrapped__)
@@ -151,7 +160,7 @@ def use_settings(test: Any, settings: Any) -> None:
 
 
 def forget_examples(test: Any) -> None:
-    """Those of `@example` and of `@reproduce_failure`."""
+    """Drop the examples that `@example` and `@reproduce_failure` have added."""
     test.hypothesis_explicit_examples = []
     test._hypothesis_internal_use_reproduce_failure = None
 
@@ -161,5 +170,5 @@ def extend_database_key(inner_test: Any, key: str) -> None:
 
 
 def draws_later(value: object) -> bool:
-    """Whether it is what `st.data()` gives, or the source of draws that such values hold."""
+    """Return whether a value is what `st.data()` gives, or the source of draws within one."""
     return type(value).__name__ in ("ConjectureData", "DataObject")

@@ -1,4 +1,9 @@
-"""How a reproducer gets at the test or the script that it runs."""
+"""How a reproducer finds and calls the test or the script that it stands for.
+
+A reproducer holds no copy of the user's code. It runs that code as it now stands, so that it passes
+once the bug is fixed. When the code has moved or changed its arguments, the reproducer says which
+of its own lines to edit.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ import re
 import sys
 import unittest
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
@@ -34,23 +39,32 @@ _CLASS_HOOKS = (
 
 
 class _Origin:
-    """`name` is what the reproducer calls the thing that it runs."""
+    """What `Original` and `OriginalScript` share: finding the project, and asking for an edit.
+
+    `namespace` is the reproducer's `globals()`, and `name` is what it calls the thing that it runs.
+    """
 
     def __init__(self, namespace: dict[str, Any], name: str) -> None:
         self._file, self._id = Path(namespace["__file__"]).resolve(), name
 
     def _root(self, path: str, roots: Sequence[str]) -> Path:
-        """Another checkout may have the fix that this one lacks, so none is taken unannounced."""
+        """Return the project's root, which is the first candidate folder that holds `path`.
 
-        def holding(*places: Path) -> list[Path]:
-            return [place.resolve() for place in places if (place / path).exists()]
+        The candidates are the relative `roots`, the folders above the reproducer, the current
+        folder and those above it, and last the absolute `roots`. Another checkout may have the fix
+        that this one lacks, so taking a folder that may be one gives a warning.
+        """
+        above = _holding(path, self._file.parents)
+        current = _holding(path, [Path.cwd(), *Path.cwd().parents])
+        absolute = [Path(root) for root in roots if Path(root).is_absolute()]
+        beside = [self._file.parent / root for root in roots if Path(root) not in absolute]
+        relative = _holding(path, beside)
+        if checkouts := _holding(".git", above):
+            relative = [place for place in relative if place.is_relative_to(checkouts[0])]
 
-        above, current = holding(*self._file.parents), holding(Path.cwd(), *Path.cwd().parents)
-        relative = holding(*(self._file.parent / r for r in roots if not Path(r).is_absolute()))
-        if checkout := next((place for place in above if (place / ".git").exists()), None):
-            relative = [place for place in relative if place.is_relative_to(checkout)]
         near = [*relative, *above, *current]
-        if not (found := near or holding(*(Path(r) for r in roots if Path(r).is_absolute()))):
+        found = near or _holding(path, absolute)
+        if not found:
             problem = f"{path} is not in {' or '.join(roots)}, nor above this file"
             self._ask_for_edit(problem, "correct the path, or `roots` below it", self._id)
         root = found[0]
@@ -64,7 +78,7 @@ class _Origin:
         return root
 
     def _line_of(self, text: str) -> int:
-        """The last one that has the text, since the docstring may have it too."""
+        """Return the reproducer's last line with this text, since its docstring may have it too."""
         source = self._file.read_text("utf-8", "replace")
         places = [found.start() for found in re.finditer(rf"(?<!\w){re.escape(text)}", source)]
         return source.count("\n", 0, max(places, default=0)) + 1
@@ -100,6 +114,7 @@ class OriginalScript(_Origin):
         self._cwd = self.root / cwd if (self.root / cwd).is_dir() else self.root
 
     def _module_root(self, roots: Sequence[str]) -> Path:
+        """Return the folder from which `python -m` finds the module."""
         stem = self._id.replace(".", "/")
         places = [self._file.parent / root for root in roots]
         for place in (*places, *self._file.parents, Path.cwd()):
@@ -109,7 +124,7 @@ class OriginalScript(_Origin):
         return next((place for place in places if place.is_dir()), Path.cwd())  # It is installed.
 
     def body(self, arguments: Sequence[object]) -> InFolder:
-        """What `dist_run` gives to each rank."""
+        """Return the body that `dist_run` gives to each rank."""
         words = tuple(map(str, arguments))
         if self._is_module:
             return InFolder(self._cwd, Module(self._id, words))
@@ -143,26 +158,34 @@ class Original(_Origin):
         conftests = (root / folder / "conftest.py" for folder in reversed(Path(path).parents))
         modules = [_imported(file, root) for file in (*conftests, root / path) if file.is_file()]
         self.module = modules[-1]
-        nesting: list[Any] = [self.module]  # Then the classes, and last the test.
-        for name in (*classes, self._name):
-            if not hasattr(nesting[-1], name):
-                problem = f"{root / path} has no {name}"
-                self._ask_for_edit(problem, "name the test as it now is", test)
-            nesting.append(getattr(nesting[-1], name))
+        nesting = self._look_up([*classes, self._name], root / path)
         holders = [*modules, *(_instance(each, self._name) for each in nesting[1:-1])]
         self._owner: Any = holders[-1]
         self._test = getattr(self._owner, self._name)
         self._arguments: tuple[str, ...] = ()
         if not isinstance(self._owner, unittest.TestCase):
             self._arguments = compat.getfuncargnames(self._test, name=self._name)
-        marks = (mark for each in reversed(nesting) for mark in compat.get_unpacked_marks(each))
-        used = [name for mark in marks if mark.name == "usefixtures" for name in mark.args]
-        self.fixtures = (*used, *self._arguments)
+        self.fixtures = (*_used_fixtures(nesting), *self._arguments)
         """The names that the test now asks pytest for."""
+        self._lend_fixtures(namespace, modules, holders)
 
+    def _look_up(self, names: list[str], file: Path) -> list[Any]:
+        """Return the module, then each class around the test, and last the test."""
+        nesting: list[Any] = [self.module]
+        for name in names:
+            if not hasattr(nesting[-1], name):
+                self._ask_for_edit(f"{file} has no {name}", "name the test as it now is", self._id)
+            nesting.append(getattr(nesting[-1], name))
+        return nesting
+
+    def _lend_fixtures(
+        self, namespace: dict[str, Any], modules: list[ModuleType], holders: list[Any]
+    ) -> None:
+        """Put the plugins, hooks and fixtures that the test can see into the reproducer."""
         namespace["pytest_plugins"] = [name for module in modules for name in _plugins(module)]
         namespace["pytest_generate_tests"] = self._drop_stale_parameters
-        namespace.update({n: v for n, v in vars(self.module).items() if n in _MODULE_HOOKS})
+        for name in _MODULE_HOOKS & vars(self.module).keys():
+            namespace[name] = vars(self.module)[name]
         # pytest reads a module's names in sorted order, and a later fixture overrides an earlier.
         namespace["_0_start"] = pytest.fixture(self._start, autouse=True, name="_original_start")
         for level, holder in enumerate(holders, 1):
@@ -170,7 +193,7 @@ class Original(_Origin):
                 namespace[f"_{level:03}_{fixture.name}"] = fixture
 
     def _drop_stale_parameters(self, metafunc: pytest.Metafunc) -> None:
-        """A fixture that is no longer used needs no parameter."""
+        """Drop a pinned parameter of a fixture that the test no longer uses."""
         marks = metafunc.definition.own_markers
         for mark in [each for each in marks if each.name == "parametrize" and each.args]:
             name = str(mark.args[0])
@@ -207,6 +230,7 @@ class Original(_Origin):
             yield
 
     def _call_hook(self, name: str) -> None:
+        """Call one of a test class's set-up or tear-down methods, if the class has it."""
         if name.endswith("_class"):  # With or without @classmethod.
             holder = subject = type(self._owner)
         else:
@@ -218,7 +242,7 @@ class Original(_Origin):
             hook()
 
     def _completed(self, pinned: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that the test now takes: those pinned, and fixtures for the rest."""
+        """Return the test's present arguments: the pinned ones, and fixtures for the rest."""
         drawn = compat.drawn_names(self._test) if hasattr(self._test, "hypothesis") else ()
         taken = {*drawn, *inspect.signature(self._test).parameters}
         for name in sorted(pinned.keys() - taken - {*self._request.fixturenames}):
@@ -235,12 +259,18 @@ class Original(_Origin):
     def run(self, /, **arguments: Any) -> None:
         """Call the test once. Under `@given`, the arguments take the place of what it draws."""
         __tracebackhide__ = True
-        test, arguments = self._test, self._completed(arguments)
-        if not hasattr(test, "hypothesis"):
-            test(**arguments)
-            return
+        arguments = self._completed(arguments)
+        if hasattr(self._test, "hypothesis"):
+            self._run_as_example(arguments)
+        else:
+            self._test(**arguments)
+
+    def _run_as_example(self, arguments: dict[str, Any]) -> None:
+        """Let the test's own `@given` call its body once, with these arguments."""
+        __tracebackhide__ = True
         import hypothesis
 
+        test = self._test
         handle = test.hypothesis
         body = handle.inner_test
 
@@ -272,10 +302,15 @@ class Original(_Origin):
 
 
 class _Done(BaseException):
-    """Gets past Hypothesis, which would go on to other examples."""
+    """Carries a test's outcome past Hypothesis, which would go on to other examples."""
+
+
+def _holding(path: str, folders: Iterable[Path]) -> list[Path]:
+    return [folder.resolve() for folder in folders if (folder / path).exists()]
 
 
 def _imported(file: Path, root: Path) -> ModuleType:
+    """Import a file of the project, even if another folder's file of that name is imported."""
     loaded = getattr(sys.modules.get(file.stem), "__file__", None)
     in_package = file.with_name("__init__.py").is_file()
     if loaded and not in_package and Path(loaded).resolve() != file.resolve():
@@ -285,6 +320,14 @@ def _imported(file: Path, root: Path) -> ModuleType:
 
 def _instance(cls: type, test_name: str) -> Any:
     return cls(test_name) if issubclass(cls, unittest.TestCase) else cls()
+
+
+def _used_fixtures(nesting: list[Any]) -> Iterator[str]:
+    """Yield the names in the `usefixtures` marks of a test and of what is around it."""
+    for holder in reversed(nesting):
+        for mark in compat.get_unpacked_marks(holder):
+            if mark.name == "usefixtures":
+                yield from mark.args
 
 
 def _plugins(module: ModuleType) -> list[str]:

@@ -1,4 +1,8 @@
-"""Tells whether a test's parameters are the same in two processes that each collected it."""
+"""Tells whether a test's parameters are the same in two processes that each collected it.
+
+The controller names a test to the ranks only by its id. If a parameter depends on chance, the ranks
+would silently run another test than the one that is reported.
+"""
 
 from __future__ import annotations
 
@@ -22,16 +26,21 @@ ADVICE = (
 
 
 def fingerprints(item: pytest.Item) -> dict[str, bytes]:
-    return {
-        name: hashlib.sha256("\0".join(_words(value, 0)).encode(errors="replace")).digest()
-        for name, value in parameters(item).items()
-    }
+    """Return a digest of each of the item's parameters, by name."""
+    digests = {}
+    for name, value in parameters(item).items():
+        text = "\0".join(_words(value, 0))
+        digests[name] = hashlib.sha256(text.encode(errors="replace")).digest()
+    return digests
 
 
 def _words(value: object, depth: int) -> Iterator[str]:
-    """Plain data by value, and anything else by type: its repr may hold an address."""
+    """Yield text that is the same in every process for an equal value.
+
+    Plain data is described by its value. Anything else is described by its type alone, since its
+    `repr` may hold an address.
+    """
     yield type(value).__name__
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if depth > _DEEPEST:
         return
     if isinstance(value, str | bytes | int | float | complex | range | PurePath | enum.Enum):
@@ -47,7 +56,12 @@ def _words(value: object, depth: int) -> Iterator[str]:
             yield from _words(getattr(value, field.name, None), depth + 1)
     elif inspect.isclass(value) or inspect.isroutine(value):
         yield getattr(value, "__qualname__", "")
-    elif (torch and type(value) in (torch.Tensor, torch.dtype)) or (
-        numpy and type(value) is numpy.ndarray
-    ):
-        yield str(value)  # Its edges, if it is large.
+    elif _is_array_or_dtype(value):
+        yield str(value)  # A large one shows only its edges.
+
+
+def _is_array_or_dtype(value: object) -> bool:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and type(value) in (torch.Tensor, torch.dtype):
+        return True
+    return numpy is not None and type(value) is numpy.ndarray

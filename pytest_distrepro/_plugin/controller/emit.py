@@ -38,7 +38,10 @@ _PINNED_FOR_DIST_RUN = ("ranks", "backend", "timeout", "seed", "jitter", "strict
 
 
 def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Attempt]]) -> str:
-    """Write and confirm the files, and say what came of that. It never raises."""
+    """Write a file for each failure, run it once, and return a text on what came of that.
+
+    This never raises, because the report of the failure itself matters more.
+    """
     item, folder = worlds.item, worlds.settings.emit
     assert folder is not None
     if not isinstance(item, pytest.Function) or inspect.iscoroutinefunction(item.obj):
@@ -57,7 +60,7 @@ def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Att
             spec, config = failures[0][1].outcome.spec, item.config
             with worlds.timeouts.taken_over(item):  # It is not the test's time.
                 lines += map(str, confirm_tests(expected, spec, config.invocation_params.dir))
-    except Exception as problem:  # The report of the failure itself matters more.
+    except Exception as problem:
         lines += [f"{path}  NOT confirmed" for path in expected]
         lines.append(f"Could not finish the reproducers: {type(problem).__name__}: {problem}")
     return "\n".join(lines)
@@ -66,6 +69,10 @@ def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Att
 def _write(
     item: pytest.Function, folder: Path, error: BaseException, attempt: Attempt, symptom: Symptom
 ) -> Path:
+    """Write the reproducer of one failure, and return its path.
+
+    It calls the whole test if it can. Otherwise it repeats only the failing call of `dist_run`.
+    """
     name = f"{item.originalname}_{symptom.kind}"
     if not name.startswith("test"):
         name = f"test_{name}"
@@ -86,8 +93,8 @@ def _write(
             raise problem from None
     environment = attempt.outcome.run.ranks[0].environment
     title = f"Reproduces a failure of {item.nodeid}."
-    whereabouts = _whereabouts(item, folder)
-    code = text_of("python/emitted.py.jinja", spec=spec, source=source, test=test, **whereabouts)
+    location = _project_roots(item, folder)
+    code = text_of("python/emitted.py.jinja", spec=spec, source=source, test=test, **location)
     text = files.file_text(files.description(title, spec, symptom, environment), source, code)
     # The seed differs from run to run, and would otherwise leave a file for each.
     subject = item.nodeid + files.formatted(test).replace(f"seed={spec.seed}", "")
@@ -100,8 +107,8 @@ def _root_of(item: pytest.Function) -> Path:
     return root if item.path.is_relative_to(root) else item.path.parent
 
 
-def _whereabouts(item: pytest.Function, folder: Path) -> dict[str, Any]:
-    """The arguments by which `Original` finds the test."""
+def _project_roots(item: pytest.Function, folder: Path) -> dict[str, Any]:
+    """Return the arguments by which `Original` finds the test."""
     config, root = item.config, _root_of(item)
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     test_id = "::".join([item.path.relative_to(root).as_posix(), *classes, item.originalname])
@@ -122,7 +129,11 @@ def _whole_test(
     spec: WorldSpec,
     source: SourceWriter,
 ) -> str:
-    """Also with `dist_run`, since its function may be local and the bug in its arguments."""
+    """Return the source of a test that calls the original with everything pinned.
+
+    This is preferred with `dist_run` too, since its function may be local and the bug in its
+    arguments.
+    """
     world, example = files.pinned_world(spec), attempt.example
     if attempt.call:
         world = {key: value for key, value in world.items() if key in _PINNED_FOR_DIST_RUN}
@@ -144,6 +155,7 @@ def _whole_test(
 
 
 def _failing_call(name: str, call: tuple[Any, Any], spec: WorldSpec, source: SourceWriter) -> str:
+    """Return the source of a test that makes only this call of `dist_run`."""
     function, args = call
     arguments = [source.value(each) for each in (function, *args)]
     arguments += source.keywords(files.pinned_world(spec))
@@ -161,7 +173,7 @@ def _mark_code(mark: pytest.Mark, source: SourceWriter) -> str:
 
 
 def _drawn(item: pytest.Function, error: BaseException) -> Mapping[str, Any]:
-    """Hypothesis's example, from the frame in which the test's body failed."""
+    """Return Hypothesis's example, from the frame in which the test's body failed."""
     if not is_given(item):
         return {}
     code = inspect.unwrap(item.obj.hypothesis.inner_test).__code__

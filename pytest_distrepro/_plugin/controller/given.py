@@ -1,4 +1,4 @@
-"""Hypothesis draws and shrinks here, and each of its examples gets a fresh world."""
+"""Runs a `@given` test: Hypothesis draws and shrinks here, and each example gets a fresh world."""
 
 from __future__ import annotations
 
@@ -24,11 +24,15 @@ def is_given(item: pytest.Item) -> bool:
 
 
 def is_drawing() -> bool:
+    """Return whether Hypothesis is running an example right now, without importing it."""
     return "hypothesis" in sys.modules and sys.modules["hypothesis"].currently_in_test_context()
 
 
 def allow_for_worlds(item: pytest.Item) -> None:
-    """An example takes as long as its world, and function-scoped fixtures are fresh in each."""
+    """Switch off the settings of Hypothesis that assume a quick example with shared fixtures.
+
+    An example takes as long as its world, and function-scoped fixtures are fresh in each.
+    """
     if not is_given(item):
         return
     from hypothesis import HealthCheck, Phase, settings
@@ -49,18 +53,20 @@ def allow_for_worlds(item: pytest.Item) -> None:
 
 
 class _Fixture:
+    """Stands for a fixture in the controller, where Hypothesis only prints it."""
+
     def __repr__(self) -> str:
         return "<fixture>"
 
 
 class _Stop(BaseException):
-    """Gets past Hypothesis, which would otherwise try to shrink a timeout or a bad marker."""
+    """Carries an error past Hypothesis, which would try to shrink a timeout or a bad marker."""
 
 
 def search(
     item: pytest.Function, run: Callable[[Mapping[str, Any]], None], timed_out: Callable[[], bool]
 ) -> None:
-    """Have the item's own `@given` call `run` in place of the body."""
+    """Have the item's own `@given` call `run` with each example, in place of the body."""
     __tracebackhide__ = True
     handle = item.obj.hypothesis
     body = handle.inner_test
@@ -92,6 +98,7 @@ def search(
 
 
 def refuse_interactive(values: object) -> None:
+    """Raise an `InputError` if anything within `values` would draw more while the test runs."""
     if not is_drawing():
         return
 
@@ -109,7 +116,7 @@ def refuse_interactive(values: object) -> None:
         Inspector(io.BytesIO()).dump(values)
     except InputError:
         raise
-    except Exception:  # Said more plainly when it is sent.
+    except Exception:  # It cannot be pickled, which is reported when it is sent.
         return
 
 
@@ -120,7 +127,7 @@ def reject() -> NoReturn:
 
 
 def pass_on(outcome: Outcome) -> None:
-    """Make the calls to `note`, `event` and `target` that the ranks made."""
+    """Repeat here the calls to `note`, `event` and `target` that the ranks made."""
     if not is_drawing():
         return
     import hypothesis
@@ -136,7 +143,8 @@ def pass_on(outcome: Outcome) -> None:
     for _, (events, targets) in outcome.noted("hypothesis observations"):
         for name, payload in events.items():
             hypothesis.event(name, payload)
-        scores.update({label: max(x, scores.get(label, x)) for label, x in targets.items()})
+        for label, score in targets.items():
+            scores[label] = max(score, scores.get(label, score))
     for label, score in scores.items():
         with suppress(hypothesis.errors.InvalidArgument):  # An earlier `dist_run` has set it.
             hypothesis.target(score, label=label)

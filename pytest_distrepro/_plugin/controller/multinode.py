@@ -17,7 +17,11 @@ from ..options import SETTINGS
 
 
 def join(config: pytest.Config, host: Host) -> Cluster:
-    """Return only on node 0. The others exit before a plugin opens a report or a cache."""
+    """Meet the other nodes, and return the cluster.
+
+    This returns only on node 0. The others serve it and then exit, before any plugin opens a report
+    or a cache.
+    """
     if getattr(config.option, "numprocesses", None):
         raise pytest.UsageError("--dist-multinode runs one test at a time: leave out xdist's -n")
     root, timeout = _root(config), config.stash[SETTINGS].timeout
@@ -35,12 +39,14 @@ def join(config: pytest.Config, host: Host) -> Cluster:
 
 
 def _root(config: pytest.Config) -> Path:
-    """The checkout. Without a configuration file, pytest's root may be the tests' own folder."""
+    """Return the checkout's folder. Without an ini file, pytest's root may be below it."""
     here = config.invocation_params.dir
     return here if config.rootpath.is_relative_to(here) else config.rootpath
 
 
 class _Leader:
+    """The plugin that stops the session if a node is lost, and at its end dismisses the others."""
+
     def __init__(self, config: pytest.Config, cluster: Cluster) -> None:
         self._cluster = cluster
         self._session: pytest.Session | None = None

@@ -6,6 +6,7 @@ import pickle
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pytest
@@ -21,12 +22,17 @@ from .worlds import Attempt, Worlds
 
 
 class Proxy:
+    """Replaces a `dist` item's setup, call and teardown with a run of its worlds."""
+
     def __init__(self, item: pytest.Function, worlds: Worlds) -> None:
         self._item, self._worlds = item, worlds
         self._seen: set[object] = set()
 
     def shadow(self) -> None:
-        """pytest's own protocol stays in charge, so every plugin that wraps it still works."""
+        """Put our methods in front of the item's own.
+
+        pytest's protocol stays in charge, so every plugin that wraps it still works.
+        """
         vars(self._item).update(setup=self._setup, runtest=self._runtest, teardown=lambda: None)
 
     def _setup(self) -> None:
@@ -38,17 +44,14 @@ class Proxy:
             arguments = marker_arguments(self._item)
             sizes = sizes_of(self._item, arguments)
         for size in sizes:
-
-            def run(example: Mapping[str, Any] | None, size: Any = size) -> None:
-                __tracebackhide__ = True
-                self._run(arguments, size, example)
-
+            run = partial(self._run, arguments, size)
             if given.is_given(self._item):
                 given.search(self._item, run, lambda: self._worlds.timed_out)
             else:
                 run(None)
 
     def _run(self, arguments: dict[str, Any], size: Any, example: Mapping[str, Any] | None) -> None:
+        """Run the item on one world. `example` is what Hypothesis has drawn, if anything."""
         __tracebackhide__ = True
         item, worlds = self._item, self._worlds
         with plain_errors():
@@ -63,7 +66,7 @@ class Proxy:
             _warn_of_idle_faults(outcome)
 
     def _adopt(self, outcome: Outcome, *, with_logs: bool) -> None:
-        """Make the item's own what pytest gathered in the ranks, each thing once."""
+        """Give the item the warnings, properties, marks, logs and subtests from its ranks."""
         item = self._item
         for when, warning in self._fresh(outcome, "warning"):
             message, category, file, line = warning
@@ -74,16 +77,15 @@ class Proxy:
         for mark in self._fresh(outcome, "xfail mark"):
             if (loaded := _loaded(mark, None)) and xfails.added_marks_apply(outcome):
                 item.add_marker(pytest.mark.xfail(*loaded.args, **loaded.kwargs))
-        logs = [
-            f"[rank {rank}] {line}"
-            for rank, text in outcome.noted("log")
-            for line in text.splitlines()
-        ]
         if with_logs:
-            item.add_report_section("call", "log", "\n".join(logs))
+            lines = []
+            for rank, text in outcome.noted("log"):
+                lines += [f"[rank {rank}] {line}" for line in text.splitlines()]
+            item.add_report_section("call", "log", "\n".join(lines))
         report_subtests(item, outcome)
 
     def _fresh(self, outcome: Outcome, topic: str) -> list[Any]:
+        """Return the distinct notes on a topic that no earlier world of this item has sent."""
         contents = dict.fromkeys(content for _, content in outcome.noted(topic))
         fresh = [content for content in contents if content not in self._seen]
         self._seen.update(fresh)
@@ -91,7 +93,7 @@ class Proxy:
 
 
 def record_warning(item: pytest.Item, warning: warnings.WarningMessage, when: str) -> None:
-    """Put it in pytest's summary, whatever the filters say."""
+    """Put a warning in pytest's summary, whatever the filters say."""
     arguments = {"warning_message": warning, "when": when, "nodeid": item.nodeid, "location": None}
     item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
@@ -103,7 +105,7 @@ def _loaded(data: bytes, default: Any) -> Any:
 
 
 def _warn_of_idle_faults(outcome: Outcome) -> None:
-    """A test that passed because its fault never struck has shown nothing."""
+    """Warn of each injected fault that never struck, since the test has then shown nothing."""
     struck = {fault for log in outcome.run.ranks for fault in log.injected}
     for fault in outcome.spec.faults:
         if repr(fault) not in struck and not fault.when_env:

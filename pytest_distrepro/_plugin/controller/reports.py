@@ -18,12 +18,17 @@ from ..options import SETTINGS
 
 
 class ReportWriter:
+    """The plugin that collects the entries on pytest's reports, and writes the files at the end.
+
+    It goes by reports alone, so that it also works in xdist's controller, where no test runs.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self._paths = config.stash[SETTINGS].reports
         self._tests: dict[str, dict[str, Any]] = {}
         self._runs: dict[str, list[str]] = {}  # Encoded, and only there if a page is wanted.
         self._failures: dict[str, str] = {}
-        self._said: list[str] = []
+        self._notices: list[str] = []
 
     # Last, as pytest's handling of failed subtests changes the outcome while it is being logged.
     @pytest.hookimpl(trylast=True)
@@ -63,10 +68,10 @@ class ReportWriter:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_text(text, encoding="utf-8", errors="replace")
             except OSError as error:
-                self._said.append(f"could not write {path}: {error.strerror}")
+                self._notices.append(f"could not write {path}: {error.strerror}")
                 session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
             else:
-                self._said.append(f"wrote {path}")
+                self._notices.append(f"wrote {path}")
 
     def _page_entry(self, test: dict[str, Any]) -> PageEntry:
         name, outcome = test["nodeid"], test["outcome"]
@@ -79,7 +84,7 @@ class ReportWriter:
         )
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        for line in self._said:
+        for line in self._notices:
             terminalreporter.line(f"distrepro: {line}")
 
 

@@ -13,22 +13,33 @@ from ..._model.text import ranks_text
 
 
 def report_subtests(item: pytest.Item, outcome: Outcome) -> None:
-    hooks, config = item.ihook, item.config
-    seen: Counter[tuple[int, str]] = Counter()
-    alike: dict[tuple[str, int], dict[int, Any]] = {}
-    for rank, data in outcome.noted("subtest"):
-        report = hooks.pytest_report_from_serializable(config=config, data=dict(data))
-        seen[rank, report.head_line] += 1
-        alike.setdefault((report.head_line, seen[rank, report.head_line]), {})[rank] = report
-    capture = config.pluginmanager.getplugin("capturemanager")
-    for reports in alike.values():
-        failed = [rank for rank, report in reports.items() if report.failed]
-        skipped = [rank for rank, report in reports.items() if report.skipped]
-        report = reports[(failed or skipped or list(reports))[0]]
-        if failed:
-            report.sections.insert(0, ("Failed on", ranks_text(failed)))
-        elif skipped and len(skipped) < len(reports):
-            report.outcome, report.longrepr = "failed", f"skipped only on {ranks_text(skipped)}"
-            vars(report).pop("wasxfail", None)
+    capture = item.config.pluginmanager.getplugin("capturemanager")
+    for reports in _by_subtest(item, outcome):
         with capture.global_and_fixture_disabled() if capture else nullcontext():
-            hooks.pytest_runtest_logreport(report=report)
+            item.ihook.pytest_runtest_logreport(report=_merged(reports))
+
+
+def _by_subtest(item: pytest.Item, outcome: Outcome) -> list[dict[int, Any]]:
+    """Return each subtest's reports, by rank. Those of one name are told apart by order."""
+    seen: Counter[tuple[int, str]] = Counter()
+    subtests: dict[tuple[str, int], dict[int, Any]] = {}
+    for rank, data in outcome.noted("subtest"):
+        report = item.ihook.pytest_report_from_serializable(config=item.config, data=dict(data))
+        name = report.head_line
+        seen[rank, name] += 1
+        subtests.setdefault((name, seen[rank, name]), {})[rank] = report
+    return list(subtests.values())
+
+
+def _merged(reports: dict[int, Any]) -> Any:
+    """Return the worst of the ranks' reports. A skip on only some ranks is a failure."""
+    failed = [rank for rank, report in reports.items() if report.failed]
+    skipped = [rank for rank, report in reports.items() if report.skipped]
+    report = reports[(failed or skipped or list(reports))[0]]
+    if failed:
+        report.sections.insert(0, ("Failed on", ranks_text(failed)))
+    elif skipped and len(skipped) < len(reports):
+        report.outcome = "failed"
+        report.longrepr = f"skipped only on {ranks_text(skipped)}"
+        vars(report).pop("wasxfail", None)
+    return report

@@ -15,6 +15,12 @@ _LEAST_REARMED = 1.0  # Seconds. The thread method ends the run, so leave time t
 
 
 class Timeouts:
+    """A plugin that follows pytest-timeout's timer, so that a world can borrow what is left of it.
+
+    If that timer fired in this process, it would interrupt the supervisor or end the whole session.
+    The supervisor keeps the deadline instead, and can then report where every rank was.
+    """
+
     def __init__(self) -> None:
         self._armed: tuple[Any, float] | None = None  # pytest-timeout's settings, and since when.
         self._limit = 0.0
@@ -31,6 +37,10 @@ class Timeouts:
 
     @contextmanager
     def taken_over(self, item: pytest.Item) -> Iterator[TimeLimit | None]:
+        """Stop the timer within the block, and give the time that is left, if there is a timer.
+
+        The block subtracts what it has used, and the timer starts again with the rest.
+        """
         if self._armed is None:
             yield None
             return

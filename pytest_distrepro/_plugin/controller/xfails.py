@@ -18,7 +18,10 @@ _OWN_FAULTS = (State.FAILED, State.DIED, State.DIED_AFTER_CALL)
 
 
 def added_marks_apply(outcome: Outcome) -> bool:
-    """A mark that a rank adds as it runs excuses that rank. A hang or a mismatch needs them all."""
+    """Return whether the xfail marks that ranks added as they ran cover this outcome.
+
+    Such a mark excuses only the rank that added it. A hang or a mismatch needs it from every rank.
+    """
     marked = {rank for rank, _ in outcome.noted("xfail mark")}
     if not outcome.errors or len(marked) == len(outcome.run.ranks):
         return True
@@ -27,12 +30,15 @@ def added_marks_apply(outcome: Outcome) -> bool:
 
 
 def unexpected(item: pytest.Item, outcome: Outcome) -> BaseException | None:
-    """A failure besides the root cause, which the mark's `raises` does not cover."""
-    others = (error for error in _other_errors(outcome) if not compat.xfail_covers(item, error))
-    return next(others, None)
+    """Return a failure besides the root cause that the mark's `raises` does not cover, if any."""
+    for error in _other_errors(outcome):
+        if not compat.xfail_covers(item, error):
+            return error
+    return None
 
 
 def _other_errors(outcome: Outcome) -> Iterator[BaseException]:
+    """Yield an exception for each failure that does not follow from the root cause."""
     root_cause, *others = outcome.findings
     for finding in others:
         # A rank that took part in a mismatch may well fail on what it received.

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Covered:
-    """A body that leaves a data file beside the controller's, where pytest-cov combines them."""
+    """Wraps a body, and leaves a data file beside the controller's, for pytest-cov to combine."""
 
     body: Callable[[Rank], None]
     options: dict[str, Any]

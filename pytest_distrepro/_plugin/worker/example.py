@@ -47,6 +47,7 @@ def pinned_example(item: Any, example: Mapping[str, Any], rank: Rank) -> Iterato
 
 
 def _keep_to_one_example(function: Any, names: Mapping[str, Any]) -> None:
+    """Make a `@given` function run once, on placeholders for the arguments with these names."""
     from hypothesis import HealthCheck, Phase, Verbosity, example, settings
 
     compat.forget_examples(function)
@@ -81,7 +82,7 @@ def _observe(rank: Rank, raised: list[BaseException], body: Callable[[], object]
 
 @dataclass(frozen=True)
 class InExample:
-    """A body for `dist_run` under `@given`."""
+    """Wraps the body of a `dist_run` under `@given`, so that it has Hypothesis's context too."""
 
     body: Callable[[Rank], None]
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PytestHost:
-    """Starts the session, with the user's arguments and the plugins that they gave by name."""
+    """Starts a template's pytest, with the user's arguments and the plugins that they named."""
 
     args: tuple[str, ...]
     plugins: tuple[str, ...]
@@ -44,7 +44,11 @@ class Collect:
 
 @dataclass(frozen=True)
 class ItemBody:
-    """Runs one item in a rank, and tells the controller what pytest made of it."""
+    """A body that runs one item, and tells the controller what pytest made of it.
+
+    `fingerprints` are those of the item's parameters in the controller. `example` is a pickle of
+    what Hypothesis has drawn there.
+    """
 
     path: Path
     nodeid: str
@@ -72,6 +76,7 @@ class ItemBody:
             config.hook.pytest_runtest_protocol(item=item, nextitem=None)
 
     def _find(self, rank: Rank) -> pytest.Item | None:
+        """Return this process's copy of the item. If it has none that is equal, fail the rank."""
         items = TemplateSession.current.items
         # xdist's loadgroup mode adds "@group" to a worker's ids.
         item = items.get((self.path, self.nodeid)) or items.get(

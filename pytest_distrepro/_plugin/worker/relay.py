@@ -17,17 +17,21 @@ if TYPE_CHECKING:
 
 
 class Relay:
-    """A plugin. Registering one takes a millisecond, so the template does that for all ranks."""
+    """The plugin that sends an item's exceptions, warnings, logs and subtests to the controller.
+
+    Registering a plugin takes a millisecond, so the template does that once for all ranks.
+    """
 
     def __init__(self) -> None:
         self._rank: Rank
         self._item: pytest.Item
         self._running = False
-        self._in_body = False  # While it is, any report is a subtest's.
+        self._in_body = False  # While the body runs, any report is a subtest's.
         self._failed_subtests = self._properties = 0
 
     @contextmanager
     def passing_on(self, item: pytest.Item, rank: Rank) -> Iterator[None]:
+        """Report on this item, through this rank, within the block."""
         self._rank, self._item, self._running = rank, item, True
         self._failed_subtests, self._properties = 0, len(item.user_properties)
         vars(item)["add_marker"] = self._add_marker
@@ -52,11 +56,15 @@ class Relay:
         report = yield
         if not self._in_body:
             self._pass_on_extras(report)
-            self._judge(report, call)
+            self._report_failure(report, call)
         return report
 
-    def _judge(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        """Marks are the controller's to apply, so this goes by what was raised."""
+    def _report_failure(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
+        """Fail the rank if a phase has failed.
+
+        This goes by what was raised and not by the report's outcome, since the controller applies
+        the marks.
+        """
         text = compat.report_text(report)
         if call.excinfo:
             self._rank.fail(call.excinfo.value, call.when, text)
@@ -68,6 +76,7 @@ class Relay:
             self._rank.fail(AssertionError("a plugin failed the test"), call.when, text)
 
     def _pass_on_extras(self, report: pytest.TestReport) -> None:
+        """Send the captured log of a phase, and any new properties from `record_property`."""
         item = self._item
         for title, text in report.sections:
             if title == f"Captured log {report.when}":
@@ -77,7 +86,7 @@ class Relay:
         self._properties = len(item.user_properties)
 
     def _add_marker(self, marker: Any, append: bool = True) -> None:
-        """An xfail is passed on at once, as the rank may hang before its next report."""
+        """Add a mark, and send an xfail at once, since the rank may hang before its next report."""
         pytest.Item.add_marker(self._item, marker, append)
         mark = self._item.own_markers[-1 if append else 0]
         if mark.name == "xfail":
@@ -88,6 +97,7 @@ class Relay:
             self._rank.note(topic, cloudpickle.dumps(content))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Send a subtest's report. No other report is logged in a rank."""
         config = self._item.config
         if report.failed:
             self._failed_subtests += 1

@@ -44,6 +44,13 @@ _OVERRIDES = {
 
 
 class TemplateSession:
+    """The plugin that turns a pytest session into a template's.
+
+    The session starts as the user's did, with the same arguments, plugins and conftest files. It
+    finds the test files without importing them, and then serves the launcher in place of running
+    tests.
+    """
+
     __name__ = TEMPLATE_PLUGIN
     current: ClassVar[TemplateSession]  # A template has one.
 
@@ -52,7 +59,7 @@ class TemplateSession:
         self.session: pytest.Session
         self.relay = Relay()
         self._serve = serve
-        self._surveying = True
+        self._only_finding_files = True
         self._files: dict[Path, list[pytest.Collector]] = {}
         self._errors: list[str] = []
 
@@ -74,8 +81,8 @@ class TemplateSession:
     def pytest_make_collect_report(
         self, collector: pytest.Collector
     ) -> pytest.CollectReport | None:
-        """At first only find the files: importing them all could be slow, or unsafe to fork."""
-        if not (self._surveying and isinstance(collector, pytest.File)):
+        """Only note each file at first, since importing all could be slow or unsafe to fork."""
+        if not (self._only_finding_files and isinstance(collector, pytest.File)):
             return None
         self._files.setdefault(collector.path, []).append(collector)
         return pytest.CollectReport(collector.nodeid, "passed", None, [])
@@ -86,12 +93,13 @@ class TemplateSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        self.session, self._surveying = session, False
+        self.session, self._only_finding_files = session, False
         session.config.pluginmanager.register(self.relay)
         compat.redirect_terminal(session.config, Path(os.devnull).open("w"))  # noqa: SIM115
         self._serve()
 
     def collect(self, path: Path) -> None:
+        """Import one test file, and remember its items."""
         session = self.session
         self._errors.clear()
         items = [item for file in self._files.get(path, ()) for item in session.genitems(file)]
@@ -104,10 +112,11 @@ class TemplateSession:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self) -> bool:
+        """Start no timer in a rank, since the supervisor keeps the deadline."""
         return True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
-        """Once, whatever plugin would rerun it, and logged by the controller alone."""
+        """Run the item once, whatever plugin would rerun it. Only the controller logs it."""
         compat.run_phases(item)
         return True
