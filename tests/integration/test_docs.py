@@ -1,7 +1,8 @@
 """The examples in the manual run, and print the reports shown beside them.
 
 A page's `python` blocks are joined into one test file. A block's tests must pass, unless a `text`
-block follows at once with the report. Fragments that cannot run are fenced as `py`.
+block with the report follows, at once or after a command. Fragments that cannot run are fenced
+as `py`.
 """
 
 import re
@@ -11,7 +12,7 @@ from folders import ROOT
 from pytest_distrepro._model.findings import Kind
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
+EXAMPLE = re.compile(r"(?s)```python\n(.*?)```\n(?:\n```sh\n[^`]*```\n)?(?:\n```text\n(.*?)```)?")
 FILE_NAMES = {"README": "example"}
 
 
