@@ -26,7 +26,7 @@ from .tracebacks import TracebackReader, quoted
 
 _REACH = 3000  # The bytes from a frame or an exception's name to the end of its message.
 _LONGEST_LINE = 20_000
-_MOST_RECENT_LINES = 60
+_MOST_RECENT_LINES = 300
 _MOST_WATCHED = 4096
 _LEAST_LINES_OF_A_RELAUNCH = 5  # So many lines of progress after the job's end show a new launch.
 # A rank that exits writes out up to 8 KB of buffered progress, after its traceback.
@@ -141,8 +141,11 @@ class OutputReader:
             tracebacks.read_other(text)
             if _PROGRESS_BAR.search(text):
                 self._progress.saw_bar(offset)
-        if not _ROUTINE.search(text, 0, 300):
-            self._recent.append((speaker, text))
+        self._recent.append((speaker, text))
+
+    def _recent_output(self) -> list[tuple[Speaker, str]]:
+        """Return the latest lines that the program itself printed, and who printed each."""
+        return [line for line in self._recent if not _ROUTINE.search(line[1], 0, 300)]
 
     def _readers_of(self, speaker: Speaker) -> _Readers:
         if speaker not in self._readers:
@@ -203,7 +206,7 @@ class OutputReader:
     def _note_ending(self) -> None:
         """Keep each speaker's last words, now that a launcher has seen a process end."""
         final: dict[Speaker, FinalOutput] = {}
-        for speaker, text in self._recent:
+        for speaker, text in self._recent_output():
             is_progress = bool(_PROGRESS.search(text, 0, 300))
             is_error = not is_progress and bool(_SOUNDS_WRONG.search(text, 0, 300))
             # An error message stands until the next one, or until the job makes progress.
@@ -219,7 +222,7 @@ class OutputReader:
     def _silence_before(self, now: int | None) -> int:
         """Return for how many seconds the job had printed nothing, if that was unusually long."""
         times: list[int] = []
-        for _, text in self._recent:
+        for _, text in self._recent_output():
             if time := time_of(text):
                 times.append(time)
             elif _PROGRESS.search(text, 0, 300) or _PROGRESS_BAR.search(text):

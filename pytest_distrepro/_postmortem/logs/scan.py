@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator
+from itertools import chain
 from operator import itemgetter
 
 from ..._model.errors import InputError
@@ -14,20 +16,20 @@ from .speakers import NOBODY, owner_of
 
 _MOST_ITEMS = 1 << 19
 _MOST_SURVIVED = 256
+_OFFSET = itemgetter(0)
 _KEYWORDS = (*watchdog.KEYWORDS, *launchers.KEYWORDS, *output.KEYWORDS)
 
 
 def scan(source: Source) -> Log:
     log = Log(source.name, binary=b"\0" in source.head)
-    readers = (
-        output.OutputReader(log),
-        watchdog.WatchdogReader(log),
-        launchers.LauncherReader(log),
-    )
+    lines = output.OutputReader(log)
+    watchdogs = watchdog.WatchdogReader(log)
+    launcher = launchers.LauncherReader(log)
     next_thinning = 4 * _MOST_SURVIVED
     for passage in passages(_chunks(source, log), _KEYWORDS):
-        steps = [step for reader in readers for step in reader.steps(passage)]
-        for _, step in sorted(steps, key=itemgetter(0)):
+        # A passage may have very many lines, so their steps are made only as they are taken.
+        messages = sorted(chain(watchdogs.steps(passage), launcher.steps(passage)), key=_OFFSET)
+        for _, step in heapq.merge(lines.steps(passage), messages, key=_OFFSET):
             step()
         if len(log.items) > next_thinning:
             log.items = _thinned(log.items)
