@@ -112,7 +112,7 @@ def _watch_fsdp() -> None:
     private.wrap(*fsdp.UNIT_REDUCE, marking(UnitTracker.reducing))
     _hook(*fsdp.UNITS_END_BACKWARD, "units.end_backward")
     after_init(fsdp.STATE, partial(_tell, "lifetimes.begin_fsdp2"), name="init")
-    fsdp.STATE.__del__ = _dies  # type: ignore[attr-defined]
+    _tell_when_freed(fsdp.STATE, "lifetimes.lose")
 
     _hook(fsdp.FLAT_UNIT, "__init__", "units.make_unit")
     _hook(*fsdp.FLAT_UNITS_START, "units.name_flat_units")
@@ -161,19 +161,23 @@ def _watch_models() -> None:
     after_init(DistributedDataParallel, partial(_tell, "begin_ddp"))
     private.wrap(*private.DDP_SYNC_STATES, marking(UnitTracker.copying_states))
     _hook(dist.ProcessGroup, "shutdown", "lifetimes.shut_down")
-    # A weak reference's callback would come too late to read a model's parameters.
-    private.hide_from_dynamo(_dies)
     for kind in (torch.nn.Module, torch.optim.Optimizer):
-        kind.__del__ = _dies  # type: ignore[union-attr]
+        _tell_when_freed(kind, "lifetimes.lose")
+    _tell_when_freed(DistributedDataParallel, "lose_ddp")
 
 
-def _dies(owner: Any) -> None:
-    if _recorder is not None:
-        _tell("lifetimes.lose", owner)
+def _tell_when_freed(kind: Any, method: str) -> None:
+    """Give a class a finalizer. A weak reference's callback would be too late to read a model."""
 
+    def finalize(instance: Any) -> None:
+        if _recorder is not None:
+            _tell(method, instance)
+        # A subclass may have another base, whose own finalizer this one now comes before.
+        if following := getattr(super(kind, instance), "__del__", None):
+            following()
 
-def _ddp_dies(model: Any) -> None:
-    _tell("lose_ddp", model)
+    private.hide_from_dynamo(finalize)
+    kind.__del__ = finalize
 
 
 def install() -> None:
@@ -243,5 +247,3 @@ def _install() -> None:
         lazy.after_import(lazy.FSDP, _watch_fsdp_late)
     _watch_models()
     _watch_steps()
-    private.hide_from_dynamo(_ddp_dies)
-    DistributedDataParallel.__del__ = _ddp_dies  # type: ignore[attr-defined]

@@ -340,6 +340,25 @@ def warning_from_torch(program):
 
 
 @action
+def finalizer_of_another_base(program):
+    freed = []
+
+    class Closing:
+        def __del__(self):
+            freed.append(type(self).__name__)
+
+    class Layer(torch.nn.Identity, Closing):
+        pass
+
+    class Descent(torch.optim.SGD, Closing):
+        pass
+
+    Layer(), Descent([program.tensor()])
+    gc.collect()
+    return sorted(freed)
+
+
+@action
 def store_keys(program):
     key, store = f"{program.draw.random()}", program.store
     store.set(f"{key}/{dist.get_rank()}", str(dist.get_rank()))

@@ -199,6 +199,21 @@ def test_a_compiled_step_has_the_same_graphs():
     assert watched == graphs()
 
 
+@pytest.mark.dist(ranks=1, backend="gloo")
+def test_a_finalizer_of_another_base_still_runs():
+    freed = []
+
+    class Closing:
+        def __del__(self):
+            freed.append(True)
+
+    class Layer(nn.Identity, Closing):
+        pass
+
+    Layer()
+    assert freed == [True]
+
+
 def raised(world, value, group=None):
     with pytest.raises(DivergenceError) as caught:
         world.assert_replicated(value, group)
