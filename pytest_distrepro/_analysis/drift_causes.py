@@ -35,8 +35,8 @@ _BY_STANDING = {
 
 
 def cause_of(first: Snapshots, history: History) -> Cause:
-    if history.roster.standing in _BY_STANDING:
-        return _BY_STANDING[history.roster.standing]
+    if history.replica_set.standing in _BY_STANDING:
+        return _BY_STANDING[history.replica_set.standing]
     if moment_of(first) == THE_END:
         return _cause_at_the_end(first, history)
     return _cause_in_a_step(first, history)
@@ -54,7 +54,7 @@ def _cause_at_the_end(ends: Snapshots, history: History) -> Cause:
         return Cause.IN_BACKWARD
     if any_end.updater == "optimizer" and history.equal_after == any_end.step:
         return Cause.WRITTEN_AT_THE_END
-    if history.roster.standing is Standing.FROZEN:
+    if history.replica_set.standing is Standing.FROZEN:
         return Cause.WRITTEN
     if not any_end.reduced:
         return Cause.NOT_REDUCED if any_end.updater != "unseen" else Cause.UNSEEN
@@ -79,7 +79,7 @@ def _cause_in_a_step(first: Snapshots, history: History) -> Cause:
         return Cause.COPIES if are_reduced else Cause.NOT_REDUCED
     if _differ_in(first, "writes") or differed_before:
         return Cause.WRITTEN
-    if history.roster.standing is Standing.FROZEN:
+    if history.replica_set.standing is Standing.FROZEN:
         return Cause.UNFROZEN if _differ_in(first, "gradients") else Cause.WRITTEN
     if _differ_in(first, "gradients"):
         return Cause.GRADIENTS if are_reduced else Cause.NOT_REDUCED

@@ -16,7 +16,7 @@ from .._model.replicas import (
     UNWRAPPED,
     History,
     Moment,
-    Roster,
+    ReplicaSet,
     Snapshot,
     Snapshots,
     Standing,
@@ -36,21 +36,21 @@ class ReplicaLedger:
     """`distrepro watch` saves this, so all that it knows is in the fields of data classes."""
 
     run: Run
-    _comparisons: dict[str, _Comparison] = field(default_factory=dict)  # By roster.
+    _comparisons: dict[str, _Comparison] = field(default_factory=dict)  # By replica set.
 
     def __post_init__(self) -> None:
         """Go on from the histories that the run already has."""
         for history in self.run.replicas.values():
-            self.declare(history.roster)
+            self.declare(history.replica_set)
 
-    def declare(self, roster: Roster) -> None:
-        if roster.key not in self._comparisons:
-            history = self.run.replicas.setdefault(roster.key, History(roster))
-            members = len(self.run.groups[roster.group].ranks)
-            self._comparisons[roster.key] = _Comparison(history, members)
+    def declare(self, replica_set: ReplicaSet) -> None:
+        if replica_set.key not in self._comparisons:
+            history = self.run.replicas.setdefault(replica_set.key, History(replica_set))
+            members = len(self.run.groups[replica_set.group].ranks)
+            self._comparisons[replica_set.key] = _Comparison(history, members)
 
     def add(self, rank: int, snapshot: Snapshot) -> None:
-        self._comparisons[snapshot.roster].add(rank, snapshot)
+        self._comparisons[snapshot.replica_set].add(rank, snapshot)
 
 
 @dataclass
@@ -72,7 +72,7 @@ class _Comparison:
         if snapshot.overflow:
             history.overflows.setdefault(rank, snapshot)
 
-        if snapshot.moment != UNWRAPPED and history.roster.standing is not Standing.UNSHARED:
+        if snapshot.moment != UNWRAPPED and history.replica_set.standing is not Standing.UNSHARED:
             snapshot = self._pair(rank, snapshot)
         self._latest[rank] = snapshot
         if snapshot.moment == THE_END:

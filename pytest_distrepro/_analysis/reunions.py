@@ -33,7 +33,7 @@ def note_reunion(history: History, now: Snapshots) -> None:
 
 
 def _size_of(places: set[int], history: History) -> int:
-    sizes = history.roster.sizes
+    sizes = history.replica_set.sizes
     return sum(size for place, size in enumerate(sizes) if place in places)
 
 

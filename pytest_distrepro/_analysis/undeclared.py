@@ -22,7 +22,7 @@ def suspects_among(places: set[int], history: History, outcome: Snapshots) -> se
     began_apart = _began_apart(history)
     suspects = places - began_apart - history.reunions.averaged.keys()
     if any(each.makes_in_each_step("gathers") for each in snapshots):
-        return suspects - set(history.roster.may_be_shards)
+        return suspects - set(history.replica_set.may_be_shards)
     if began_apart:
         return set()  # Each rank has a model of its own.
     if history.reunions.count > 1 and not history.reunions.averaged:

@@ -202,7 +202,7 @@ def _verdict(outcome: Outcome) -> str:
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
     where = f" on {cards.cards_text(outcome.run)}" if outcome.run.virtual else ""
     closing = f"Every rank finished{where}, and {summary}."
-    declarers = {history.roster.declared_by for history in outcome.run.replicas.values()}
+    declarers = {history.replica_set.declared_by for history in outcome.run.replicas.values()}
     if warnings:
         closing += " Mind the warning above: with --strict it fails the run."
     elif (

@@ -24,7 +24,7 @@ from typing import Any, Literal, NamedTuple
 
 from .findings import Finding
 from .records import CardUse, Collective, Group, Meeting, Race, Resource, Stack
-from .replicas import Roster, Snapshot, Value
+from .replicas import ReplicaSet, Snapshot, Value
 from .run import DDPSetup, Failure, GpuQueue, ThreadState
 from .spec import WorldSpec
 
@@ -300,7 +300,7 @@ RankEvent = (
     | GpuBacklog
     | Compared
     | Asserted
-    | Roster
+    | ReplicaSet
     | Snapshot
     | StateReply
     | Note

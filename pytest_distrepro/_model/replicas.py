@@ -36,7 +36,7 @@ class Standing(StrEnum):
 
 
 @dataclass(frozen=True)
-class Roster:
+class ReplicaSet:
     """Parameters of one model and standing, which each member of a group has."""
 
     key: str  # The same on every member.
@@ -87,7 +87,7 @@ class Traffic(NamedTuple):
 
 
 class Overflow(NamedTuple):
-    """The first parameter of a roster that was found not to be finite any more."""
+    """The first parameter of a replica set that was found not to be finite any more."""
 
     name: str
     finite_after: int  # The last optimizer step after which all were seen to be finite.
@@ -97,17 +97,17 @@ class Overflow(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """One rank's parameters of a roster, just before or after an optimizer step, or at the end."""
+    """One rank's parameters of a replica set, before or after a step, or at the end."""
 
-    roster: str
+    replica_set: str
     moment: Moment
-    digests: bytes  # In the order of the roster's names. One for all, if they are unshared.
+    digests: bytes  # In the order of the replica set's names. One for all, if they are unshared.
     step: int = 0  # This optimizer's, from 1.
-    stack: Stack | None = None  # Of the step. None: as in the roster's previous snapshot.
+    stack: Stack | None = None  # Of the step. None: as in the replica set's previous snapshot.
     exchanged: bool = False  # Unused. Stored runs have a snapshot's fields by position.
     reduced: bool = True  # A backward pass has used the group since the last step.
     gradients: bytes = b""  # One digest, of a sample of each. `UNREAD` if there are none.
-    writes: int = 0  # In place, to the parameters, since the roster's previous snapshot.
+    writes: int = 0  # In place, to the parameters, since the replica set's previous snapshot.
     rates: str = ""  # The learning rates.
     settings: int = 0  # A digest of the optimizer's other settings.
     model_steps: int = 0  # Taken so far by all of the model's optimizers.
@@ -145,9 +145,9 @@ class Reunions:
 
 @dataclass
 class History:
-    """All that is kept of one roster's snapshots, however long the run."""
+    """All that is kept of one replica set's snapshots, however long the run."""
 
-    roster: Roster
+    replica_set: ReplicaSet
     # The first that differ after a step, and the first that differ before one. Both are out of
     # date if the replicas have rejoined since.
     apart: Snapshots = field(default_factory=dict)

@@ -218,7 +218,7 @@ class Run:
     virtual: bool = False  # It ran on virtual GPUs. Reports say so, and no rule asks.
     gloo_by_default: bool = False  # Its backend was "auto", and there were too few GPUs for NCCL.
     weightless: bool = False  # Its GPUs skipped large kernels, so tensors had no values.
-    replicas: dict[str, History] = field(default_factory=dict)  # By roster.
+    replicas: dict[str, History] = field(default_factory=dict)  # By replica set.
     evidence: Evidence = field(default_factory=Evidence)
 
     def __post_init__(self) -> None:

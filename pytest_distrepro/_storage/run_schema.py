@@ -21,7 +21,7 @@ from msgspec import Struct, field
 
 from .._model.findings import Kind
 from .._model.records import CardUse, Collective, Group, Meeting, Race, Resource, Stack
-from .._model.replicas import History
+from .._model.replicas import History, Moment, ReplicaSet, Reunions, Snapshot, Snapshots
 from .._model.run import DDPSetup, Ending, Failure, GpuQueue, RankLog, Run, Status, ThreadState
 from .._model.verdicts import Verdict
 
@@ -88,6 +88,23 @@ class StoredRank(Struct):
     files: dict[str, str] = {}
 
 
+class StoredHistory(Struct):
+    replica_set: ReplicaSet = field(name="roster")
+    apart: Snapshots = {}
+    apart_before: Snapshots = {}
+    rejoined: Moment | None = None
+    start: Snapshot | None = None
+    last: Snapshots = {}
+    settled: Snapshots = {}
+    equal_after: int = 0
+    unwrapped: Snapshots = {}
+    ends: Snapshots = {}
+    reunions: Reunions = field(default_factory=Reunions)
+    has_changed: bool = False
+    had_rate: bool = False
+    overflows: Snapshots = {}
+
+
 class StoredRun(Struct):
     """All of a `Run` but its `evidence`. Only recorded runs are kept, and those lack nothing."""
 
@@ -105,7 +122,7 @@ class StoredRun(Struct):
     virtual: bool = False
     gloo_by_default: bool = False
     weightless: bool = False
-    replicas: dict[str, History] = {}
+    replicas: dict[str, StoredHistory] = {}
 
 
 class Header(Struct):
@@ -135,7 +152,8 @@ def store(header: Header, name: str, run: Run) -> RunFile:
         sequences.append([indices[id(record)] for record in log.records])
 
     ranks = [_copy(log, StoredRank) for log in run.ranks]
-    stored = _copy(run, StoredRun, ranks=ranks)
+    replicas = {key: _copy(history, StoredHistory) for key, history in run.replicas.items()}
+    stored = _copy(run, StoredRun, ranks=ranks, replicas=replicas)
     return RunFile(header.format, header.version, name, stored, records, sequences)
 
 
@@ -151,7 +169,8 @@ def restore(file: RunFile) -> Run:
     if file.run.ending_seconds is None:
         has_timed_out = file.run.ending in (Ending.TIMEOUT, Ending.DEADLINE)
         file.run.ending_seconds = file.run.timeout if has_timed_out else 0
-    return _copy(file.run, Run, ranks=ranks)
+    replicas = {key: _copy(stored, History) for key, stored in file.run.replicas.items()}
+    return _copy(file.run, Run, ranks=ranks, replicas=replicas)
 
 
 def field_names(kind: Any) -> set[str]:

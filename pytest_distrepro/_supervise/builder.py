@@ -17,7 +17,7 @@ from .._analysis.replicas import ReplicaLedger
 from .._model import channel
 from .._model.channel import MONITOR_FUNCTION, Chunk, EventReader, RankEvent
 from .._model.records import CardUse, Collective, Group, Meeting, Race
-from .._model.replicas import Roster, Snapshot
+from .._model.replicas import ReplicaSet, Snapshot
 from .._model.run import GpuQueue, RankLog, Role, Run, Status, ThreadState
 from .._record.stacks import split
 
@@ -25,7 +25,7 @@ from .._record.stacks import split
 Echo = Callable[[int, str, str], None]
 
 # A rank that sends only these is no nearer to its end.
-_NO_PROGRESS = (channel.StateReply, Roster, Snapshot)
+_NO_PROGRESS = (channel.StateReply, ReplicaSet, Snapshot)
 _KEPT_OUTPUT = 1_000_000  # Characters, from the end of each stream.
 _LONGEST_LINE = 100_000
 _DUMPED_THREAD = re.compile(r"^(Current thread|Thread) 0x.*\n((?:  .*\n?)*)", re.MULTILINE)
@@ -104,7 +104,7 @@ class RunBuilder:
         match event:
             case Group():
                 self.run.groups.setdefault(event.name, event)
-            case Roster():
+            case ReplicaSet():
                 self.memory.replicas.declare(event)
             case Snapshot():
                 self.memory.replicas.add(log.rank, event)

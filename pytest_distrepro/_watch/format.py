@@ -24,7 +24,10 @@ from .state import JobState
 VERSION = 2
 RENAMED: Renames = {
     "BuildState": "BuilderState",
+    "History.roster": "replica_set",
     "JobRoster": "JobState",
+    "Roster": "ReplicaSet",
+    "Snapshot.roster": "replica_set",
     "Seen": "StateReply",
     "Failure.gave_up": "is_peer_failure",
     "RankLog.earlier": "pending_exception",

@@ -37,7 +37,7 @@ def find(analysis: Analysis) -> Iterator[NoTraining]:
     run = analysis.run
     by_model: dict[Hashable, list[History]] = defaultdict(list)
     for history in run.replicas.values():
-        by_model[history.roster.stack].append(history)
+        by_model[history.replica_set.stack].append(history)
     unwrapped = by_model.pop((), [])
     # Without any wrapper, nothing tells one model from another.
     for histories in by_model.values() or [unwrapped]:
@@ -51,7 +51,7 @@ def find(analysis: Analysis) -> Iterator[NoTraining]:
             reason := _reason(histories, last, unwrapped)
         ):
             continue
-        stack = histories[0].roster.stack
+        stack = histories[0].replica_set.stack
         sites = [Site(rank, State.WRAPPED, stack) for rank in sorted(last) if stack]
         for rank, snapshot in sorted(last.items()):
             sites.append(Site(rank, State.STEPPED, snapshot.stack or (), number=snapshot.step))
@@ -94,7 +94,11 @@ def _reason(histories: list[History], last: Snapshots, unwrapped: list[History])
     trained = [history for history in unwrapped if history.has_changed]
     if not trained:
         return Reason.OTHER_TENSORS
-    sizes = [each.roster.sizes for each in histories if each.roster.standing is not Standing.FROZEN]
-    if any(history.roster.sizes in sizes for history in trained):
+    sizes = [
+        each.replica_set.sizes
+        for each in histories
+        if each.replica_set.standing is not Standing.FROZEN
+    ]
+    if any(history.replica_set.sizes in sizes for history in trained):
         return Reason.NOT_COPIED_BACK
     return None

@@ -14,7 +14,7 @@ from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, Sta
 from ..._model.replicas import (
     EARLY_STEPS,
     History,
-    Roster,
+    ReplicaSet,
     Snapshot,
     Snapshots,
     Standing,
@@ -43,7 +43,7 @@ class Doubt(Enum):
 @dataclass(frozen=True, kw_only=True)
 class ReplicaDivergence(Finding):
     kind: Kind = Kind.REPLICA_DIVERGENCE
-    roster: Roster  # One of those that show it.
+    replica_set: ReplicaSet  # One of those that show it.
     names: tuple[str, ...]
     step: int | None  # None if only the end shows it.
     equal_after: int  # The latest step after which they were seen to be equal.
@@ -59,7 +59,7 @@ class ReplicasNotRead(Finding):
 
 
 class _Drift(NamedTuple):
-    """How one roster's replicas differ."""
+    """How one replica set's replicas differ."""
 
     history: History
     first: Snapshots  # The first that show it.
@@ -76,9 +76,14 @@ class _Drift(NamedTuple):
     @property
     def precedence(self) -> tuple[bool, float, bool, str]:
         """If the managed parameters differ too, the cause is not peculiar to the others."""
-        roster = self.history.roster
+        replica_set = self.history.replica_set
         step = float("inf") if self.step is None else self.step
-        return self.doubt is not None, step, roster.standing is not Standing.MANAGED, roster.group
+        return (
+            self.doubt is not None,
+            step,
+            replica_set.standing is not Standing.MANAGED,
+            replica_set.group,
+        )
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -86,8 +91,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     run = analysis.run
     by_model: dict[Hashable, list[History]] = defaultdict(list)
     for history in run.replicas.values():
-        if history.roster.standing is not Standing.UNSHARED:
-            by_model[history.roster.stack].append(history)
+        if history.replica_set.standing is not Standing.UNSHARED:
+            by_model[history.replica_set.stack].append(history)
 
     found = []
     for histories in by_model.values():
@@ -96,10 +101,10 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         if drifts:
             found.append(sorted(drifts, key=lambda drift: drift.precedence))
     has_copies = any(
-        drifts[0].history.roster.stack and _trains_copies(drifts[0]) for drifts in found
+        drifts[0].history.replica_set.stack and _trains_copies(drifts[0]) for drifts in found
     )
     for first, *others in sorted(found, key=lambda drifts: drifts[0].precedence):
-        if has_copies and first.history.roster.standing is Standing.UNDECLARED:
+        if has_copies and first.history.replica_set.standing is Standing.UNDECLARED:
             continue  # These are the copies.
         symptom = first.step, first.cause, first.doubt
         alike = [each for each in others if (each.step, each.cause, each.doubt) == symptom]
@@ -109,7 +114,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _drift(history: History, is_exchanged: bool, run: Run) -> _Drift | None:
-    """Return how a roster's replicas differ, unless they do not or clearly are meant to."""
+    """Return how a replica set's replicas differ, unless they do not or clearly are meant to."""
     is_finished = run.ending is Ending.FINISHED
     outcome, has_ended = _outcome(history, run)
     places = differing(outcome.values())
@@ -118,7 +123,7 @@ def _drift(history: History, is_exchanged: bool, run: Run) -> _Drift | None:
     if is_exchanged and not is_finished:
         return None
 
-    standing, doubt = history.roster.standing, None
+    standing, doubt = history.replica_set.standing, None
     if standing in (Standing.UNDECLARED, Standing.IGNORED) or _parted_unwrapped(history, places):
         places, doubt = suspects_among(places, history, outcome), Doubt.UNDECLARED
     elif standing is Standing.ADDED and _in_each_step(outcome, "routes"):
@@ -164,7 +169,7 @@ def _left_behind(history: History, run: Run) -> Snapshots:
     """
     if run.ending is not Ending.FINISHED or not history.last or not history.start:
         return {}
-    members = run.groups[history.roster.group].ranks
+    members = run.groups[history.replica_set.group].ranks
     last = {rank: history.last.get(rank, history.start._replace(step=0)) for rank in members}
     steps = {run.ranks[rank].steps for rank in members}
     if None in steps or len(steps) == 1 or len({each.step for each in last.values()}) == 1:
@@ -245,26 +250,30 @@ def _odd_ranks(drift: _Drift) -> tuple[int, ...]:
 
 def _divergence(first: _Drift, alike: list[_Drift]) -> ReplicaDivergence:
     """On a mesh, each of several groups may show the same fault."""
-    roster = first.history.roster
+    replica_set = first.history.replica_set
     snapshots: Snapshots = {}
     names: dict[str, None] = {}
     for drift in alike:
         snapshots |= drift.first
-        names |= dict.fromkeys(drift.history.roster.names[place] for place in sorted(drift.places))
+        names |= dict.fromkeys(
+            drift.history.replica_set.names[place] for place in sorted(drift.places)
+        )
     snapshots = dict(sorted(snapshots.items()))
-    sites = [Site(rank, State.WRAPPED, roster.stack) for rank in snapshots if roster.stack]
+    sites = [
+        Site(rank, State.WRAPPED, replica_set.stack) for rank in snapshots if replica_set.stack
+    ]
     for rank, snapshot in snapshots.items():
         if snapshot.updater == "backward":
             sites.append(Site(rank, State.STEPPED_IN_BACKWARD, snapshot.stack or ()))
         elif snapshot.stack or first.cause is Cause.STEP_SKIPPED:
             sites.append(Site(rank, State.STEPPED, snapshot.stack or (), number=snapshot.step))
-    groups = {drift.history.roster.group for drift in alike}
+    groups = {drift.history.replica_set.group for drift in alike}
     return ReplicaDivergence(
         culprits=tuple(sorted({rank for drift in alike for rank in _odd_ranks(drift)})),
-        sections=(Section(tuple(sites), roster.group if len(groups) == 1 else None),),
+        sections=(Section(tuple(sites), replica_set.group if len(groups) == 1 else None),),
         doubts=(Remark(Caveat.MAY_BE_MEANT),) if first.doubt else (),
         certain=first.doubt is None,
-        roster=roster,
+        replica_set=replica_set,
         names=tuple(names),
         step=first.step,
         equal_after=first.history.equal_after,
@@ -277,9 +286,9 @@ def _divergence(first: _Drift, alike: list[_Drift]) -> ReplicaDivergence:
 def _not_read(run: Run) -> Iterator[ReplicasNotRead]:
     """Yield a finding if some rank could not take the last snapshot of declared replicas."""
     for history in run.replicas.values():
-        roster = history.roster
+        replica_set = history.replica_set
         failed = {rank: end.problem for rank, end in history.ends.items() if end.problem}
-        if failed and roster.declared_by != "nothing":
-            sites = tuple(Site(rank, State.WRAPPED, roster.stack) for rank in failed)
+        if failed and replica_set.declared_by != "nothing":
+            sites = tuple(Site(rank, State.WRAPPED, replica_set.stack) for rank in failed)
             yield ReplicasNotRead(sections=(Section(sites),), problem=failed[min(failed)])
             return

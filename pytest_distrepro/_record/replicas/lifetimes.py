@@ -154,7 +154,7 @@ class Lifetimes:
             facts = facts._replace(stack=reader.step_in_backward, updater="backward")
         due = []
         for each in model.sets:
-            if moment == THE_END or each.roster.declared_by == "DDP":
+            if moment == THE_END or each.replica_set.declared_by == "DDP":
                 due.append((each, moment))
         reader.look(model, owner, due, facts, since=model.began_at.records)
 
@@ -162,7 +162,7 @@ class Lifetimes:
         """Return whether the rank has pooled a tensor just like its largest parameter, or all."""
         sizes: dict[str, int] = {}
         for each in model.sets:
-            sizes.update(zip(each.roster.names, each.roster.sizes, strict=True))
+            sizes.update(zip(each.replica_set.names, each.replica_set.sizes, strict=True))
         trained = [size for name, size in sizes.items() if name in model.needed_gradient]
         telling = max(trained, default=0), sum(trained), sum(sizes.values())
         last_pooled = self._reader.traffic.last_pooled

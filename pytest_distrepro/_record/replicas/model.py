@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..._model.records import Stack
-from ..._model.replicas import Moment, Roster, Snapshot, Standing, Sync, Traffic
+from ..._model.replicas import Moment, ReplicaSet, Snapshot, Standing, Sync, Traffic
 from .declarations import UNSHARED, BareTensors, Declaration, Named, Sharing, UnwrappedModule
 
 _REMEMBERED_STEPS = 512  # Far more than lie between two snapshots.
@@ -42,9 +42,9 @@ def form_of(named: Named) -> Form:
 
 @dataclass(eq=False)
 class ParameterSet:
-    """This rank's side of a roster. Parameters that come later get a set of their own."""
+    """This rank's side of a replica set. Parameters that come later get a set of their own."""
 
-    roster: Roster
+    replica_set: ReplicaSet
     forms: list[Form]
     # The step after which all were last seen to be finite, and the reductions by then. It is None
     # once they are not.
@@ -104,8 +104,8 @@ class Model:
         if new:
             shards = self.declaration.may_be_shards(list(parameters.values()))
             for role, forms in new.items():
-                roster = self._roster(role, forms, shards)
-                self.sets.append(ParameterSet(roster, forms, (0, self.began_at.reductions)))
+                replica_set = self._replica_set(role, forms, shards)
+                self.sets.append(ParameterSet(replica_set, forms, (0, self.began_at.reductions)))
         return parameters
 
     def frozen_in(self, of: ParameterSet) -> tuple[int, ...]:
@@ -128,14 +128,14 @@ class Model:
             roles.append(UNSHARED._replace(group=world))
         return roles
 
-    def _roster(self, role: Sharing, forms: list[Form], shards: set[str]) -> Roster:
+    def _replica_set(self, role: Sharing, forms: list[Form], shards: set[str]) -> ReplicaSet:
         assert role.group is not None
         identity = role.group.name, role.declared_by, role.standing.value, self.serial, forms
         names = tuple(form.name for form in forms)
         may_be_shards = []
         if role.standing is not Standing.UNSHARED:
             may_be_shards = [place for place, name in enumerate(names) if name in shards]
-        return Roster(
+        return ReplicaSet(
             key=hashlib.blake2b(repr(identity).encode(), digest_size=8).hexdigest(),
             group=role.group.name,
             declared_by=role.declared_by,

@@ -68,7 +68,7 @@ class ModelReader:
         with self.reading():
             parameters = model.read(owner)
             for each, moment in due:
-                reduced = self.traffic.last_backward.get(each.roster.group, -1) >= since
+                reduced = self.traffic.last_backward.get(each.replica_set.group, -1) >= since
                 frozen = model.frozen_in(each) if moment == THE_END else ()
                 its_facts = facts._replace(moment=moment, reduced=reduced, frozen=frozen)
                 self.sender.take(model, each, parameters, its_facts)

@@ -47,7 +47,7 @@ class SnapshotSender:
         found = [parameters.get(form) for form in of.forms]
         present = [named for named in found if named]
         versions = sum(private.writes_to(named.parameter) for named in present)
-        facts = facts._replace(roster=of.roster.key, writes=versions - of.versions)
+        facts = facts._replace(replica_set=of.replica_set.key, writes=versions - of.versions)
         trained = {named.name: named.data for named in present if named.parameter.requires_grad}
         try:
             gradients = sample_of(_gradients(present) if facts.moment.after_step else [])
@@ -63,7 +63,7 @@ class SnapshotSender:
 
     def send_problem(self, of: ParameterSet, facts: Snapshot, problem: str) -> None:
         """Say why a set has no digests at its end."""
-        self._send(of, facts._replace(roster=of.roster.key, problem=problem))
+        self._send(of, facts._replace(replica_set=of.replica_set.key, problem=problem))
 
     def send_ready(self) -> bool:
         """Send the snapshots that are ready, and return whether none is left."""
@@ -87,7 +87,7 @@ class SnapshotSender:
     def _complete(self, unsent: _Unsent) -> None:
         data = unsent.digests.read()
         digests, gradients = data[:-DIGEST_SIZE], data[-DIGEST_SIZE:]
-        if unsent.of.roster.standing is Standing.UNSHARED:  # It only has to show a change.
+        if unsent.of.replica_set.standing is Standing.UNSHARED:  # It only has to show a change.
             digests = zlib.crc32(digests).to_bytes(DIGEST_SIZE) if any(digests) else UNREAD
         overflow = self._overflow(unsent)
         snapshot = unsent.snapshot._replace(digests=digests, gradients=gradients, overflow=overflow)
@@ -96,7 +96,7 @@ class SnapshotSender:
     def _send(self, of: ParameterSet, snapshot: Snapshot) -> None:
         stack = snapshot.stack
         if of.sent_stack is None:
-            self._events.send(of.roster)
+            self._events.send(of.replica_set)
         elif stack == of.sent_stack:
             snapshot = snapshot._replace(stack=None)
         of.sent_stack = stack

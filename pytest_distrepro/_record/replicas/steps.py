@@ -75,7 +75,7 @@ class StepWatcher:
             for model in (*progress.trained.held, *progress.trained.copied):
                 due = []
                 for each in model.sets:
-                    is_shared = each.roster.standing is not Standing.UNSHARED
+                    is_shared = each.replica_set.standing is not Standing.UNSHARED
                     may_be_averaged = moved > 0 and is_shared and (is_unusual or each.is_fresh)
                     if may_be_averaged or not each.snapshots:
                         due.append((each, self._moment(each, after_step=False)))
@@ -163,7 +163,7 @@ class StepWatcher:
         reader.look(model, model.owner(), due, model.latest_step, since=progress.records)
 
     def _moment(self, of: ParameterSet, *, after_step: bool) -> Moment:
-        return of.moment(self._traffic.collectives[of.roster.group], after_step=after_step)
+        return of.moment(self._traffic.collectives[of.replica_set.group], after_step=after_step)
 
 
 def _is_chosen(moment: Moment, optimizers: int) -> bool:

@@ -120,7 +120,7 @@ _CAUSES[Cause.NOT_REDUCED, "DTensor"] = _CAUSES[Cause.GRADIENTS, "DTensor"] = (
 
 @words.register
 def _divergence(found: ReplicaDivergence, run: Run) -> Words:
-    wrapper = found.roster.declared_by
+    wrapper = found.replica_set.declared_by
     cause, advice = _CAUSES.get((found.cause, wrapper)) or _CAUSES[found.cause]
     rates = _by_value({rank: snapshot.rates for rank, snapshot in found.snapshots.items()})
     when = "at the end" if found.step is None else f"after optimizer step {found.step}"

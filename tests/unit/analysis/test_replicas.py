@@ -7,7 +7,7 @@ import pytest
 from pytest_distrepro._analysis.diagnosis import diagnose
 from pytest_distrepro._analysis.replicas import ReplicaLedger
 from pytest_distrepro._model.records import Group
-from pytest_distrepro._model.replicas import Moment, Roster, Snapshot, Standing
+from pytest_distrepro._model.replicas import Moment, ReplicaSet, Snapshot, Standing
 from pytest_distrepro._model.run import RankLog, Run, Status
 
 STEPS = 3000
@@ -23,7 +23,7 @@ def compared(order, parts_at):
     logs = [RankLog(rank, Status.FINISHED) for rank in range(3)]
     run = Run(logs, {"default": Group("default", (0, 1, 2))})
     ledger = ReplicaLedger(run)
-    ledger.declare(Roster("key", "default", "DDP", Standing.MANAGED, ("weight", "bias")))
+    ledger.declare(ReplicaSet("key", "default", "DDP", Standing.MANAGED, ("weight", "bias")))
     for rank, step in order:
         bias = b"odd!" if rank == 2 and step >= parts_at else b"same"
         ledger.add(rank, Snapshot("key", Moment(step, 0, True), step.to_bytes(4) + bias, step, ()))

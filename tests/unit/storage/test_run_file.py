@@ -8,11 +8,13 @@ import schedules
 from folders import DATA
 from hypothesis import given
 
+from pytest_distrepro._model.replicas import History
 from pytest_distrepro._model.run import Failure, RankLog, Run
 from pytest_distrepro._storage import run_file
 from pytest_distrepro._storage.run_schema import (
     RunFile,
     StoredFailure,
+    StoredHistory,
     StoredRank,
     StoredRun,
     field_names,
@@ -31,6 +33,7 @@ def test_an_artifact_keeps_the_whole_run(schedule):
         (Run, StoredRun, {"evidence"}),
         (RankLog, StoredRank, {"records"}),
         (Failure, StoredFailure, set()),
+        (History, StoredHistory, set()),
     ],
 )
 def test_every_field_is_stored(model, stored, left_out):

@@ -14,7 +14,7 @@ from pytest_distrepro._model.channel import (
     framed,
 )
 from pytest_distrepro._model.records import Collective, Frame, Group, Meeting
-from pytest_distrepro._model.replicas import THE_END, Moment, Roster, Snapshot, Standing
+from pytest_distrepro._model.replicas import THE_END, Moment, ReplicaSet, Snapshot, Standing
 from pytest_distrepro._model.run import Role, ThreadState
 from pytest_distrepro._report.wording import evidence_notes, explain
 from pytest_distrepro._supervise.clock import Clock
@@ -124,7 +124,7 @@ class Rank:
             Meeting("init_process_group", "default", everyone),
             Group("default", everyone),
             Note(spool.BACKEND, "gloo"),
-            Roster("model", "default", "DDP", Standing.MANAGED, ("weight",), STACK, (4,)),
+            ReplicaSet("model", "default", "DDP", Standing.MANAGED, ("weight",), STACK, (4,)),
         )
 
     def send(self, *events):
