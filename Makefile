@@ -52,7 +52,7 @@ benchmarks: $(VENV)/ready
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit; done
 
 # Each takes minutes, and `make test` has a sample of it.
-sweeps: sweep-operators sweep-jams sweep-stress sweep-architectures sweep-harmlessness sweep-latent_hangs
+sweeps: sweep-operators sweep-jams sweep-stress sweep-architectures sweep-harmlessness sweep-latent_hangs sweep-parity
 
 sweep-%: $(VENV)/ready
 	$(BIN)/python sweeps/$*.py $(ARGS)

@@ -17,12 +17,15 @@ from .._launch.forkserver.messages import Job
 from .._launch.launcher import Launcher, print_labelled, print_notice
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
+from .._model.findings import Kind
 from .._model.spec import AUTO, DEFAULT_EXPLORE_RUNS, WorldSpec, checked_runs, checked_spec
 from .._rank.bodies import program_named
 from .._report.artifacts import NotKeptError, keep_artifacts
-from .._report.json_report import VERSION, cards_data, verdict_data
+from .._report.json_report import VERSION, cards_data, parity_data, verdict_data
 from .._report.wording import cards
+from .._report.wording.parity import parity_summary
 from .._trials.explore.exploration import Exploration, unprotected_files
+from .._trials.parity import checking_parity
 from .._trials.progress import log_progress
 from .._trials.repeats import MOST_REPEATS
 from .._trials.repeats.experiment import Experiment
@@ -70,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the most reruns for --explore (default: {DEFAULT_EXPLORE_RUNS})",
     )
+    add("--parity", action="store_true", help="also run on one rank, and compare the training")
     add("--jitter", type=float, default=0, metavar="MS", help="inject delays around collectives")
     add_ignore(add)
     add("-m", "--module", action="store_true", help="run SCRIPT as a module, as `python -m` does")
@@ -92,13 +96,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     experiment = Experiment(arguments.repeat)
     job = Job(program, may_outlive_world=True)
+    if spec.explore or arguments.parity:
+        job = replace(job, preload=imports_of(program))  # All the runs then share them.
     with Launcher() as launcher:
-        exploration = None
-        if spec.explore:
-            job = replace(job, preload=imports_of(program))  # All the runs then share them.
-            exploration = _explore(launcher, job, spec)
+        exploration = _explore(launcher, job, spec) if spec.explore else None
         progress = log_progress if arguments.repeat > 1 else None
-        runner = Runner(partial(launcher.run, echo=echo), judge=judge_script, progress=progress)
+        launch = checking_parity(partial(launcher.run, echo=echo), quietly(launcher))
+        runner = Runner(launch, judge=judge_script, progress=progress)
         try:
             outcome = experiment.run(runner, job, replace(spec, explore=0))
         except KeyboardInterrupt:
@@ -110,6 +114,7 @@ def run(arguments: argparse.Namespace) -> int:
         outcome, explored = exploration.added_to(outcome), exploration.data()
         if outcome.errors and not runner.failures:
             runner.add(Trial("explored", job, spec), outcome)
+    _require_comparison(outcome)
     _print_result(outcome, experiment.results("--seed"), explored, as_json=arguments.json)
     if not outcome.errors:
         return 0
@@ -130,6 +135,14 @@ def _explore(launcher: Launcher, job: Job, spec: WorldSpec) -> Exploration:
     exploration = Exploration(quietly(launcher), job, spec, print_notice)
     exploration.run()
     return exploration
+
+
+def _require_comparison(outcome: Outcome) -> None:
+    """Raise `InputError` if all that is wrong is that parity could compare nothing."""
+    errors = outcome.errors
+    is_unchecked = all(each.kind is Kind.NOT_CHECKED for each in errors)
+    if outcome.run.parity and errors and is_unchecked and errors[0].proven:
+        raise InputError(errors[0].message)
 
 
 def _world(arguments: argparse.Namespace) -> WorldSpec:
@@ -153,6 +166,7 @@ def _world(arguments: argparse.Namespace) -> WorldSpec:
         weightless=arguments.weightless,
         gpu_memory=gpu_memory_from(arguments.gpu_memory, is_virtual=is_virtual),
         explore=explore,
+        parity=arguments.parity,
     )
     return devices.placed(spec, virtual=arguments.virtual_gpus)
 
@@ -178,6 +192,8 @@ def _print_result(
         **cards_data(outcome.run),
         "findings": [verdict_data(verdict) for verdict in outcome.verdicts],
     }
+    if outcome.run.parity:
+        data["parity"] = parity_data(outcome.run)
     if rates:
         data["repeats"] = rates
     if explored:
@@ -205,6 +221,8 @@ def _verdict(outcome: Outcome) -> str:
     declarers = {history.replica_set.declared_by for history in outcome.run.replicas.values()}
     if warnings:
         closing += " Mind the warning above: with --strict it fails the run."
+    elif outcome.run.parity:
+        closing += f" {parity_summary(outcome.run)}"
     elif (
         not outcome.run.weightless
         and declarers <= {"nothing"}

@@ -55,6 +55,10 @@ class DivergenceWarning(UserWarning):
     """The test passed, and parameters that it declared as replicas differ."""
 
 
+class ParityError(DistReproError):
+    """From the same weights and samples, N ranks' gradients or updates are not one rank's."""
+
+
 class RaceError(DistReproError):
     """Two accesses to one buffer, one a write, that no stream or event orders."""
 

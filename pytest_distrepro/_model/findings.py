@@ -34,6 +34,7 @@ class Kind(StrEnum):
     RANK_ERROR = "rank_error", errors.DistReproError
     UNIT_IMBALANCE = "unit_imbalance", errors.ImbalanceError
     STREAM_RACE = "stream_race", errors.RaceError
+    PARITY_MISMATCH = "parity_mismatch", errors.ParityError
     NCCL_HAZARD = "nccl_hazard", errors.HazardWarning
     UNWAITED_WORK = "unwaited_work", errors.HazardWarning
     NOT_CHECKED = "not_checked", errors.HazardWarning
@@ -88,6 +89,7 @@ class State(Enum):
     DESTROYED_GROUP = auto()
     TRACE_ENDED = auto()
     WRAPPED = auto()  # A model, in DDP or FSDP.
+    RAN_BACKWARD = auto()
     STEPPED = auto()  # An optimizer. The site's number is the step's.
     STEPPED_IN_BACKWARD = auto()
 
@@ -113,6 +115,7 @@ class Topic(Enum):
     CYCLE = auto()
     HELD_UP = auto()
     HOSTS = auto()
+    ON_GRADIENTS = auto()
     WAITING_ON_CAUSE = auto()
     STILL_RUNNING = auto()
     LAST_CALL = auto()

@@ -9,6 +9,7 @@ from typing import Literal
 from . import backends
 from .events import LogEvent
 from .findings import Kind, Remark
+from .parity import Comparison
 from .records import TRANSFERS, CardUse, Collective, Group, Meeting, Race, Resource, Stack
 from .replicas import History
 from .verdicts import Verdict
@@ -219,6 +220,7 @@ class Run:
     gloo_by_default: bool = False  # Its backend was "auto", and there were too few GPUs for NCCL.
     weightless: bool = False  # Its GPUs skipped large kernels, so tensors had no values.
     replicas: dict[str, History] = field(default_factory=dict)  # By replica set.
+    parity: Comparison | None = None  # With reruns of its program, if that was asked for.
     evidence: Evidence = field(default_factory=Evidence)
 
     def __post_init__(self) -> None:

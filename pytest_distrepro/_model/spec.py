@@ -6,7 +6,8 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 from .backends import FAKE, GLOO, NCCL, Backend, named
 from .errors import InputError
@@ -27,6 +28,9 @@ DEFAULT_EXPLORE_RUNS = 40
 RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
 # In a world's `env`: each value gets templates of its own, with hash seeds that follow from it.
 TRIAL_VARIABLE = "DISTREPRO_TRIAL"
+
+# Whether a world is compared with one rank. If that is required, a program must have steps.
+ParityCheck = Literal["off", "if it trains", "required"]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class WorldSpec:
     # Its ranks serve no other world, and what they write to files is thrown away.
     scratch: bool = field(default=False, repr=False)
     explore: int = field(default=0, repr=False)  # The most reruns that explore it. 0 is off.
+    kept_folder: Path | None = field(default=None, repr=False)  # Its writes here last even so.
+    parity: ParityCheck = field(default="off", repr=False)
     gloo_by_default: bool = field(default=False, repr=False)  # "auto" found too few GPUs.
     weightless: bool = field(default=False, repr=False)  # Its virtual cards skip large kernels.
     gpu_memory: float = field(default=DEFAULT_GPU_MEMORY, repr=False)
@@ -120,6 +126,7 @@ def checked_spec(
     weightless: object = False,
     gpu_memory: float = DEFAULT_GPU_MEMORY,
     explore: object = False,
+    parity: object = False,
 ) -> WorldSpec:
     """Return a spec from arguments as users give them. An `InputError` names any that is bad."""
     backend = checked_backend(backend, "backend")
@@ -130,6 +137,8 @@ def checked_spec(
         raise InputError(f"strict must be True or False, not {strict!r}")
     if not isinstance(weightless, bool):
         raise InputError(f"weightless must be True or False, not {weightless!r}")
+    if not isinstance(parity, bool):
+        raise InputError(f"parity must be True or False, not {parity!r}")
     if named(backend).simulated and not init:
         raise InputError('init=False cannot be simulated: backend="fake" makes the group itself')
     if isinstance(seed, bool) or not isinstance(seed, int):
@@ -148,6 +157,7 @@ def checked_spec(
         weightless=weightless,
         gpu_memory=gpu_memory,
         explore=_checked_explore(explore),
+        parity="required" if parity else "off",
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pytest
@@ -17,7 +18,7 @@ from .options import DEFAULT_RANKS, SETTINGS, Settings
 SIZE_FIXTURE = "_dist_ranks"
 # These come from the options, unless the marker has them.
 _FROM_OPTIONS = ("backend", "timeout", "seed", "jitter", "strict", "weightless", "explore")
-_SPEC_ARGUMENTS = (*_FROM_OPTIONS, "env", "init", "faults", "checks")
+_SPEC_ARGUMENTS = (*_FROM_OPTIONS, "env", "init", "faults", "checks", "parity")
 _ARGUMENTS = ("ranks", "min_ranks", *_SPEC_ARGUMENTS)
 
 
@@ -114,6 +115,8 @@ def world_spec(
     if chosen["explore"] is True:
         chosen["explore"] = settings.explore_runs
     spec = checked_spec(size, gpu_memory=settings.gpu_memory, **chosen)
+    if settings.parity and "parity" not in given:
+        spec = replace(spec, parity="if it trains")
     ranks, least = arguments.get("ranks"), _least_ranks(arguments)
     if isinstance(ranks, int) and spec.size < least:
         raise InputError(f"ranks={spec.size} is less than min_ranks={least}")

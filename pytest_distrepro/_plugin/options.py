@@ -57,6 +57,7 @@ _FLAGS = {
     "weightless": "use virtual GPUs that skip large kernels, so that a model of any size fits",
     "reuse": "let a passing test hand its ranks on to the next: faster, but state can leak",
     "explore": "rerun with one rank's answers changed, to find hangs that have not happened yet",
+    "parity": "also run each test that trains on one rank, and compare the training",
     "strict": "make every warning finding an error",
 }
 
@@ -86,6 +87,7 @@ class Settings(NamedTuple):
     strict: bool
     explore: bool
     explore_runs: int
+    parity: bool
 
 
 SETTINGS = pytest.StashKey[Settings]()
@@ -156,6 +158,7 @@ def _read_settings(config: pytest.Config) -> Settings:
         strict=flag("strict"),
         explore=flag("explore"),
         explore_runs=read("explore_runs", _runs, DEFAULT_EXPLORE_RUNS),
+        parity=flag("parity"),
     )
 
 

@@ -112,7 +112,7 @@ def take_over(start: RankStart) -> None:
     enter_surroundings(start)
     # Ranks on several nodes could not see each other's overlays.
     if start.spec.scratch and os.environ["GROUP_WORLD_SIZE"] == "1":
-        scratch.enter(start.folder)
+        scratch.enter(start.folder, start.spec.kept_folder)
         os.chdir(start.cwd)  # The working folder is still the one below the overlay.
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
     outputs: dict[int, StreamName] = {1: "stdout", 2: "stderr"}

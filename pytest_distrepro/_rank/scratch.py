@@ -39,11 +39,12 @@ def obstacle() -> str | None:
     return output.rpartition("\n")[2] or None
 
 
-def enter(folder: Path) -> None:
+def enter(folder: Path, kept: Path | None = None) -> None:
     """Move this process, which must have one thread, into its world's view of the files.
 
-    `folder` belongs to the world, and stays real. The first rank to come makes the view, and the
-    others join it. If the system forbids namespaces, nothing is done: `obstacle` says so.
+    `folder` belongs to the world. It stays real, and so does `kept`. The first rank to come makes
+    the view, and the others join it. If the system forbids namespaces, nothing is done: `obstacle`
+    says so.
     """
     with (folder / "scratch.owner").open("a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
@@ -51,7 +52,7 @@ def enter(folder: Path) -> None:
         if owner := file.read():
             _join(int(owner))
         elif _leave_namespaces():
-            _Overlays(folder).cover_all()
+            _Overlays(folder).cover_all(kept)
             file.write(str(os.getpid()))
 
 
@@ -128,7 +129,7 @@ class _Overlays:
         self._descriptors.append(os.open(path, os.O_PATH))
         return Path(f"/proc/self/fd/{self._descriptors[-1]}")
 
-    def cover_all(self) -> None:
+    def cover_all(self, kept: Path | None = None) -> None:
         # In a user namespace, an overlay cannot copy a folder of another user's, and so cannot
         # write below one. The likeliest places for outputs therefore get overlays of their own.
         usual = [Path.cwd(), Path.home(), Path(tempfile.gettempdir())] if os.geteuid() else []
@@ -138,10 +139,11 @@ class _Overlays:
                 originals[path] = self._opened(path)
         if Path.cwd() == _ROOT:
             self.uncovered.append(_ROOT)
-        own_folder = self._opened(self._folder)
+        real = {path: self._opened(path) for path in (self._folder, kept) if path}
         for path, original in originals.items():
             self._cover(path, original)
-        _mount(own_folder, self._folder, flags=_BIND | _RECURSIVE)
+        for path, original in real.items():
+            _mount(original, path, flags=_BIND | _RECURSIVE)
         for descriptor in self._descriptors:
             os.close(descriptor)
 

@@ -12,6 +12,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from .._analysis.assertions import ModelUnit, balances
+from .._model.parity import QUANTITIES, Comparison, Difference
 from .._model.run import Run
 from .._model.verdicts import Verdict
 from .chrome import TraceProcess, chrome_trace
@@ -21,11 +22,13 @@ from .html_lanes import lanes_of
 from .phrases import unit_text
 from .timeline import Timeline, line_text
 from .wording.cards import cards_text
+from .wording.parity import parity_summary, share_text
 
 OPENING = b"<!doctype html><!-- pytest-distrepro page, version"
 _MOST_DRAWN = 100  # Entries whose runs are drawn, the worst first.
 _TRACE_EVENTS = 5000  # In the trace that a page carries for a run.
 _MOST_UNITS = 200
+_MOST_PARAMETERS = 300
 _MOST_OUTPUTS = 8
 _LONGEST_CYCLE = 8
 _OUTCOMES = {"failed": 0, "warned": 1, "passed": 3, "skipped": 4}  # Any other comes in between.
@@ -61,6 +64,12 @@ class _CycleStep(NamedTuple):
     rank: int
     action: str
     line: str
+
+
+class _ParityCell(NamedTuple):
+    text: str
+    title: str
+    level: int  # 0 is not compared, 1 agrees, and 2 to 4 are ever larger mismatches.
 
 
 def report_page(entries: Sequence[PageEntry], environment: Mapping[str, Any], noun: str) -> str:
@@ -134,6 +143,8 @@ def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any
         "size": run.size,
         "backend": _backend(run),
         "verdicts": list(verdicts),
+        "parity": _parity_rows(run.parity) if run.parity else [],
+        "parity_summary": parity_summary(run) if run.parity else "",
         "cycle": _cycle(first) if first else [],
         "lanes": lanes,
         "trace": base64.b64encode(trace).decode(),
@@ -152,6 +163,32 @@ def _outputs(run: Run, verdict: Verdict) -> list[tuple[str, list[int]]]:
     outputs.pop("", None)
     culprits = set(verdict.culprits)
     return sorted(outputs.items(), key=lambda pair: culprits.isdisjoint(pair[1]))
+
+
+def _parity_rows(comparison: Comparison) -> list[tuple[str, list[list[_ParityCell]]]]:
+    """Return each parameter's name, with a cell for each step of its gradient and of its update.
+
+    If there are too many, those that are furthest past their tolerance are kept.
+    """
+    rows = []
+    for parameter in comparison.parameters if comparison.steps else ():
+        by_quantity = [parameter.differences(each)[: comparison.steps] for each in QUANTITIES]
+        rows.append((parameter.name, [list(map(_parity_cell, each)) for each in by_quantity]))
+    worst = sorted(rows, key=lambda row: -max(cell.level for cells in row[1] for cell in cells))
+    kept = {name for name, _ in worst[:_MOST_PARAMETERS]}
+    return [row for row in rows if row[0] in kept]
+
+
+def _parity_cell(difference: Difference | None) -> _ParityCell:
+    if difference is None:
+        return _ParityCell("", "not compared", 0)
+    error, tolerance = share_text(difference.error), share_text(difference.tolerance)
+    if difference.is_not_finite:
+        error = "not finite"
+    title = f"differs by {error}, and {tolerance} is allowed"
+    if not difference.is_mismatch:
+        return _ParityCell("", title, 1)
+    return _ParityCell(error, title, 2 + sum(difference.error > step for step in (0.03, 0.3)))
 
 
 def _backend(run: Run) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._model.run import Run
 from .._model.verdicts import Verdict
+from .wording.parity import parity_summary
 
 VERSION = 1
 
@@ -27,6 +28,19 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
             }
             for site in verdict.sites
         ],
+    }
+
+
+def parity_data(run: Run) -> dict[str, Any]:
+    """Return how much of a run's training was compared with one rank's."""
+    comparison = run.parity
+    assert comparison is not None
+    return {
+        "passed_over": comparison.is_passed_over,
+        "steps": comparison.steps,
+        "trained_elements": comparison.trained,
+        "compared_elements": comparison.compared if comparison.steps else 0,
+        "summary": parity_summary(run),
     }
 
 

@@ -120,6 +120,7 @@ def pinned_world(spec: WorldSpec) -> dict[str, Any]:
         "weightless": spec.weightless,
         # A smaller budget might miss the hang, so only a larger one is pinned.
         "explore": spec.explore if spec.explore > DEFAULT_EXPLORE_RUNS else bool(spec.explore),
+        "parity": spec.parity == "required",
         "env": pinned_variables(spec),
         "faults": list(spec.faults),
         "checks": dict.fromkeys(sorted(map(str, spec.unchecked)), False),

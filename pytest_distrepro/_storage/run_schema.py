@@ -20,6 +20,7 @@ import msgspec
 from msgspec import Struct, field
 
 from .._model.findings import Kind
+from .._model.parity import Comparison
 from .._model.records import CardUse, Collective, Group, Meeting, Race, Resource, Stack
 from .._model.replicas import History, Moment, ReplicaSet, Reunions, Snapshot, Snapshots
 from .._model.run import DDPSetup, Ending, Failure, GpuQueue, RankLog, Run, Status, ThreadState
@@ -123,6 +124,7 @@ class StoredRun(Struct):
     gloo_by_default: bool = False
     weightless: bool = False
     replicas: dict[str, StoredHistory] = {}
+    parity: Comparison | None = None
 
 
 class Header(Struct):

@@ -34,7 +34,17 @@ _DROPPED_MARKS = (
     *("hypothesis", "only", "order", "dependency", "depends"),  # They choose among a suite's tests.
 )
 # The others come only from the test's own call, which may be one of several that differ.
-_PINNED_FOR_DIST_RUN = ("ranks", "backend", "timeout", "seed", "jitter", "strict", "env", "explore")
+_PINNED_FOR_DIST_RUN = (
+    "ranks",
+    "backend",
+    "timeout",
+    "seed",
+    "jitter",
+    "strict",
+    "env",
+    "explore",
+    "parity",
+)
 
 
 def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Attempt]]) -> str:

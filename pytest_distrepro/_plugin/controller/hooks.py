@@ -17,6 +17,7 @@ from ..marker import is_marked
 from ..options import DEFAULT_RANKS, SETTINGS
 from . import demand
 from .experiments import ExperimentSummary
+from .parity import ParitySummary
 from .timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def register(config: pytest.Config) -> None:
     config.stash[CONTROLLER] = controller = Controller(config)
     plugins.register(controller, "distrepro-controller")
     plugins.register(controller.timeouts, "distrepro-timeouts")
+    plugins.register(ParitySummary(), "distrepro-parity")
     if settings.reports and not hasattr(config, "workerinput"):
         from .reports import ReportWriter
 

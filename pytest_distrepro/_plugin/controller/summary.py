@@ -12,7 +12,7 @@ from ..._model.frames import is_machinery
 from ..._model.records import Frame
 from ..._model.text import place_text
 from ..._report.artifacts import NotKeptError, keep_artifacts
-from ..._report.json_report import cards_data, verdict_data
+from ..._report.json_report import cards_data, parity_data, verdict_data
 from ..._report.wording.caveats import REUSED
 from ..._storage import run_file
 from ..compat import plain_failure
@@ -62,6 +62,8 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
         entry["repeats"] = repeats
     if worlds.explorations:
         entry["explorations"] = worlds.explorations
+    if attempts and attempts[0].outcome.run.parity:
+        entry["parity"] = parity_data(attempts[0].outcome.run)
     if any(path.suffix.lower() == ".html" for path in worlds.settings.reports):
         runs = (run_file.encode(worlds.item.nodeid, each.outcome.run) for each in attempts)
         vars(report)["dist_runs"] = [run.decode() for run in runs]

@@ -24,6 +24,7 @@ from ..._model.spec import WorldSpec
 from ..._model.verdicts import error_for
 from ..._rank.bodies import Call
 from ..._report.environment import environment_warnings
+from ..._trials.parity import checking_parity
 from ..._trials.repeats.experiment import Experiment
 from ..._trials.runner import Runner, quietly
 from .. import compat
@@ -81,10 +82,11 @@ class Worlds:
 
     def run(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
         job = Job(body, Collect(self.item.path))
+        runner = Runner(checking_parity(self._launch, self._rerun))
         if not spec.explore:
-            return self.experiment.run(Runner(self._launch), job, spec)
+            return self.experiment.run(runner, job, spec)
         exploration = self._explore(job, spec)
-        outcome = self.experiment.run(Runner(self._launch), job, replace(spec, explore=0))
+        outcome = self.experiment.run(runner, job, replace(spec, explore=0))
         return exploration.added_to(outcome)
 
     def _explore(self, job: Job, spec: WorldSpec) -> Exploration:
@@ -105,6 +107,12 @@ class Worlds:
 
     def _new_shared_dir(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="world-", dir=self._folder), "shared")
+
+    def _rerun(self, spec: WorldSpec, job: Job) -> Outcome:
+        """Run a world that prints nothing, and takes nothing from the test's time limit."""
+        job = replace(job, shared_dir=self._new_shared_dir())
+        with self.timeouts.taken_over(self.item) as time_limit:
+            return self._launcher.run(spec, job, echo=lambda *_: None, time_limit=time_limit)
 
     def _launch(self, spec: WorldSpec, job: Job) -> Outcome:
         item = self.item

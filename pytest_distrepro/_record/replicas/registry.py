@@ -96,7 +96,7 @@ class Registry:
         held += self._claim_for_modules(unclaimed, at)
         if self._is_worth_a_search(optimizer, unclaimed):
             self._searches += 1
-            self._outermost = [weakref.ref(module) for module in _outermost_modules()]
+            self._outermost = [weakref.ref(module) for module in outermost_modules()]
             held += self._claim_for_modules(unclaimed, at)
         held += self._claim_as_bare(optimizer, unclaimed, at)
         return Trained(held, copied, is_final)
@@ -171,7 +171,7 @@ def _names_in(module: nn.Module, tensors: Unclaimed) -> dict[int, str]:
     return {id(parameter): name for name, parameter in named if id(parameter) in tensors}
 
 
-def _outermost_modules() -> list[nn.Module]:
+def outermost_modules() -> list[nn.Module]:
     """Search the heap for modules that are in no other. A parameter does not know its module."""
     # The last of these statements does all the work, and runs no Python code. So no other thread
     # runs while all objects are held, which would break a tuple that it was building.

@@ -22,6 +22,7 @@ from . import (  # noqa: F401  They register words.
     failures,
     hangs,
     latent,
+    parity,
     training,
     warnings,
     watching,

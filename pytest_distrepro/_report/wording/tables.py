@@ -25,6 +25,7 @@ _TITLES = {
     Topic.BRANCH: "the ranks parted after this line",
     Topic.LAST_BRANCH: "the last line after which the ranks went different ways",
     Topic.CYCLE: "each waits for the next: {cycle}",
+    Topic.ON_GRADIENTS: "the largest calls of that step",
     Topic.HOSTS: "the hosts went on, and are blocked here",
     Topic.HELD_UP: "held up in turn",
     Topic.WAITING_ON_CAUSE: "waiting on {causes}",
@@ -48,6 +49,7 @@ _STATES = {
     State.DESTROYED_GROUP: "destroyed the group",
     State.TRACE_ENDED: "nothing: its trace ends after #{number}",
     State.WRAPPED: "wrapped the model",
+    State.RAN_BACKWARD: "backward",
     State.STEPPED: "optimizer step {number}",
     State.STEPPED_IN_BACKWARD: "stepped within backward",
 }
