@@ -35,7 +35,10 @@ def test_bug(name, dist_run):
 @pytest.mark.filterwarnings("error::pytest_distrepro.HazardWarning")
 @pytest.mark.parametrize("name", programs.HEALTHY)
 def test_healthy(name, dist_run):
-    assert dist_run(programs.on_this_rank, programs.HEALTHY[name].function, ranks=3).traces[0]
+    # A world of only some ranks is not compared, and test_not_checked.py has the warning for that.
+    checks = {"not_checked": name != "smaller_worlds_in_between"}
+    program = programs.HEALTHY[name].function
+    assert dist_run(programs.on_this_rank, program, ranks=3, checks=checks).traces[0]
 
 
 def test_a_check_can_be_switched_off(dist_run):

@@ -42,11 +42,16 @@ def printed(session, name):
 
 def stable(report):
     """Less the times, and what changes with the versions of libraries, such as their frames."""
-    # A peer's closed connection is quoted, above the advice, only if it arrived before the verdict.
-    report = re.sub(r"(?s)  The wait of .*\n(?=.)", "", report.rstrip())
     lines = (line for line in report.splitlines() if not re.match(r" +(torch|python3)\S*:\d", line))
     changing = r"proven in [\d.]+ s|\S+ backend of torch \S+"
     return re.sub(changing, "", " ".join(" ".join(lines).split()))
+
+
+def without_peer_error(report, expected):
+    """A peer's error is quoted, above any advice, only if it came before the verdict."""
+    before, quoted, rest = report.partition(" The wait of ")
+    advice = expected.removeprefix(before)
+    return before + advice if quoted and rest.endswith(advice) else report
 
 
 def test_examples(tmp_path, run_warm_pytest):
@@ -57,4 +62,5 @@ def test_examples(tmp_path, run_warm_pytest):
             cases = [case for case in session.results if case.partition("[")[0] == name]
             assert {session[case].outcome for case in cases} == {"passed"}, (file, session.output)
         else:
-            assert stable(printed(session, name)) == stable(report), file
+            report = stable(report)
+            assert without_peer_error(stable(printed(session, name)), report) == report, file

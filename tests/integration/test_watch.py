@@ -313,7 +313,8 @@ def test_the_job_outlives_the_watchers_disk(watch, ranks):
     wait_until(lambda: "cannot keep the records" in job.err)
     job.open("end")
     assert (job.status(), job.results, job.err.count("distrepro:")) == (0, RESULTS, 1)
-    assert json.loads(job.out) == {"version": 1, "virtual": False, "watched": False, "findings": []}
+    unwatched = {"virtual": False, "weightless": False, "watched": False, "findings": []}
+    assert json.loads(job.out) == {"version": 1, **unwatched}
 
 
 def test_the_job_outlives_a_ranks_disk(watch, ranks):
