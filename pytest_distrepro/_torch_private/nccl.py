@@ -22,6 +22,12 @@ def cuda_backend(process_group: Any) -> str:
     return ""
 
 
+def is_nccl2_in_use() -> bool:
+    """Return whether any of this process's groups has nccl2, or its variant "nccl-lazy"."""
+    names = map(cuda_backend, list(c10d._world.pg_map))
+    return any(name in ("nccl2", "nccl-lazy") for name in names)
+
+
 def is_eager(process_group: Any, options: Any = None) -> bool:
     """Return whether a group set up its communicator as it was made, given its `pg_options`."""
     return process_group.bound_device_id is not None and not _is_put_off(options)

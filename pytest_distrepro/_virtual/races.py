@@ -6,19 +6,36 @@ import ctypes
 import os
 import sys
 import threading
+from types import FrameType
 from typing import Any
 
+import torch.distributed as dist
+
+from .._model import backends
 from .._model.channel import EventWriter
-from .._model.frames import is_library, is_machinery
+from .._model.frames import is_library, is_machinery, package_folder
 from .._model.records import Access, AccessRunner, Memory, Race, Stack
+from .._record.gpu.settings import group_settings
 from .._record.gpu.virtual_cards import KERNELS_VARIABLE
 from .._record.operators import plain_name
 from .._record.replicas import digests, finite
 from .._record.stacks import Place, split, user_stack, without_collection
-from .._torch_private.recording import DDP_FILE, hide_from_dynamo
+from .._torch_private import nccl
+from .._torch_private.recording import (
+    C10D_FILES,
+    DDP_FILE,
+    FUNCTION_MODE_FILES,
+    Function,
+    compiled_code_may_wait,
+    hide_from_dynamo,
+    wrap,
+)
 
 # These three are not operators. The device knows them by an operator that they all call.
 _CONVERSION = {"resolve_neg": "tolist/numpy/save"}
+# These methods of a `Work` make the current stream wait for its call.
+_WAITS_FOR_WORK = ("wait", "synchronize", "block_current_stream", "get_future")
+_OUR_FOLDER = package_folder("pytest_distrepro")
 
 
 class _Frame(ctypes.Structure):
@@ -42,7 +59,12 @@ _Report = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Access), ctypes.POINTER(_Access
 
 
 class _Callbacks(ctypes.Structure):
-    _fields_ = (("number_pass", _Number), ("is_programs_thread", _Question), ("report", _Report))
+    _fields_ = (
+        ("number_pass", _Number),
+        ("is_programs_thread", _Question),
+        ("is_torchs_own_call_on_nccl2", _Question),
+        ("report", _Report),
+    )
 
 
 # It is never dropped, because a thread may still be in one of its callbacks when a watch ends.
@@ -68,11 +90,44 @@ class _Watcher:
     def __init__(self) -> None:
         self.library = ctypes.CDLL(os.environ[KERNELS_VARIABLE])
         self._backward_calls: dict[Stack, int] = {}
-        for method in (_Watcher._number_pass, _is_programs_thread, _Watcher._report):
+        questions = _is_programs_thread, _is_torchs_own_call_on_nccl2
+        for method in (_Watcher._number_pass, *questions, _Watcher._report):
             hide_from_dynamo(method)
         self._callbacks = _Callbacks(
-            _Number(self._number_pass), _Question(_is_programs_thread), _Report(self._report)
+            _Number(self._number_pass), *map(_Question, questions), _Report(self._report)
         )
+        for name in _WAITS_FOR_WORK:
+            if hasattr(dist.Work, name):
+                wrap(dist.Work, name, self._telling_of_waits)
+        wrap(dist.Work, "is_completed", self._telling_of_completion)
+
+    def _telling_of_waits(self, wait: Function) -> Function:
+        """Wrap a method of `Work`. See Note [nccl2's waits] in `races/detector.h`."""
+
+        def wrapper(work: Any, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if not nccl.is_nccl2_in_use():
+                return wait(work, *args, **kwargs)
+            has_timeout = bool(args or kwargs)
+            blocks_host = has_timeout or group_settings(backends.NCCL2.name).wait_blocks
+            if not blocks_host:  # Otherwise its polls are the program's.
+                self.library.enterWaitForWork()
+            try:
+                return wait(work, *args, **kwargs)
+            finally:
+                self.library.leaveWaitForWork(blocks_host)
+
+        return wrapper
+
+    def _telling_of_completion(self, is_completed: Function) -> Function:
+        def wrapper(work: Any) -> Any:
+            __tracebackhide__ = True
+            answer = is_completed(work)
+            if answer and nccl.is_nccl2_in_use():
+                self.library.leaveWaitForWork(True)
+            return answer
+
+        return wrapper
 
     def start(self, events: EventWriter) -> None:
         self._events = events
@@ -108,7 +163,11 @@ class _Watcher:
             stack = list(self._backward_calls)[access.backward_pass]
         namespace, _, name = access.op.decode().rpartition("::")
         op = plain_name(name) if namespace == "c10d" else _CONVERSION.get(name, name)
-        return Access(op, access.writes, list(AccessRunner)[access.runner], stack)
+        runner = list(AccessRunner)[access.runner]
+        if not op and runner is AccessRunner.NCCL_STREAM:
+            # nccl2 makes a batch's transfers as the batch closes, outside any operator.
+            op = "recv" if access.writes else "send"
+        return Access(op, access.writes, runner, stack)
 
 
 def _places(access: _Access) -> list[Place]:
@@ -126,6 +185,26 @@ def _is_librarys_ddp_start(places: list[Place]) -> bool:
     constructing = any((file, name) == (DDP_FILE, "__init__") for file, _, name in places)
     callers = [file for file, _, _ in places if not is_machinery(file)]
     return constructing and bool(callers) and is_library(callers[-1])
+
+
+def _is_torchs_own_call_on_nccl2() -> bool:
+    """Return whether the NCCL call under way is one that torch may wait for from C++.
+
+    Any call is, unless code outside torch has made it through a function of `torch.distributed`.
+    """
+    if not nccl.is_nccl2_in_use():
+        return False
+    frame: FrameType | None = sys._getframe()
+    is_through_c10d = False
+    while frame:
+        file = frame.f_code.co_filename
+        if file in C10D_FILES:
+            is_through_c10d = True
+        elif file not in FUNCTION_MODE_FILES and not file.startswith(_OUR_FOLDER):
+            is_programs = is_through_c10d and not is_machinery(file)
+            return not is_programs or compiled_code_may_wait()
+        frame = frame.f_back
+    return True
 
 
 def _is_programs_thread() -> bool:

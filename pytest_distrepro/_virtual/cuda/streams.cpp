@@ -17,6 +17,7 @@ struct CUevent_st {
   struct Recording {
     vgpu::Mark mark;
     std::shared_ptr<Clock::time_point> time;
+    bool anyPollIsAWait = false;  // See Note [nccl2's waits] in races/detector.h.
   };
 
   Recording latest() {
@@ -146,7 +147,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
                      }});
   }
   std::lock_guard held(event->lock);
-  event->recording = {markOf(stream), time};
+  event->recording = {markOf(stream), time, endsCallThatIsAwaitedUnseen(stream)};
   return cudaSuccess;
 }
 
@@ -156,7 +157,10 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   REQUIRE_DRIVER();
-  return query(event->latest().mark);
+  const auto recording = event->latest();
+  const cudaError_t answer = query(recording.mark);
+  if (answer == cudaSuccess && recording.anyPollIsAWait) noteWait(recording.mark);
+  return answer;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {

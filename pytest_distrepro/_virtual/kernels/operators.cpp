@@ -76,6 +76,10 @@ std::string calledOperator() {
 
 bool isInAtenOperator() { return !openOperators.empty() && isAten(openOperators.back().name); }
 
+bool isInCollective() {
+  return std::ranges::any_of(openOperators, isCollective, &OpenOperator::name);
+}
+
 std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> pinnedSideOfCopy() {
   if (openOperators.empty() || !openOperators.back().pinnedArgument) return std::nullopt;
   using Strong = c10::intrusive_ptr<c10::StorageImpl>;

@@ -15,6 +15,7 @@ void followOperators();
 std::string calledOperator();
 
 bool isInAtenOperator();
+bool isInCollective();
 
 // Of the `copy_` under way on this thread, if it has a pinned side.
 std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> pinnedSideOfCopy();

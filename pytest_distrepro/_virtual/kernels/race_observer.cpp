@@ -37,10 +37,13 @@ struct ReportedAccess {
 struct Callbacks {
   int (*numberBackwardPass)();
   bool (*isProgramsThread)();
+  bool (*isTorchsOwnCallOnNccl2)();
   void (*report)(const ReportedAccess* first, const ReportedAccess* second, Memory memory);
 };
 
 namespace {
+
+thread_local bool isInWaitForWork = false;
 
 struct CallOrigin : Origin {
   bool pinnedTensorLives() const override { return pinned && !pinned->expired(); }
@@ -95,9 +98,15 @@ class TorchObserver : public RaceObserver {
 
   Poller poller() override {
     if (isInAtenOperator()) return Poller::kAllocator;
-    if (!runsPython()) return Poller::kBystander;
+    if (!runsPython() || isInCollective() || isInWaitForWork) return Poller::kBystander;
     thread_local const bool isPrograms = python.isProgramsThread();
     return isPrograms ? Poller::kProgram : Poller::kBystander;
+  }
+
+  // A barrier's `wait()` is a sync of the host, which nccl2 leaves out in the same way.
+  bool mayBeAwaitedUnseen(bool onNcclStream) override {
+    if (calledOperator() == "c10d::barrier") return true;
+    return onNcclStream && python.isTorchsOwnCallOnNccl2();
   }
 
   const void* currentStream(int device) override {
@@ -123,6 +132,14 @@ class TorchObserver : public RaceObserver {
 };
 
 }  // namespace
+
+// These go around a `wait()` on a Work of nccl2. See Note [nccl2's waits] in races/detector.h.
+EXPORTED void enterWaitForWork() { isInWaitForWork = true; }
+
+EXPORTED void leaveWaitForWork(bool byHost) {
+  isInWaitForWork = false;
+  noteWaitForWork(byHost);
+}
 
 // Null ends the watch.
 EXPORTED void reportRacesTo(const Callbacks* callbacks) {

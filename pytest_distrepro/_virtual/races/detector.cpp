@@ -4,7 +4,6 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <tuple>
 
 #include "device/cards.h"
@@ -20,9 +19,10 @@ struct Detector {
   // for this one may hold. torch's allocator holds its own lock when it reports a free.
   std::mutex lock;
   std::map<const Stream*, History> histories;
-  Clock awaited;   // What the program knows to have ended.
-  Clock reusable;  // What torch knows, when it frees memory.
-  std::set<const Stream*> ncclStreams;
+  Clock awaited;                               // What the program knows to have ended.
+  Clock reusable;                              // What torch knows, when it frees memory.
+  std::map<const Stream*, int> ncclStreams;    // The process groups' own, each with its device.
+  std::map<const Stream*, Mark> foundReached;  // On each of those, the last point that torch has.
   std::map<uint64_t, std::shared_ptr<Mark>> awaitedReplies;  // By peer.
   uint64_t uses = 0;
 };
@@ -30,6 +30,9 @@ struct Detector {
 std::atomic<RaceObserver*> appointedRaceObserver{nullptr};
 
 Detector& detector() { return immortal<Detector>(); }
+
+// From such a call until torch records its end event, which is the next one on this stream.
+thread_local const Stream* streamOfCallAwaitedUnseen = nullptr;
 
 // A forked child may have inherited the lock.
 RaceObserver* currentRaceObserver() {
@@ -158,9 +161,36 @@ void notePoll(const Mark& mark) {
   const Poller poller = observer->poller();
   if (poller == Poller::kProgram) return noteWait(mark);
   std::lock_guard held(detector().lock);
+  const bool onNcclStream = detector().ncclStreams.contains(mark.stream);
   // The watchdog holds the tensors of an asynchronous collective until it sees the end.
-  if (poller == Poller::kAllocator || detector().ncclStreams.contains(mark.stream)) {
-    detector().reusable.advanceTo(mark);
+  if (poller == Poller::kAllocator || onNcclStream) detector().reusable.advanceTo(mark);
+  if (!onNcclStream) return;
+  Mark& last = detector().foundReached[mark.stream];
+  if (mark.position >= last.position) last = mark;
+}
+
+bool endsCallThatIsAwaitedUnseen(const Stream& stream) {
+  if (streamOfCallAwaitedUnseen != &stream) return false;
+  streamOfCallAwaitedUnseen = nullptr;
+  return true;
+}
+
+void noteWaitForWork(bool byHost) {
+  RaceObserver* observer = currentRaceObserver();
+  if (!observer) return;
+  std::vector<std::pair<int, Mark>> reached;
+  {
+    std::lock_guard held(detector().lock);
+    for (const auto& [stream, mark] : detector().foundReached) {
+      reached.emplace_back(detector().ncclStreams.at(stream), mark);
+    }
+  }
+  for (const auto& [device, mark] : reached) {
+    if (byHost) {
+      noteWait(mark);
+    } else {
+      orderAfter(streamOf(const_cast<void*>(observer->currentStream(device)), device), mark);
+    }
   }
 }
 
@@ -179,10 +209,13 @@ void noteFree(const Extent& bytes, const Stream& home) {
 
 void noteNcclCall(void* handle, int device) {
   RaceObserver* observer = currentRaceObserver();
-  if (!observer || observer->currentStream(device) == handle) return;
+  if (!observer) return;
   const Stream& stream = streamOf(handle, device);
+  const bool onNcclStream = observer->currentStream(device) != handle;
+  streamOfCallAwaitedUnseen = observer->mayBeAwaitedUnseen(onNcclStream) ? &stream : nullptr;
+  if (!onNcclStream) return;
   std::lock_guard held(detector().lock);
-  detector().ncclStreams.insert(&stream);
+  detector().ncclStreams.emplace(&stream, device);
 }
 
 }  // namespace vgpu

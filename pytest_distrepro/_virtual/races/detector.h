@@ -11,6 +11,13 @@
 // The host also learns by polling, which succeeds or not by luck. A poll of the program's own
 // orders what follows it. One by torch's allocators or its watchdog only lets memory be reused.
 //
+// Note [nccl2's waits]. nccl2 polls its calls in its watchdog, in every later call and in `wait()`.
+// Once it has found a call finished, `wait()` and `is_completed()` make no CUDA call at all, so the
+// order that the program relies on would be lost. races.py therefore tells of each, and the current
+// stream, or the host, then comes after all the calls that torch has found finished. Nothing tells
+// of a wait that torch makes from C++, as in DDP. So a call of torch's own counts as waited for
+// once any poll finds it finished.
+//
 // A send can also be ordered by way of its peer, which receives it and then replies. What the peer
 // did is not known here, so the next receive from that peer is taken for the reply.
 #pragma once
@@ -90,6 +97,8 @@ class RaceObserver {
   virtual ~RaceObserver() = default;
   virtual std::shared_ptr<const Origin> origin() = 0;
   virtual Poller poller() = 0;
+  // Whether the end of the NCCL call under way may be waited for unseen. See Note [nccl2's waits].
+  virtual bool mayBeAwaitedUnseen(bool onNcclStream) = 0;
   virtual const void* currentStream(int device) = 0;
   virtual void report(const Race& race) = 0;
 };
@@ -108,6 +117,11 @@ void noteHostUse(const Use& use);
 // The host has waited for this point, or found it reached.
 void noteWait(const Mark& mark);
 void notePoll(const Mark& mark);
+
+// These two serve Note [nccl2's waits]. The first is asked as an event is recorded, and says
+// whether any poll that finds the event reached counts as a wait. The second is told of a wait.
+bool endsCallThatIsAwaitedUnseen(const Stream& stream);
+void noteWaitForWork(bool byHost);
 
 // torch's allocator may now hand out these bytes again, for use on `home`.
 void noteFree(const Extent& bytes, const Stream& home);

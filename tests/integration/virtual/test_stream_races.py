@@ -8,7 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 
+from pytest_distrepro._torch_private import nccl
 from pytest_distrepro._virtual import races
 
 HOST, DEFAULT, SIDE, NCCL = "host", "default_stream", "side_stream", "nccl_stream"
@@ -300,9 +302,44 @@ def test_a_send_has_ended_once_its_peer_has_replied(on_ranks):
         assert bool(race_in(reuse, back, False)) == (rank == 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="this torch has no nccl2")
+def test_on_nccl2_only_a_wait_orders_a_call_that_torch_has_found_finished(on_ranks):
+    def finished_early(waits, is_functional=False):
+        if is_functional:
+            values = functional.all_reduce(ones(), "sum", dist.group.WORLD)
+        else:
+            work = dist.all_reduce(values := ones(), async_op=True)
+        time.sleep(1.1 if waits else 0.1)  # Its watchdog polls every second.
+        dist.all_reduce(ones(), async_op=True)  # And so does each call.
+        if waits and not is_functional:
+            work.wait()
+        values.sum().item()
+
+    def after_a_barrier():
+        pinned = ones().to("cpu", non_blocking=True)
+        dist.barrier()
+        pinned.sum()
+
+    @on_ranks(2)
+    def _(rank, store):
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl2", store=store, rank=rank, world_size=2)
+        dist.all_reduce(ones())
+        assert race_in(finished_early, True) is None
+        assert race_in(finished_early, True, True) is None
+        assert race_in(after_a_barrier) is None
+        assert race_in(finished_early, False).first.runner == NCCL
+        for function in (side_stream_is_not_awaited, wait_is_under_another_stream):
+            assert race_in(function, torch.cuda.Stream(), True) is None
+            assert race_in(function, torch.cuda.Stream(), False)
+
+
 def test_what_is_safe_raises_no_alarm(on_ranks):
     def safe(side):
-        for op in (dist.all_reduce, lambda x, **how: dist.all_gather([ones(), ones()], x, **how)):
+        ops = [dist.all_reduce]
+        if not nccl.is_nccl2_in_use():  # nccl2 holds only the inputs, so there this is a race.
+            ops.append(lambda x, **how: dist.all_gather([ones(), ones()], x, **how))
+        for op in ops:
             for _ in range(3):  # torch holds these tensors until its watchdog sees the end.
                 op(ones(), async_op=True)
                 let_the_watchdog_poll()
