@@ -6,6 +6,8 @@ A *body* is what a rank runs. It is pickled in the launcher, and called in each 
 
 from __future__ import annotations
 
+import io
+import marshal
 import os
 import pickle
 import sys
@@ -15,6 +17,7 @@ from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -25,15 +28,25 @@ if TYPE_CHECKING:
     from .main import Rank
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file name of a local function, which reports need and cloudpickle may drop."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pickled(value: object, what: str) -> bytes:
     """Pickle a value of the user's, or raise an `InputError` that calls it `what`."""
+    data = io.BytesIO()
     try:
-        data: bytes = cloudpickle.dumps(value)
+        _Pickler(data).dump(value)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{what} cannot be sent between processes: {error}") from None
-    return data
+    return data.getvalue()
 
 
 @dataclass(frozen=True)
