@@ -22,8 +22,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "dist(ranks, min_ranks, backend, timeout, env, init, faults, checks, seed, jitter,"
-        " weightless):"
-        " run the test on several torch ranks, and check that their collectives agree.",
+        " strict, weightless, explore, parity): run the test on several torch ranks, and check that"
+        " their collectives agree.",
     )
     config.stash[options.SETTINGS] = options.read_settings(config)
     if not config.pluginmanager.has_plugin(options.TEMPLATE_PLUGIN):

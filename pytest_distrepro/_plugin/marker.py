@@ -28,6 +28,7 @@ class Misuse(pytest.fail.Exception):  # type: ignore[misc,name-defined]
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Fail the test on an `InputError`, with its message and no traceback."""
     __tracebackhide__ = True
     try:
         yield
@@ -40,7 +41,11 @@ def is_marked(node: pytest.Item) -> bool:
 
 
 def marker_arguments(node: pytest.Item) -> dict[str, Any]:
-    """Merged over the module's, the class's, the function's and a parameter's marks."""
+    """Return the arguments of a test's `dist` marks, merged so that the nearest wins.
+
+    The marks may be on the module, the class, the function and a parameter. Dicts, such as `env`,
+    are merged key by key.
+    """
     own = [mark for mark in node.own_markers if mark.name == "dist"]
     inherited = [mark for mark in node.iter_markers("dist") if not any(mark is o for o in own)]
     merged: dict[str, Any] = {}
@@ -55,7 +60,7 @@ def marker_arguments(node: pytest.Item) -> dict[str, Any]:
 
 
 def listed_sizes(arguments: Mapping[str, Any], settings: Settings) -> list[Any]:
-    """The sizes to run, of which one may be a function. They are checked with the rest."""
+    """Return the world sizes that a test asks for, still unchecked. One may be a function."""
     ranks = arguments.get("ranks")
     if isinstance(ranks, list | tuple | range):
         if not ranks:
@@ -72,11 +77,12 @@ def _least_ranks(arguments: Mapping[str, Any]) -> int:
 
 @pytest.fixture
 def _dist_ranks(request: pytest.FixtureRequest) -> object:
-    """Carries the world size of a test that has several."""
+    """Carry the world size of a test that is parametrized over several."""
     return request.param
 
 
 def parametrize_sizes(metafunc: pytest.Metafunc) -> None:
+    """Make one test for each world size, if there are several or `ranks` is a list."""
     if not is_marked(metafunc.definition):
         return
     with suppress(InputError):  # It is reported when the test runs.
@@ -93,7 +99,10 @@ def parameters(item: pytest.Item) -> Mapping[str, Any]:
 
 
 def sizes_of(item: pytest.Item, arguments: Mapping[str, Any]) -> list[Any]:
-    """Usually one. A unittest case cannot be parametrized, and so runs its sizes in turn."""
+    """Return the sizes that one item is to run.
+
+    That is a single size, unless it is a unittest case, which cannot be parametrized.
+    """
     sizes = listed_sizes(arguments, item.config.stash[SETTINGS])
     own = parameters(item).get(SIZE_FIXTURE)
     return [own] if own in sizes else sizes
@@ -102,7 +111,10 @@ def sizes_of(item: pytest.Item, arguments: Mapping[str, Any]) -> list[Any]:
 def world_spec(
     arguments: Mapping[str, Any], size: Any, values: Mapping[str, Any], settings: Settings
 ) -> WorldSpec:
-    """The world to start, given the values of the test's arguments. It may skip the test."""
+    """Return the world to start for a test, or skip the test if that world cannot run here.
+
+    `arguments` are the marker's, and `values` are those of the test's own parameters.
+    """
     from .._launch.devices import choice as devices
 
     if unknown := sorted(arguments.keys() - {*_ARGUMENTS}):
@@ -134,6 +146,7 @@ def world_spec(
 
 
 def _size_from(function: Any, values: Mapping[str, Any]) -> Any:
+    """Call a `ranks` function with the parameters that it names."""
     wanted = inspect.signature(function).parameters
     for name, parameter in wanted.items():
         if name not in values and parameter.default is parameter.empty:

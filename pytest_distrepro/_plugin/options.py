@@ -1,4 +1,4 @@
-"""The command-line options, and their ini twins."""
+"""The command-line options, each of which has a twin in the ini file."""
 
 from __future__ import annotations
 
@@ -58,16 +58,20 @@ _FLAGS = {
     "reuse": "let a passing test hand its ranks on to the next: faster, but state can leak",
     "explore": "rerun with one rank's answers changed, to find hangs that have not happened yet",
     "parity": "also run each test that trains on one rank, and compare the training",
-    "strict": "make every warning finding an error",
+    "strict": "fail on a suspicion too, which is otherwise a warning",
 }
 
 
 class Arm(NamedTuple):
+    """One `--dist-arm`: a named set of variables under which each test is also run."""
+
     name: str
     env: dict[str, str]
 
 
 class Settings(NamedTuple):
+    """The checked value of every option, from the command line, the ini file or the default."""
+
     sizes: tuple[int, ...] | None  # None unless given.
     backend: str
     timeout: float
@@ -116,12 +120,14 @@ def read_settings(config: pytest.Config) -> Settings:
 
 def _read_settings(config: pytest.Config) -> Settings:
     def read(name: str, parse: Callable[[Any, str], T], default: T) -> T:
+        """Parse one option. `parse` is also told where the value came from, to name in an error."""
         if (value := config.getoption(f"dist_{name}")) is not None:
             return parse(value, f"--dist-{name.replace('_', '-')}")
         value = _ini(config, f"dist_{name}")
         return default if value is None else parse(value, f"dist_{name}")
 
     def path(text: str, source: str) -> Path:
+        """Resolve a path from the current folder or, if it is in the ini file, from the root."""
         base = config.invocation_params.dir if source.startswith("--") else config.rootpath
         return base / Path(text).expanduser()
 
@@ -173,7 +179,7 @@ def _ini(config: pytest.Config, name: str) -> Any:
 
 
 def _number(text: str) -> object:
-    """The number that the text spells, or else the text, for the caller to refuse."""
+    """Return the number that the text spells, or else the text, for the caller to refuse."""
     for kind in (int, float):
         try:
             return kind(text)
@@ -236,6 +242,7 @@ def _sizes(text: str, source: str) -> tuple[int, ...]:
 
 
 def _folder(path: Path, source: str) -> Path:
+    """Return the path, after checking that a folder is there or can be made there."""
     nearest = next(each for each in (path, *path.parents) if each.exists())
     if not nearest.is_dir():
         raise InputError(f"{source} needs a folder, and {nearest} is a file")

@@ -31,6 +31,7 @@ _WORLDS = pytest.StashKey["Worlds"]()
 
 
 def register(config: pytest.Config) -> None:
+    """Register the controller, and the other plugins that the options call for."""
     settings, plugins = config.stash[SETTINGS], config.pluginmanager
     config.stash[CONTROLLER] = controller = Controller(config)
     plugins.register(controller, "distrepro-controller")
@@ -44,6 +45,11 @@ def register(config: pytest.Config) -> None:
 
 
 class Controller:
+    """The plugin that gives each `dist` test its worlds, and puts their verdicts on its report.
+
+    It owns the session's one `Launcher`, which is made only when a test needs it.
+    """
+
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.settings = config, config.stash[SETTINGS]
         self.timeouts = Timeouts()
@@ -61,6 +67,7 @@ class Controller:
             self._check_devices(build=not only_lists)
 
     def _check_devices(self, *, build: bool) -> None:
+        """Refuse a backend that cannot run here before any test starts."""
         try:
             largest = self._choose(max(self._sizes)).spec
             if self.settings.virtual_gpus and build:
@@ -72,7 +79,7 @@ class Controller:
             raise pytest.UsageError(f"--dist-backend=nccl cannot run here: {obstacle}")
 
     def _prepare_virtual_gpus(self) -> None:
-        """Build them now, if need be: output is not yet captured, and no test's clock runs."""
+        """Build the virtual GPUs now, while output is not yet captured and no test's clock runs."""
         from ... import _virtual
         from ..._launch.launcher import print_notice
 
@@ -88,6 +95,7 @@ class Controller:
         return devices.choose(spec, share_gpus=settings.share_gpus, virtual=settings.virtual_gpus)
 
     def _host(self) -> PytestHost:
+        """Return what starts a pytest like this one in a template."""
         from ..worker.jobs import PytestHost
 
         given = self.config.invocation_params
@@ -108,7 +116,7 @@ class Controller:
         return launcher
 
     def current_worlds(self) -> Worlds:
-        """The worlds of the test that is running."""
+        """Return the worlds of the test that is running."""
         from .worlds import Worlds
 
         assert self._item is not None
@@ -140,6 +148,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
+        """Give each of xdist's workers this session's seed."""
         node.workerinput["dist_seed"] = self.settings.seed
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
@@ -149,6 +158,7 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        """Take over a `dist` test before pytest sets up its fixtures, which belong in the ranks."""
         self._item = item
         if is_marked(item):
             from .proxy import Proxy

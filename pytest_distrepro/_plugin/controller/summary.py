@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 import warnings
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -25,6 +26,7 @@ _WARNED = pytest.StashKey[set[str]]()
 
 
 def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds: Worlds) -> None:
+    """Replace a report's traceback with our verdict, and add the files and data that go with it."""
     error = call.excinfo.value if call.excinfo else None
     failures = attempts_behind(error) if error else []
     if hasattr(report, "wasxfail"):
@@ -43,16 +45,7 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
         if report.failed and worlds.latest.outcome.run.reused:
             report.sections.append(("Ranks", REUSED))
     if report.failed and (root := worlds.settings.artifacts):
-        for number, attempt in enumerate(attempts, 1):
-            name, outcome = worlds.item.nodeid, attempt.outcome
-            if number > 1:
-                name += f" ({number})"
-            try:
-                kept = keep_artifacts(root, name, outcome.run, outcome.verdicts)
-            except NotKeptError as problem:
-                _warn_once(worlds.item, str(problem))
-            else:
-                report.sections.append(("Artifacts", str(kept)))
+        _keep_artifacts(report, attempts, worlds.item, root)
     if report.failed and failures and worlds.settings.emit:
         from .emit import emit_reproducers
 
@@ -69,9 +62,25 @@ def amend_report(report: pytest.TestReport, call: pytest.CallInfo[None], worlds:
         vars(report)["dist_runs"] = [run.decode() for run in runs]
 
 
+def _keep_artifacts(
+    report: pytest.TestReport, attempts: list[Attempt], item: pytest.Item, root: Path
+) -> None:
+    for number, attempt in enumerate(attempts, 1):
+        name = item.nodeid
+        if number > 1:
+            name += f" ({number})"
+        try:
+            kept = keep_artifacts(root, name, attempt.outcome.run, attempt.outcome.verdicts)
+        except NotKeptError as problem:
+            _warn_once(item, str(problem))
+        else:
+            report.sections.append(("Artifacts", str(kept)))
+
+
 def _refuse_what_xfail_hides(
     report: pytest.TestReport, failures: list[tuple[BaseException, Attempt]], item: pytest.Item
 ) -> None:
+    """Fail an xfailed report if a rank also failed in a way that the mark does not expect."""
     for _, attempt in failures:
         if error := xfails.unexpected(item, attempt.outcome):
             report.outcome = "failed"
@@ -82,7 +91,7 @@ def _refuse_what_xfail_hides(
 
 
 def _warn_once(item: pytest.Item, message: str) -> None:
-    """Past the user's filters: raised in this hook, a warning would end the session."""
+    """Warn once in a session, past the user's filters: an exception here would end the session."""
     warned = item.config.stash.setdefault(_WARNED, set())
     if message not in warned:
         warned.add(message)
@@ -98,6 +107,7 @@ def _test_line(report: pytest.TestReport) -> tuple[str, int]:
 def _show_failures(
     report: pytest.TestReport, failures: list[tuple[BaseException, Attempt]], worlds: Worlds
 ) -> None:
+    """Make the worlds' reports the text of the failure, and the user's line its place."""
     texts = [_failure_text(*failure) for failure in failures]
     if len(texts) > 1:
         texts[0] += f"\n\nThat is the first of {len(texts)} distinct failures."
@@ -110,14 +120,14 @@ def _show_failures(
 
 
 def _failure_text(error: BaseException, attempt: Attempt) -> str:
-    """Our report, then what Hypothesis has noted on the exception."""
+    """Return our report, followed by what Hypothesis has noted on the exception."""
     report = attempt.outcome.report
     notes = getattr(error, "__notes__", [])
-    ours = notes.index(f"\n{report}") + 1 if f"\n{report}" in notes else 0
-    later = [
-        f"Then, in {failure.when} on rank {rank}:\n{failure.traceback}"
-        for rank, (failure, _) in attempt.outcome.noted("later failure")[:1]
-    ]
+    if f"\n{report}" in notes:  # The notes up to ours are the rank's, which the report shows.
+        notes = notes[notes.index(f"\n{report}") + 1 :]
+    later = []
+    for rank, (failure, _) in attempt.outcome.noted("later failure")[:1]:
+        later.append(f"Then, in {failure.when} on rank {rank}:\n{failure.traceback}")
     if attempt.call:
         frames = traceback.extract_tb(error.__traceback__)[:-1]
         own = [frame for frame in frames if not is_machinery(frame.filename)]
@@ -125,10 +135,11 @@ def _failure_text(error: BaseException, attempt: Attempt) -> str:
             later.append(
                 f"From dist_run at {place_text(Frame(own[-1].filename, own[-1].lineno or 0))}"
             )
-    return "\n\n".join(filter(None, [report, *later, "\n".join(notes[ours:])]))
+    return "\n\n".join(filter(None, [report, *later, "\n".join(notes)]))
 
 
 def _entry(attempts: list[Attempt]) -> dict[str, Any]:
+    """Return a test's entry in the JSON report, as plain data that xdist can send."""
     if not attempts:
         return {
             "ranks": None,

@@ -54,7 +54,7 @@ class Attempt:
 
 
 def attempts_behind(error: BaseException) -> list[tuple[BaseException, Attempt]]:
-    """The failed worlds that an exception stands for. Hypothesis groups one for each bug."""
+    """Return the failed worlds that an exception stands for. Hypothesis groups one for each bug."""
     if isinstance(error, BaseExceptionGroup) and not hasattr(error, "_dist_attempt"):
         return [each for inner in error.exceptions for each in attempts_behind(inner)]
     attempt = vars(error).get("_dist_attempt")
@@ -62,6 +62,12 @@ def attempts_behind(error: BaseException) -> list[tuple[BaseException, Attempt]]
 
 
 class Worlds:
+    """The worlds of one test item.
+
+    A plain `dist` test has one. There are more under Hypothesis, with repeats, and when a test
+    calls `dist_run` several times.
+    """
+
     def __init__(self, item: pytest.Item, launcher: Launcher, timeouts: Timeouts) -> None:
         self.item, self.settings = item, item.config.stash[SETTINGS]
         self.timeouts = timeouts
@@ -78,6 +84,7 @@ class Worlds:
 
     @property
     def timed_out(self) -> bool:
+        """Return whether pytest-timeout's limit for the whole test has run out."""
         return self.latest is not None and self.latest.outcome.run.ending is Ending.DEADLINE
 
     def run(self, spec: WorldSpec, body: Callable[[Rank], None]) -> Outcome:
@@ -115,6 +122,7 @@ class Worlds:
             return self._launcher.run(spec, job, echo=lambda *_: None, time_limit=time_limit)
 
     def _launch(self, spec: WorldSpec, job: Job) -> Outcome:
+        """Run a single world, with a shared folder, coverage and the test's remaining time."""
         item = self.item
         if options := coverage_options(item.config):
             job = replace(job, body=Covered(job.body, options))
@@ -154,7 +162,7 @@ class Worlds:
     def call(
         self, function: Callable[..., Any], args: tuple[Any, ...], arguments: dict[str, Any]
     ) -> CallResults:
-        """`dist_run`."""
+        """Carry out a call of `dist_run`. `arguments` are its keywords, which are the marker's."""
         __tracebackhide__ = True
         if self.latest and self.timed_out:
             _raise(self.latest)  # Under Hypothesis, later examples have no time left either.
@@ -180,6 +188,7 @@ class Worlds:
 
 
 def _by_name(function: Callable[..., Any], args: tuple[Any, ...]) -> Mapping[str, Any]:
+    """Return a call's arguments by the names of their parameters, for a `ranks` function."""
     try:
         return inspect.signature(function).bind_partial(*args).arguments
     except (TypeError, ValueError):  # A builtin, or a wrong call, which the ranks will report.
@@ -187,6 +196,7 @@ def _by_name(function: Callable[..., Any], args: tuple[Any, ...]) -> Mapping[str
 
 
 def _exception_for(outcome: Outcome) -> BaseException:
+    """Return the exception to raise in this pytest for a failed world."""
     error = outcome.exception()
     if isinstance(error, pytest.exit.Exception):
         # It would end the session, perhaps with status 0. Only all ranks together may ask for that.
@@ -199,7 +209,11 @@ def _exception_for(outcome: Outcome) -> BaseException:
 
 
 def _raise(attempt: Attempt) -> NoReturn:
-    """Raise from the user's line, which is how Hypothesis tells one bug from another."""
+    """Raise a world's failure as if from the user's line.
+
+    Hypothesis tells one bug from another by the line that raised, so a frame for that line is made
+    up.
+    """
     __tracebackhide__ = True
     outcome = attempt.outcome
     error = _exception_for(outcome)
