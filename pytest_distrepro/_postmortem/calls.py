@@ -47,20 +47,29 @@ def plain_dtype(name: str) -> str:
 def plain_op(name: str) -> str:
     """Return our name for an op of torch's, as 'reduce_scatter' for '_REDUCE_SCATTER_BASE'."""
     letters = name.lower().replace("_", "")
-    return next((op for part, op in _OPS.items() if part in letters), UNKNOWN_OP)
+    for part, op in _OPS.items():
+        if part in letters:
+            return op
+    return UNKNOWN_OP
 
 
 def call(
     op: str, group: str, sizes: tuple[int | None, int | None], dtype: str | None, stack: Stack
 ) -> Collective:
     """Make a record of a logged or dumped call, without the sizes that mean nothing for its op."""
-    numel_in, numel_out = (None, None) if op in ("barrier", UNKNOWN_OP) else sizes
+    numel_in, numel_out = sizes
+    if op in ("recv", "barrier", UNKNOWN_OP):
+        numel_in = None
+    if op in ("send", "barrier", UNKNOWN_OP):
+        numel_out = None
+    if op == "barrier":
+        dtype = None
     return Collective(
         op,
         group,
-        None if op == "recv" else numel_in,
-        None if op == "send" else numel_out,
-        None if op == "barrier" else dtype,
+        numel_in,
+        numel_out,
+        dtype,
         stack=stack,
         splits=UNRECORDED_SPLITS if op == "all_to_all" else None,
     )
@@ -72,7 +81,11 @@ def users_stack(innermost_first: Iterable[Frame]) -> Stack:
 
 
 def implied_size(records: Iterable[Collective]) -> int | None:
-    """Return a group's size, going by how its all-gathers grow and its reduce-scatters shrink."""
+    """Return a group's size, going by how its all-gathers grow and its reduce-scatters shrink.
+
+    An all-gather of 10 elements into 80 implies 8 members. If the calls disagree, the commonest
+    ratio counts.
+    """
     sizes: Counter[int] = Counter()
     for record in records:
         part, whole = record.numel_in, record.numel_out
@@ -80,7 +93,10 @@ def implied_size(records: Iterable[Collective]) -> int | None:
             part, whole = whole, part
         if record.op in ("all_gather", "reduce_scatter") and part and whole and not whole % part:
             sizes[whole // part] += 1
-    return next((size for size, _ in sizes.most_common(1) if 1 < size <= MOST_RANKS), None)
+    if not sizes:
+        return None
+    size, _ = sizes.most_common(1)[0]
+    return size if 1 < size <= MOST_RANKS else None
 
 
 def world_size(needed: int, given: int | None) -> int:
@@ -98,7 +114,12 @@ def longest_lag(timeout: float) -> float:
 
 
 class CallHistory:
-    """Builds a rank's log from numbered calls. Numbers that were skipped become unknown ops."""
+    """Builds a rank's log from numbered calls.
+
+    The ledger pairs collectives by counting them, but a log or a dump shows only some. So the calls
+    before a group's first known one are counted in `log.forgotten`, and numbers that are skipped
+    after it become records of an unknown op. `last` has each group's latest number.
+    """
 
     def __init__(self, rank: int) -> None:
         self.log = RankLog(rank, Status.RUNNING)
@@ -106,7 +127,8 @@ class CallHistory:
 
     def add(self, record: Collective, number: int) -> int | None:
         """Return the record's index, or None if its number does not follow on from the last."""
-        group, records = record.group, self.log.records
+        group = record.group
+        records = self.log.records
         if group not in self.last:
             self.reach(group, number - 1)
         gap = number - self.last[group] - 1
@@ -120,7 +142,8 @@ class CallHistory:
 
     def add_in_step(self, records: Sequence[Collective], numbers: Sequence[int]) -> int:
         """Add collectives in bulk while their numbers follow on, and return how many those were."""
-        last, taken = self.last, 0
+        last = self.last
+        taken = 0
         for record, number in zip(records, numbers, strict=False):
             if last.get(record.group) != number - 1:
                 if record.group in last or number < 1:

@@ -71,7 +71,7 @@ OnError = Callable[[UnreadableError], None]
 
 
 @dataclass
-class Source:
+class InputFile:
     """An open file, which may lie in an archive and is already being decompressed."""
 
     name: str
@@ -124,7 +124,7 @@ def display(name: str) -> str:
     return "standard input" if name == STANDARD_INPUT else name
 
 
-def sources(names: Iterable[str], on_error: OnError) -> Iterator[Source]:
+def sources(names: Iterable[str], on_error: OnError) -> Iterator[InputFile]:
     """Yield each file in these files, folders and archives. It is open until the next is asked for.
 
     A file that cannot be opened is passed to `on_error`, unless the user has mistyped its name.
@@ -183,7 +183,7 @@ def _is_wanted(path: str) -> bool:
 
 
 @contextmanager
-def opened(name: str) -> Iterator[Source]:
+def opened(name: str) -> Iterator[InputFile]:
     with ExitStack() as stack:
         with _reading(display(name), ""):
             if name == STANDARD_INPUT:
@@ -212,7 +212,7 @@ def _reading(name: str, packing: str) -> Iterator[None]:
         raise UnreadableError(name, message) from None
 
 
-def _decompressed(name: str, stream: Any, packing: str) -> Source:
+def _decompressed(name: str, stream: Any, packing: str) -> InputFile:
     for _ in range(_DEEPEST + 1):
         with _reading(name, packing):
             # Its `peek` gives a whole buffer, even of a pipe.
@@ -223,7 +223,7 @@ def _decompressed(name: str, stream: Any, packing: str) -> Source:
                 raise UnreadableError(name, f"{name} is packed with {kind}: unpack it first")
         kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if magic.match(head)), "")
         if not kind:
-            return Source(name, head, stream, packing)
+            return InputFile(name, head, stream, packing)
         with _reading(name, kind):
             stream, packing = _COMPRESSIONS[kind][1](stream), kind
     raise InputError(f"{name} is compressed more than {_DEEPEST} times over")
@@ -237,7 +237,7 @@ class _Unpacking:
         self._on_error = on_error
         self._files = self._bytes = 0
 
-    def contents(self, source: Source, depth: int) -> Iterator[Source]:
+    def contents(self, source: InputFile, depth: int) -> Iterator[InputFile]:
         if not source.is_tar and not source.is_zip:
             yield source
             return
@@ -253,7 +253,7 @@ class _Unpacking:
                 except UnreadableError as error:
                     self._on_error(error)
 
-    def _of_tar(self, source: Source) -> Iterator[tuple[str, IO[bytes]]]:
+    def _of_tar(self, source: InputFile) -> Iterator[tuple[str, IO[bytes]]]:
         with tarfile.open(fileobj=source.stream, mode="r|") as archive:
             for member in archive:
                 self._count(member.size)
@@ -261,7 +261,7 @@ class _Unpacking:
                 if wanted and (stream := archive.extractfile(member)):
                     yield member.name, stream
 
-    def _of_zip(self, source: Source) -> Iterator[tuple[str, IO[bytes]]]:
+    def _of_zip(self, source: InputFile) -> Iterator[tuple[str, IO[bytes]]]:
         # Its list of files is at its end, so one that comes as a stream has to be held in memory.
         on_disk = not source.packing and source.stream.seekable()
         whole = source.stream if on_disk else io.BytesIO(source.document())

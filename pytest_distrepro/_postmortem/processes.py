@@ -28,7 +28,8 @@ from .calls import world_size
 from .logs import stacks
 
 _PATIENCE = 60  # Seconds for one process.
-_SAMPLES, _SECONDS_BETWEEN = 8, 0.25
+_SAMPLES = 8
+_SECONDS_BETWEEN = 0.25
 # A process group starts threads, whose names begin like this. A forked child has none of them.
 _BACKEND_THREADS = {"pt_nccl": backends.NCCL, "pt_gloo": backends.GLOO, "gloo_": backends.GLOO}
 _REFUSED = (
@@ -81,7 +82,11 @@ def read_processes(pid: int, given_size: int | None) -> tuple[str, Run]:
     except (psutil.NoSuchProcess, ValueError, OverflowError):
         raise InputError(f"there is no process {pid}") from None
 
-    ranks = _ranks_among([found for process in family if (found := _inspect(spy, process))])
+    with_torch = []
+    for process in family:
+        if found := _inspect(spy, process):
+            with_torch.append(found)
+    ranks = _ranks_among(with_torch)
     if not ranks:
         raise InputError(f"no rank runs at or below process {pid}: give the launcher's id")
     if _all_move(spy, ranks):
@@ -90,11 +95,13 @@ def read_processes(pid: int, given_size: int | None) -> tuple[str, Run]:
             " To catch one that comes later, start the job under `distrepro watch`"
         )
 
-    size = world_size(max(len(ranks), *((each.rank or 0) + 1 for each in ranks)), given_size)
+    highest = max(each.rank or 0 for each in ranks)
+    size = world_size(max(len(ranks), highest + 1), given_size)
     used = set[str]().union(*(each.backends for each in ranks))
+    backend = backends.GLOO if used == {backends.GLOO.name} else backends.NCCL
     run = Run(
         [RankLog(rank, Status.UNHEARD) for rank in range(size)],
-        backend=backends.GLOO.name if used == {backends.GLOO.name} else backends.NCCL.name,
+        backend=backend.name,
         ending=Ending.POSTMORTEM,
         evidence=Evidence("log", events=list(map(_event_of, ranks))),
     )
@@ -123,14 +130,18 @@ def _ranks_among(processes: list[_TorchProcess]) -> list[_TorchProcess]:
 
 
 def _number_the_parent(ranks: list[_TorchProcess]) -> None:
-    """Lightning's first rank starts the others, and has no number in its own environment."""
+    """Make rank 0 of the one rank without a number, if it has started all the others.
+
+    Lightning's first rank starts the others, and has no number in its own environment.
+    """
     unnumbered = [each for each in ranks if each.rank is None]
     numbered = [each for each in ranks if each.rank is not None]
     if len(unnumbered) != 1 or any(each.rank == 0 for each in numbered):
         return
     (parent,) = unnumbered
     if all(parent.process.pid in each.ancestors for each in numbered):
-        parent.rank, parent.is_guessed = 0, True
+        parent.rank = 0
+        parent.is_guessed = True
 
 
 def _event_of(rank: _TorchProcess) -> LogEvent:
@@ -138,13 +149,20 @@ def _event_of(rank: _TorchProcess) -> LogEvent:
     if rank.rank is None:
         event.process = f"pid {rank.process.pid}"
     # Unlike a log's, these files are on this machine.
-    frames = [f._replace(code=linecache.getline(f.file, f.line).strip()) for f in rank.frames]
+    frames = []
+    for frame in rank.frames:
+        code = linecache.getline(frame.file, frame.line).strip()
+        frames.append(frame._replace(code=code))
     stacks.locate(event, frames)
     return event
 
 
 def _all_move(spy: str, ranks: list[_TorchProcess]) -> bool:
-    """One stack cannot tell a rank that is stuck in a call from one that is passing through it."""
+    """Return whether every rank's stack changes within a few samples.
+
+    One stack cannot tell a rank that is stuck in a call from one that is passing through it. A rank
+    that has moved once is not sampled again.
+    """
     still = ranks
     for _ in range(_SAMPLES):
         time.sleep(_SECONDS_BETWEEN)
@@ -174,8 +192,9 @@ def _rank_of(
     spy: str, process: psutil.Process, threads: list[_SpiedThread]
 ) -> tuple[int | None, bool]:
     """Return a process's rank if it shows, and whether that is only its number on this node."""
-    if any(frame.is_spawn_wrapper for thread in threads for frame in thread.frames):
-        return _spawn_index(_dump(spy, process, "--locals")), True
+    for thread in threads:
+        if any(frame.is_spawn_wrapper for frame in thread.frames):
+            return _spawn_index(_dump(spy, process, "--locals")), True
     variables = process.environ()
     for name in ("RANK", "LOCAL_RANK"):
         if variables.get(name, "").isdecimal():
@@ -194,6 +213,7 @@ def _spawn_index(threads: list[_SpiedThread]) -> int | None:
 
 
 def _backends_of(process: psutil.Process) -> set[str]:
+    """Return the backends of the process's groups, going by the names of its threads."""
     used = set()
     for task in Path(f"/proc/{process.pid}/task").iterdir():
         with suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
@@ -209,7 +229,9 @@ def _frames(spied: list[_SpiedThread]) -> list[Frame]:
     for thread in spied:
         frames = [Frame(frame.filename, frame.line, frame.name) for frame in thread.frames]
         threads.append(stacks.Thread(thread.thread_name or "", frames=frames))
-    return stacks.telling_thread(threads).frames if threads else []
+    if not threads:
+        return []
+    return stacks.telling_thread(threads).frames
 
 
 def _py_spy() -> str:

@@ -35,16 +35,17 @@ def read_runs(
     if ranks is not None and not 1 <= ranks <= MOST_RANKS:
         raise InputError(f"--ranks must be from 1 to {MOST_RANKS}, not {ranks}")
     names = [os.fspath(path) for path in paths]
-    found = _Input()
+    found = _SortedFiles()
     for source in files.sources(names, found.unread.append):
         found.add(source)
 
     # In an archive, the ranks' output may come before the artifact that stands for it.
-    logs = [
-        log
-        for log in found.logs
-        if log.name in names or PurePath(log.name).parent not in found.artifact_folders
-    ]
+    logs = []
+    for log in found.logs:
+        is_beside_artifact = PurePath(log.name).parent in found.artifact_folders
+        if log.name in names or not is_beside_artifact:
+            logs.append(log)
+
     for log in logs:
         if not log.shows_failure:
             found.dumps.add_blank(log.name)
@@ -59,7 +60,7 @@ def read_runs(
     return runs
 
 
-class _Input:
+class _SortedFiles:
     """Sorts the files by their kind, and reads each."""
 
     def __init__(self) -> None:
@@ -70,7 +71,7 @@ class _Input:
         self.unread: list[files.UnreadableError] = []
         self._loader = DumpLoader()
 
-    def add(self, source: files.Source) -> None:
+    def add(self, source: files.InputFile) -> None:
         if source.is_artifact:
             self.artifacts.append(_read_artifact(source))
             self.artifact_folders.add(PurePath(source.name).parent)
@@ -83,7 +84,7 @@ class _Input:
                 self.unread.append(error)
 
 
-def _read_artifact(source: files.Source) -> tuple[str, Run]:
+def _read_artifact(source: files.InputFile) -> tuple[str, Run]:
     data = source.document()
     try:
         return run_file.decode_checked(data)
@@ -92,7 +93,11 @@ def _read_artifact(source: files.Source) -> tuple[str, Run]:
 
 
 def _allow_for_unread(run: Run, unread: list[files.UnreadableError]) -> None:
-    """Name the files that could not be read, and excuse the ranks whose lines they may hold."""
+    """Name the files that could not be read, and excuse the ranks whose lines they may hold.
+
+    A silent rank is a suspect, but not if its words may be in such a file. A file whose name has a
+    task's number excuses that rank alone, and any other file excuses every unheard rank.
+    """
     evidence = run.evidence
     for error in unread[:_MOST_NAMED]:
         evidence.remarks.append(Remark(Caveat.FILE_UNREAD, values=(error,)))
@@ -102,7 +107,10 @@ def _allow_for_unread(run: Run, unread: list[files.UnreadableError]) -> None:
     unheard = {log.rank for log in run.ranks if log.status is Status.UNHEARD}
     for error in unread:
         owner = owner_of(error.name).task
-        evidence.elsewhere |= unheard if owner is None else unheard & {owner}
+        if owner is None:
+            evidence.elsewhere |= unheard
+        elif owner in unheard:
+            evidence.elsewhere |= {owner}
 
 
 def _nothing_found(names: list[str], logs: list[Log]) -> str:

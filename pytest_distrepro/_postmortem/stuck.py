@@ -24,3 +24,12 @@ def stuck_ops(run: Run) -> list[Stuck]:
                 waiting[log.records[index]].append(log.rank)
     stuck = [Stuck(op, run.size_of(op.group), tuple(ranks)) for op, ranks in waiting.items()]
     return sorted(stuck, key=lambda each: -len(each.ranks))
+
+
+def waited_calls(run: Run) -> list[Collective]:
+    """Return the record of every call that a rank was last waiting in."""
+    records = []
+    for log in run.ranks:
+        for index in log.waits_in:
+            records.append(log.records[index])
+    return records

@@ -16,16 +16,27 @@ def together(dumped: Sequence[NamedRun], logged: Sequence[NamedRun]) -> list[Nam
 
     A restart overwrites the dumps, so they go with the latest run in the logs that fits them.
     """
-    runs, left = [], list(logged)
+    runs = []
+    left = list(logged)
     for name, run in dumped:
-        fitting = [each for each in left if _fits(run, each[1], alone=len(dumped) == 1)]
-        if fitting:
-            log_name, log = max(reversed(fitting), key=lambda each: bool(_stuck(each[1])))
+        if fitting := _best_log(run, left, alone=len(dumped) == 1):
+            log_name, log = fitting
             left = [each for each in left if each[1] is not log]
             _add(run, log)
             name = f"{name} and {log_name}"
         runs.append((name, run))
     return [*runs, *left]
+
+
+def _best_log(dumps: Run, logged: Sequence[NamedRun], *, alone: bool) -> NamedRun | None:
+    """Return the latest log that fits the dumps. One that shows a stuck call is preferred."""
+    fitting = [(name, log) for name, log in logged if _fits(dumps, log, alone=alone)]
+    for name, log in reversed(fitting):
+        if _stuck(log):
+            return name, log
+    if fitting:
+        return fitting[-1]
+    return None
 
 
 def _stuck(log: Run) -> set[int]:
@@ -56,7 +67,9 @@ def _fits(dumps: Run, log: Run, *, alone: bool) -> bool:
 
 def _numbers(log: RankLog, indices: Sequence[int]) -> set[int]:
     """Return the numbers of the collectives among a rank's records at these indices."""
-    counts, wanted, numbers = dict(log.forgotten), set(indices), set()
+    counts = dict(log.forgotten)
+    wanted = set(indices)
+    numbers = set()
     for index, record in enumerate(log.records):
         if record.op not in TRANSFERS:
             counts[record.group] = counts.get(record.group, 0) + 1
@@ -66,14 +79,22 @@ def _numbers(log: RankLog, indices: Sequence[int]) -> set[int]:
 
 
 def _add(dumps: Run, log: Run) -> None:
-    """Add a log's events to the dumps' run, and its calls for the ranks that left no dump."""
+    """Add a log's events to the dumps' run, and its calls for the ranks that left no dump.
+
+    A rank's calls are taken only if the log's evidence has no doubts, and the dumps have that rank
+    in each group that the log has it in.
+    """
     evidence = dumps.evidence
     evidence.timeout = log.evidence.timeout
     dumps.ranks += [RankLog(rank, Status.UNHEARD) for rank in range(dumps.size, log.size)]
     dumps.size = len(dumps.ranks)
-    evidence.events, evidence.began = log.evidence.events, log.evidence.began
+    evidence.events = log.evidence.events
+    evidence.began = log.evidence.began
     evidence.environment |= log.evidence.environment
-    evidence.remarks += [each for each in log.evidence.remarks if each.caveat is Caveat.NCCL_WARNED]
+    for remark in log.evidence.remarks:
+        if remark.caveat is Caveat.NCCL_WARNED:
+            evidence.remarks.append(remark)
+
     if log.evidence.doubts or log.evidence.anonymous:
         return
     for heard in log.ranks:

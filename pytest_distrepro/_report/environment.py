@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 
 from .._model.run import RankLog, Run, Status
 from .._model.text import ranks_text
@@ -43,6 +44,7 @@ def values_text(ranks: Mapping[str, list[int]]) -> str:
 
 
 def environment_warnings(run: Run) -> list[str]:
+    """Return warnings for ranks that differ, and for an NCCL that is not the one asked for."""
     logs = [log for log in run.ranks if log.environment]
     unmet: dict[str, list[int]] = {}
     for log in logs:
@@ -59,7 +61,7 @@ def _differences(logs: list[RankLog]) -> Iterator[str]:
     environments = {log.rank: log.environment for log in logs}
     finished = [log.rank for log in logs if log.status is Status.FINISHED]
     one_host = len({log.host for log in logs}) == 1
-    for key in dict.fromkeys(key for log in logs for key in log.environment):
+    for key in dict.fromkeys(chain.from_iterable(environments.values())):
         ranks = holders(environments, key)
         if len(ranks) < 2 or key in _OWN_TO_A_RANK:
             continue

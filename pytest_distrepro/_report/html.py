@@ -7,7 +7,7 @@ import gzip
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -75,10 +75,10 @@ class _ParityCell(NamedTuple):
 def report_page(entries: Sequence[PageEntry], environment: Mapping[str, Any], noun: str) -> str:
     """Return the page, with the worst entries first. `noun` is "test" or "run"."""
     ordered = sorted(entries, key=lambda entry: _OUTCOMES.get(entry.outcome, 2))
-    views = [
-        (entry, [_run_view(entry.name, *each) for each in entry.runs])
-        for entry in ordered[:_MOST_DRAWN]
-    ]
+    views = []
+    for entry in ordered[:_MOST_DRAWN]:
+        runs = [_run_view(entry.name, run, verdicts) for run, verdicts in entry.runs]
+        views.append((entry, runs))
     return render(
         "report.html",
         noun=noun,
@@ -101,7 +101,9 @@ def search_page(
     """
 
     def value(row: Mapping[str, Any], axis: str) -> Any:
-        return (", ".join(row[axis]) or "no LoRA") if axis == "targets" else row[axis]
+        if axis == "targets":
+            return ", ".join(row[axis]) or "no LoRA"
+        return row[axis]
 
     across, *down = axes
     order = list(_SEARCH_OUTCOMES)
@@ -130,7 +132,11 @@ def search_page(
 
 
 def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any]:
-    """Return all that the template shows of one run."""
+    """Return all that the template shows of one run.
+
+    The page carries the run's trace, so that is cut to a span around the lanes' focus. The more
+    ranks there are, the shorter the span is.
+    """
     timeline = Timeline(run)
     first = verdicts[0] if verdicts else None
     lanes = lanes_of(timeline, first)
@@ -138,14 +144,26 @@ def _run_view(name: str, run: Run, verdicts: Sequence[Verdict]) -> dict[str, Any
     span = timeline.around(lanes.focus, reach * 3 // 4, reach // 4)
     trace = gzip.compress(chrome_trace([TraceProcess(name, timeline, verdicts, span)]), mtime=0)
     units = _unit_rows(run)
-    outputs = _outputs(run, first) if first else []
+
+    outputs = []
+    cycle = []
+    if first:
+        outputs = _outputs(run, first)
+        cycle = _cycle(first)
+
+    parity_rows = []
+    summary = ""
+    if run.parity:
+        parity_rows = _parity_rows(run.parity)
+        summary = parity_summary(run)
+
     return {
         "size": run.size,
         "backend": _backend(run),
         "verdicts": list(verdicts),
-        "parity": _parity_rows(run.parity) if run.parity else [],
-        "parity_summary": parity_summary(run) if run.parity else "",
-        "cycle": _cycle(first) if first else [],
+        "parity": parity_rows,
+        "parity_summary": summary,
+        "cycle": cycle,
         "lanes": lanes,
         "trace": base64.b64encode(trace).decode(),
         "trace_steps": len(span) if len(span) < timeline.length else None,
@@ -194,7 +212,9 @@ def _parity_cell(difference: Difference | None) -> _ParityCell:
 def _backend(run: Run) -> str:
     if run.virtual:
         return f"{run.backend} on {cards_text(run)}"
-    return "simulated" if run.simulated else run.backend
+    if run.simulated:
+        return "simulated"
+    return run.backend
 
 
 def _folded(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
@@ -208,9 +228,10 @@ def _folded(pairs: Iterable[tuple[Any, int]]) -> dict[Any, list[int]]:
 def _cycle(verdict: Verdict) -> list[_CycleStep | int]:
     """Return the steps of the verdict's cycle. A number stands for that many left out."""
     sites = {site.rank: site for site in reversed(verdict.sites)}
-    links: list[_CycleStep | int] = [
-        _CycleStep(rank, sites[rank].action, line_text(sites[rank].stack)) for rank in verdict.cycle
-    ]
+    links: list[_CycleStep | int] = []
+    for rank in verdict.cycle:
+        site = sites[rank]
+        links.append(_CycleStep(rank, site.action, line_text(site.stack)))
     if len(links) > _LONGEST_CYCLE:
         links[3:-1] = [len(links) - 4]
     return links
@@ -241,15 +262,16 @@ def _unit_rows(run: Run) -> list[tuple[_UnitRow, list[int], bool]]:
                 _LACKS[balance.lack],
             )
             by_unit.setdefault(unit, []).append((row, log.rank))
-    return [
-        (row, ranks, len(ranks) < len(run.ranks))
-        for rows in by_unit.values()
-        for row, ranks in _folded(rows).items()
-    ]
+
+    folded = []
+    for rows in by_unit.values():
+        for row, ranks in _folded(rows).items():
+            folded.append((row, ranks, len(ranks) < len(run.ranks)))
+    return folded
 
 
 def _settings(run: Run) -> Iterator[tuple[str, dict[str, list[int]]]]:
     """Yield each name in the ranks' environments, with the ranks that have each value."""
     environments = {log.rank: log.environment for log in run.ranks if log.environment}
-    for name in dict.fromkeys(name for each in environments.values() for name in each):
+    for name in dict.fromkeys(chain.from_iterable(environments.values())):
         yield name, holders(environments, name)

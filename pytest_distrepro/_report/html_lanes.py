@@ -20,7 +20,8 @@ from .phrases import group_text, record_text
 from .timeline import RecordId, Timeline, calls_at, line_text
 
 # This many steps around the verdict's, with two that are spelled out, fit a laptop's screen.
-_BEFORE, _AFTER = 14, 4
+_BEFORE = 14
+_AFTER = 4
 _UNTITLED = 35
 _SPELLED_OUT = 3
 _FOLD_ABOVE = 8
@@ -81,12 +82,18 @@ def lanes_of(timeline: Timeline, verdict: Verdict | None) -> Lanes:
     unfolded: list[DrawnLane] = []
     if len(run.ranks) > _FOLD_ABOVE:
         folded = drawing.folded_lanes()
-        lanes, unfolded = folded[:_MOST_LANES], lanes
+        unfolded = lanes
+        lanes = folded[:_MOST_LANES]
         remarks.append("Ranks that did the same share a lane.")
         if len(folded) > _MOST_LANES:
             remarks.append(f"The {len(folded) - _MOST_LANES} commonest lanes are left out.")
 
-    legend = {cell.op: cell.letter for lane in lanes for cell in lane.cells if cell.op}
+    legend = {}
+    for lane in lanes:
+        for cell in lane.cells:
+            if cell.op:
+                legend[cell.op] = cell.letter
+
     columns = []
     for previous, step in pairwise([-1, *steps]):
         columns.append(Column(drawing.titles.get(step, ""), after_gap=step != previous + 1))
@@ -94,7 +101,11 @@ def lanes_of(timeline: Timeline, verdict: Verdict | None) -> Lanes:
 
 
 class _Drawing:
-    """Chooses the steps to show for a verdict, and draws any rank's lane over them."""
+    """Chooses the steps to show for a verdict, and draws any rank's lane over them.
+
+    The steps are those around the first call that the verdict names, and any others that have a
+    title. If the verdict names no call they are the run's last, and without a verdict its first.
+    """
 
     def __init__(self, timeline: Timeline, verdict: Verdict | None) -> None:
         self._timeline = timeline
@@ -106,15 +117,18 @@ class _Drawing:
         self._cell = cache(self._draw_cell)  # A loop's calls share their cells.
 
         self.titles: dict[int, str] = {}
-        self.focus, self.which_steps = 0, "first"
+        self.focus = 0
+        self.which_steps = "first"
         before, after = _UNTITLED, 0
         marked = sorted(set(map(timeline.step, self._named)))
         if verdict and marked:
             self.titles = _titles(timeline, verdict, marked)
-            self.focus, self.which_steps = marked[0], f"around the {self.titles[marked[0]]}"
+            self.focus = marked[0]
+            self.which_steps = f"around the {self.titles[self.focus]}"
             before, after = _BEFORE, _AFTER
         elif verdict:
-            self.focus, self.which_steps = timeline.length - 1, "at the end"
+            self.focus = timeline.length - 1
+            self.which_steps = "at the end"
         self.steps = sorted({*timeline.around(self.focus, before, after), *self.titles})
 
     def lane(self, log: RankLog, *, with_peer: bool) -> DrawnLane:
@@ -122,15 +136,18 @@ class _Drawing:
         cells = []
         for step in self.steps:
             if indices := timeline.indices(log.rank, range(step, step + 1)):
-                call, record = (log.rank, indices[0]), log.records[indices[0]]
+                call = (log.rank, indices[0])
+                record = log.records[indices[0]]
                 is_named = call in self._named
                 cells.append(self._cell(record, timeline.number(call), is_named, with_peer))
             elif (log.rank, step) in self._absent:
                 cells.append(Cell(mark="absent"))
             else:
                 cells.append(Cell())
+        state = _state(log)
         row = self._first_rows.get(log.rank)
-        state = row.action if row and row.record is None else _state(log)
+        if row and row.record is None:
+            state = row.action  # The verdict has the rank in no call, and says what it did.
         return DrawnLane(f"rank {log.rank}", log.rank in self._culprits, tuple(cells), state)
 
     def folded_lanes(self) -> list[DrawnLane]:
@@ -190,5 +207,8 @@ def _absences(timeline: Timeline, verdict: Verdict) -> set[tuple[int, int]]:
 def _state(log: RankLog) -> str:
     if log.failure:
         return f"raised {log.failure.type_name}"
-    waiting = any(thread.records or thread.meeting is not None for thread in log.threads)
-    return _STATES.get(log.status, "waiting" if waiting else "")
+    if log.status in _STATES:
+        return _STATES[log.status]
+    if any(thread.records or thread.meeting is not None for thread in log.threads):
+        return "waiting"
+    return ""

@@ -48,11 +48,14 @@ class Trace(Sequence[Collective]):
     """A rank's collectives and transfers, in the order issued."""
 
     def __init__(self, source: Records, compare: Compare, view: View = _whole) -> None:
-        self._source, self._compare, self._view = source, compare, view
+        self._source = source
+        self._compare = compare
+        self._view = view
         self._cached: tuple[int, Records] = (-1, ())
 
     @property
     def _records(self) -> Records:
+        """The records in this view, which is taken again when the source's length changes."""
         if self._cached[0] != len(self._source):
             self._cached = len(self._source), self._view(self._source)
         return self._cached[1]
@@ -115,7 +118,8 @@ class Trace(Sequence[Collective]):
     @contextmanager
     def capture(self) -> Iterator[Trace]:
         """Yield the part of this trace that is issued within the `with` block."""
-        start, stop = len(self), None
+        start = len(self)
+        stop: int | None = None  # The view reads this each time, so it grows until the block ends.
         try:
             yield self._narrowed(lambda records: records[start:stop])
         finally:
@@ -135,7 +139,9 @@ class Trace(Sequence[Collective]):
 
     def __repr__(self) -> str:
         pattern = self.pattern
-        return f"<Trace of {len(self)}: {pattern[:60]}{'...' if pattern[60:] else ''}>"
+        if len(pattern) > 60:
+            pattern = pattern[:60] + "..."
+        return f"<Trace of {len(self)}: {pattern}>"
 
     def __str__(self) -> str:
         """Return the counts, and then a line for each run of equal records."""
@@ -160,12 +166,13 @@ class Trace(Sequence[Collective]):
 def _as_issued(records: Records) -> Records:
     """Return the records under their groups' own names, whichever backend carried them."""
     distinct = dict(zip(map(id, records), records, strict=True))
-    renamed = {
-        identity: replace(record, group=record.group.removesuffix(CPU_LANE))
-        for identity, record in distinct.items()
-        if record.group.endswith(CPU_LANE)
-    }
-    return [renamed.get(id(record), record) for record in records] if renamed else records
+    renamed = {}
+    for identity, record in distinct.items():
+        if record.group.endswith(CPU_LANE):
+            renamed[identity] = replace(record, group=record.group.removesuffix(CPU_LANE))
+    if not renamed:
+        return records
+    return [renamed.get(id(record), record) for record in records]
 
 
 def finished_traces(sequences: Sequence[Records]) -> list[Trace]:

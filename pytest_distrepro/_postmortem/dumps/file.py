@@ -26,7 +26,7 @@ from ..._model import backends
 from ..._model.errors import InputError
 from ..._model.records import DEFAULT_GROUP, TRANSFERS, UNKNOWN_OP, Collective, Frame, Stack
 from ..calls import call, plain_dtype, plain_op, users_stack
-from ..files import Source
+from ..files import InputFile
 
 _PEER = re.compile(r"(?:->|<-)(\d{1,9})$")
 
@@ -163,7 +163,7 @@ class DumpLoader:
             {},
         )
 
-    def load(self, source: Source) -> Dump:
+    def load(self, source: InputFile) -> Dump:
         data = source.document()
         try:
             with _limited_memory(len(data)):

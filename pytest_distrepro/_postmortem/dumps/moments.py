@@ -25,13 +25,15 @@ def compare_moments(run: Run, histories: Mapping[int, CallHistory]) -> None:
         counts[name] = {rank: histories[rank].last.get(name, 0) for rank in known}
 
     for name, reached in counts.items():
-        least, most = min(reached.values(), default=0), max(reached.values(), default=0)
+        least = min(reached.values(), default=0)
+        most = max(reached.values(), default=0)
         if most == least:
             continue
         idle = not any(run.ranks[rank].threads for rank in reached)
         if not run.semantics.dumps_completion and idle and most == least + 1:
-            for rank in (rank for rank in reached if reached[rank] == most):
-                histories[rank].wait_in(_latest(run.ranks[rank], name, 1))
+            for rank, count in reached.items():
+                if count == most:
+                    histories[rank].wait_in(_latest(run.ranks[rank], name, 1))
             run.evidence.doubts.append(Remark(Caveat.DUMPS_LACK_COMPLETION))
             return
         shared = max(_shared_until(run, rank, name, n, least) for rank, n in reached.items())
@@ -55,11 +57,14 @@ def _shared_until(run: Run, rank: int, group: str, issued: int, least: int) -> i
     log = run.ranks[rank]
     waiting = min(log.waits_in, default=len(log.records))
     latest = _latest(log, group, issued - least)
-    needing_everyone = [
-        issued - back
-        for back, index in enumerate(latest)
-        if index < waiting and not run.semantics.can_finish_alone(log.records[index])
-    ]
+
+    # These are the numbers of the calls that it is through, and that need every member.
+    needing_everyone = []
+    for back, index in enumerate(latest):
+        if index < waiting and not run.semantics.can_finish_alone(log.records[index]):
+            needing_everyone.append(issued - back)
+
+    # gloo also retires a call that timed out, so there the latest one proves nothing.
     needed = 1 if run.semantics.dumps_completion else 2
     if len(needing_everyone) >= needed:
         return needing_everyone[needed - 1]
@@ -82,11 +87,19 @@ def _hung_without(run: Run, older: set[int], counts: Mapping[str, Mapping[int, i
 
     They do if one of those ranks is idle while others wait for it.
     """
-    if 2 * len(older) >= sum(log.status is not Status.UNHEARD for log in run.ranks):
+    heard = sum(log.status is not Status.UNHEARD for log in run.ranks)
+    if 2 * len(older) >= heard:
         return False
     for reached in counts.values():
-        fresh = {rank: count for rank, count in reached.items() if rank not in older}
-        ahead = max((count for rank, count in fresh.items() if run.ranks[rank].threads), default=0)
-        if any(count < ahead and not run.ranks[rank].threads for rank, count in fresh.items()):
+        waiting_counts = []
+        idle_counts = []
+        for rank, count in reached.items():
+            if rank in older:
+                continue
+            if run.ranks[rank].threads:
+                waiting_counts.append(count)
+            else:
+                idle_counts.append(count)
+        if idle_counts and min(idle_counts) < max(waiting_counts, default=0):
             return True
     return False

@@ -14,7 +14,7 @@ from ..._model.records import DEFAULT_GROUP, TRANSFERS, Collective, Group
 from ..._model.run import Ending, Evidence, RankLog, Run, Status
 from ..._model.text import ranks_text, shortened
 from ..calls import CallHistory, implied_size, world_size
-from ..files import Source
+from ..files import InputFile
 from .file import Dump, DumpLoader
 from .moments import compare_moments
 from .summaries import add_summaries
@@ -34,7 +34,7 @@ class Dumps:
         self._series: dict[str, dict[int | None, Dump | InputError]] = {}
         self._strangers: list[str] = []
 
-    def add(self, source: Source, loader: DumpLoader) -> None:
+    def add(self, source: InputFile, loader: DumpLoader) -> None:
         if not source.mentions_dump_keys:
             self._strangers.append(source.name)
             return
@@ -63,13 +63,18 @@ class Dumps:
         return f"{self._strangers[0]} is a pickle, but no flight-recorder dump"
 
     def runs(self, given_size: int | None) -> Iterator[tuple[str, Run]]:
+        """Yield a name and a run for each job.
+
+        Each node may have a folder of its own, so a series continues the job before it unless the
+        two have a rank in common.
+        """
         jobs: list[tuple[list[str], dict[int | None, Dump | InputError]]] = []
         for series, dumps in self._series.items():
-            # Each node may have a folder of its own.
             if not jobs or not jobs[-1][1].keys().isdisjoint(dumps):
                 jobs.append(([], {}))
-            jobs[-1][0].append(series if None in dumps else f"{series}*")
-            jobs[-1][1].update(dumps)
+            names, job_dumps = jobs[-1]
+            names.append(series if None in dumps else f"{series}*")
+            job_dumps.update(dumps)
         for names, dumps in jobs:
             yield shortened(names), _job(dumps, given_size)
 
@@ -86,9 +91,19 @@ def _series_and_rank(name: str) -> tuple[str, int | None]:
 
 
 def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) -> Run:
-    """Join the dumps of one job into a run."""
-    damage = [each for each in files.values() if isinstance(each, InputError)]
-    dumps = {rank or 0: each for rank, each in files.items() if isinstance(each, Dump)}
+    """Join the dumps of one job into a run.
+
+    `files` has each rank's dump, or the error that reading it gave. A damaged dump is only a remark
+    if the others show a rank waiting. If they do not, its error is raised, so that the job is not
+    taken to be healthy.
+    """
+    damage: list[InputError] = []
+    dumps: dict[int, Dump] = {}
+    for file_rank, content in files.items():
+        if isinstance(content, Dump):
+            dumps[file_rank or 0] = content
+        else:
+            damage.append(content)
     if not dumps:
         raise damage[0]
     if len(files) > 1 and isinstance(nameless := files.get(None), Dump):
@@ -100,8 +115,7 @@ def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) 
         )
 
     run = Run([], ending=Ending.POSTMORTEM, evidence=Evidence("dump", anonymous=None in files))
-    named_backends = [dump.backend for dump in dumps.values() if dump.backend]
-    run.backend = named_backends[0] if named_backends else backends.NCCL.name
+    run.backend = _backend_of(dumps)
     if versions := sorted({dump.library for dump in dumps.values()} - {""}):
         run.evidence.environment[run.backend] = shortened(versions)
     run.evidence.whole = {rank for rank, dump in dumps.items() if dump.whole}
@@ -118,19 +132,28 @@ def _job(files: Mapping[int | None, Dump | InputError], given_size: int | None) 
         waiting = run.evidence.unfinished
         run.evidence.unstarted = {rank for rank in waiting if not dumps[rank].started}
         run.evidence.shows_starts = not run.evidence.unstarted
-    run.ranks = [
-        histories[rank].log if rank in histories else RankLog(rank, Status.UNHEARD)
-        for rank in range(run.size)
-    ]
+    for rank in range(run.size):
+        if rank in histories:
+            run.ranks.append(histories[rank].log)
+        else:
+            run.ranks.append(RankLog(rank, Status.UNHEARD))
     compare_moments(run, histories)
 
-    run.evidence.remarks += [Remark(Caveat.DUMP_DAMAGED, values=(error,)) for error in damage[:3]]
+    for error in damage[:3]:
+        run.evidence.remarks.append(Remark(Caveat.DUMP_DAMAGED, values=(error,)))
     if damage and not any(log.threads for log in run.ranks):
         raise damage[0]  # It might have been the one with the fault.
     lacking = set(range(run.size)) - {rank or 0 for rank in files}
     if lacking and not run.evidence.anonymous:
         run.evidence.remarks.append(Remark(Caveat.DUMP_MISSING, tuple(sorted(lacking))))
     return run
+
+
+def _backend_of(dumps: Mapping[int, Dump]) -> str:
+    for dump in dumps.values():
+        if dump.backend:
+            return dump.backend
+    return backends.NCCL.name
 
 
 def _tell_namesakes_apart(dumps: Mapping[int, Dump]) -> None:
@@ -185,7 +208,8 @@ def _find_groups(run: Run, dumps: Mapping[int, Dump], files: int, given: int | N
 
     sizes = {name: len(listed.get(name, ())) or implied_size(calls[name]) for name in users}
     highest = max((max(ranks) for ranks in listed.values()), default=0)
-    run.size = world_size(max(files, highest + 1, *(size or 0 for size in sizes.values())), given)
+    largest = max((size or 0 for size in sizes.values()), default=0)
+    run.size = world_size(max(files, highest + 1, largest), given)
     if given:
         sizes[DEFAULT_GROUP] = given
 
@@ -218,7 +242,9 @@ def _history(run: Run, rank: int, dump: Dump, aligned: bool) -> CallHistory:
     first = min(dump.unfinished, default=None)
     waits: list[int | None] = []
     unfinished: list[int] = []
-    taken = 0 if mixed else history.add_in_step(dump.records[:first], dump.numbers)
+    taken = 0
+    if not mixed:
+        taken = history.add_in_step(dump.records[:first], dump.numbers)
     for position in range(taken, len(dump.records)):
         record, number = dump.records[position], dump.numbers[position]
         index: int | None

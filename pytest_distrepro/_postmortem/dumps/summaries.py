@@ -18,9 +18,13 @@ from .file import Dump
 def add_summaries(
     run: Run, dumps: Mapping[int, Dump], histories: Mapping[int, CallHistory]
 ) -> None:
+    """Advance each rank's history in the groups that only its dump's summary speaks of."""
     # The last call of such a group may have been a transfer, and those are counted apart.
-    mixed = {group for dump in dumps.values() for group in dump.mixed}
-    usual: dict[str, set[int]] = {}
+    mixed: set[str] = set()
+    for dump in dumps.values():
+        mixed.update(dump.mixed)
+
+    usual: dict[str, set[int]] = {}  # The numbers that any rank has for each group.
     for dump in dumps.values():
         for group, number in dump.ids.items():
             usual.setdefault(group, set()).add(number)
@@ -39,12 +43,21 @@ def _ids(dump: Dump, usual: Mapping[str, set[int]]) -> dict[str, int]:
     A rank numbers its groups in the order of their making, and torch names them in that order too.
     """
     names = ["0" if name == DEFAULT_GROUP else name for name in dump.members]
+    ids: dict[str, int] = {}
     if len(names) == len(dump.summary) and all(name.isdecimal() for name in names):
         in_order = zip(sorted(names, key=int), sorted(dump.summary), strict=True)
-        ids = {DEFAULT_GROUP if name == "0" else name: number for name, number in in_order}
+        for name, number in in_order:
+            ids[DEFAULT_GROUP if name == "0" else name] = number
         if dump.ids.items() <= ids.items():
             return ids
     # Otherwise it is like the other members, if those agree: all ranks run one program.
-    alike = {name: min(usual[name]) for name in dump.members if len(usual.get(name, ())) == 1}
-    free = {name: number for name, number in alike.items() if number not in dump.ids.values()}
-    return {**free, DEFAULT_GROUP: 0}
+    ids = {}
+    for name in dump.members:
+        numbers = usual.get(name, set())
+        if len(numbers) != 1:
+            continue
+        (number,) = numbers
+        if number not in dump.ids.values():
+            ids[name] = number
+    ids[DEFAULT_GROUP] = 0
+    return ids

@@ -51,7 +51,8 @@ def name_by_elimination(events: list[LogEvent], silent: Collection[int]) -> None
         if not (is_nameless and event.maybe_caught and event.kind in OWN_FAULTS):
             continue
         if len(silent) == 1:
-            (event.rank,), event.guessed = silent, True
+            (event.rank,) = silent
+            event.guessed = True
             return
         if not silent:
             events.remove(event)
@@ -63,9 +64,16 @@ def _without_repeats(entries: Sequence[LogEntry]) -> list[LogEntry]:
     torchrun tells of a death in a line and in its summary. C++ repeats an exception without its
     prefix, and so does any hook that prints a traceback before torch's hook does.
     """
-    named = [entry for entry in entries if entry.speaker.rank is not None]
-    summarised = {(e.speaker.pid, e.speaker.local) for e in named if e.is_from_torchrun}
-    named_messages = {(e.place, e.event.text) for e in named if e.is_error or e.place is not None}
+    # An entry without a rank is a repeat if one with a rank has told of the same.
+    summarised = set()
+    named_messages = set()
+    for entry in entries:
+        if entry.speaker.rank is None:
+            continue
+        if entry.is_from_torchrun:
+            summarised.add((entry.speaker.pid, entry.speaker.local))
+        if entry.is_error or entry.place is not None:
+            named_messages.add((entry.place, entry.event.text))
 
     distinct: dict[tuple[object, ...], LogEntry] = {}
     for entry in entries:
@@ -116,6 +124,11 @@ class _WatchdogTimeouts:
         self._first_positions[file] = min(position, self._first_positions.get(file, position))
 
     def came_before(self, entry: LogEntry) -> bool:
+        """Return whether a timeout came before the entry.
+
+        Times decide if both are known. Otherwise the order of lines does, which says something only
+        within one file.
+        """
         if entry.event.time and self._first_time:
             return entry.event.time >= self._first_time
         return entry.position > self._first_positions.get(entry.file, entry.position)
@@ -126,11 +139,14 @@ def _mark_lone_interrupts(logged: LoggedRun, entries: Sequence[LogEntry]) -> Non
     timeouts = _WatchdogTimeouts(logged, entries)
     if not timeouts.ranks:
         return
-    stops = [e for e in entries if e.event.kind is LogEventKind.STOPPED]
-    stops = [entry for entry in stops if not timeouts.came_before(entry)]
+    stops = []
+    for entry in entries:
+        if entry.event.kind is LogEventKind.STOPPED and not timeouts.came_before(entry):
+            stops.append(entry)
     if all(entry.origin is ErrorOrigin.SCRIPT or entry.event.rank is not None for entry in stops):
         for entry in stops:
-            entry.event.kind, entry.event.exit_code = LogEventKind.INTERRUPTED, None
+            entry.event.kind = LogEventKind.INTERRUPTED
+            entry.event.exit_code = None
             entry.event.maybe_caught = entry.event.rank is None
 
 
@@ -167,7 +183,8 @@ def _mark_late(logged: LoggedRun, entries: Sequence[LogEntry]) -> None:
 
 def _could_end(error: LogEntry, end: LogEvent) -> bool:
     """Return whether a process could have ended in this way because of this error."""
-    event, code = error.event, end.exit_code
+    event = error.event
+    code = end.exit_code
     if code in _LAUNCHERS_SIGNALS:
         return False
     if error.origin is ErrorOrigin.NATIVE:
@@ -181,23 +198,31 @@ def _could_end(error: LogEntry, end: LogEvent) -> bool:
 
 
 class _Survival:
-    """Decides which errors of a run were handled, or were outlived by their process."""
+    """Decides which errors of a run were handled, or were outlived by their process.
+
+    A log prints a caught exception much like a fatal one. So each error is weighed against what
+    came after it: whether output went on, whether another error followed, and whether any process
+    ended in a way that this error could have caused.
+    """
 
     def __init__(self, logged: LoggedRun, entries: Sequence[LogEntry]) -> None:
         in_time = [entry for entry in entries if not entry.event.late]
         self._ends: dict[int | None, list[LogEvent]] = defaultdict(list)  # By rank.
+        end_by_code = {}
         for end in _distinct_ends(in_time):
             self._ends[end.rank].append(end)
-        self._kinds_of_end = list({end.exit_code: end for end in _distinct_ends(in_time)}.values())
+            end_by_code[end.exit_code] = end
+        self._kinds_of_end = list(end_by_code.values())
         self._has_ending = any(entry.is_ending for entry in in_time)
         # From torch 2.3, the exception that ends a rank has a prefix once the rank has joined.
         self._has_prefixes = any(report.rank is not None for report in logged.reports)
         self._has_timeouts = logged.has_hung
 
         faults = [entry for entry in in_time if entry.event.kind in OWN_FAULTS]
-        self._has_fatal_fault = any(_is_surely_fatal(entry) for entry in faults)
+        fatal_faults = [entry for entry in faults if _is_surely_fatal(entry)]
+        self._has_fatal_fault = bool(fatal_faults)
+        self._last_fatal = fatal_faults[-1] if fatal_faults else None
         self._last_errors = {entry.event.rank: entry for entry in in_time if entry.is_error}
-        self._last_fatal = next(filter(_is_surely_fatal, reversed(faults)), None)
 
     def was_survived(self, entry: LogEntry) -> bool:
         if not entry.is_error or entry.event.is_launcher:
@@ -235,6 +260,7 @@ class _Survival:
         return entry.own_progress or entry.event.maybe_caught or self._has_ending
 
     def _fits_an_end(self, entry: LogEntry) -> bool:
+        """Return whether the error could have caused an end that may be its own process's."""
         ends = self._kinds_of_end
         if entry.event.rank is not None:
             ends = self._ends[entry.event.rank] + self._ends[None]
@@ -242,6 +268,7 @@ class _Survival:
 
     @staticmethod
     def _is_followed_by_another(entry: LogEntry, last: LogEntry | None) -> bool:
+        """Return whether `last` is a different error that comes later in the same file."""
         if last is None or last.file != entry.file or last.position <= entry.position:
             return False
         return last.event.likeness != entry.event.likeness
@@ -257,9 +284,11 @@ def _is_surely_fatal(entry: LogEntry) -> bool:
 def _distinct_ends(entries: Sequence[LogEntry]) -> list[LogEvent]:
     """Return the ranks' ends. An outer launcher's line about a whole node counts only alone."""
     ends = [entry for entry in entries if entry.event.kind is LogEventKind.EXITED]
-    ends = [entry for entry in ends if entry.is_from_torchrun] or ends
+    if from_torchrun := [entry for entry in ends if entry.is_from_torchrun]:
+        ends = from_torchrun
     events = [entry.event for entry in ends]
-    events = [event for event in events if event.rank is not None] or events
+    if with_rank := [event for event in events if event.rank is not None]:
+        events = with_rank
     # Thousands of ranks may end alike, and srun lists each.
     return list({(event.rank, event.exit_code): event for event in events}.values())
 
@@ -269,8 +298,9 @@ def _match_errors_to_ends(entries: list[LogEntry], workers: int) -> list[LogEntr
 
     Of several such errors the first counts, because the others most likely follow from it.
     """
-    errors = [e for e in entries if e.is_error and not e.event.late and not e.event.is_launcher]
-    ends = _distinct_ends([entry for entry in entries if not entry.event.late])
+    in_time = [entry for entry in entries if not entry.event.late]
+    errors = [entry for entry in in_time if entry.is_error and not entry.event.is_launcher]
+    ends = _distinct_ends(in_time)
     ends_by_rank = {end.rank: end for end in ends}
     nameless = []
     for error in errors:
@@ -300,7 +330,10 @@ def _match_errors_to_ends(entries: list[LogEntry], workers: int) -> list[LogEntr
             alike, failed, is_unsure=has_rival, is_everyone=len(failed) == workers
         )
 
-    return [clone for entry in entries for clone in clones.get(entry, [entry])]
+    matched: list[LogEntry] = []
+    for entry in entries:
+        matched += clones.get(entry, [entry])
+    return matched
 
 
 def _precedence(error: LogEntry) -> tuple[bool, bool, bool]:
@@ -344,7 +377,8 @@ def _add_final_outputs(logged: LoggedRun, entries: Sequence[LogEntry], finder: R
     for entry in entries:
         event = entry.event
         if event.kind is LogEventKind.EXITED:
-            own, nameless = by_rank.get(event.rank), by_rank.get(None)
+            own = by_rank.get(event.rank)
+            nameless = by_rank.get(None)
             event.final_output = own or nameless
             if nameless and nameless.is_error and not (own and own.is_error):
                 event.final_output = nameless

@@ -34,20 +34,24 @@ def runs_of(logs: Sequence[Log], given_size: int | None) -> list[tuple[str, Run]
     named = []
     for files, run in failed:
         seen[files] += 1
-        count = f", run {seen[files]} of {totals[files]}" if totals[files] > 1 else ""
-        named.append((files + count, run))
+        name = files
+        if totals[files] > 1:
+            name += f", run {seen[files]} of {totals[files]}"
+        named.append((name, run))
     return named
 
 
 def run_of(logged: LoggedRun, given_size: int | None) -> Run:
+    """Return the run of one launch. `given_size` is the job's size, if the user has said it.
+
+    Only a job that hung has calls, since those come from the watchdogs' reports. A rank that has no
+    history of calls is `UNHEARD`, even if some event names it.
+    """
     events = events_of(logged)
     evidence = Evidence("log", events=events, environment=_environment(logged))
     run = Run([], backend=_backend(logged), ending=Ending.POSTMORTEM, evidence=evidence)
     evidence.timeout = logged.timeout or max((event.timed_out_after for event in events), default=0)
-    warning = next((notes.warning for notes in logged.notes if notes.warning), None)
-    if warning and not any(event.kind is LogEventKind.NETWORK_ERROR for event in events):
-        values = warning.host or "a host", warning.text
-        evidence.remarks.append(Remark(Caveat.NCCL_WARNED, values=values))
+    _add_nccl_warning(evidence, logged)
 
     histories: dict[int, CallHistory] = {}
     if logged.has_hung:
@@ -55,15 +59,27 @@ def run_of(logged: LoggedRun, given_size: int | None) -> Run:
     else:
         run.size = world_size(_least_size(run, logged), given_size)
     for rank in range(run.size):
-        run.ranks.append(
-            histories[rank].log if rank in histories else RankLog(rank, Status.UNHEARD)
-        )
+        if rank in histories:
+            run.ranks.append(histories[rank].log)
+        else:
+            run.ranks.append(RankLog(rank, Status.UNHEARD))
 
     _weigh_silences(run, logged)
     times = evidence.began.values()
     if times and (gap := max(times) - min(times)) >= max(evidence.timeout, _LEAST_DOUBTFUL_GAP):
         evidence.doubts.append(Remark(Caveat.TIMES_FAR_APART, values=(gap / 60,)))
     return run
+
+
+def _add_nccl_warning(evidence: Evidence, logged: LoggedRun) -> None:
+    """Add a remark on NCCL's first warning, unless a network error is an event already."""
+    if any(event.kind is LogEventKind.NETWORK_ERROR for event in evidence.events):
+        return
+    for notes in logged.notes:
+        if warning := notes.warning:
+            host = warning.host or "a host"
+            evidence.remarks.append(Remark(Caveat.NCCL_WARNED, values=(host, warning.text)))
+            return
 
 
 def _backend(logged: LoggedRun) -> str:
@@ -87,7 +103,9 @@ def _stated_sizes(logged: LoggedRun) -> tuple[int, dict[str, int]]:
 
 def _least_size(run: Run, logged: LoggedRun) -> int:
     """Return how many ranks the job must have had, going by all but the watchdogs' reports."""
-    ranks = [0, workers_seen(logged) - 1, *(notes.highest_rank for notes in logged.notes)]
+    ranks = [0, workers_seen(logged) - 1]
+    for notes in logged.notes:
+        ranks.append(notes.highest_rank)
     for event in run.evidence.events:
         ranks += [event.rank or 0, *event.named, *event.fingerprints]
     stated, _ = _stated_sizes(logged)
@@ -110,7 +128,8 @@ def _add_calls(
         for report in reports:
             report.rank = report.place = 0
     # This refuses an absurd rank before any list of that length is made.
-    world_size(max(max(report.rank or 0, report.place or 0) for report in reports) + 1, None)
+    highest = max(max(report.rank or 0, report.place or 0) for report in reports)
+    world_size(highest + 1, None)
 
     stated, sizes = _stated_sizes(logged)
     groups = find_groups(reports, evidence)
@@ -126,7 +145,10 @@ def _add_calls(
         members = group.members()
         if group.is_world(run.size, is_alone=len(groups) == 1):
             members = {rank: rank for rank in range(run.size)}
-            group.size = run.size if is_size_certain or group.size == run.size else None
+            if is_size_certain or group.size == run.size:
+                group.size = run.size
+            else:
+                group.size = None
             if group.name == UNNAMED and all(each.name != DEFAULT_GROUP for each in groups):
                 group.name = DEFAULT_GROUP
         if members:
@@ -155,6 +177,7 @@ def _weigh_silences(run: Run, logged: LoggedRun) -> None:
 
 
 def _environment(logged: LoggedRun) -> dict[str, str]:
+    """Return the versions and settings that the logs state, each with all of its values."""
     settings: dict[str, dict[str, None]] = {}
     for notes in logged.notes:
         for name, values in notes.settings.items():

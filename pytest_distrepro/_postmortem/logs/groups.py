@@ -22,7 +22,11 @@ _WIDEST_SPREAD = 100  # Members of one group do not time out this many collectiv
 
 @dataclass
 class LoggedGroup:
-    """The reports about one group."""
+    """The watchdogs' reports about one group, from which its size and members are inferred.
+
+    A *place* is a member's rank within the group. Ranks that never reported are members too, so the
+    reports' places give only a least size.
+    """
 
     name: str
     reports: list[GroupProgress]
@@ -44,20 +48,30 @@ class LoggedGroup:
         implied = implied_size(_record(report, "") for report in self.reports)
         told = [report.witness.group_size for report in self.reports if report.witness]
         least = self.least_size
-        self.size = next(
-            (size for size in (stated, implied, *told) if size and size >= least), None
-        )
+        for size in (stated, implied, *told):
+            if size and size >= least:
+                self.size = size
+                return
+        self.size = None
 
     def members(self) -> dict[int, int]:
-        """Return the global ranks by their place, with those that even spacing implies."""
+        """Return the global ranks by their place, with those that even spacing implies.
+
+        For example, if place 0 is rank 1 and place 2 is rank 5, then place 1 is taken to be rank 3.
+        Rank 0 at place 0 implies nothing by itself, since that fits any spacing.
+        """
         known = self.known_ranks
         places = range(self.size or self.least_size)
         if self.is_fragment:
-            return known or {r.place: r.place for r in self.reports if r.place is not None}
+            if known:
+                return known
+            places_seen = [report.place for report in self.reports if report.place is not None]
+            return {place: place for place in places_seen}
         if all(place == rank for place, rank in known.items()) and known.keys() != {0}:
             return {place: place for place in places}
         if len(known) > 1:
-            (low, first), (high, last) = min(known.items()), max(known.items())
+            low, first = min(known.items())
+            high, last = max(known.items())
             step = (last - first) // (high - low)
             start = first - low * step
             is_even = all(rank == start + place * step for place, rank in known.items())
@@ -66,6 +80,12 @@ class LoggedGroup:
         return known
 
     def is_world(self, world_size: int, *, is_alone: bool) -> bool:
+        """Return whether the group is taken to have every rank of the job.
+
+        That needs each known member's place to be its rank. If neither the name nor the size
+        settles it, the group must span more than half of the job, or be the only one and have no
+        name.
+        """
         if self.is_fragment or any(place != rank for place, rank in self.known_ranks.items()):
             return False
         if self.name == DEFAULT_GROUP:
@@ -76,7 +96,11 @@ class LoggedGroup:
 
 
 def _known_ranks(reports: Sequence[GroupProgress]) -> dict[int, int]:
-    return {r.place: r.rank for r in reports if r.place is not None and r.rank is not None}
+    ranks = {}
+    for report in reports:
+        if report.place is not None and report.rank is not None:
+            ranks[report.place] = report.rank
+    return ranks
 
 
 def without_echoes(reports: Sequence[GroupProgress]) -> list[GroupProgress]:
@@ -90,18 +114,25 @@ def without_echoes(reports: Sequence[GroupProgress]) -> list[GroupProgress]:
             same.append(report)
         elif len(same) == 1 and same[0].group is None:
             same[0].group, same[0].label = report.group, report.label
-    kept = {id(report) for same in originals.values() for report in same}
+
+    kept: set[int] = set()
+    for same in originals.values():
+        kept.update(map(id, same))
     return [report for report in reports if not report.timed_out or id(report) in kept]
 
 
 def find_groups(reports: Sequence[GroupProgress], evidence: Evidence) -> list[LoggedGroup]:
     """Sort the reports into groups, and add to the evidence whatever had to be guessed."""
     groups = []
-    for name, own in _by_name([report for report in reports if not report.witness]).items():
+    first_hand = [report for report in reports if not report.witness]
+    for name, own in _by_name(first_hand).items():
         groups += _told_apart(name, own, evidence)
 
     # A desync report is about the group of the rank that printed it.
-    homes = {id(report): group for group in groups for report in group.reports}
+    homes = {}
+    for group in groups:
+        for report in group.reports:
+            homes[id(report)] = group
     for report in reports:
         if not report.witness:
             continue
@@ -112,9 +143,8 @@ def find_groups(reports: Sequence[GroupProgress], evidence: Evidence) -> list[Lo
         elif len(groups) == 1:
             groups[0].reports.append(report)
 
-    if any(
-        not group.known_ranks and group.name not in (DEFAULT_GROUP, UNNAMED) for group in groups
-    ):
+    subgroups = [group for group in groups if group.name not in (DEFAULT_GROUP, UNNAMED)]
+    if not all(group.known_ranks for group in subgroups):
         evidence.remarks.append(Remark(Caveat.LOG_LACKS_GLOBAL_RANKS))
     return groups
 
@@ -133,7 +163,12 @@ def _by_name(reports: Sequence[GroupProgress]) -> dict[str, list[GroupProgress]]
             name = DEFAULT_GROUP if is_default else report.group
             by_name[name].append(report)
             stuck_at[report.stuck].add(name)
-    hung = {name for number, names in stuck_at.items() if number is not None for name in names}
+
+    hung: set[str] = set()
+    for number, stuck_names in stuck_at.items():
+        if number is not None:
+            hung |= stuck_names
+
     # A group of consecutive ranks has one offset from its places to its ranks.
     offsets = {}
     for name, own in by_name.items():
@@ -146,12 +181,20 @@ def _by_name(reports: Sequence[GroupProgress]) -> dict[str, list[GroupProgress]]
         if report.rank is not None:
             offset = report.rank - (report.place or 0)
             names = {name for name in names if offset in offsets[name] or len(offsets[name]) != 1}
-        by_name[min(names) if len(names) == 1 else UNNAMED].append(report)
+        if len(names) == 1:
+            by_name[min(names)].append(report)
+        else:
+            by_name[UNNAMED].append(report)
     return by_name
 
 
 def _told_apart(name: str, reports: list[GroupProgress], evidence: Evidence) -> list[LoggedGroup]:
-    """Return the groups behind one name. Old versions number them by process, or not at all."""
+    """Return the groups behind one name.
+
+    Old versions of torch number the groups by process, or not at all, so one name may stand for
+    several groups. That shows in one of three ways: a place has two ranks or a rank two places; a
+    place has two calls at one number; or unnamed reports are stuck at numbers far apart.
+    """
     pairs = {(r.place, r.rank) for r in reports if r.place is not None and r.rank is not None}
     places = {place for place, _ in pairs}
     ranks = {rank for _, rank in pairs}
@@ -177,13 +220,15 @@ def _told_apart(name: str, reports: list[GroupProgress], evidence: Evidence) -> 
     if len(parts) < 2:
         return [LoggedGroup(name, reports)]
     stem = "" if name in (DEFAULT_GROUP, UNNAMED) else name
-    return [
-        LoggedGroup(f"{stem}?{number}", part, label=f"unnamed {number}", is_fragment=is_fragment)
-        for number, part in enumerate(parts.values(), 1)
-    ]
+    groups = []
+    for number, part in enumerate(parts.values(), 1):
+        label = f"unnamed {number}"
+        groups.append(LoggedGroup(f"{stem}?{number}", part, label=label, is_fragment=is_fragment))
+    return groups
 
 
 def _clustered_by_number(reports: Sequence[GroupProgress]) -> list[list[GroupProgress]]:
+    """Split the reports wherever their stuck numbers are too far apart for one group."""
     clusters: list[list[GroupProgress]] = []
     for report in sorted(reports, key=lambda report: report.stuck or 0):
         if not clusters or (report.stuck or 0) - (clusters[-1][-1].stuck or 0) > _WIDEST_SPREAD:
@@ -204,12 +249,20 @@ def _spacing(pairs: set[tuple[int, int]]) -> int:
     for place, rank in sorted(pairs, reverse=True):
         lowest[place] = rank
     (low, first), *others = sorted(lowest.items())
-    steps = {1, *(max(1, (rank - first) // (place - low)) for place, rank in others[:8])}
-    return min(sorted(steps), key=lambda step: len({rank - at * step for at, rank in pairs}))
+    steps = {1}
+    for place, rank in others[:8]:
+        steps.add(max(1, (rank - first) // (place - low)))
+
+    def group_count(step: int) -> int:
+        # The members of one group agree on which rank is at place 0.
+        return len({rank - place * step for place, rank in pairs})
+
+    return min(sorted(steps), key=group_count)
 
 
 def _record(report: GroupProgress, group: str) -> Collective:
-    op, (numel_in, numel_out) = report.op, report.sizes
+    op = report.op
+    numel_in, numel_out = report.sizes
     if op == UNKNOWN_OP and report.timed_out:  # It is COALESCED, and only its sizes tell more.
         if not numel_in or not numel_out:
             return Collective("recv", group, stack=report.stack, batched=True)
@@ -224,14 +277,27 @@ def _record(report: GroupProgress, group: str) -> Collective:
     return call(op, group, sizes, None, report.stack)
 
 
+def _label_of(group: LoggedGroup) -> str:
+    for report in group.reports:
+        if report.label:
+            return report.label
+    return group.label
+
+
 def add_group(
     run: Run, group: LoggedGroup, members: Mapping[int, int], histories: dict[int, CallHistory]
 ) -> None:
-    """Add the group to the run, and its members' calls to their histories."""
+    """Add the group to the run, and its members' calls to their histories.
+
+    A rank may have several reports about one group. Only the most direct one gives its call, and
+    even that is corrected if the group's timeouts show that it is about another op.
+    """
     name = group.name
-    label = next((report.label for report in group.reports if report.label), group.label)
-    run.groups[name] = Group(name, tuple(dict.fromkeys(members.values())), label)
-    run.evidence.least_sizes[name] = len(members) + 1 if group.is_fragment else group.least_size
+    run.groups[name] = Group(name, tuple(dict.fromkeys(members.values())), _label_of(group))
+    if group.is_fragment:
+        run.evidence.least_sizes[name] = len(members) + 1
+    else:
+        run.evidence.least_sizes[name] = group.least_size
     if group.size:
         run.evidence.sizes[name] = group.size
 
@@ -259,7 +325,8 @@ def add_group(
         if report.time and report.ran is not None:
             run.evidence.began[name, rank] = report.time - report.ran / 1000
 
-        record, waits = _record(report, name), history.log.waits_in
+        record = _record(report, name)
+        waits = history.log.waits_in
         if record.op in TRANSFERS:
             history.wait_in([*waits, history.add_transfer(record)])
             continue

@@ -17,14 +17,22 @@ from .speakers import Speaker
 
 def workers_seen(logged: LoggedRun) -> int:
     """Return how many ranks torchrun has stopped or seen fail, on all nodes together."""
-    pids: set[int | None] = {e.speaker.pid for e in logged.entries if e.is_from_torchrun}
+    pids: set[int | None] = set()
+    for entry in logged.entries:
+        if entry.is_from_torchrun:
+            pids.add(entry.speaker.pid)
     for notes in logged.notes:
         pids |= notes.stopped
     return len(pids)
 
 
 class RankFinder:
-    """Translates the names that one run's lines give their speakers into ranks."""
+    """Translates the names that one run's lines give their speakers into ranks.
+
+    A line may have only a process id, a local rank or a Slurm task. Whether the last two are ranks
+    depends on the whole run, so that is decided once, here. For example, Slurm's tasks are not
+    ranks if torchrun has spoken, because one task then starts several ranks.
+    """
 
     def __init__(self, logged: LoggedRun) -> None:
         speakers = [entry.speaker for entry in logged.entries]
@@ -32,7 +40,9 @@ class RankFinder:
         self._by_pid: dict[int | None, int | None] = {}
         for notes in logged.notes:
             self._by_pid.update(notes.ranks.items())
-        self._by_pid |= {speaker.pid: speaker.rank for speaker in known if speaker.pid is not None}
+        for speaker in known:
+            if speaker.pid is not None:
+                self._by_pid[speaker.pid] = speaker.rank
 
         has_torchrun = any(entry.is_from_torchrun for entry in logged.entries)
         tasks_fit = all(speaker.task in (None, speaker.rank) for speaker in known)
@@ -87,9 +97,11 @@ class RankFinder:
 
 
 def _may_be_one_node(logged: LoggedRun, speakers: Sequence[Speaker]) -> bool:
+    """Return whether local ranks may be global ranks, because nothing shows a second node."""
     with_local = [speaker for speaker in speakers if speaker.local is not None]
-    if any(speaker.rank not in (None, speaker.local) or speaker.task for speaker in with_local):
-        return False
+    for speaker in with_local:
+        if speaker.rank not in (None, speaker.local) or speaker.task:
+            return False
     if len({speaker.host for speaker in with_local} - {""}) > 1:
         return False
     processes = {(speaker.local, speaker.pid) for speaker in with_local if speaker.pid}
@@ -97,8 +109,10 @@ def _may_be_one_node(logged: LoggedRun, speakers: Sequence[Speaker]) -> bool:
         return False  # Two processes have one local rank.
     if not any(notes.stopped for notes in logged.notes):
         return True
-    ranks = [speaker.rank for speaker in speakers] + [report.rank for report in logged.reports]
-    return max(rank or 0 for rank in ranks) < workers_seen(logged)
+    # If a rank is beyond the workers that torchrun has listed, some worker ran on another node.
+    ranks = [speaker.rank or 0 for speaker in speakers]
+    ranks += [report.rank or 0 for report in logged.reports]
+    return max(ranks) < workers_seen(logged)
 
 
 def translate_named_ranks(entry: LogEntry) -> None:
@@ -146,4 +160,6 @@ def ranks_logged_elsewhere(logged: LoggedRun, heard: Collection[int], size: int)
         nodes = {rank // per_node for rank in (*present, *logged.root_causes)}
         return {rank for rank in range(size) if rank // per_node not in nodes}
     first_here = min((*present, *logged.root_causes), default=0)
-    return set(range(first_here)) if first_here in logged.root_causes else set()
+    if first_here in logged.root_causes:
+        return set(range(first_here))
+    return set()

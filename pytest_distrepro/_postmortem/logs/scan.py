@@ -8,7 +8,7 @@ from itertools import chain
 from operator import itemgetter
 
 from ..._model.errors import InputError
-from ..files import Source
+from ..files import InputFile
 from . import launchers, output, watchdog
 from .entries import Item, LaterProgress, LaunchNotes, Log, LogEntry
 from .passages import passages
@@ -20,7 +20,7 @@ _OFFSET = itemgetter(0)
 _KEYWORDS = (*watchdog.KEYWORDS, *launchers.KEYWORDS, *output.KEYWORDS)
 
 
-def scan(source: Source) -> Log:
+def scan(source: InputFile) -> Log:
     log = Log(source.name, binary=b"\0" in source.head)
     lines = output.OutputReader(log)
     watchdogs = watchdog.WatchdogReader(log)
@@ -41,7 +41,7 @@ def scan(source: Source) -> Log:
     return log
 
 
-def _chunks(source: Source, log: Log) -> Iterator[bytes]:
+def _chunks(source: InputFile, log: Log) -> Iterator[bytes]:
     for chunk in source.chunks():
         log.blank = log.blank and not chunk.strip()
         yield chunk

@@ -44,7 +44,11 @@ def doubts_about_ranks(events: Collection[LogEvent]) -> tuple[Remark, ...]:
 
 
 def silent_ranks(run: Run) -> tuple[int, ...]:
-    """Return the ranks that should have written to these logs, and left no word of their own."""
+    """Return the ranks that should have written to these logs, and left no word of their own.
+
+    A rank is still silent if the logs only say that it exited. A rank whose node logs elsewhere is
+    not, because its silence here means nothing.
+    """
     spoke = {event.rank for event in run.evidence.events if event.kind is not LogEventKind.EXITED}
     unheard = {log.rank for log in run.ranks if log.status is Status.UNHEARD}
     return tuple(sorted(unheard - spoke - run.evidence.elsewhere))
@@ -54,16 +58,21 @@ def aftermath(analysis: Analysis, causes: Collection[int]) -> Section:
     """Return a section for what the other ranks were waiting in, or gave up on."""
     waiting = analysis.waits.keys() - set(causes)
     shown = {*waiting, *causes}
-    events = analysis.run.evidence.events
-    failures = [
-        event for event in events if event.kind in PEER_FAILURES and event.rank not in shown
-    ]
+    failures = []
+    for event in analysis.run.evidence.events:
+        if event.kind in PEER_FAILURES and event.rank not in shown:
+            failures.append(event)
     sites = (*positions(analysis.ledger, analysis.waits, waiting), *sites_of(failures))
     return Section(sites, topic=Topic.AFTERMATH)
 
 
 def with_evidence(finding: Finding, run: Run) -> Finding:
-    """Give a finding that rests on recorded calls their doubts, and its culprits' other events."""
+    """Give a finding that rests on recorded calls their doubts, and its culprits' other events.
+
+    The evidence's doubts are about how the calls were inferred, so a finding that rests only on log
+    events is returned as it is. The other events are shown because they may say why a culprit never
+    came. The aborts and terminations that follow any hang are left out.
+    """
     own_sites: list[Site] = []
     for section in finding.sections:
         if section.topic is not Topic.AFTERMATH:

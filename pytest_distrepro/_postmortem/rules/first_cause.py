@@ -54,10 +54,18 @@ class Death(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[OwnFault | Death]:
+    """Yield a finding for each cause, with the root cause first.
+
+    Violent deaths and a rank's own exceptions are tried first, and an ordinary end only if there is
+    neither. A weak cause, such as an exception that may have been caught, yields to any sure one.
+    """
     run = analysis.run
     faults = [event for event in run.evidence.events if _is_own_fault(run, event)]
     at_fault = set(ranks_of(faults))
-    deaths = [e for e in in_time(run, *DEATHS) if e.rank not in at_fault and not e.outlived]
+    deaths = []
+    for death in in_time(run, *DEATHS):
+        if death.rank not in at_fault and not death.outlived:
+            deaths.append(death)
 
     # Each cause is a list of alike events.
     causes = _grouped(list(filter(_is_violent, deaths))) + _grouped(faults)
@@ -67,13 +75,15 @@ def find(analysis: Analysis) -> Iterator[OwnFault | Death]:
         causes = sure
     causes = _earliest_first(run, causes)[:_MOST_FINDINGS]
     reported = {events[0].likeness for events in causes}
-    unreported = _grouped([e for e in faults if e.maybe_caught and e.likeness not in reported])
+    maybe_caught = [fault for fault in faults if fault.maybe_caught]
+    unreported = _grouped([fault for fault in maybe_caught if fault.likeness not in reported])
 
     for position, events in enumerate(causes):
         if events[0].kind is LogEventKind.FATAL and events[0].exit_code is None:
             # These last words name no signal, so add the launcher's line that does.
-            aborts = (e for e in deaths if e.exit_code == -signal.SIGABRT)
-            events = [*events, *(abort for abort in aborts if abort.rank == events[0].rank)]
+            aborts = [death for death in deaths if death.exit_code == -signal.SIGABRT]
+            own_aborts = [abort for abort in aborts if abort.rank == events[0].rank]
+            events = [*events, *own_aborts]
         finding = _finding(analysis, events, is_root_cause=position == 0)
         if position == 0 and unreported:
             remark = Remark(Caveat.OTHER_ERRORS, values=(len(unreported), unreported[0][0].text))
@@ -136,10 +146,18 @@ def _earliest_first(run: Run, causes: list[list[LogEvent]]) -> list[list[LogEven
             end_times[event.rank] = event.time
 
     def time_of(events: Sequence[LogEvent]) -> int | None:
-        times = (e.time or (None if e.rank is None else end_times.get(e.rank)) for e in events)
-        return min(filter(None, times), default=None)
+        times = []
+        for event in events:
+            time = event.time
+            if not time and event.rank is not None:
+                time = end_times.get(event.rank)
+            if time:
+                times.append(time)
+        return min(times, default=None)
 
-    leading = time_of(causes[0]) if causes else None
+    if not causes:
+        return causes
+    leading = time_of(causes[0])
     if leading is None:
         return causes
     earliest = min(causes, key=lambda events: time_of(events) or leading)
@@ -151,7 +169,8 @@ def _earliest_first(run: Run, causes: list[list[LogEvent]]) -> list[list[LogEven
 def _finding(
     analysis: Analysis, events: Sequence[LogEvent], *, is_root_cause: bool
 ) -> OwnFault | Death:
-    first, ranks = events[0], ranks_of(events)
+    first = events[0]
+    ranks = ranks_of(events)
     culprits = _culprits(analysis.run, events)
     sections: tuple[Section, ...] = (Section(sites_of(events)),)
     if is_root_cause:
@@ -160,19 +179,24 @@ def _finding(
 
     if first.kind in DEATHS:
         return Death(culprits=culprits, sections=sections, doubts=doubts, events=events)
-    kind = (
-        Kind.UNUSED_PARAMETER if first.kind is LogEventKind.UNUSED_PARAMETERS else Kind.RANK_ERROR
-    )
+    kind = Kind.RANK_ERROR
+    if first.kind is LogEventKind.UNUSED_PARAMETERS:
+        kind = Kind.UNUSED_PARAMETER
     return OwnFault(kind=kind, culprits=culprits, sections=sections, doubts=doubts, events=events)
 
 
 def _culprits(run: Run, events: Sequence[LogEvent]) -> tuple[int, ...]:
     ranks = ranks_of(events)
     if events[0].kind is LogEventKind.SHARED_GPU:
-        return tuple(sorted({*ranks, *(rank for event in events for rank in event.named)}))
+        sharing = set(ranks)
+        for event in events:
+            sharing.update(event.named)
+        return tuple(sorted(sharing))
     if len(ranks) < events[0].copies:
         return ()  # Others raised it too, and the launcher stopped them before they could exit.
-    return ranks if len(ranks) == 1 else unless_all(ranks, run.ranks)
+    if len(ranks) == 1:
+        return ranks
+    return unless_all(ranks, run.ranks)
 
 
 def _doubts(analysis: Analysis, events: Sequence[LogEvent]) -> Iterator[Remark]:

@@ -59,7 +59,9 @@ def find_named_absent(analysis: Analysis) -> Iterator[NamedAbsent]:
     events = in_time(run, LogEventKind.BARRIER_MISSED) or in_time(run, LogEventKind.NO_NCCL_ID)
     if not events:
         return
-    named = {rank for event in events for rank in event.named}
+    named: set[int] = set()
+    for event in events:
+        named.update(event.named)
     if analysis.waits and named <= analysis.waits.keys():
         return  # They wait elsewhere themselves, which is for the rules that follow the waits.
 
@@ -101,8 +103,10 @@ def find_failed_start(analysis: Analysis) -> Iterator[FailedStart]:
         kind = Kind.GROUP_CREATION
     else:
         kind = Kind.STALL
-    # A wait for one key does not say who should have set it, or why they did not.
-    doubts = (Remark(Caveat.CAUSE_NOT_IN_LOG),) if event.kind is LogEventKind.STORE_TIMEOUT else ()
+    doubts: tuple[Remark, ...] = ()
+    if event.kind is LogEventKind.STORE_TIMEOUT:
+        # A wait for one key does not say who should have set it, or why they did not.
+        doubts = (Remark(Caveat.CAUSE_NOT_IN_LOG),)
     yield FailedStart(kind=kind, sections=(Section(sites_of(events)),), doubts=doubts, event=event)
 
 
@@ -114,8 +118,11 @@ def find_lost_peer(analysis: Analysis) -> Iterator[LostPeer]:
     not_waiting = [event for event in events if event.rank not in waits]
     sites = (*positions(analysis.ledger, waits, waits), *sites_of(not_waiting))
     silent = silent_ranks(analysis.run)
+    culprits: tuple[int, ...] = ()
+    if len(silent) < len(ranks_of(events)):
+        culprits = silent  # Silence is blamed only if more ranks have told of the loss.
     yield LostPeer(
-        culprits=silent if len(silent) < len(ranks_of(events)) else (),
+        culprits=culprits,
         sections=(Section(sites),),
         doubts=(Remark(Caveat.CAUSE_NOT_IN_LOG),),
         events=events,

@@ -36,9 +36,8 @@ class _WaitedFor(NamedTuple):
     peer: int | None = None
 
 
-_Waiters = dict[
-    _WaitedFor, list[tuple[int, int]]
-]  # The rank and index of each call that waits there.
+# For each place, the rank and index of each call that waits there.
+_Waiters = dict[_WaitedFor, list[tuple[int, int]]]
 _Backlogs = dict[str, dict[int, list[int]]]  # By group and rank, the unfinished collectives.
 _Behind = dict[int, dict[str, int]]  # By rank and group, the first one that a peer has finished.
 
@@ -50,7 +49,8 @@ class RootOfWaits(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[RootOfWaits]:
-    run, ledger = analysis.run, analysis.ledger
+    run = analysis.run
+    ledger = analysis.ledger
     evidence = run.evidence
     unfinished = evidence.unfinished
     if not unfinished or evidence.anonymous or not run.semantics.dumps_completion:
@@ -147,7 +147,8 @@ def _behind(ledger: Ledger, queues: _Backlogs) -> _Behind:
             passed[rank] = sum(ledger.record(rank, i).op in _NEED_EVERYONE for i in overtaken)
 
         # A call whose sizes differ can end on a few ranks alone, and then those are the odd ones.
-        are_few = 2 * sum(count > 0 for count in passed.values()) <= len(lanes)
+        ranks_passed = sum(count > 0 for count in passed.values())
+        are_few = 2 * ranks_passed <= len(lanes)
         for rank, count in passed.items():
             if count > 1 or (count and are_few):
                 behind[rank][group] = first[rank]
@@ -173,12 +174,15 @@ def _needed(ledger: Ledger, place: _WaitedFor, idle: set[int], stopped: set[int]
     """Return the ranks that a call lacks, of those that wait for no one."""
     group, number, peer = place
     if number is None:
-        return {peer} if peer is not None and (peer in idle or peer in stopped) else set()
-    return {
-        rank
-        for rank in ledger.members(group)
-        if rank in stopped or (rank in idle and ledger.issued(group, rank) < number)
-    }
+        if peer is not None and (peer in idle or peer in stopped):
+            return {peer}
+        return set()
+
+    needed = set()
+    for rank in ledger.members(group):
+        if rank in stopped or (rank in idle and ledger.issued(group, rank) < number):
+            needed.add(rank)
+    return needed
 
 
 def _state(ledger: Ledger, rank: int, group: str | None, behind: _Behind) -> Site:

@@ -33,6 +33,10 @@ class StackPositions(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[StackPositions]:
+    """Yield a finding from where the ranks were seen, if no rank waits in a recorded call.
+
+    The finding always has a doubt, because a stack or a timeout does not say which calls pair up.
+    """
     run = analysis.run
     seen = _latest_of_each_process(run.evidence.events)
     has_timeouts = any(event.kind is LogEventKind.TIMED_OUT for event in seen)
@@ -94,7 +98,9 @@ def _latest_of_each_process(events: Sequence[LogEvent]) -> list[LogEvent]:
                 continue
         elif event.kind not in (LogEventKind.SEEN, LogEventKind.TIMED_OUT):
             continue
-        key = (event.process or event) if event.rank is None else event.rank
+        key: Hashable = event.rank
+        if event.rank is None:
+            key = event.process or event  # An event with no name at all counts as a process.
         if key not in latest or has_place:
             latest[key] = event
     return list(latest.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..._analysis.analysis import Analysis
 from ..._analysis.sites import seen_waiting
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site, State
-from ..stuck import Stuck, stuck_ops
+from ..stuck import Stuck, stuck_ops, waited_calls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     if not sites:
         return
     waiting = frozenset(site.rank for site in sites)
-    records = [log.records[index] for log in run.ranks for index in log.waits_in]
+    records = waited_calls(run)
     idle = tuple(log.rank for log in run.ranks if log.forgotten and not log.waits_in)
     commonest = next(iter(stuck_ops(run)), None)
     if run.evidence.anonymous:
@@ -44,9 +44,10 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     elif len(waiting) == len(run.ranks) > 1 and all(map(run.lacks_peer, records)):
         yield OnlyTransfers(sections=(Section(sites),), doubts=(Remark(Caveat.LOG_LACKS_PEERS),))
     elif 0 < len(idle) <= len(waiting) and any(run.unlisted(each.group) for each in records):
+        idle_sites = [Site(rank, State.IDLE) for rank in idle]
         yield IdleRanks(
             culprits=idle,
-            sections=(Section((*sites, *(Site(rank, State.IDLE) for rank in idle))),),
+            sections=(Section((*sites, *idle_sites)),),
             doubts=(Remark(Caveat.IDLE_AMONG_UNLISTED),),
             waiting=waiting,
         )

@@ -15,6 +15,7 @@ from ..._analysis.waits import Wait
 from ..._model.findings import Caveat, Finding, Remark
 from ..._model.records import TRANSFERS, Collective
 from ..._model.run import RankLog, Run, Status
+from ..stuck import waited_calls
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -80,7 +81,7 @@ def _hidden_cycle(run: Run) -> Iterator[Finding]:
     """
     if run.evidence.source != "dump" or not run.semantics.host_runs_ahead:
         return
-    stuck = [log.records[index] for log in run.ranks for index in log.waits_in]
+    stuck = waited_calls(run)
     groups = {record.group for record in stuck}
     has_transfers = any(record.op in TRANSFERS for record in stuck)
     if len(groups) < 2 and not has_transfers:
@@ -94,6 +95,7 @@ def _hidden_cycle(run: Run) -> Iterator[Finding]:
 
 
 def _as_far_as_reached(log: RankLog) -> RankLog:
+    """Return the log without the calls that were queued after the ones that it waits in."""
     if not log.waits_in:
         return log
     return replace(log, records=log.records[: max(log.waits_in) + 1])

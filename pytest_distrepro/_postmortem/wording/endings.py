@@ -49,7 +49,8 @@ _TIME_LIMITS = ("TIME LIMIT", "walltime", "RUNLIMIT")
 
 @words.register
 def _own_fault(fault: OwnFault, run: Run) -> Words:
-    events, first = fault.events, fault.events[0]
+    events = fault.events
+    first = events[0]
     if first.kind is LogEventKind.UNUSED_PARAMETERS:
         return _unused_parameters(events)
     if first.kind is LogEventKind.INTERRUPTED:
@@ -60,7 +61,8 @@ def _own_fault(fault: OwnFault, run: Run) -> Words:
             nameless_rows(events),
         )
 
-    summary, notes = first.text, []
+    summary = first.text
+    notes = []
     if first.kind is LogEventKind.SHARED_GPU and first.context:
         summary = first.context
     elif first.context:
@@ -106,11 +108,10 @@ def _advice_for(error: LogEvent) -> str:
 
 def _how_it_ended(error: LogEvent, run: Run) -> list[str]:
     """Return a note on how the error's rank ended, if the launcher says."""
-    ends = [
-        end
-        for end in run.evidence.events
-        if end.kind is LogEventKind.EXITED and end.rank is not None
-    ]
+    ends = []
+    for event in run.evidence.events:
+        if event.kind is LogEventKind.EXITED and event.rank is not None:
+            ends.append(event)
     for end in ends:
         if end.rank == error.rank:
             where = f", on {end.host}" if end.host else ""
@@ -129,7 +130,9 @@ def _unused_parameters(events: Sequence[LogEvent]) -> Words:
             lacking[shortened(names.split(", "))].append(event)
         elif indices := event.values.get("indices"):
             lacking[f"parameters {shortened(indices.split())}"].append(event)
-    notes = [sentence(f"{who(e)} gave DDP no gradient for {names}") for names, e in lacking.items()]
+    notes = []
+    for listed, alike in lacking.items():
+        notes.append(sentence(f"{who(alike)} gave DDP no gradient for {listed}"))
 
     advice = "Use them in the loss on every rank, or pass find_unused_parameters=True to DDP."
     if not any("names" in event.values for event in events):
@@ -140,10 +143,18 @@ def _unused_parameters(events: Sequence[LogEvent]) -> Words:
 @words.register
 def _death(death: Death, run: Run) -> Words:
     events = death.events
-    code = next((event.exit_code for event in events if event.exit_code is not None), None)
-    host = next((event.host for event in events if event.host), "its host")
-    quotes = {event.kind: event.text for event in reversed(events)}
-    output = next((event.final_output for event in events if event.final_output), None)
+
+    # Several lines tell of one death. Of each fact, the earliest line that has it counts.
+    code = None
+    host = "its host"
+    output = None
+    quotes = {}
+    for event in reversed(events):
+        if event.exit_code is not None:
+            code = event.exit_code
+        host = event.host or host
+        output = event.final_output or output
+        quotes[event.kind] = event.text
 
     headline = f"{who(events)} {end_text(code)}"
     advice = _advice_for_signal(code, host, has_stack=any(event.stack for event in events))
@@ -161,12 +172,19 @@ def _death(death: Death, run: Run) -> Words:
         headline += f", after: {start}"
         if rest:
             notes.append(f"It goes on: {rest}")
-        advice = next((a for part, a in _ADVICE_FOR_OUTPUT.items() if part in output.text), advice)
+        advice = _advice_for_output(output.text) or advice
     elif output:
         notes.append(f"The last output before that: {output.text}")
     if all(event.rank is None for event in events):
         notes.append("The log does not say which rank that was.")
     return Words(headline, advice, notes, nameless_rows(events))
+
+
+def _advice_for_output(text: str) -> str:
+    for part, advice in _ADVICE_FOR_OUTPUT.items():
+        if part in text:
+            return advice
+    return ""
 
 
 def _advice_for_signal(code: int | None, host: str, *, has_stack: bool) -> str:

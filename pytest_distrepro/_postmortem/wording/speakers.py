@@ -24,7 +24,11 @@ def who(events: Sequence[LogEvent], nameless: str = "a rank") -> str:
 
 
 def nameless_rows(events: Sequence[LogEvent]) -> list[str]:
-    """Return a table of the events that have a stack but no rank, which the sites leave out."""
+    """Return a table of the events that have a stack but no rank.
+
+    A finding's sites are by rank, so these events would otherwise not be shown. Alike events share
+    a row, and the rarest row comes first. The list holds one text, or none.
+    """
     alike: dict[tuple[str, ...], list[LogEvent]] = defaultdict(list)
     for event in events:
         if event.rank is None and event.stack and not event.is_launcher:
@@ -36,5 +40,6 @@ def nameless_rows(events: Sequence[LogEvent]) -> list[str]:
     rows = []
     for cells, some in sorted(alike.items(), key=lambda row: len(row[1]))[:_MOST_ROWS]:
         count = sum(event.copies for event in some)
-        rows.append((who(some, "a process" if count == 1 else f"{count} processes"), *cells))
+        nameless = "a process" if count == 1 else f"{count} processes"
+        rows.append((who(some, nameless), *cells))
     return ["\n".join(f"  {line}" for line in table(rows))]

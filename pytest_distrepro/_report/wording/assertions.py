@@ -41,7 +41,10 @@ def _imbalance(imbalance: Imbalance, run: Run) -> Words:
     if all(units[unit].fsdp1 for unit in faulty):
         keep = "ShardingStrategy.SHARD_GRAD_OP"
     reasons = {units[unit].lack for unit in faulty}
-    advice = [text.format(keep=keep) for reason, text in _ADVICE.items() if reason in reasons]
+    advice = []
+    for reason, text in _ADVICE.items():
+        if reason in reasons:
+            advice.append(text.format(keep=keep))
     return Words(
         f"all-gathered in backward with no reduce-scatter: {listed}",
         " ".join(advice),
@@ -54,8 +57,10 @@ def _names(imbalance: Imbalance) -> dict[ModelUnit, str]:
     models = sorted({model for model, _ in imbalance.units})
     names = {}
     for model, name in imbalance.units:
-        prefix = f"model {models.index(model) + 1}: " if len(models) > 1 else ""
-        names[model, name] = prefix + unit_text(name)
+        text = unit_text(name)
+        if len(models) > 1:
+            text = f"model {models.index(model) + 1}: {text}"
+        names[model, name] = text
     return names
 
 
@@ -67,7 +72,8 @@ def _table_of_units(imbalance: Imbalance, names: dict[ModelUnit, str]) -> str:
 
     rows = [("unit, in backward", "all-gathers", "reduce-scatters", "")]
     for unit in shown:
-        counts, why = units[unit].backward, str(units[unit].lack or "")
+        counts = units[unit].backward
+        why = str(units[unit].lack or "")
         if why and unit not in imbalance.faulty:
             why += ", allowed"
         rows.append((names[unit], str(counts["all_gather"]), str(counts["reduce_scatter"]), why))

@@ -120,20 +120,21 @@ def _crossed_devices(crossed: CrossedDevices, run: Run) -> Words:
 
 @words.register
 def _wrong_device(wrong: WrongDevice, run: Run) -> Words:
-    rank, used, own = wrong.rank, f"cuda:{wrong.use.index}", wrong.own
-    headline = f"rank {rank} uses {used}"
+    headline = f"rank {wrong.rank} uses cuda:{wrong.use.index}"
     if wrong.owner is not None:
         headline += f", the GPU of rank {wrong.owner}"
-    if own is None:
+    if wrong.own is None:
         return Words(
             f"{headline}, and NCCL needs a GPU for each rank",
             "Give each rank its own GPU: check CUDA_VISIBLE_DEVICES and the ranks on each node.",
         )
-    notes = [sentence(f"{ranks_do(wrong.alike, 'does', 'do')} the same")] if wrong.alike else []
+    notes = []
+    if wrong.alike:
+        notes.append(sentence(f"{ranks_do(wrong.alike, 'does', 'do')} the same"))
     if wrong.use.call and wrong.use.call.thread:
         notes.append("Each new thread starts on cuda:0, whatever the main thread has set.")
     return Words(
-        f"{headline}; its own is cuda:{own}",
+        f"{headline}; its own is cuda:{wrong.own}",
         "Call torch.cuda.set_device(local_rank) before anything uses a GPU: `.cuda()` and object"
         " collectives take the current device. Pass map_location to torch.load, or tensors return"
         " to the GPU that saved them.",
@@ -143,7 +144,9 @@ def _wrong_device(wrong: WrongDevice, run: Run) -> Words:
 
 @words.register
 def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
-    records, culprits, acts = mismatch.records, mismatch.culprits, mismatch.difference.acts
+    records = mismatch.records
+    culprits = mismatch.culprits
+    acts = mismatch.difference.acts
     op = records[min(acts)].op
     if mismatch.difference.aspect is Aspect.GAPS:
         return Words(
@@ -173,7 +176,9 @@ def _collective_mismatch(mismatch: CollectiveMismatch, run: Run) -> Words:
 def _alone_in_backward(mismatch: CollectiveMismatch) -> list[int]:
     """Return the ranks whose call is part of a backward pass, unless everyone's is."""
     ranks = [rank for rank, record in mismatch.records.items() if record.phase == "backward"]
-    return ranks if len(ranks) < len(mismatch.records) else []
+    if len(ranks) == len(mismatch.records):
+        return []
+    return ranks
 
 
 def _advice_for(mismatch: CollectiveMismatch, run: Run) -> str:
@@ -207,7 +212,11 @@ def _particulars(mismatch: CollectiveMismatch) -> list[str]:
     packed = {rank: mismatch.records[rank].params for rank in difference.acts}
     packings = sorted(set(packed.values()))
     if difference.aspect is Aspect.ORDER:
-        moved = sorted(names[0] for names in zip(*packings, strict=True) if len(set(names)) > 1)
+        moved = []
+        for names in zip(*packings, strict=True):  # What the ranks have at one position.
+            if len(set(names)) > 1:
+                moved.append(names[0])
+        moved.sort()
         return [f"These are copied by position, and their order differs: {shortened(moved)}."]
     if difference.aspect is Aspect.SHAPE:
         holders: dict[object, list[int]] = {}
@@ -215,7 +224,8 @@ def _particulars(mismatch: CollectiveMismatch) -> list[str]:
             holders.setdefault(shape, []).append(rank)
         return [_shape_text(ranks, mismatch.records[ranks[0]]) for ranks in holders.values()]
     if difference.aspect is Aspect.GRADIENTS:
-        everything, notes = set[str]().union(*packings), []
+        everything = set[str]().union(*packings)
+        notes = []
         for packing in packings:
             who = ranks_do((rank for rank in packed if packed[rank] == packing), "has", "have")
             if lacking := sorted(everything.difference(packing)):

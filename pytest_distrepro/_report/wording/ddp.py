@@ -26,6 +26,11 @@ def _unused_parameter(unused: UnusedParameter, run: Run) -> Words:
 
 
 def unused_advice(logs: Sequence[RankLog]) -> str:
+    """Return what to do about parameters that got no gradient.
+
+    The usual advice is `find_unused_parameters=True`. It is left out if that is set already, or if
+    the ranks changed which parameters are trained after DDP had wrapped the model.
+    """
     setups = [log.ddp for log in logs if log.ddp]
     if any(setup.unreduced for setup in setups):
         return (
@@ -59,5 +64,7 @@ def _changes(setup: DDPSetup, ranks: list[int]) -> str:
         changes.append(f"stopped training {shortened(setup.dropped)}")
     if setup.unreduced:
         changes.append(f"began training {shortened(setup.unreduced)}, which DDP does not reduce")
-    where = f" at {place_text(own_frames(setup.stack)[-1])}" if setup.stack else ""
+    where = ""
+    if setup.stack:
+        where = f" at {place_text(own_frames(setup.stack)[-1])}"
     return f"After DDP wrapped the model{where}, {ranks_text(ranks)} {' and '.join(changes)}."

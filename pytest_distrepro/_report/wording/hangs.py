@@ -33,7 +33,8 @@ UNLESS_NOT_BEGUN = (
 
 @words.register
 def _missing_rank(missing: MissingRank, run: Run) -> Words:
-    record, present = missing.record, missing.present
+    record = missing.record
+    present = missing.present
     waits = ranks_do(present, "waits")
     if not missing.absent:
         silent = ranks_text(missing.silent)
@@ -41,25 +42,32 @@ def _missing_rank(missing: MissingRank, run: Run) -> Words:
             f"{waits} in a collective, with no sign that {silent} joined it",
             f"Look at the last output of {silent}, and for an out-of-memory kill.",
         )
-    notes, advice = [], "Make the call on every rank, or on none."
+    notes = []
+    advice = "Make the call on every rank, or on none."
     if record.handling:
         notes.append(sentence(f"{ranks_do(present, 'was', 'were')} handling {record.handling}"))
     elif record.issuer == "ddp" and record.phase == "forward":
         advice = f"{same_steps([record])} To run DDP on one rank alone, call `model.module`."
     elif record.issuer == "ddp" or record.unit is not None or record.phase == "backward":
         advice = same_steps([record])
-    over = all(run.ranks[rank].over for rank in present)
-    acts = f"{ranks_text(present)} issued" if over else f"{waits} in"
+    if all(run.ranks[rank].over for rank in present):
+        acts = f"{ranks_text(present)} issued"
+    else:
+        acts = f"{waits} in"
     headline = f"{acts} a collective that {ranks_do(missing.absent, 'never joins')}"
     return Words(headline, blaming(missing, advice), notes)
 
 
 @words.register
 def _missed_meeting(missed: MissedMeeting, run: Run) -> Words:
-    call, present = missed.meeting.call, set(missed.meeting.ranks) - missed.absent
-    advice = SAME_GROUPS if call == "new_group" else f"Call {call} on every rank."
-    if missed.meeting.splits and call == "new_group":
+    call = missed.meeting.call
+    present = set(missed.meeting.ranks) - missed.absent
+    if call != "new_group":
+        advice = f"Call {call} on every rank."
+    elif missed.meeting.splits:
         advice = SPLIT_BY_ALL
+    else:
+        advice = SAME_GROUPS
     return Words(
         f"{ranks_do(present, 'waits')} in {call}, which {ranks_do(missed.absent, 'never calls')}",
         blaming(missed, advice),
@@ -68,7 +76,10 @@ def _missed_meeting(missed: MissedMeeting, run: Run) -> Words:
 
 @words.register
 def _missed_transfer(missed: MissedTransfer, run: Run) -> Words:
-    what, undone = ("send", "receives") if missed.record.op == "send" else ("receive", "sends")
+    if missed.record.op == "send":
+        what, undone = "send", "receives"
+    else:
+        what, undone = "receive", "sends"
     acts = "left" if missed.left else "waits in"
     return Words(
         f"rank {missed.rank} {acts} a {what} that {ranks_do(missed.absent, f'never {undone}')}",
@@ -105,7 +116,8 @@ def _wait_cycle(cycle: WaitCycle, run: Run) -> Words:
         )
     elif any(wait.meeting for wait in waits):
         splits = any(wait.meeting and wait.meeting.splits for wait in waits)
-        how, advice = "while creating groups", SPLIT_BY_ALL if splits else SAME_GROUPS
+        how = "while creating groups"
+        advice = SPLIT_BY_ALL if splits else SAME_GROUPS
     elif all(wait.is_transfer and wait.record and not wait.record.batched for wait in waits):
         how = "through transfers"
         advice = "Have one side receive while the other sends, or use batch_isend_irecv."
@@ -113,7 +125,8 @@ def _wait_cycle(cycle: WaitCycle, run: Run) -> Words:
         how = "through transfers and collectives"
         advice = "Issue them in the same order on every rank, and give every send one receive."
     elif any(wait.is_transfer for wait in waits):
-        how, advice = "through transfers", "Give every send one receive, and check each one's peer."
+        how = "through transfers"
+        advice = "Give every send one receive, and check each one's peer."
     else:
         how = "in different groups"
         advice = "Use the groups in the same order on every rank, and equally often."
@@ -138,7 +151,8 @@ def _unconnected(found: Unconnected, run: Run) -> Words:
 
 @words.register
 def _held_resource(found: HeldResource, run: Run) -> Words:
-    waits, name = ranks_do(found.waiting, "waits"), found.resource.name
+    waits = ranks_do(found.waiting, "waits")
+    name = found.resource.name
     if found.resource.kind == "key":
         unset = "can still set" if found.proven else "has set"
         return Words(
@@ -161,7 +175,8 @@ def _never_started(found: NeverStarted, run: Run) -> Words:
 
 @words.register
 def _late_ranks(late: LateRanks, run: Run) -> Words:
-    are, waiting = ranks_do(late.late, "is", "are"), ranks_do(late.waiting, "waits")
+    are = ranks_do(late.late, "is", "are")
+    waiting = ranks_do(late.waiting, "waits")
     if late.kind is Kind.INIT_TIMEOUT:
         return Words(
             f"{are} late at start-up: {waiting} in init_process_group",

@@ -98,10 +98,15 @@ def _title(section: Section, finding: Finding, run: Run) -> str:
 
 
 class _Calls:
-    """Each call of a section says what sets it apart from the title and from the others."""
+    """Words the calls of one section, each with what sets it apart from the title and the others.
+
+    A detail such as the device or the layout is added only if the section's calls differ in it.
+    Likewise, a call's group and number are left out where the title has said them.
+    """
 
     def __init__(self, section: Section, run: Run) -> None:
-        self._section, self._run = section, run
+        self._section = section
+        self._run = run
         records = [site.act for site in section.sites if isinstance(site.act, Collective)]
         self._with_peer = sum(record.op in TRANSFERS for record in records) <= _MOST_PEERS
         self._devices = {record.device for record in records} - {None}
@@ -131,8 +136,9 @@ class _Calls:
         if site.record is None:
             return ""
         if group == section.group:
-            another = section.number and site.number not in (None, section.number)
-            return f", as #{site.number}" if another else ""
+            if section.number and site.number not in (None, section.number):
+                return f", as #{site.number}"
+            return ""
         if group not in self._groups:
             self._groups[group] = group_text(run, group)
         if run.is_partial and site.number and run.evidence.numbered:
@@ -159,11 +165,17 @@ def _state_text(site: Site, state: State, run: Run) -> str:
         return f"called {log.failure.verb}{after}"
     if site.number is None:
         return "nothing unfinished is recorded"
-    return f"issued nothing{after}" if site.number else "issued none"
+    if site.number == 0:
+        return "issued none"
+    return f"issued nothing{after}"
 
 
 def thread_stacks(run: Run) -> tuple[str, ...]:
-    """Every thread's stack, the rarest first, with the ranks that share it."""
+    """Return the threads' stacks as text, each with the ranks that share it.
+
+    Main threads come first, and then the stacks that the fewest ranks share. The main thread of a
+    rank that is over is left out.
+    """
     folded: dict[tuple[str, Stack], list[int]] = defaultdict(list)
     for log in run.ranks:
         for place, thread in enumerate(log.threads):

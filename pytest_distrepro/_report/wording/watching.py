@@ -64,7 +64,8 @@ def ended_while_idle(run: Run, seconds: float) -> str:
     lead = (
         f"distrepro: the job was ended after {seconds:.0f} s without progress. No hang was proven."
     )
-    return "\n  ".join([lead, *(remark_text(remark, run) for remark in last_seen(run))])
+    remarks = [remark_text(remark, run) for remark in last_seen(run)]
+    return "\n  ".join([lead, *remarks])
 
 
 def ended_weightless(run: Run) -> str:
@@ -92,10 +93,13 @@ def heard_again(hosts: Sequence[str]) -> str:
 
 def unchecked(run: Run) -> str:
     """Return a warning if a world ended without a finding while some of its ranks were silent."""
-    if not (silent := [log for log in run.ranks if log.silent]):
+    silent = [log for log in run.ranks if log.silent]
+    if not silent:
         return ""
-    advice = "" if all(log.host for log in silent) else f" {_SAME_FOLDER}"
-    return f"distrepro: not every call was checked: {_silence(silent)}.{advice}"
+    text = f"distrepro: not every call was checked: {_silence(silent)}."
+    if not all(log.host for log in silent):
+        text += f" {_SAME_FOLDER}"
+    return text
 
 
 def overflowed(run: Run) -> str:
