@@ -148,8 +148,13 @@ def balances(records: Sequence[Collective]) -> dict[ModelUnit, Balance]:
         elif record.gradients in ("synced", "frozen"):
             owed.setdefault((unit, passes[unit]), record)
     for (unit, number), record in owed.items():
-        if (unit, number) not in scattered and units[unit].lack != "no gradient":
-            units[unit].lack = "frozen" if record.gradients == "frozen" else "no gradient"
+        if (unit, number) in scattered:
+            continue
+        # A missing gradient is the worse fault, so no other pass may hide it.
+        if record.gradients != "frozen":
+            units[unit].lack = "no gradient"
+        elif units[unit].lack is None:
+            units[unit].lack = "frozen"
     return units
 
 

@@ -75,8 +75,18 @@ def _ask(stage: Stage, analysis: Analysis) -> Iterator[Finding]:
             yield from rule(analysis)
 
 
+def _switched_on(stage: Stage, analysis: Analysis) -> list[Finding]:
+    """Return a stage's findings, without the kinds that the user has switched off."""
+    return [found for found in _ask(stage, analysis) if found.kind not in analysis.run.unchecked]
+
+
 def _errors(analysis: Analysis) -> list[Finding]:
-    """Return the root cause, and any failures that it does not explain."""
+    """Return the root cause, and any failures that it does not explain.
+
+    A conflict comes first, because ranks fail and hang after one. The exception is a conflict that
+    a rank made while it cleaned up after its own failure. A hang is looked for only if no rank has
+    failed by itself, since the peers of a failed rank are bound to wait for it.
+    """
     run = analysis.run
     failures = list(_ask(Stage.FAILURE, analysis))
     rejected = any(log.failure and log.failure.verb == "reject" for log in run.ranks)
@@ -104,7 +114,7 @@ def _errors(analysis: Analysis) -> list[Finding]:
 def _with_corruption(analysis: Analysis, errors: list[Finding]) -> list[Finding]:
     """Add stream races to the errors. A race comes first if it may be why an assertion failed."""
     run = analysis.run
-    found = [each for each in _ask(Stage.CORRUPTION, analysis) if each.kind not in run.unchecked]
+    found = _switched_on(Stage.CORRUPTION, analysis)
     raised = {log.failure.type_name for log in run.ranks if log.failure}
     if raised == {"AssertionError"} and all(error.kind is Kind.RANK_ERROR for error in errors):
         return found + errors
@@ -121,10 +131,12 @@ def _warnings(analysis: Analysis) -> list[Finding]:
 
 
 def _checked(stage: Stage, analysis: Analysis) -> list[Finding]:
-    """Return a stage's warnings that are not switched off. A proven one is an error."""
+    """Return a stage's warnings that are not switched off. A proven one is an error.
+
+    The proven findings come first. In a strict run, every finding is an error.
+    """
     run = analysis.run
-    checked = (found for found in _ask(stage, analysis) if found.kind not in run.unchecked)
-    proven_first = sorted(checked, key=lambda found: not found.proven)
+    proven_first = sorted(_switched_on(stage, analysis), key=lambda found: not found.proven)
     return [replace(found, fatal=found.proven or run.strict) for found in proven_first]
 
 
@@ -180,7 +192,10 @@ def _what_the_proof_observed(ledger: Ledger, stuck: set[int]) -> Iterator[Remark
     logs = [ledger.run.ranks[rank] for rank in sorted(stuck)]
     if holding := tuple(log.rank for log in logs if log.queue.holding):
         yield Remark(Caveat.HOST_HELD_IN_CALL, holding)
-    overflowing = [(log.rank, log.records[i].op) for log in logs for i in log.queue.overflowing]
+    overflowing = []
+    for log in logs:
+        for index in log.queue.overflowing:
+            overflowing.append((log.rank, log.records[index].op))
     if overflowing and not deadlocked(ledger, stuck_ranks(ledger, on_any_link=True)):
         if senders := {rank for rank, op in overflowing if op == "send"}:
             yield Remark(Caveat.DEPENDS_ON_BUFFERS, tuple(sorted(senders)))

@@ -35,6 +35,7 @@ _BY_STANDING = {
 
 
 def cause_of(first: Snapshots, history: History) -> Cause:
+    """Return the likeliest reason why the replicas differ in the snapshots `first`."""
     if history.replica_set.standing in _BY_STANDING:
         return _BY_STANDING[history.replica_set.standing]
     if moment_of(first) == THE_END:
@@ -47,6 +48,7 @@ def _differ_in(snapshots: Snapshots, field: str) -> bool:
 
 
 def _cause_at_the_end(ends: Snapshots, history: History) -> Cause:
+    """Return the cause of a difference that only the ranks' last snapshots show."""
     any_end = next(iter(ends.values()))
     if _differ_in(ends, "step"):
         return Cause.STEP_SKIPPED
@@ -56,12 +58,20 @@ def _cause_at_the_end(ends: Snapshots, history: History) -> Cause:
         return Cause.WRITTEN_AT_THE_END
     if history.replica_set.standing is Standing.FROZEN:
         return Cause.WRITTEN
-    if not any_end.reduced:
-        return Cause.NOT_REDUCED if any_end.updater != "unseen" else Cause.UNSEEN
-    return Cause.COPIES if any_end.updater == "copies" else Cause.UNSEEN
+    if not any_end.reduced and any_end.updater != "unseen":
+        return Cause.NOT_REDUCED
+    if any_end.updater == "copies":
+        return Cause.COPIES
+    return Cause.UNSEEN
 
 
 def _cause_in_a_step(first: Snapshots, history: History) -> Cause:
+    """Return the cause of a difference that showed in a step.
+
+    The order of the tests matters, because one fault makes several things differ. A rank that has
+    skipped a step, for example, may have another learning rate and other gradients too. The
+    optimizer's state is blamed last, when all else agrees.
+    """
     step = max(snapshot.step for snapshot in first.values())
     before = history.apart_before
     differed_before = is_current(before, history) and moment_of(before) < moment_of(first)
@@ -79,9 +89,12 @@ def _cause_in_a_step(first: Snapshots, history: History) -> Cause:
         return Cause.COPIES if are_reduced else Cause.NOT_REDUCED
     if _differ_in(first, "writes") or differed_before:
         return Cause.WRITTEN
+    gradients_differ = _differ_in(first, "gradients")
     if history.replica_set.standing is Standing.FROZEN:
-        return Cause.UNFROZEN if _differ_in(first, "gradients") else Cause.WRITTEN
-    if _differ_in(first, "gradients"):
+        return Cause.UNFROZEN if gradients_differ else Cause.WRITTEN
+    if gradients_differ:
         return Cause.GRADIENTS if are_reduced else Cause.NOT_REDUCED
     has_gap = any(snapshot.model_steps > EARLY_STEPS for snapshot in first.values())
-    return Cause.UNSEEN if has_gap and history.equal_after < step - 1 else Cause.STATE
+    if has_gap and history.equal_after < step - 1:
+        return Cause.UNSEEN
+    return Cause.STATE

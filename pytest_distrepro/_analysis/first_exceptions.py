@@ -51,9 +51,10 @@ def with_first_exceptions(finding: Finding, run: Run) -> Finding:
 
 def with_peer_failures(finding: Finding, run: Run) -> Finding:
     """Quote the error of a rank that gave up on a peer, though it is only taken for a symptom."""
-    reported = finding.failures.values() if isinstance(finding, Raised) else ()
-    if any(failure.is_peer_failure for failure in reported):
-        return finding  # That error is the headline already.
+    if isinstance(finding, Raised):
+        reported = finding.failures.values()
+        if any(failure.is_peer_failure for failure in reported):
+            return finding  # That error is the headline already.
 
     by_place: dict[Stack, dict[int, Failure]] = defaultdict(dict)
     for log in run.ranks:
@@ -67,5 +68,9 @@ def with_peer_failures(finding: Finding, run: Run) -> Finding:
 
 
 def _blames_only_victims(finding: Finding, run: Run) -> bool:
-    failures = (run.ranks[rank].failure for rank in finding.culprits)
-    return all(failure and failure.is_peer_failure for failure in failures)
+    """Return whether every culprit only gave up on a peer. That holds if there are none."""
+    for rank in finding.culprits:
+        failure = run.ranks[rank].failure
+        if not (failure and failure.is_peer_failure):
+            return False
+    return True

@@ -19,12 +19,18 @@ def last_seen(run: Run) -> list[Remark]:
     """
     alike: dict[Frame, list[int]] = defaultdict(list)
     for log in run.ranks:
-        stack = log.records[-1].stack if log.records else ()
         if log.threads:
             stack = log.threads[0].stack
+        elif log.records:
+            stack = log.records[-1].stack
+        else:
+            continue
         if stack and not log.over:
             alike[own_frames(stack)[-1]].append(log.rank)
-    return [
-        Remark(Caveat.LAST_SEEN, tuple(alike[frame]), (place_text(frame), frame.code))
-        for frame in sorted(alike, key=lambda frame: len(alike[frame]))[:_MOST_LINES]
-    ]
+
+    rarest_first = sorted(alike, key=lambda frame: len(alike[frame]))
+    remarks = []
+    for frame in rarest_first[:_MOST_LINES]:
+        place = place_text(frame), frame.code
+        remarks.append(Remark(Caveat.LAST_SEEN, tuple(alike[frame]), place))
+    return remarks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._model.records import CPU_LANE
+from .._model.records import CPU_LANE, Meeting
 from .._model.run import RankLog, Role, ThreadState
 from .ledger import Ledger
 
@@ -12,11 +12,17 @@ _GROUP_FILES = ("torch/distributed/distributed_c10d.py", "torch/distributed/rend
 
 def has_left(log: RankLog) -> bool:
     """Return whether the rank has destroyed its default group, and has not used another since."""
-    joins = (each for each in reversed(log.meetings) if each.call == "init_process_group")
-    latest = next(joins, None)
+    latest = _latest_init(log)
     if latest is None or latest.name not in log.destroyed:
         return False
     return not log.records or log.records[-1].group.removesuffix(CPU_LANE) in log.destroyed
+
+
+def _latest_init(log: RankLog) -> Meeting | None:
+    for meeting in reversed(log.meetings):
+        if meeting.call == "init_process_group":
+            return meeting
+    return None
 
 
 def world_is_over(ledger: Ledger) -> bool:
@@ -24,8 +30,9 @@ def world_is_over(ledger: Ledger) -> bool:
     running = [log for log in ledger.run.ranks if not log.over]
     if not all(map(has_left, running)):
         return False
-    if any(_is_in_a_call(thread) for log in running for thread in log.threads):
-        return False
+    for log in running:
+        if any(map(_is_in_a_call, log.threads)):
+            return False
     # An unmatched call can hold a rank inside `destroy_process_group`. Only the rank's
     # threads can rule that out.
     return all(log.threads for log in running) or not ledger.has_loose_ends()

@@ -72,8 +72,9 @@ class _Spread:
         All such calls then share one set of absent ranks: those furthest behind, which hold up
         everyone.
         """
-        beyond = len(self._lasts) > self._MOST_STEPS
-        return min(number, self._lasts[self._MOST_STEPS]) if beyond else number
+        if len(self._lasts) <= self._MOST_STEPS:
+            return number
+        return min(number, self._lasts[self._MOST_STEPS])
 
 
 class Route(NamedTuple):
@@ -95,6 +96,11 @@ class Channel:
 
 
 def route_of(rank: int, record: Collective) -> Route:
+    """Return the route of a rank's send or receive.
+
+    The tag counts only on a backend that matches by tag. NCCL ignores it, so there all tags share
+    one route.
+    """
     tag = record.tag if record.tag and backends.carrying(record).matches_tags else 0
     if record.op == "send":
         receiver = -1 if record.peer is None else record.peer
@@ -261,7 +267,8 @@ class Ledger:
     def unanswered_receives(self) -> Iterator[tuple[int, int]]:
         """Yield the rank and index of each receive from any source that no send has answered."""
         for route, waiting in self._any_source.items():
-            yield from ((route.receiver, index) for index in waiting)
+            for index in waiting:
+                yield route.receiver, index
 
     def counterpart(self, rank: int, index: int) -> tuple[int, int] | None:
         """Return the rank and index of a transfer's other half, if that has been issued."""
@@ -277,7 +284,9 @@ class Ledger:
         else:
             peer, own, theirs = route.sender, channel.receives, channel.sends
         position = bisect_left(own, index)
-        return (peer, theirs[position]) if position < len(theirs) else None
+        if position >= len(theirs):
+            return None
+        return peer, theirs[position]
 
     def part(self, rank: int, index: int, peer: int) -> int | None:
         """Return the index of a peer's record of the same call, or None until it has one."""
@@ -285,7 +294,8 @@ class Ledger:
         if record.op in TRANSFERS:
             half = self.counterpart(rank, index)
             return half[1] if half else None
-        lane, number = self.lanes[record.group].get(peer), self.number(rank, index)
+        lane = self.lanes[record.group].get(peer)
+        number = self.number(rank, index)
         if lane is None or number > lane.last:
             return None
         if number < lane.first:
@@ -326,14 +336,17 @@ class Ledger:
     def absent_from(self, meeting: Meeting) -> frozenset[int]:
         """Return the ranks that have not made this call, or have made it for other members."""
         arrived = self.meetings[meeting.name]
-        return frozenset(
-            rank
-            for rank in meeting.ranks
-            if rank not in arrived or arrived[rank].ranks != meeting.ranks
-        )
+        absent = []
+        for rank in meeting.ranks:
+            if rank not in arrived or arrived[rank].ranks != meeting.ranks:
+                absent.append(rank)
+        return frozenset(absent)
 
     def unmatched(self) -> Iterator[tuple[int, int]]:
-        """Yield the rank and index of the first unmatched record in each lane and channel."""
+        """Yield the rank and index of the first unmatched record in each lane and channel.
+
+        A send is left out while a receive from any source could still take it.
+        """
         for group in self.lanes:
             yield from self.slot(group, self._first_short(group)).items()
         for route, channel in list(self.channels.items()):

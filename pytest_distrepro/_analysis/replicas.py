@@ -33,7 +33,10 @@ _MOST_WAITING = 512
 
 @dataclass
 class ReplicaLedger:
-    """`distrepro watch` saves this, so all that it knows is in the fields of data classes."""
+    """Compares the snapshots of each replica set, and writes the results to `run.replicas`.
+
+    `distrepro watch` saves this, so all that it knows is in the fields of data classes.
+    """
 
     run: Run
     _comparisons: dict[str, _Comparison] = field(default_factory=dict)  # By replica set.
@@ -55,6 +58,13 @@ class ReplicaLedger:
 
 @dataclass
 class _Comparison:
+    """Pairs the snapshots of one replica set by their moment, and keeps its `History` up to date.
+
+    `_waiting` has the moments that some member has yet to reach, and `_order` has the same moments,
+    sorted. `_latest` has each rank's last snapshot, which supplies the stack if the next comes
+    without one.
+    """
+
     _history: History
     _members: int
     _latest: Snapshots = field(default_factory=dict)

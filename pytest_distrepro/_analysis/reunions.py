@@ -20,7 +20,9 @@ def note_reunion(history: History, now: Snapshots) -> None:
     if are_apart and not _could_have_been_sent(made_equal, history, now):
         made_equal = set()  # A few values in low precision may meet by chance.
 
-    averaged = _mixed_between_steps(history, now) if were_apart else set()
+    averaged: set[int] = set()
+    if were_apart:
+        averaged = _mixed_between_steps(history, now)
     if made_equal and _count_contributors(made_equal, history, now) > 1:
         averaged |= made_equal
     for place in averaged:
@@ -38,6 +40,10 @@ def _size_of(places: set[int], history: History) -> int:
 
 
 def _could_have_been_sent(places: set[int], history: History, now: Snapshots) -> bool:
+    """Return whether some rank has moved enough elements to carry these parameters.
+
+    A single element does not count, since it may have become equal by chance.
+    """
     moved = max(now[rank].traffic.moved - history.settled[rank].traffic.moved for rank in now)
     return 1 < _size_of(places, history) <= moved
 

@@ -15,6 +15,7 @@ from .waits import Waits
 
 
 def call_site(ledger: Ledger, rank: int, index: int) -> Site:
+    """Return the site of a call. Only a collective in a paired group has a number to show."""
     record = ledger.record(rank, index)
     number = None
     if record.op not in TRANSFERS and ledger.run.groups[record.group].paired:
@@ -28,8 +29,11 @@ def call_sites(ledger: Ledger, calls: Iterable[tuple[int, int]]) -> tuple[Site, 
 
 def seen_waiting(ledger: Ledger) -> tuple[Site, ...]:
     """Return a site for every call that a rank was seen in, even if it cannot be paired."""
-    calls = ((log.rank, index) for log in ledger.run.ranks for index in log.waits_in)
-    return call_sites(ledger, calls)
+    sites = []
+    for log in ledger.run.ranks:
+        for index in log.waits_in:
+            sites.append(call_site(ledger, log.rank, index))
+    return tuple(sites)
 
 
 def positions(
@@ -54,7 +58,11 @@ def positions(
 
 
 def _site_outside(ledger: Ledger, log: RankLog, group: str | None) -> Site:
-    """Return the site of a rank that is not known to wait for anything."""
+    """Return the site of a rank that is not known to wait for anything.
+
+    Only a run that was recorded whole can show that a rank is outside any call. Logs and dumps have
+    gaps, so there such a rank is only called idle, or unknown if they say nothing of it in `group`.
+    """
     if log.status is Status.UNHEARD:
         return Site(log.rank, State.UNHEARD)
     if log.status is Status.STARTING:
@@ -87,7 +95,9 @@ def _last_stack(ledger: Ledger, log: RankLog, group: str | None) -> Stack:
     if group is None:
         return log.records[-1].stack if log.records else ()
     lane = ledger.lanes[group].get(log.rank)
-    return log.records[lane.indices[-1]].stack if lane and lane.indices else ()
+    if lane is None or not lane.indices:
+        return ()
+    return log.records[lane.indices[-1]].stack
 
 
 def bystanders(ledger: Ledger, waits: Waits, shown: Collection[int]) -> list[Section]:
@@ -98,7 +108,11 @@ def bystanders(ledger: Ledger, waits: Waits, shown: Collection[int]) -> list[Sec
 
 
 def blocked_hosts(ledger: Ledger, shown: Iterable[Site]) -> list[Section]:
-    """Return a section for hosts that wait for their GPUs away from the stuck call's line."""
+    """Return a section for hosts that wait for their GPUs away from the stuck call's line.
+
+    On NCCL a host goes on once its call is queued, and blocks later, at a sync such as
+    `loss.item()`. A debugger would show that later line, so the report shows both.
+    """
     issued_at = {site.rank: site.stack for site in shown if site.record is not None}
     sites = []
     for rank, stack in sorted(issued_at.items()):
@@ -112,7 +126,11 @@ def blocked_hosts(ledger: Ledger, shown: Iterable[Site]) -> list[Section]:
 
 
 def survivors(ledger: Ledger, waits: Waits, causes: Collection[int]) -> list[Section]:
-    """Return sections for what the other ranks were doing when these ranks failed."""
+    """Return sections for what the other ranks were doing when these ranks failed.
+
+    A rank that only gave up on a peer counts as a survivor. One with a failure of its own is left
+    out, since it gets a finding of its own.
+    """
     waiting, running = [], []
     for log in ledger.run.ranks:
         if log.rank in causes or (log.failure and not log.failure.is_peer_failure):

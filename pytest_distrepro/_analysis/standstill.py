@@ -46,8 +46,12 @@ class Unfinished(NamedTuple):
         if self.group is None or self.number is None:
             return {}
         slot = ledger.slot(self.group, self.number)
-        records = {rank: ledger.record(rank, index) for rank, index in slot.items()}
-        return {rank: record for rank, record in records.items() if record.op != UNKNOWN_OP}
+        records = {}
+        for rank, index in slot.items():
+            record = ledger.record(rank, index)
+            if record.op != UNKNOWN_OP:
+                records[rank] = record
+        return records
 
     def is_known_collective(self, ledger: Ledger) -> bool:
         """Return whether the evidence says both what the call is and who must join it."""
@@ -124,7 +128,10 @@ def _cycle(blocked: Waits) -> Cycle | Absence:
     waits = [blocked[rank] for rank in ranks]
     if {wait.meeting.is_assertion for wait in waits if wait.meeting} == {True}:
         # A rank that is at an assertion has made all its calls, so it is simply absent.
-        return Absence(next((wait for wait in waits if not wait.meeting), waits[0]))
+        for wait in waits:
+            if not wait.meeting:
+                return Absence(wait)
+        return Absence(waits[0])
     return Cycle(ranks, blocked)
 
 

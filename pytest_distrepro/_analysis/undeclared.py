@@ -27,9 +27,8 @@ def suspects_among(places: set[int], history: History, outcome: Snapshots) -> se
         return set()  # Each rank has a model of its own.
     if history.reunions.count > 1 and not history.reunions.averaged:
         return set()  # They are copied from rank to rank, or reset.
-    is_beside_replicas = any(each.traffic.by_wrappers for each in snapshots) or _some_stay_equal(
-        history, outcome
-    )
+    has_wrapper_traffic = any(each.traffic.by_wrappers for each in snapshots)
+    is_beside_replicas = has_wrapper_traffic or _some_stay_equal(history, outcome)
     if not is_beside_replicas and any(each.traffic.pooled for each in snapshots):
         return set()  # Any of them may have been in what was pooled.
     return suspects

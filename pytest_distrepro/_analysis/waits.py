@@ -93,7 +93,9 @@ def dropped_half(ledger: Ledger, rank: int, index: int) -> tuple[int, int] | Non
     if other_half is None:
         return None
     peer, theirs = other_half
-    return other_half if theirs in ledger.run.ranks[peer].dropped else None
+    if theirs not in ledger.run.ranks[peer].dropped:
+        return None
+    return other_half
 
 
 def thread_wait(ledger: Ledger, rank: int, thread: ThreadState) -> Wait | None:
@@ -196,8 +198,10 @@ def stuck_ranks(ledger: Ledger, *, on_any_link: bool = False) -> set[int]:
             _enqueue_being_issued(queues, log)
         if _can_act_by_itself(ledger, log):
             continue  # A step that is never defined has happened.
-        threads = [] if log.status is Status.DEAD else _waiting_threads(log)
-        wakings = [_wakes(ledger, playout, queues, log, thread) for thread in threads]
+        wakings = []
+        if log.status is not Status.DEAD:
+            for thread in _waiting_threads(log):
+                wakings.append(_wakes(ledger, playout, queues, log, thread))
         playout.any_of(acts(log.rank), wakings)
     queues.close()
 
@@ -228,7 +232,12 @@ def _can_act_by_itself(ledger: Ledger, log: RankLog) -> bool:
 def _wakes(
     ledger: Ledger, playout: Playout, queues: Queues, log: RankLog, thread: ThreadState
 ) -> Step:
-    """Return the step in which a waiting thread goes on."""
+    """Return the step in which a waiting thread goes on.
+
+    That is `DONE` wherever the thread might go on without another rank, as when its own timeout is
+    shorter than the run's, or an outside process could release its lock. So a doubt never makes a
+    rank stuck.
+    """
     rank = log.rank
     if thread.gpu == "issuing":
         connected = queues.connects(rank, thread.records)
@@ -317,7 +326,13 @@ def _needs_held_call(ledger: Ledger, wait: Wait, held: set[tuple[int, int]]) -> 
 
 
 def current_waits(ledger: Ledger) -> dict[int, Wait]:
-    """Return, by rank, the one wait that best explains why it is held up at the end of a run."""
+    """Return, by rank, the one wait that best explains why it is held up at the end of a run.
+
+    A rank may have several at once: a call that holds up its GPU, a thread that is blocked, and a
+    call that no peer has joined. They are tried in that order. An unjoined call that holds nothing
+    up, such as a receive that was posted early, counts only if the ranks that it lacks are not held
+    up themselves. Otherwise it would close a cycle that is not there.
+    """
     holds = _holds(ledger)
     first_unmatched = _first_unmatched(ledger)
     waits = {}
@@ -420,8 +435,8 @@ def _parts_in_stalled_calls(ledger: Ledger, rank: int, stalled: list[RankLog]) -
         assert peer.held is not None
         held = peer.records[peer.held]
         members = ledger.members(held.group)
-        takes_part = rank == held.peer if held.op in TRANSFERS else rank in members
-        if not takes_part or not _waits_unseen(held):
+        participants = (held.peer,) if held.op in TRANSFERS else members
+        if rank not in participants or not _waits_unseen(held):
             continue
         index = ledger.part(peer.rank, peer.held, rank)
         if index is None:
@@ -452,4 +467,6 @@ def _meeting_given_up(ledger: Ledger, log: RankLog) -> Wait | None:
     if log.rank not in meeting.ranks:
         return None
     absent = ledger.absent_from(meeting)
-    return Wait(log.rank, absent, meeting=meeting) if absent else None
+    if not absent:
+        return None
+    return Wait(log.rank, absent, meeting=meeting)

@@ -74,7 +74,9 @@ def predict(ledger: Ledger) -> Jam | None:
     if stops is None:
         return None
     span = max(_LEAST_PER_RANK, _HORIZON // len(run.ranks))
-    replayed = [_window(log, stops[log.rank], span, left_out[log.rank]) for log in run.ranks]
+    replayed = []
+    for log in run.ranks:
+        replayed.append(_window(log, stops[log.rank], span, left_out[log.rank]))
 
     if run.semantics.on_gpu:
         # The run has just got through NCCL, so no jam is certain.
@@ -180,7 +182,7 @@ def _replay(ledger: Ledger, replayed: list[list[int]], *, strict: bool) -> Waits
     queues = Queues(ledger, playout, hopeful=not strict)
     for log in ledger.run.ranks:
         playout.any_of(acts(log.rank), ())  # It has issued all that it ever will.
-        host = _Host(log, playout, queues, strict=strict)
+        host = _ReplayedHost(log, playout, queues, strict=strict)
         for call in _calls(ledger, log, replayed[log.rank]):
             host.issue(call)
     queues.close()
@@ -206,7 +208,7 @@ def _calls(ledger: Ledger, log: RankLog, indices: list[int]) -> list[list[int]]:
     return calls
 
 
-class _Host:
+class _ReplayedHost:
     """One rank's program in a replay. It issues calls in order, and waits where the run did."""
 
     def __init__(self, log: RankLog, playout: Playout, queues: Queues, *, strict: bool) -> None:

@@ -40,6 +40,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _destroyed(analysis: Analysis, own: Half) -> Iterator[GroupDestroyed]:
+    """Yield a finding for each half of a transfer whose peer has destroyed the group."""
     for rank, index in filter(None, [own, analysis.ledger.counterpart(*own)]):
         record = analysis.ledger.record(rank, index)
         if record.peer is None:
@@ -73,6 +74,10 @@ def _on_another_route(analysis: Analysis, own: Half) -> Iterator[Finding]:
 
 def _difference(one: Route, other: Route) -> str:
     """Return in which way two routes between the same ranks differ."""
-    if one.group != other.group:
-        return "device" if same_group(one.group, other.group) else "group"
-    return "tag" if one.tag != other.tag else "batching"
+    if one.group == other.group:
+        if one.tag != other.tag:
+            return "tag"
+        return "batching"
+    if same_group(one.group, other.group):
+        return "device"
+    return "group"

@@ -20,7 +20,7 @@ from ..ledger import Ledger
 from ..parting import parting
 from ..sites import call_sites
 
-RecordsByRank = dict[int, Collective]  # By rank.
+RecordsByRank = dict[int, Collective]
 
 
 class Aspect(Enum):
@@ -52,7 +52,7 @@ class WrongFlow(NamedTuple):
     expected: int
 
 
-class Difference(NamedTuple):
+class CallDifference(NamedTuple):
     aspect: Aspect
     acts: Mapping[int, Hashable]  # Each rank's value, where it is known.
     culprits: tuple[int, ...]
@@ -61,7 +61,7 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CollectiveMismatch(Conflict):
-    difference: Difference
+    difference: CallDifference
     records: RecordsByRank
     unwinding: tuple[int, ...]  # Ranks that were handling an exception while others were not.
 
@@ -99,7 +99,12 @@ def find(analysis: Analysis) -> Iterator[CollectiveMismatch]:
 
 
 def _first_in(group: str, analysis: Analysis) -> CollectiveMismatch | None:
-    """Compare the group's collectives that have not been found to agree yet."""
+    """Compare the group's collectives that have not been found to agree yet.
+
+    A collective that some member has yet to issue is compared among those who have, so that a
+    mismatch shows at once. It counts as agreed only when all have issued it, and until then it is
+    compared again as the group grows.
+    """
     ledger = analysis.ledger
     complete = ledger.joined_by_all(group)
     compared = set()  # A loop issues the very same records again and again.
@@ -133,7 +138,7 @@ def _numbers(ledger: Ledger, group: str, complete: int) -> Iterator[int]:
         done = max(done, last)
 
 
-def _difference(records: RecordsByRank, members: tuple[int, ...]) -> Difference | None:
+def _difference(records: RecordsByRank, members: tuple[int, ...]) -> CallDifference | None:
     """Return the most telling way in which the records of one collective differ."""
     # Ranks often share one record object, which then needs no comparing.
     by_identity = {id(record): record for record in records.values()}
@@ -141,14 +146,14 @@ def _difference(records: RecordsByRank, members: tuple[int, ...]) -> Difference 
     if len(distinct) > 1 and (difference := _field_difference(records, distinct)):
         return difference
     if any(record.layout == WITH_GAPS for record in distinct) and len(members) > 1:
-        return Difference(Aspect.GAPS, dict.fromkeys(records, WITH_GAPS), ())
+        return CallDifference(Aspect.GAPS, dict.fromkeys(records, WITH_GAPS), ())
     is_exchange = len(distinct) > 1 and distinct[0].op == "all_to_all"
     if is_exchange or any(record.splits for record in distinct):
         return _flow_difference(records, members)
     return None
 
 
-def _field_difference(records: RecordsByRank, distinct: list[Collective]) -> Difference | None:
+def _field_difference(records: RecordsByRank, distinct: list[Collective]) -> CallDifference | None:
     """Return the first field that must be equal on all members, and is not."""
     known = {rank: record for rank, record in records.items() if record.op != UNKNOWN_OP}
     for aspect, read in _READERS.items():
@@ -156,12 +161,23 @@ def _field_difference(records: RecordsByRank, distinct: list[Collective]) -> Dif
         if aspect is Aspect.SIZE and (packing := _packing_difference(known)):
             return packing
         if len(set(map(read, distinct)) - {None}) > 1:
-            acts = {rank: read(each) for rank, each in known.items() if read(each) is not None}
-            return Difference(aspect, acts, minority(acts))
+            acts = _known_values(known, read)
+            return CallDifference(aspect, acts, minority(acts))
     if are_permuted(distinct):
         acts = {rank: _dimensions(record) for rank, record in known.items()}
-        return Difference(Aspect.SHAPE, acts, minority(acts))
+        return CallDifference(Aspect.SHAPE, acts, minority(acts))
     return None
+
+
+def _known_values(
+    records: RecordsByRank, read: Callable[[Collective], Hashable]
+) -> dict[int, Hashable]:
+    values = {}
+    for rank, record in records.items():
+        value = read(record)
+        if value is not None:
+            values[rank] = value
+    return values
 
 
 def are_permuted(records: Iterable[Collective]) -> bool:
@@ -181,7 +197,7 @@ def _dimensions(record: Collective) -> tuple[int, ...]:
     return tuple(size for size in record.shape if size != 1)
 
 
-def _form_difference(records: RecordsByRank, group: Group) -> Difference | None:
+def _form_difference(records: RecordsByRank, group: Group) -> CallDifference | None:
     """Return how the calls differ, if the group's backend runs lists and tensors differently."""
     if not group.nccl or backends.named(group.nccl).joins_lists:
         return None
@@ -191,10 +207,10 @@ def _form_difference(records: RecordsByRank, group: Group) -> Difference | None:
             acts[rank] = record.form
     if len(set(acts.values())) < 2:
         return None
-    return Difference(Aspect.FORM, acts, minority(acts))
+    return CallDifference(Aspect.FORM, acts, minority(acts))
 
 
-def _packing_difference(records: RecordsByRank) -> Difference | None:
+def _packing_difference(records: RecordsByRank) -> CallDifference | None:
     """Return how messages differ in the parameters that they pack, even if their sizes agree."""
     acts = {rank: record.params for rank, record in records.items() if record.params}
     packings = set(acts.values())
@@ -202,41 +218,49 @@ def _packing_difference(records: RecordsByRank) -> Difference | None:
         return None
     contents = set(map(frozenset, packings))
     if len(contents) == 1:
-        return Difference(Aspect.ORDER, acts, minority(acts))
+        return CallDifference(Aspect.ORDER, acts, minority(acts))
     if next(iter(records.values())).unit is None:
         return None  # DDP allows the ranks' modules different names.
     everything = frozenset[str]().union(*contents)
     short = tuple(rank for rank, names in acts.items() if len(names) < len(everything))
     if len(short) == len(acts):
         short = ()
-    return Difference(Aspect.GRADIENTS, acts, minority(acts) or short)
+    return CallDifference(Aspect.GRADIENTS, acts, minority(acts) or short)
 
 
-def _flow_difference(records: RecordsByRank, members: tuple[int, ...]) -> Difference | None:
+def _flow_difference(records: RecordsByRank, members: tuple[int, ...]) -> CallDifference | None:
     """Return where a rank expects another number of elements from a peer than that peer sends."""
-    flows = {rank: flow for rank in records if (flow := _flows(records[rank], len(members)))}
+    flows = {}
+    for rank, record in records.items():
+        if splits := _flows(record, len(members)):
+            flows[rank] = splits
     position = {rank: place for place, rank in enumerate(members)}
     wrong = []
     for sender, outgoing in flows.items():
         for receiver, incoming in flows.items():
-            sent, expected = outgoing.sent[position[receiver]], incoming.received[position[sender]]
+            sent = outgoing.sent[position[receiver]]
+            expected = incoming.received[position[sender]]
             if sent != expected:
                 wrong.append(WrongFlow(sender, receiver, sent, expected))
     if not wrong:
         return None
 
     # A rank that is part of every wrong flow is the likely cause.
-    involved = Counter(rank for flow in wrong for rank in {flow.sender, flow.receiver})
+    involved: Counter[int] = Counter()
+    for flow in wrong:
+        involved.update({flow.sender, flow.receiver})
     suspects = [rank for rank, count in involved.items() if count == len(wrong)]
     if len(suspects) != 1:
         suspects = [rank for rank in minority(flows) if rank in involved]
-    return Difference(Aspect.SPLITS, flows, tuple(sorted(suspects)), tuple(wrong))
+    return CallDifference(Aspect.SPLITS, flows, tuple(sorted(suspects)), tuple(wrong))
 
 
 def _flows(record: Collective, members: int) -> Splits | None:
     """Return how many elements a call sends to each member, and receives from each."""
     if record.splits:
-        return record.splits if {*map(len, record.splits)} == {members} else None
+        if set(map(len, record.splits)) != {members}:
+            return None
+        return record.splits
     if record.numel_in is None or record.numel_out is None:
         return None
     sent, received = record.numel_in // members, record.numel_out // members
@@ -247,7 +271,7 @@ def _flows(record: Collective, members: int) -> Splits | None:
     return Splits((sent,) * members, (received,) * members)
 
 
-def _kind(difference: Difference, records: RecordsByRank) -> Kind:
+def _kind(difference: CallDifference, records: RecordsByRank) -> Kind:
     forward = all(each.unit is not None and each.phase == "forward" for each in records.values())
     if forward and difference.aspect is Aspect.UNIT:
         return Kind.FORWARD_ORDER_VIOLATION
@@ -255,8 +279,13 @@ def _kind(difference: Difference, records: RecordsByRank) -> Kind:
 
 
 def _mismatch(
-    ledger: Ledger, group: str, number: int, difference: Difference, records: RecordsByRank
+    ledger: Ledger, group: str, number: int, difference: CallDifference, records: RecordsByRank
 ) -> CollectiveMismatch:
+    """Return the finding for a collective whose records differ.
+
+    If only some ranks were handling an exception, those take the blame even if they are the
+    majority, since the exception took them off the program's path.
+    """
     acts, culprits = difference.acts, difference.culprits
     odd = next(iter(culprits or acts))
     usual = [rank for rank in acts if acts[rank] != acts[odd] and rank not in culprits]

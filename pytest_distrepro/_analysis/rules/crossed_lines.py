@@ -29,7 +29,7 @@ _LONGEST_SWAP = 16  # In collectives, from the first crossed call to the last.
 _CONDITIONAL = re.compile(r"\bif\b.*\belse\b")
 
 # A file, a function and the code. It has no line number, since two branches may both have the code.
-_Statement = tuple[str, str, str]
+_CodeLine = tuple[str, str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class CrossedLines(Finding):
 class _Crossing(NamedTuple):
     """How the stacks of two paired calls differ. Each field has an entry for each rank."""
 
-    statements: tuple[_Statement, _Statement]  # The innermost ones that differ.
+    statements: tuple[_CodeLine, _CodeLine]  # The innermost ones that differ.
     branches: tuple[int, int] | None  # The line numbers, if the stacks part within one function.
 
 
@@ -56,9 +56,9 @@ def find(analysis: Analysis) -> Iterator[CrossedLines]:
 def _first_swap(ledger: Ledger, group: str, one: int, other: int) -> tuple[int, int] | None:
     """Return the numbers of the first and the last collective of the two ranks' first swap."""
     start = max(ledger.lanes[group][rank].first for rank in (one, other))
-    pairs = zip(
-        _calls(ledger, group, one, start), _calls(ledger, group, other, start), strict=False
-    )
+    own_calls = _calls(ledger, group, one, start)
+    paired_calls = _calls(ledger, group, other, start)
+    pairs = zip(own_calls, paired_calls, strict=False)
     known: dict[tuple[int, int], _Crossing | None] = {}  # A loop repeats the very same records.
     recent: deque[tuple[int, _Crossing]] = deque()
     for number, (own, paired) in enumerate(pairs, start):
@@ -101,14 +101,14 @@ def _crossing(one: Collective, other: Collective) -> _Crossing | None:
     return _Crossing(statements, None)
 
 
-def _innermost_difference(ours: Stack, theirs: Stack) -> tuple[_Statement, _Statement] | None:
+def _innermost_difference(ours: Stack, theirs: Stack) -> tuple[_CodeLine, _CodeLine] | None:
     for own, paired in zip(reversed(ours), reversed(theirs), strict=False):
         if _statement(own) != _statement(paired):
             return _statement(own), _statement(paired)
     return None
 
 
-def _statement(frame: Frame) -> _Statement:
+def _statement(frame: Frame) -> _CodeLine:
     code, _, _comment = frame.code.partition("  #")
     return frame.file, frame.function, code
 
@@ -122,8 +122,13 @@ def _shared_depth(ours: Stack, theirs: Stack) -> int:
 
 
 def _start_of_swap(recent: Sequence[tuple[int, _Crossing]]) -> int | None:
-    """Return the number since which both ranks have run the same statements, without roles."""
-    surplus: Counter[_Statement] = Counter()
+    """Return the number of the call at which a swap began, if the latest crossing completes one.
+
+    Going back from the latest, `surplus` counts how much more often one rank has run each statement
+    than the other. Where all counts are zero, both have run the same statements in different
+    orders. That is a swap, unless they only took turns at a role.
+    """
+    surplus: Counter[_CodeLine] = Counter()
     branches = []
     for number, crossing in reversed(recent):
         own, paired = crossing.statements
@@ -131,8 +136,11 @@ def _start_of_swap(recent: Sequence[tuple[int, _Crossing]]) -> int | None:
         surplus[paired] -= 1
         if crossing.branches:
             branches.append(crossing.branches)
-        if not any(surplus.values()):
-            return None if _take_turns(branches) else number
+        if any(surplus.values()):
+            continue
+        if _take_turns(branches):
+            return None
+        return number
     return None
 
 

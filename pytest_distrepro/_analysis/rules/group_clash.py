@@ -23,7 +23,10 @@ def find(analysis: Analysis) -> Iterator[GroupClash]:
     for name in list(analysis.ledger.unsettled_creations):
         calls = analysis.ledger.creations[name]
         # Only members of groups that connect write under the name, so only they can collide.
-        meant = {m.ranks for rank, m in calls.items() if rank in m.ranks and len(m.ranks) > 1}
+        meant = set()
+        for rank, meeting in calls.items():
+            if rank in meeting.ranks and len(meeting.ranks) > 1:
+                meant.add(meeting.ranks)
         if len(meant) > 1:
             sites = tuple(Site(rank, meeting, meeting.stack) for rank, meeting in calls.items())
             yield GroupClash(

@@ -19,7 +19,9 @@ def explain(analysis: Analysis, absence: Absence) -> LateRanks:
     ledger, waits = analysis.ledger, analysis.waits
     wait, late = absence
     group = wait.record.group if wait.record else None
-    number = None if wait.index is None else call_site(ledger, wait.rank, wait.index).number
+    number = None
+    if wait.index is not None:
+        number = call_site(ledger, wait.rank, wait.index).number
     everyone = positions(ledger, waits, range(len(analysis.run.ranks)), group)
 
     kind = Kind.STALL

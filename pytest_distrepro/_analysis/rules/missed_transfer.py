@@ -19,6 +19,11 @@ class MissedTransfer(Finding):
 
 
 def explain(analysis: Analysis, wait: Wait) -> MissedTransfer:
+    """Describe a transfer that lacks its other half.
+
+    Either side could be wrong, so the peer is blamed only if the same line works between other
+    ranks.
+    """
     ledger, waits = analysis.ledger, analysis.waits
     rank, absent, record = wait.rank, wait.absent, wait.record
     assert record is not None
@@ -26,9 +31,12 @@ def explain(analysis: Analysis, wait: Wait) -> MissedTransfer:
     left = log.over and not log.failure
     shown = {rank, *absent}
     here = Section(positions(ledger, waits, shown, record.group), record.group)
+    culprits: tuple[int, ...] = ()
+    if _pairs_up_elsewhere(ledger, rank, record):
+        culprits = tuple(sorted(absent))
     return MissedTransfer(
         kind=Kind.P2P_MISMATCH if left else Kind.P2P_DEADLOCK,
-        culprits=tuple(sorted(absent)) if _pairs_up_elsewhere(ledger, rank, record) else (),
+        culprits=culprits,
         sections=(here, *bystanders(ledger, waits, shown)),
         rank=rank,
         record=record,

@@ -68,6 +68,7 @@ def _hazard(
 
 
 def jams(analysis: Analysis) -> Iterator[Hazard]:
+    """Yield the deadlock that a replay under NCCL's rules predicts, if there is one."""
     if (jam := predict(analysis.ledger)) is None:
         return
     standstill = follow(jam.ledger, jam.waits, predicted=True)
@@ -76,27 +77,33 @@ def jams(analysis: Analysis) -> Iterator[Hazard]:
     first = max(waits, key=lambda wait: wait.lacks_bystanders)
     # Ranks that are in one call lack the same ranks.
     lacking = {wait.absent for wait in waits}
-    calls = [
-        (r, w.index) for r, w in jam.waits.items() if w.absent in lacking and w.index is not None
-    ]
+    calls = []
+    for rank, wait in jam.waits.items():
+        if wait.absent in lacking and wait.index is not None:
+            calls.append((rank, wait.index))
     groups = {analysis.ledger.record(*call).group for call in calls}
-    section = Section(
-        call_sites(analysis.ledger, calls), groups.pop() if len(groups) == 1 else None
-    )
+    only_group = groups.pop() if len(groups) == 1 else None
+    section = Section(call_sites(analysis.ledger, calls), only_group)
     yield _hazard(_risk(analysis.ledger, waits), jam.odds, section, first.absent)
 
 
 def _risk(ledger: Ledger, waits: list[Wait]) -> Risk:
+    """Return the kind of mistake that leads to these predicted waits."""
     if any(wait.lacks_bystanders for wait in waits):
         return Risk.PARTIAL_FIRST_BATCH
-    transfers = [(w.rank, w.index) for w in waits if w.is_transfer and w.index is not None]
+    transfers = []
+    for wait in waits:
+        if wait.is_transfer and wait.index is not None:
+            transfers.append((wait.rank, wait.index))
     for own in transfers:
         half = ledger.counterpart(*own)
         if half and ledger.record(*half).batched != ledger.record(*own).batched:
             return Risk.HALF_BATCHED
     if len(transfers) == len(waits):
         return Risk.CROSSED_TRANSFERS
-    return Risk.TRANSFER_CROSSES_COLLECTIVE if transfers else Risk.CROSSED_GROUPS
+    if transfers:
+        return Risk.TRANSFER_CROSSES_COLLECTIVE
+    return Risk.CROSSED_GROUPS
 
 
 def _first_barriers(ledger: Ledger) -> Iterator[Hazard]:
@@ -112,9 +119,10 @@ def _first_barriers(ledger: Ledger) -> Iterator[Hazard]:
 
 
 def _partial_split(ledger: Ledger) -> Iterator[Hazard]:
-    """In an eager world each new group is a split of the default one, which takes every rank.
+    """Find a `new_group` that only some ranks call, which would hang in an eager world.
 
-    NCCL pairs splits by their order, so ranks may make different groups if they make equally many.
+    There each new group is a split of the default one, which takes every rank. NCCL pairs splits by
+    their order, so ranks may make different groups if they make equally many.
     """
     run = ledger.run
     always_eager = predicted_backend(run).always_eager
@@ -123,7 +131,9 @@ def _partial_split(ledger: Ledger) -> Iterator[Hazard]:
     if run.groups[DEFAULT_GROUP].has_device and not always_eager:
         return  # The world is a launcher's, whose groups are lazy on NCCL too.
     splits = {name: _splitting(ledger, name, always_eager) for name in ledger.creations}
-    counts = Counter(rank for ranks in splits.values() for rank in ranks)
+    counts: Counter[int] = Counter()
+    for splitting in splits.values():
+        counts.update(splitting)
     most = max(counts.values(), default=0)
     short = frozenset(log.rank for log in run.ranks if counts[log.rank] < most)
     odds = Odds.CERTAIN if always_eager else Odds.POSSIBLE_IF_EAGER
@@ -141,8 +151,10 @@ def _splitting(ledger: Ledger, name: str, always_eager: bool) -> set[int]:
     group = ledger.run.groups.get(name)
     if group is None or not group.cpu_only:
         return callers
+    if always_eager:
+        return set()
     # Up to torch 2.14, the ranks that a gloo group leaves out split all the same.
-    return set() if always_eager else callers - set(group.ranks)
+    return callers - set(group.ranks)
 
 
 def _list_meets_tensor(ledger: Ledger) -> Iterator[Hazard]:
@@ -157,8 +169,12 @@ def _list_meets_tensor(ledger: Ledger) -> Iterator[Hazard]:
             records = ledger.run.ranks[rank].records
             for number, index in enumerate(lane.indices, lane.first):
                 record = records[index]
-                if record.form and not backends.is_empty(record):
-                    (with_list if record.form == "list" else with_tensor).add(number)
+                if not record.form or backends.is_empty(record):
+                    continue
+                if record.form == "list":
+                    with_list.add(number)
+                else:
+                    with_tensor.add(number)
         if mixed := with_list & with_tensor:
             number = min(mixed)
             section = Section(call_sites(ledger, ledger.slot(name, number).items()), name, number)
@@ -167,6 +183,11 @@ def _list_meets_tensor(ledger: Ledger) -> Iterator[Hazard]:
 
 
 def _matched_by_tag(ledger: Ledger) -> Iterator[Hazard]:
+    """Find two ranks whose transfers pair up only because gloo matches them by tag.
+
+    Say that one rank sends with the tags 1 and then 2, and its peer receives 2 and then 1. NCCL
+    ignores tags and pairs by order, so each message would land in the other's tensor.
+    """
     pairs: dict[tuple[str, int, int], list[tuple[int, int]]] = defaultdict(list)
     for route, channel in ledger.channels.items():
         if route.sender is not None and not ledger.run.groups[route.group].cpu_only:

@@ -34,6 +34,10 @@ class NoTraining(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[NoTraining]:
+    """Yield a finding for each model that has been stepped and has never changed.
+
+    A run that has not finished is judged only once it has made `EARLY_STEPS` steps.
+    """
     run = analysis.run
     by_model: dict[Hashable, list[History]] = defaultdict(list)
     for history in run.replicas.values():
@@ -47,35 +51,40 @@ def find(analysis: Analysis) -> Iterator[NoTraining]:
         steps = max((snapshot.step for snapshot in last.values()), default=0)
         if run.ending is not Ending.FINISHED and steps < EARLY_STEPS:
             continue
-        if not _stands_still(histories, last) or not (
-            reason := _reason(histories, last, unwrapped)
-        ):
+        if not _stands_still(histories, last):
             continue
+        reason = _reason(histories, last, unwrapped)
+        if reason is None:
+            continue
+
         stack = histories[0].replica_set.stack
         sites = [Site(rank, State.WRAPPED, stack) for rank in sorted(last) if stack]
         for rank, snapshot in sorted(last.items()):
             sites.append(Site(rank, State.STEPPED, snapshot.stack or (), number=snapshot.step))
-        ends = [end.step for history in histories for end in history.ends.values()]
+        for history in histories:
+            for end in history.ends.values():
+                steps = max(steps, end.step)
         yield NoTraining(
             sections=(Section(tuple(sites)),),
             doubts=(Remark(Caveat.MAY_BE_MEANT),),
-            steps=max([steps, *ends]),
+            steps=steps,
             reason=reason,
         )
 
 
 def _has_gradients(histories: list[History]) -> bool:
-    return any(each.gradients != UNREAD for history in histories for each in history.last.values())
+    for history in histories:
+        if any(snapshot.gradients != UNREAD for snapshot in history.last.values()):
+            return True
+    return False
 
 
 def _is_readable(history: History) -> bool:
     """Return whether a change would have shown. A quantized or sparse parameter has no digest."""
     if history.start is None:
         return False
-    return all(
-        digest_at(history.start, place) != UNREAD
-        for place in range(len(history.start.digests) // DIGEST_SIZE)
-    )
+    count = len(history.start.digests) // DIGEST_SIZE
+    return all(digest_at(history.start, place) != UNREAD for place in range(count))
 
 
 def _stands_still(histories: list[History], last: Snapshots) -> bool:
@@ -94,11 +103,11 @@ def _reason(histories: list[History], last: Snapshots, unwrapped: list[History])
     trained = [history for history in unwrapped if history.has_changed]
     if not trained:
         return Reason.OTHER_TENSORS
-    sizes = [
-        each.replica_set.sizes
-        for each in histories
-        if each.replica_set.standing is not Standing.FROZEN
-    ]
+    # Master copies are known by having the same sizes as the model's own parameters.
+    sizes = []
+    for history in histories:
+        if history.replica_set.standing is not Standing.FROZEN:
+            sizes.append(history.replica_set.sizes)
     if any(history.replica_set.sizes in sizes for history in trained):
         return Reason.NOT_COPIED_BACK
     return None

@@ -32,14 +32,15 @@ def find(analysis: Analysis) -> Iterator[NotFinite]:
     ranks = tuple(sorted(rank for rank, snapshot in firsts.items() if _when(snapshot) == when))
     first = firsts[ranks[0]]
     assert first.overflow is not None
-    step, in_gradients = when[0], first.overflow.first_gradient is not None
-    earliest = step if in_gradients else min(first.overflow.finite_after + 1, step)
-    sites = tuple(
-        Site(rank, State.STEPPED, firsts[rank].stack or (), number=step) for rank in ranks
-    )
+    step, _ = when
+    in_gradients = first.overflow.first_gradient is not None
+    earliest = step
+    if not in_gradients:
+        earliest = min(first.overflow.finite_after + 1, step)
+    sites = [Site(rank, State.STEPPED, firsts[rank].stack or (), number=step) for rank in ranks]
     yield NotFinite(
         culprits=unless_all(ranks, run.ranks),
-        sections=(Section(sites),),
+        sections=(Section(tuple(sites)),),
         doubts=(Remark(Caveat.MAY_BE_MEANT),),
         ranks=ranks,
         name=first.overflow.name,

@@ -88,7 +88,9 @@ def _odd_half(ledger: Ledger, *halves: Half) -> tuple[int, ...]:
         if log.rank not in pair:
             usual.update(_message(each) for each in log.records if each.peer is not None)
     odd = [rank for rank, index in halves if _message(ledger.record(rank, index)) not in usual]
-    return tuple(odd) if len(odd) == 1 else ()
+    if len(odd) != 1:
+        return ()
+    return tuple(odd)
 
 
 def _message(record: Collective) -> object:

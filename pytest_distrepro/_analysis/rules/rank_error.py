@@ -29,6 +29,11 @@ def find_symptoms(analysis: Analysis) -> Iterator[Raised]:
 
 
 def _raised(analysis: Analysis, *, is_peer_failure: bool) -> Iterator[Raised]:
+    """Yield a finding for each set of alike failures, the likely cause first.
+
+    Failures are alike if they have one type, one phase and one stack, so eight ranks that fail the
+    same assertion make one finding. Only the first finding shows what the other ranks were doing.
+    """
     logs = analysis.run.ranks
     # A skip or an xfail is no error if every rank makes it.
     is_unanimous = len({log.failure and log.failure.verb for log in logs}) == 1
@@ -67,4 +72,6 @@ def _culprits(logs: list[RankLog], failures: dict[int, Failure]) -> tuple[int, .
     ranks = tuple(failures)
     if failures[ranks[0]].verb != "fail":
         return minority({log.rank: log.rank in failures for log in logs}) or ranks
-    return ranks if len(logs) == 1 else unless_all(ranks, logs)
+    if len(logs) == 1:
+        return ranks
+    return unless_all(ranks, logs)

@@ -75,7 +75,11 @@ class _Drift(NamedTuple):
 
     @property
     def precedence(self) -> tuple[bool, float, bool, str]:
-        """If the managed parameters differ too, the cause is not peculiar to the others."""
+        """The key that sorts drifts: certain ones first, and then the earliest.
+
+        Within a step, managed parameters come first. If they differ too, the cause is not peculiar
+        to the others.
+        """
         replica_set = self.history.replica_set
         step = float("inf") if self.step is None else self.step
         return (
@@ -87,7 +91,11 @@ class _Drift(NamedTuple):
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
-    """Yield one for each model: what comes after its first divergence may only follow from it."""
+    """Yield a finding for each model whose replicas differ.
+
+    A model has several replica sets, which share the stack at which it was wrapped. Only its first
+    divergence is reported, since later ones may only follow from it.
+    """
     run = analysis.run
     by_model: dict[Hashable, list[History]] = defaultdict(list)
     for history in run.replicas.values():
@@ -96,13 +104,12 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 
     found = []
     for histories in by_model.values():
-        is_exchanged = any(map(_is_exchanged_on_purpose, histories))
-        drifts = [drift for each in histories if (drift := _drift(each, is_exchanged, run))]
-        if drifts:
-            found.append(sorted(drifts, key=lambda drift: drift.precedence))
-    has_copies = any(
-        drifts[0].history.replica_set.stack and _trains_copies(drifts[0]) for drifts in found
-    )
+        if drifts := _drifts_of_model(histories, run):
+            found.append(drifts)
+    has_copies = False
+    for first, *_ in found:
+        if first.history.replica_set.stack and _trains_copies(first):
+            has_copies = True
     for first, *others in sorted(found, key=lambda drifts: drifts[0].precedence):
         if has_copies and first.history.replica_set.standing is Standing.UNDECLARED:
             continue  # These are the copies.
@@ -111,6 +118,16 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         yield _divergence(first, [first, *alike])
     if not found:
         yield from _not_read(run)
+
+
+def _drifts_of_model(histories: list[History], run: Run) -> list[_Drift]:
+    """Return the drifts of one model's replica sets, with the one to report first."""
+    is_exchanged = any(map(_is_exchanged_on_purpose, histories))
+    drifts = []
+    for history in histories:
+        if drift := _drift(history, is_exchanged, run):
+            drifts.append(drift)
+    return sorted(drifts, key=lambda drift: drift.precedence)
 
 
 def _drift(history: History, is_exchanged: bool, run: Run) -> _Drift | None:
@@ -123,9 +140,11 @@ def _drift(history: History, is_exchanged: bool, run: Run) -> _Drift | None:
     if is_exchanged and not is_finished:
         return None
 
-    standing, doubt = history.replica_set.standing, None
+    standing = history.replica_set.standing
+    doubt = None
     if standing in (Standing.UNDECLARED, Standing.IGNORED) or _parted_unwrapped(history, places):
-        places, doubt = suspects_among(places, history, outcome), Doubt.UNDECLARED
+        places = suspects_among(places, history, outcome)
+        doubt = Doubt.UNDECLARED
     elif standing is Standing.ADDED and _in_each_step(outcome, "routes"):
         return None  # They are experts.
     elif is_exchanged:
@@ -158,8 +177,9 @@ def _outcome(history: History, run: Run) -> tuple[Snapshots, bool]:
     settled = history.settled
     if settled and moment_of(settled) > moment_of(history.apart) and compared(settled.values()):
         return settled, False
-    # In a running job, one difference may be undone before the next step.
-    return history.apart if run.ending is Ending.FINISHED else {}, False
+    if run.ending is not Ending.FINISHED:
+        return {}, False  # In a running job, one difference may be undone before the next step.
+    return history.apart, False
 
 
 def _left_behind(history: History, run: Run) -> Snapshots:
@@ -203,6 +223,7 @@ def _is_exchanged_on_purpose(history: History) -> bool:
 
 
 def _is_recent(history: History, outcome: Snapshots) -> bool:
+    """Return whether the model has made no more steps since its last reunion than before it."""
     return _model_steps(outcome) <= 2 * history.reunions.latest_step
 
 
@@ -230,6 +251,7 @@ def _parted_unwrapped(history: History, places: set[int]) -> bool:
 
 
 def _frozen(ends: Snapshots) -> set[int]:
+    """Return the places of the parameters that are frozen on every rank."""
     return set.intersection(*(set(snapshot.frozen) for snapshot in ends.values()))
 
 
@@ -249,19 +271,25 @@ def _odd_ranks(drift: _Drift) -> tuple[int, ...]:
 
 
 def _divergence(first: _Drift, alike: list[_Drift]) -> ReplicaDivergence:
-    """On a mesh, each of several groups may show the same fault."""
+    """Return one finding for all the drifts in `alike`, of which `first` is one.
+
+    On a mesh, each of several groups may show the same fault. The finding names a group only if
+    there is just one.
+    """
     replica_set = first.history.replica_set
     snapshots: Snapshots = {}
     names: dict[str, None] = {}
+    culprits: set[int] = set()
     for drift in alike:
         snapshots |= drift.first
-        names |= dict.fromkeys(
-            drift.history.replica_set.names[place] for place in sorted(drift.places)
-        )
+        culprits.update(_odd_ranks(drift))
+        for place in sorted(drift.places):
+            names[drift.history.replica_set.names[place]] = None
     snapshots = dict(sorted(snapshots.items()))
-    sites = [
-        Site(rank, State.WRAPPED, replica_set.stack) for rank in snapshots if replica_set.stack
-    ]
+
+    sites = []
+    if replica_set.stack:
+        sites = [Site(rank, State.WRAPPED, replica_set.stack) for rank in snapshots]
     for rank, snapshot in snapshots.items():
         if snapshot.updater == "backward":
             sites.append(Site(rank, State.STEPPED_IN_BACKWARD, snapshot.stack or ()))
@@ -269,7 +297,7 @@ def _divergence(first: _Drift, alike: list[_Drift]) -> ReplicaDivergence:
             sites.append(Site(rank, State.STEPPED, snapshot.stack or (), number=snapshot.step))
     groups = {drift.history.replica_set.group for drift in alike}
     return ReplicaDivergence(
-        culprits=tuple(sorted({rank for drift in alike for rank in _odd_ranks(drift)})),
+        culprits=tuple(sorted(culprits)),
         sections=(Section(tuple(sites), replica_set.group if len(groups) == 1 else None),),
         doubts=(Remark(Caveat.MAY_BE_MEANT),) if first.doubt else (),
         certain=first.doubt is None,

@@ -16,6 +16,11 @@ class SilentRanks(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[SilentRanks]:
+    """Yield a finding if some ranks cannot be heard, and the job seems to be held up.
+
+    Silence alone is no fault, because a node's ranks may go on while its watcher is cut off. So
+    some rank must wait for a silent one or have given up on a peer, or the run must have timed out.
+    """
     logs = analysis.run.ranks
     silent = tuple(log.rank for log in logs if log.silent)
     if not silent:

@@ -26,8 +26,10 @@ def find(analysis: Analysis) -> Iterator[StreamRace]:
         if log.race:
             ranks_of[log.race].append(log.rank)
     for race, ranks in ranks_of.items():
-        accesses = race.first, race.second
-        sites = (Site(rank, access, access.stack) for rank in ranks for access in accesses)
+        sites = []
+        for rank in ranks:
+            for access in (race.first, race.second):
+                sites.append(Site(rank, access, access.stack))
         doubts = (Remark(Caveat.RACE_IN_LIBRARY),) if race.in_library else ()
         yield StreamRace(
             culprits=unless_all(ranks, logs),

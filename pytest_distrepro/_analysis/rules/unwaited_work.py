@@ -18,7 +18,7 @@ from ..analysis import Analysis
 from ..blame import unless_all
 from ..sites import call_sites
 
-Call = tuple[int, int]  # A rank, and an index into its records.
+_CallPlace = tuple[int, int]  # A rank, and an index into its records.
 
 _BARRIERS = ("barrier", "monitored_barrier")
 
@@ -30,14 +30,18 @@ class UnwaitedWork(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[UnwaitedWork]:
-    written: list[Call] = []
-    unordered: list[Call] = []
-    ordered_later: list[Call] = []
+    written: list[_CallPlace] = []
+    unordered: list[_CallPlace] = []
+    ordered_later: list[_CallPlace] = []
     for log in analysis.run.ranks:
-        written += ((log.rank, index) for index in log.written_early)
+        for index in log.written_early:
+            written.append((log.rank, index))
         ordered = _ordered_later(analysis.run, log)
-        ordered_later += ((log.rank, index) for index in ordered)
-        unordered += ((log.rank, index) for index in log.unwaited - ordered)
+        for index in log.unwaited:
+            if index in ordered:
+                ordered_later.append((log.rank, index))
+            else:
+                unordered.append((log.rank, index))
 
     if written:
         yield _finding(analysis, written, certain=True, was_written=True)
@@ -62,6 +66,7 @@ def _ordered_later(run: Run, log: RankLog) -> set[int]:
 
 
 def _is_synced(log: RankLog, index: int) -> bool:
+    """Return whether a sync of the GPU came after this call, or may have come unseen."""
     if not backends.carrying(log.records[index]).on_gpu:
         return False
     return index < log.synced or log.streams_unseen is not None
@@ -75,12 +80,13 @@ def _is_ordered_by(later_ops: set[str], record: Collective, run: Run) -> bool:
 
 
 def _finding(
-    analysis: Analysis, calls: Iterable[Call], *, certain: bool, was_written: bool = False
+    analysis: Analysis, calls: Iterable[_CallPlace], *, certain: bool, was_written: bool = False
 ) -> UnwaitedWork:
     """Return a finding that shows each rank's first call on each line."""
-    first_on_line: dict[tuple[int, Stack], Call] = {}
+    first_on_line: dict[tuple[int, Stack], _CallPlace] = {}
     for rank, index in sorted(calls):
-        first_on_line.setdefault((rank, analysis.ledger.record(rank, index).stack), (rank, index))
+        stack = analysis.ledger.record(rank, index).stack
+        first_on_line.setdefault((rank, stack), (rank, index))
     ranks = {rank for rank, _ in first_on_line}
     return UnwaitedWork(
         culprits=unless_all(ranks, analysis.run.ranks),

@@ -106,10 +106,12 @@ def _is_usual(ledger: Ledger, wait: Wait) -> bool:
         return [index for index, each in records if (each.op, each.unit, each.stack) == line]
 
     members = set(ledger.members(record.group))
-    outsider = next((log.rank for log in ledger.run.ranks if log.rank not in members), None)
-    if outsider is None:
+    outsiders = [log.rank for log in ledger.run.ranks if log.rank not in members]
+    if not outsiders:
         return False
-    position, theirs = calls(wait.rank).index(wait.index), calls(outsider)
+    outsider = outsiders[0]
+    position = calls(wait.rank).index(wait.index)
+    theirs = calls(outsider)
     if position >= len(theirs):
         return False
     paired = ledger.run.groups[ledger.record(outsider, theirs[position]).group].paired

@@ -42,7 +42,10 @@ def find(analysis: Analysis) -> Iterator[WrongDevice]:
         return
     first = faults[min(faults)]
     sites = tuple(Site(rank, use.act, use.act.stack) for rank, use, _, _ in sorted(faults.values()))
-    lines = {use.act.stack for log in logs for use in log.cards}
+    lines = set()
+    for log in logs:
+        for use in log.cards:
+            lines.add(use.act.stack)
     # NCCL or torch may have refused the call, on any rank.
     refused = (log for log in logs if log.failure and log.failure.stack in lines)
     expected = set(analysis.ledger.members(first.use.group))
@@ -76,12 +79,19 @@ def _shared(analysis: Analysis) -> Iterator[_DeviceFault]:
     for sharing in users.values():
         if len(sharing) == 1:
             continue
-        # The card belongs to the rank whose local rank is its index.
-        owner = next((rank for rank, use in sharing if use.index == use.local_rank), None)
+        owner = _owner_among(sharing)
         for rank, use in sharing:
             if rank != owner:
                 own = use.local_rank if use.local_rank != use.index else None
                 yield _DeviceFault(rank, use, own, owner)
+
+
+def _owner_among(sharing: list[tuple[int, CardUse]]) -> int | None:
+    """Return the rank that a shared card belongs to: the one whose local rank is its index."""
+    for rank, use in sharing:
+        if use.index == use.local_rank:
+            return rank
+    return None
 
 
 def _moved(analysis: Analysis) -> Iterator[_DeviceFault]:
@@ -110,7 +120,12 @@ def _moves_alone(analysis: Analysis, rank: int, use: CardUse) -> bool:
     record = ledger.record(rank, use.record)
     if record != use.act or record.op in TRANSFERS:
         return False
-    first = next(each for each in logs[rank].cards if each.group == use.group)
+    uses_in_group = [each for each in logs[rank].cards if each.group == use.group]
+    if use is uses_in_group[0]:
+        return False
     slot = ledger.slot(record.group, ledger.number(rank, use.record))
-    stay = (all(each.record != index for each in logs[peer].cards) for peer, index in slot.items())
-    return first is not use and any(stay)
+    for peer, index in slot.items():
+        peer_moves = any(each.record == index for each in logs[peer].cards)
+        if not peer_moves:
+            return True
+    return False
