@@ -40,10 +40,7 @@ def _size_of(places: set[int], history: History) -> int:
 
 
 def _could_have_been_sent(places: set[int], history: History, now: Snapshots) -> bool:
-    """Return whether some rank has moved enough elements to carry these parameters.
-
-    A single element does not count, since it may have become equal by chance.
-    """
+    """Return whether these parameters have several elements, and some rank has moved that many."""
     moved = max(now[rank].traffic.moved - history.settled[rank].traffic.moved for rank in now)
     return 1 < _size_of(places, history) <= moved
 

@@ -52,7 +52,8 @@ def report_to(listener: Listener | None, folder: Path | None = None) -> None:
         _hook_exits()
         _hook_signals()
     for name, descriptor in _dump_files.items():
-        file = private(folder / name if folder else os.devnull, os.O_WRONLY | os.O_CREAT)
+        path = folder / name if folder else os.devnull
+        file = private(path, os.O_WRONLY | os.O_CREAT)
         os.dup2(file, descriptor, inheritable=False)
         os.close(file)
 
@@ -71,6 +72,10 @@ def _hook_signals() -> None:
 
 @cache
 def _hook_exits() -> None:
+    """Put hooks in place of `sys.excepthook`, `os._exit` and `sys.exit`.
+
+    The cache makes this happen once, however many worlds the process joins.
+    """
     original_excepthook = sys.excepthook
     original_exit_now = os._exit
     original_exit = sys.exit
@@ -100,7 +105,9 @@ def _hook_exits() -> None:
     # So that they can still be pickled, as the target of a new process.
     _exit.__module__, _exit.__qualname__ = "os", "_exit"
     exit.__module__, exit.__qualname__ = "sys", "exit"
-    sys.excepthook, os._exit, sys.exit = excepthook, _exit, exit
+    sys.excepthook = excepthook
+    os._exit = _exit
+    sys.exit = exit
 
 
 def _is_called_from(package: str) -> bool:

@@ -133,7 +133,9 @@ def is_empty(record: Collective) -> bool:
 
 def communicator(record: Collective) -> Communicator:
     """Return a call's communicator, whose calls run one after another, whatever their streams."""
-    return record.group, record.peer if record.pairwise else None
+    if record.pairwise:
+        return record.group, record.peer
+    return record.group, None
 
 
 def _routes(record: Collective, rank: int, members: Sequence[int]) -> list[tuple[int, int]] | None:
@@ -144,7 +146,10 @@ def _routes(record: Collective, rank: int, members: Sequence[int]) -> list[tuple
             return [(rank, peer)]
         return [(peer, rank)]
     if record.op == "all_to_all":
-        return [ends for peer in members for ends in ((rank, peer), (peer, rank))]
+        routes = []
+        for peer in members:
+            routes += [(rank, peer), (peer, rank)]
+        return routes
     if record.op in ("gather", "scatter") and (root := record.root) is not None:
         leaves = members if rank == root else [rank]
         if record.op == "gather":
@@ -204,7 +209,9 @@ def default_nccl(environment: Mapping[str, str]) -> Backend:
         return NCCL2_ON_2_14
     if release == (2, 15) and switch == "0":  # Later releases are published without the old one.
         return NCCL
-    return NCCL2 if release >= (2, 15) else NCCL
+    if release >= (2, 15):
+        return NCCL2
+    return NCCL
 
 
 def carrying(record: Collective) -> Backend:

@@ -12,11 +12,18 @@ class DistReproError(AssertionError):
 
     @property
     def kind(self) -> str | None:
-        return self.findings[0].kind.value if self.findings else None
+        """The name of the root cause's kind, such as "missing_rank"."""
+        if not self.findings:
+            return None
+        name: str = self.findings[0].kind.value
+        return name
 
     @property
     def culprits(self) -> list[int]:
-        return list(self.findings[0].culprits) if self.findings else []
+        """The ranks that the root cause blames. It is empty if no rank is singled out."""
+        if not self.findings:
+            return []
+        return list(self.findings[0].culprits)
 
 
 class MismatchError(DistReproError):

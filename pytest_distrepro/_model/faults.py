@@ -26,11 +26,16 @@ class Fault:
     when_env: tuple[tuple[str, str | None], ...] | None = None
 
     def applies_to(self, rank: int, environment: Mapping[str, str]) -> bool:
+        """Return whether the fault is meant for this rank, which has these variables set."""
         if self.ranks is not None and rank not in self.ranks:
             return False
         return all(environment.get(name) == value for name, value in self.when_env or ())
 
     def matches(self, record: Collective) -> bool:
+        """Return whether a call has the op, the unit and the size that the fault asks for.
+
+        The size is that of the call's input, or of its output if it has no input.
+        """
         if self.op not in (None, record.op) or self.unit not in (None, record.unit):
             return False
         numel = record.numel_out if record.numel_in is None else record.numel_in

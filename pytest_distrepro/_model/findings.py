@@ -46,7 +46,8 @@ class Kind(StrEnum):
 
     def __new__(cls, name: str, raises: type[Exception] = errors.DistReproError) -> Self:
         kind = str.__new__(cls, name)
-        kind._value_, kind.raises = name, raises
+        kind._value_ = name
+        kind.raises = raises
         return kind
 
     @property
@@ -58,7 +59,9 @@ class Kind(StrEnum):
         """Return the exception with which it fails a test, as even a warning may."""
         if issubclass(self.raises, errors.DistReproError):
             return self.raises
-        return errors.DivergenceError if self is Kind.REPLICA_DIVERGENCE else errors.DistReproError
+        if self is Kind.REPLICA_DIVERGENCE:
+            return errors.DivergenceError
+        return errors.DistReproError
 
 
 MISMATCHES = frozenset(kind for kind in Kind if kind.raises is errors.MismatchError)
@@ -257,7 +260,10 @@ class Finding:
 
     @property
     def sites(self) -> list[Site]:
-        return [site for section in self.sections for site in section.sites]
+        sites: list[Site] = []
+        for section in self.sections:
+            sites += section.sites
+        return sites
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -166,6 +166,7 @@ class History:
 
 
 def moment_of(snapshots: Snapshots) -> Moment:
+    """Return the moment that these snapshots share. There must be at least one."""
     return next(iter(snapshots.values())).moment
 
 

@@ -168,7 +168,10 @@ class RankLog:
     @property
     def waits_in(self) -> list[int]:
         """Return the records that its threads were last seen waiting for."""
-        return [index for thread in self.threads for index in thread.records]
+        indices: list[int] = []
+        for thread in self.threads:
+            indices += thread.records
+        return indices
 
 
 @dataclass
@@ -255,7 +258,11 @@ class Run:
         return not any(each.names_gloo for each in self.groups.values())
 
     def knows(self, rank: int, group: str) -> bool:
-        """Return whether the evidence says how far a rank had come in a group."""
+        """Return whether the evidence says how far a rank had come in a group.
+
+        A recorded run always does. Logs and dumps do only if they go back to the rank's start, or
+        say how many of its collectives in the group came before.
+        """
         if not self.is_partial or rank in self.evidence.whole:
             return True
         return group in self.ranks[rank].forgotten

@@ -97,6 +97,7 @@ def checked_backend(value: object, name: str, choices: tuple[str, ...] = BACKEND
 
 
 def checked_amount(value: object, name: str, unit: str, *, allow_zero: bool = False) -> float:
+    """Return a finite number above 0, or from 0 on with `allow_zero`. An error names the `unit`."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise InputError(f"{name} must be a number of {unit}, not {value!r}")
     if not 0 <= value < math.inf or not (value or allow_zero):
@@ -164,7 +165,9 @@ def checked_spec(
 def _checked_explore(explore: object) -> int:
     if not isinstance(explore, int) or explore < 0:
         raise InputError(f"explore must be True, False or a number of reruns, not {explore!r}")
-    return DEFAULT_EXPLORE_RUNS if explore is True else int(explore)
+    if explore is True:
+        return DEFAULT_EXPLORE_RUNS
+    return int(explore)
 
 
 def checked_runs(value: object, name: str) -> int:
@@ -174,6 +177,10 @@ def checked_runs(value: object, name: str) -> int:
 
 
 def checked_env(env: Any) -> dict[str, str]:
+    """Return the variables to set in each rank, with their values as strings.
+
+    Those that say where a rank stands in its world are refused, since the launcher sets them.
+    """
     if not isinstance(env, Mapping):
         raise InputError(f"env must be a dict of variables, not {env!r}")
     for name, value in env.items():

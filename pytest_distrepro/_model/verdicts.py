@@ -147,16 +147,28 @@ class Verdict:
 
     @property
     def sites(self) -> list[Row]:
-        return [site for section in self.sections for site in section.sites]
+        sites: list[Row] = []
+        for section in self.sections:
+            sites += section.sites
+        return sites
 
     @property
     def message(self) -> str:
         """Return the whole report: the headline, then the tables, the notes and the stacks."""
-        prose = ["\n".join(wrapped(text, _WIDTH)) for text in (*self.notes, self.advice) if text]
-        tables = ["\n".join(section.lines()) for section in self.sections if section.sites]
-        evidence = [textwrap.indent(part, "  ") for part in (*tables, "\n".join(prose)) if part]
-        stacks = [textwrap.indent(stack, "  ") for stack in self.stacks]
-        return "\n\n".join([self.headline, *self.details, *evidence, *stacks])
+        evidence = ["\n".join(section.lines()) for section in self.sections if section.sites]
+        paragraphs = []
+        for text in (*self.notes, self.advice):
+            if text:
+                paragraphs.append("\n".join(wrapped(text, _WIDTH)))
+        evidence.append("\n".join(paragraphs))
+
+        parts = [self.headline, *self.details]
+        for part in evidence:
+            if part:
+                parts.append(textwrap.indent(part, "  "))
+        for stack in self.stacks:
+            parts.append(textwrap.indent(stack, "  "))
+        return "\n\n".join(parts)
 
     @property
     def line(self) -> Frame | None:

@@ -54,6 +54,8 @@ def worst(records: Sequence[TrialRecord]) -> TrialRecord:
 
 
 class Began(msgspec.Struct, tag="distrepro search"):
+    """The line that opens a series of trials. Its seed is used again if the series is resumed."""
+
     version: int
     seed: int = 0
     virtual: bool = False
@@ -112,7 +114,10 @@ class Journal:
             file.write(msgspec.json.encode(line))
 
     def _unfinished_series(self) -> list[_Line]:
-        """Return the lines from the last `Began` on, or none if that series has finished."""
+        """Return the lines from the last `Began` on, or none if that series has finished.
+
+        A line that cannot be decoded is skipped, since a kill may have cut it short.
+        """
         if not self.path.exists():
             return []
         lines: list[_Line] = []

@@ -23,7 +23,11 @@ def encode(name: str, run: Run) -> bytes:
 
 
 def decode(data: bytes) -> tuple[str, Run]:
-    """Return the test's name and its run."""
+    """Return the test's name and its run.
+
+    The header is read first and by itself, so that a file of a newer version is refused as that,
+    and not as damaged.
+    """
     try:
         header = msgspec.json.decode(data, type=Header)
         if header.format != FORMAT:
@@ -47,6 +51,7 @@ def decode_checked(data: bytes) -> tuple[str, Run]:
 
 
 def _flaws(run: Run) -> Iterator[str]:
+    """Yield what is wrong with a run's references, in words that follow "damaged artifact"."""
     count = 1 if run.simulated else run.size
     is_in_order = all(log.rank == position for position, log in enumerate(run.ranks))
     if len(run.ranks) != count or not is_in_order:
@@ -63,12 +68,17 @@ def _flaws(run: Run) -> Iterator[str]:
 
 
 def _flaws_of_rank(run: Run, log: RankLog) -> Iterator[str]:
-    """Each check relies on those before it, so only the first flaw may be asked for."""
+    """Yield what is wrong with one rank's log, in words that follow "rank N".
+
+    Each check relies on those before it, so only the first flaw may be asked for.
+    """
     if log.status is Status.UNHEARD:
         yield "was never heard from, which a live run rules out"
 
     records = {id(record): record for record in log.records}.values()
-    for name in {*log.forgotten, *(record.group for record in records)}:
+    groups = set(log.forgotten)
+    groups.update(record.group for record in records)
+    for name in groups:
         if name not in run.groups:
             yield f"uses the unknown group {name!r}"
         elif run.groups[name].paired and log.rank not in run.groups[name].ranks:

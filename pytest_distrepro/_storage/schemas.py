@@ -92,6 +92,11 @@ def _field_names(kind: Any) -> list[str]:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads only the given classes, and a few standard containers.
+
+    A pickle may name any function to call. Refusing all other names keeps a file from running code.
+    """
+
     def __init__(self, data: bytes, classes: Mapping[str, Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._classes = classes
@@ -118,13 +123,13 @@ class _StandIn:
     values: dict[str, Any]  # By the stored names.
 
     def __new__(cls, *items: Any) -> Self:
-        """A named tuple's items arrive here."""
+        """Take a named tuple's items, which pickle passes to `__new__`."""
         self = super().__new__(cls)
         self.values = dict(zip(cls.new_names, items, strict=False))
         return self
 
     def __setstate__(self, state: Any) -> None:
-        """A data class's fields arrive here, in one of three forms."""
+        """Take a data class's fields, which pickle passes in one of three forms."""
         if isinstance(state, list):  # It is frozen, and has slots.
             self.values = dict(zip(self.new_names, state, strict=True))
         elif isinstance(state, tuple):  # It has slots.
@@ -164,6 +169,7 @@ class _Rebuilder:
         return value
 
     def _instance(self, stored: _StandIn) -> Any:
+        """Make today's class from a stand-in's fields, or return None if it has been removed."""
         kind = stored.successor
         if kind is None:
             return None

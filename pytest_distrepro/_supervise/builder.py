@@ -60,7 +60,7 @@ class RunBuilder:
 
         shared: dict[Any, Any] = {}
         self._readers = [EventReader(shared) for _ in run.ranks]
-        self._output = _Output(echo)
+        self._output = _OutputKeeper(echo)
 
     def take(self, chunks: list[Chunk]) -> bool:
         """Take in new bytes, and return whether any rank has made progress.
@@ -254,7 +254,7 @@ def _wake_from_withdrawn_calls(log: RankLog) -> None:
         log.still = False
 
 
-class _Output:
+class _OutputKeeper:
     """Keeps the end of each rank's stdout and stderr in its log, and echoes them line by line."""
 
     def __init__(self, echo: Echo) -> None:

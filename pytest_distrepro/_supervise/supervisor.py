@@ -167,7 +167,13 @@ class Supervisor:
         _log.debug("looked: stuck %s, deadlocked %s", sorted(self._stuck), self._is_deadlocked)
 
     def _is_look_due(self) -> bool:
-        pace, quiet = self._pace, self._quiet_seconds()
+        """Return whether the ranks have been quiet for long enough to look again.
+
+        The gap between looks is an eighth of the quiet time, within the pace's limits. So a fresh
+        hang is proven soon, and a long computation is seldom disturbed.
+        """
+        pace = self._pace
+        quiet = self._quiet_seconds()
         gap = min(max(pace.shortest_gap, quiet / 8), pace.longest_gap)
         if quiet < pace.shortest_gap or self._clock.now() - self._looked_at < gap:
             return False
@@ -223,8 +229,14 @@ class Supervisor:
         return self._builder.ledger.has_loose_ends() and self._quiet_seconds() < _GRACE
 
     def _is_fault_settled(self) -> bool:
-        """Return whether something has gone wrong, and waiting would add little to the report."""
-        run, now = self._run, self._clock.now()
+        """Return whether something has gone wrong, and waiting would add little to the report.
+
+        The ranks that still move get a grace period after the latest fault, to show where they
+        stand. It is longer if their calls could change who is blamed, or if a failed rank is still
+        cleaning up.
+        """
+        run = self._run
+        now = self._clock.now()
         conflicts = diagnosis.conflicts(self._builder.ledger)
         failed = {log.rank for log in run.ranks if log.failure and log.failure.verb == "fail"}
         dead = [log for log in run.ranks if log.status is Status.DEAD and not run.excuses(log)]
@@ -272,7 +284,11 @@ class Supervisor:
         return self._timeout()
 
     def _verdict(self, ending: Ending) -> list[Finding] | None:
-        """Return the findings of a run that has ended, or None if it turns out to go on."""
+        """Return the findings of a run that has ended, or None if it turns out to go on.
+
+        It goes on if the test has switched off all that is wrong so far, if a stall ends during the
+        last look, or if nothing is found after that look.
+        """
         run = self._run
         run.ending = ending
         run.ending_seconds = self._seconds_of(ending)
@@ -288,7 +304,9 @@ class Supervisor:
 
         waited = self._quiet_seconds()
         # The last look may disturb the ranks, so a deadlock's findings are also made before it.
-        proven = self._findings() if self._is_deadlocked else []
+        proven = []
+        if self._is_deadlocked:
+            proven = self._findings()
         steps = _steps_taken(run)
         self._last_look()
         if ending is Ending.TIMEOUT and _steps_taken(run) != steps:
@@ -347,6 +365,7 @@ def _is_busy(log: RankLog) -> bool:
 
 
 def _steps_taken(run: Run) -> int:
+    """Return a count that grows when any rank makes a call or ends, and not at a look."""
     return sum(len(log.records) + len(log.meetings) + log.over for log in run.ranks)
 
 

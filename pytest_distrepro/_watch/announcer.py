@@ -16,7 +16,7 @@ from .._report.json_report import verdict_data
 from .._report.wording import watching
 from .folder import JobFolder
 from .messages import CardPeaks, Found, Order, Retracted, Say, Stop
-from .monitor import Change, WatchSettings, WorldUpdate
+from .monitor import WatchSettings, WorldChange, WorldUpdate
 from .state import JobState, WatchedWorld
 
 _NOTABLY_IDLE = 3.0  # Seconds. Whoever ends such a job probably took it for hung.
@@ -58,26 +58,26 @@ class Announcer:
         run = world.state.run
         verdicts = wording.verdicts(update.findings, run)
         match update.change:
-            case Change.STALLED:
+            case WorldChange.STALLED:
                 self._report(world, verdicts, goes_on=True)
                 self._keep(world, verdicts)
-            case Change.RESUMED:
+            case WorldChange.RESUMED:
                 self._retract_stall(world)
-            case Change.FOUND:
+            case WorldChange.FOUND:
                 self._report(world, verdicts, goes_on=True)
                 world.note_reported(verdicts)
                 self._stop_if_asked(world, verdicts[0])
-            case Change.WITHDRAWN:
+            case WorldChange.WITHDRAWN:
                 self._withdraw(world, update.withdrawn)
-            case Change.NEVER_BEGAN:
+            case WorldChange.NEVER_BEGAN:
                 del self._job.worlds[world.number]
                 if world.stalled_at is not None:
                     self._retract_stall(world)
-            case Change.OVERFLOWED:
+            case WorldChange.OVERFLOWED:
                 del self._job.worlds[world.number]
                 self._note_given_up(world)
                 self._say(world, watching.overflowed(run))
-            case Change.CLOSED:
+            case WorldChange.CLOSED:
                 del self._job.worlds[world.number]
                 if world.state.has_lost_a_rank:
                     self._note_given_up(world)
@@ -86,6 +86,11 @@ class Announcer:
                 self._close(world, verdicts, update.idle)
 
     def _close(self, world: WatchedWorld, verdicts: list[Verdict], idle: float) -> None:
+        """Announce the verdict on a world that is over, without repeating what has been said.
+
+        If the world finished after all, an earlier stall is retracted first, and so is any finding
+        that has passed.
+        """
         run = world.state.run
         kinds = {verdict.kind for verdict in verdicts}
         has_failed = any(log.failure for log in run.ranks)

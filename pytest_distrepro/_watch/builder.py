@@ -101,10 +101,9 @@ class JobBuilder(RunBuilder):
         """
         for rank in self.state.failed_after_leaving:
             log = self.run.ranks[rank]
-            is_unrelated = (
-                log.failure and not log.failure.is_peer_failure and not log.pending_exception
-            )
-            if is_unrelated and world_is_over(self.ledger):
+            if log.failure is None or log.failure.is_peer_failure or log.pending_exception:
+                continue
+            if world_is_over(self.ledger):
                 log.failure = None
 
     def _decide_whether_faulty(self) -> None:
@@ -147,11 +146,16 @@ class JobBuilder(RunBuilder):
                 self.state.is_signalled = self.state.is_cancelled = True
 
     def _note_exit(self, log: RankLog, code: int) -> None:
+        """Note that a rank's process has gone, which need not mean that it crashed.
+
+        It may have left its world first, have stopped recording, or have been ended by SIGTERM. Any
+        other exit is a death. A code that the rank announced itself is then preferred to `code`,
+        which the watcher could only infer.
+        """
         if log.status is Status.FINISHED:
             return
-        exits_for_an_error = log.failure or (
-            log.pending_exception and log.rank in self.state.exit_codes
-        )
+        has_announced_exit = log.rank in self.state.exit_codes
+        exits_for_an_error = log.failure or (log.pending_exception and has_announced_exit)
         if has_left(log) and not exits_for_an_error:
             # It may be killed, or become another program, without any harm to its world.
             log.status = Status.FINISHED

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field, replace
 
 from .._analysis.ledger import FORGOTTEN, Ledger, LedgerMemory, Route
 from .._model import channel
+from .._model.backends import Link
 from .._model.records import CardUse
 from .._model.run import Failure, GpuQueue, RankLog, ThreadState
 
@@ -107,11 +108,7 @@ def renumbered(event: channel.RankEvent, numbering: Numbering) -> channel.RankEv
 def _shorten(log: RankLog, numbering: Numbering) -> None:
     """Drop the records that a numbering forgets, and renumber each field that holds an index."""
     log.records = [log.records[index] for index in numbering.kept]
-    log.sources = {
-        numbering.count(index): source
-        for index, source in log.sources.items()
-        if numbering.has(index)
-    }
+    log.sources = _sources(log.sources, numbering)
     log.unwaited = set(numbering.of(log.unwaited))
     log.waited_at = _waited_at(log.waited_at, numbering)
     log.written_early = set(numbering.of(log.written_early))
@@ -135,6 +132,14 @@ def _failure(failure: Failure, numbering: Numbering) -> Failure:
 
 def _threads(threads: Iterable[ThreadState], numbering: Numbering) -> tuple[ThreadState, ...]:
     return tuple(replace(thread, records=numbering.of(thread.records)) for thread in threads)
+
+
+def _sources(sources: Mapping[int, int], numbering: Numbering) -> dict[int, int]:
+    new = {}
+    for index, source in sources.items():
+        if numbering.has(index):
+            new[numbering.count(index)] = source
+    return new
 
 
 def _waited_at(waited_at: Mapping[int, int], numbering: Numbering) -> dict[int, int]:
@@ -188,12 +193,18 @@ def forget(ledger: Ledger, keep: int) -> tuple[LedgerMemory, list[Numbering]]:
 
     # Without these, NCCL would seem to set up each link anew at its first use that is left.
     for rank, first_uses in ledger.first_uses.items():
-        numbering = numberings[rank]
-        memory.first_uses[rank] = {
-            link: numbering.count(index) if numbering.has(index) else FORGOTTEN
-            for link, index in first_uses.items()
-        }
+        memory.first_uses[rank] = _first_uses(first_uses, numberings[rank])
     return memory, numberings
+
+
+def _first_uses(first_uses: Mapping[Link, int], numbering: Numbering) -> dict[Link, int]:
+    new = {}
+    for link, index in first_uses.items():
+        if numbering.has(index):
+            new[link] = numbering.count(index)
+        else:
+            new[link] = FORGOTTEN
+    return new
 
 
 def _choose_collectives(

@@ -58,7 +58,7 @@ class NodeChannel(Protocol):
     def is_silent(self, node: int) -> bool: ...
 
 
-class Change(Enum):
+class WorldChange(Enum):
     STALLED = auto()
     RESUMED = auto()  # It has moved since its stall was reported.
     FOUND = auto()  # Something is wrong with its training, and it goes on.
@@ -71,7 +71,7 @@ class Change(Enum):
 class WorldUpdate(NamedTuple):
     """What has become of a world in one step of its monitor."""
 
-    change: Change
+    change: WorldChange
     findings: tuple[Finding, ...] = ()
     withdrawn: frozenset[Kind] = frozenset()
     idle: float = 0  # Seconds without progress, before the job was ended from outside.
@@ -160,7 +160,12 @@ class WorldMonitor:
                 log.threads = ()
 
     def step(self) -> WorldUpdate | None:
-        """Take in what is new, and return what has to be announced, if anything."""
+        """Take in what is new, and return what has to be announced, if anything.
+
+        The supervisor's verdict is not always the last word. A timeout is only announced as a
+        stall, and the world is followed further in case it resumes. A world that was cancelled or
+        deserted is judged as it stands, unless the supervisor has found a hang in it.
+        """
         world, state = self._world, self._world.state
         self._has_polled = False
         findings = self._supervisor.step(may_time_out=world.stalled_at is None)
@@ -181,10 +186,10 @@ class WorldMonitor:
             return self._check_running_world()
         if has_timed_out:
             world.stalled_at = self._builder.steps_taken
-            return WorldUpdate(Change.STALLED, tuple(findings))
+            return WorldUpdate(WorldChange.STALLED, tuple(findings))
         if self._run.ending is Ending.FINISHED and not (self._run.groups or state.has_fault):
-            return WorldUpdate(Change.NEVER_BEGAN)
-        return WorldUpdate(Change.CLOSED, tuple(findings))
+            return WorldUpdate(WorldChange.NEVER_BEGAN)
+        return WorldUpdate(WorldChange.CLOSED, tuple(findings))
 
     def _note_progress(self) -> None:
         if self._builder.steps_taken != self._steps_taken:
@@ -201,7 +206,8 @@ class WorldMonitor:
 
     def _is_deserted(self) -> bool:
         """Return whether the only ranks that have not ended are some that cannot be heard."""
-        logs, now = self._run.ranks, self._clock.now()
+        logs = self._run.ranks
+        now = self._clock.now()
         present = self._world.members.keys() - self._world.gone
         if all(log.over for log in logs) or any(not logs[rank].silent for rank in present):
             self._deserted_since = math.inf
@@ -215,17 +221,17 @@ class WorldMonitor:
         if self._world.state.is_cancelled and self._run.ending is not Ending.FINISHED:
             idle = self._clock.now() - self._moved_at
         findings = diagnosis.findings(self._builder.ledger)
-        return WorldUpdate(Change.CLOSED, tuple(findings), idle=idle)
+        return WorldUpdate(WorldChange.CLOSED, tuple(findings), idle=idle)
 
     def _check_running_world(self) -> WorldUpdate | None:
         world = self._world
         self._builder.forget_if_due()
         if world.state.records_kept > _MOST_KEPT_RECORDS:
-            return WorldUpdate(Change.OVERFLOWED)
+            return WorldUpdate(WorldChange.OVERFLOWED)
         has_moved_since_stall = world.stalled_at not in (None, self._builder.steps_taken)
         if has_moved_since_stall and not world.state.has_fault:
             forget_last_look(self._run)
-            return WorldUpdate(Change.RESUMED)
+            return WorldUpdate(WorldChange.RESUMED)
         if self._clock.now() - self._checked_training_at >= _TRAINING_CHECK_GAP:
             self._checked_training_at = self._clock.now()
             return self._check_training()
@@ -247,7 +253,8 @@ class WorldMonitor:
         lasting = found & self._found_last_time
         self._found_last_time = found
         if kinds := world.kinds_with_news(lasting.elements()):
-            return WorldUpdate(Change.FOUND, tuple(each for each in findings if each.kind in kinds))
+            news = tuple(each for each in findings if each.kind in kinds)
+            return WorldUpdate(WorldChange.FOUND, news)
         if passed := world.reported_kinds - {each.kind for each in findings}:
-            return WorldUpdate(Change.WITHDRAWN, withdrawn=passed)
+            return WorldUpdate(WorldChange.WITHDRAWN, withdrawn=passed)
         return None

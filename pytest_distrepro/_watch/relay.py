@@ -38,7 +38,7 @@ _FATAL = re.compile(b"Fatal Python error: (%s)" % b"|".join(_FATAL_SIGNALS))
 _INSPECTION_GAP = 1.0  # Seconds between checks that nobody has removed files from the spool.
 
 
-class _Process:
+class _SpooledProcess:
     """One process's folder in the spool, and how far its files have been read."""
 
     def __init__(self, number: int, folder: Path) -> None:
@@ -104,7 +104,7 @@ class SpoolRelay:
         self._inspected_at = clock.now()
         self.spool = Path(tempfile.mkdtemp(prefix="distrepro-spool-"))
         self.has_heard = False  # Some process has turned up.
-        self._processes: dict[int, _Process] = {}  # The oldest first.
+        self._processes: dict[int, _SpooledProcess] = {}  # The oldest first.
         self._numbers = count()
         self.warning = spool.NodeWarning(self.spool)
         os.mkfifo(self.spool / spool.LIFELINE, 0o600)
@@ -147,11 +147,11 @@ class SpoolRelay:
         known = {process.folder.name for process in self._processes.values()}
         for name in sorted(set(os.listdir(self.spool)) - known):  # noqa: PTH208
             if (self.spool / name / spool.COMMANDS).exists():
-                process = _Process(next(self._numbers), self.spool / name)
+                process = _SpooledProcess(next(self._numbers), self.spool / name)
                 self._processes[process.number] = process
                 self.has_heard = True
 
-    def _ended(self) -> list[_Process]:
+    def _ended(self) -> list[_SpooledProcess]:
         """Return the processes that no longer hold their FIFO open, which puts it in error."""
         pipes = select.poll()
         for process in self._processes.values():

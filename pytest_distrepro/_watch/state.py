@@ -167,7 +167,7 @@ class JobState:
         data = self.arriving.pop(process, b"") + data
         events = EventReader({}, load).feed(data)
         rendezvous = next(events, None)
-        identity = next((event for event in events if isinstance(event, Identity)), None)
+        identity = _first_identity(events)
         if not isinstance(rendezvous, Note) or identity is None:
             self.arriving[process] = data
             return
@@ -192,3 +192,10 @@ class JobState:
         world = WatchedWorld(self.worlds_seen, rendezvous, BuilderState.at_start(run))
         self.worlds[world.number] = world
         return world
+
+
+def _first_identity(events: Iterable[object]) -> Identity | None:
+    for event in events:
+        if isinstance(event, Identity):
+            return event
+    return None

@@ -30,7 +30,9 @@ class _C10dFinder:
 
     @staticmethod
     def find_spec(name, path=None, target=None):
-        spec = _find_on(path, name) if name == _C10D else None
+        if name != _C10D:
+            return None
+        spec = _find_on(path, name)
         if spec:
             execute = spec.loader.exec_module
 
