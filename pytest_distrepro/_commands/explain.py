@@ -140,7 +140,7 @@ def _data(results: Sequence[Explained]) -> dict[str, Any]:
 
 
 def _text(result: Explained) -> str:
-    parts = [f"{verdict.kind}: {verdict.message}" for verdict in result.verdicts]
+    parts = [f"{verdict.label}: {verdict.message}" for verdict in result.verdicts]
     if not parts:
         logs = [log for log in result.run.ranks if log.status is not Status.UNHEARD]
         count = sum(len(log.records) for log in logs)

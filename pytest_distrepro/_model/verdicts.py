@@ -146,6 +146,13 @@ class Verdict:
         return "error" if self.fatal else self.kind.severity
 
     @property
+    def label(self) -> str:
+        """Return what `watch` and `explain` print before the headline."""
+        if self.severity == "warning":
+            return f"{self.kind} (a warning)"
+        return self.kind
+
+    @property
     def sites(self) -> list[Row]:
         sites: list[Row] = []
         for section in self.sections:

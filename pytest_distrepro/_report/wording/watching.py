@@ -28,7 +28,7 @@ _SAME_FOLDER = "Give every node's `distrepro watch` the same --dir, on a shared 
 
 def report(verdicts: Sequence[Verdict], *, goes_on: bool) -> str:
     """Return the verdicts in full. With `goes_on`, their world is still being followed."""
-    text = "\n".join(f"\ndistrepro: {verdict.kind}: {verdict.message}" for verdict in verdicts)
+    text = "\n".join(f"\ndistrepro: {verdict.label}: {verdict.message}" for verdict in verdicts)
     if goes_on and not verdicts[0].proven:
         text += "\n\ndistrepro: that is not proven, so the job goes on and is still watched."
     return text

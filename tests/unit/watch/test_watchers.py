@@ -177,6 +177,7 @@ def test_a_model_that_stands_still_is_reported_until_it_changes(job, watcher, ra
             rank.step(has_rate=True)
     job.wait(10)
     assert watcher.kinds == ["no_training"]
+    assert "no_training (a warning): " in watcher.said
     for rank in ranks:
         rank.step(b"next")
     job.wait(10)
