@@ -1,5 +1,6 @@
 """Snapshots are compared in bounded memory, in whatever order the ranks are read."""
 
+import gc
 import tracemalloc
 
 import pytest
@@ -46,6 +47,7 @@ def test_memory_does_not_grow_with_the_steps(order):
         some = [(rank, step) for rank, step in ORDERS[order] if step <= steps]
         tracemalloc.start()
         ledger, run = compared(some, parts_at=STEPS + 1)
+        gc.collect()  # This empties the free lists, which would count as 400 kB that is kept.
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert ledger
