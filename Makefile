@@ -34,7 +34,7 @@ test-gpu: $(VENV)/ready
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $$(find pytest_distrepro -name '*.c' -o -name '*.cpp' -o -name '*.h')
+	$(BIN)/clang-format --dry-run --Werror $$(find pytest_distrepro tests/cpp -name '*.c' -o -name '*.cpp' -o -name '*.h')
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -52,7 +52,8 @@ benchmarks: $(VENV)/ready
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit; done
 
 # Each takes minutes, and `make test` has a sample of it.
-sweeps: sweep-operators sweep-jams sweep-stress sweep-architectures sweep-harmlessness sweep-latent_hangs sweep-parity
+sweeps: sweep-operators sweep-jams sweep-stress sweep-architectures sweep-harmlessness sweep-latent_hangs sweep-parity \
+	sweep-sanitizers
 
 sweep-%: $(VENV)/ready
 	$(BIN)/python sweeps/$*.py $(ARGS)

@@ -36,6 +36,7 @@ _ALIASES = (_DRIVER, "libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 
 
 def obstacle(torch: Torch) -> str | None:
+    """Say why nothing can be built on this machine, and what to do about it."""
     folder = _cache_folder(torch)
     if ":" in str(folder):
         return (
@@ -67,7 +68,7 @@ def ensure(torch: Torch, say: Callable[[str], None], check: Callable[[Path], Non
                 unfinished = Path(f"{folder}.building")
                 shutil.rmtree(unfinished, ignore_errors=True)
                 unfinished.mkdir()
-                _Build(torch, unfinished).run()
+                Build(torch, unfinished).run()
                 check(unfinished)
                 unfinished.rename(folder)
     except OSError as error:
@@ -78,18 +79,23 @@ def ensure(torch: Torch, say: Callable[[str], None], check: Callable[[Path], Non
     return folder
 
 
+def cache_root() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache.absolute() / "pytest-distrepro"
+
+
 def _cache_folder(torch: Torch) -> Path:
     digest = hashlib.sha256(f"{_toolchain()} {torch.cuda}".encode())
     for source in _files("build.py", "linked_calls.py", "exports.map", "**/*.h", "**/*.cpp"):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return cache / "pytest-distrepro" / f"virtual-{torch.version}-{digest.hexdigest()[:12]}"
+    return cache_root() / f"virtual-{torch.version}-{digest.hexdigest()[:12]}"
 
 
 def _toolchain() -> str:
     """Describe all that decides what a given source compiles to."""
     program = Path(shutil.which(_compiler()[0]) or os.devnull).resolve()
-    machine = platform.machine(), platform.libc_ver()  # Several kinds may share a home folder.
+    # Machines of several kinds may share one home folder.
+    machine = platform.machine(), platform.libc_ver()
     return repr((machine, _compiler(), str(program), program.stat().st_size, _users_flags()))
 
 
@@ -117,21 +123,27 @@ def _unit_of(*patterns: str) -> str:
     return "".join(f'#include "{file.relative_to(_SOURCES)}"\n' for file in _files(*patterns))
 
 
+def device_units() -> list[str]:
+    """Return the sources of the device's library, which needs none of torch's."""
+    return [
+        _unit_of("device/*.cpp", "races/*.cpp"),
+        _unit_of("cuda/*.cpp"),
+        _unit_of("nccl/**/*.cpp"),
+    ]
+
+
 @dataclass(frozen=True)
-class _Build:
+class Build:
+    """Compiles for one torch. The libraries and the compiler's log go into `folder`."""
+
     torch: Torch
     folder: Path
 
     def run(self) -> None:
-        device_units = [
-            _unit_of("device/*.cpp", "races/*.cpp"),
-            _unit_of("cuda/*.cpp"),
-            _unit_of("nccl/**/*.cpp"),
-            linked_calls.stand_ins(self.torch),
-        ]
+        units = [*device_units(), linked_calls.stand_ins(self.torch)]
         with ThreadPoolExecutor() as pool:
-            kernels = pool.submit(self._compile, _unit_of("kernels/*.cpp"), *_KERNEL_FLAGS)
-            device_objects = list(pool.map(self._compile, device_units))
+            kernels = pool.submit(self.compile, _unit_of("kernels/*.cpp"), *_KERNEL_FLAGS)
+            device_objects = list(pool.map(self.compile, units))
 
         exports = f"-Wl,--version-script={_SOURCES / 'exports.map'}"
         self._link(DEVICE_LIBRARY, *device_objects, f"-Wl,-soname,{_DRIVER}", exports, "-ldl")
@@ -140,14 +152,14 @@ class _Build:
         for alias in _ALIASES:
             (self.folder / alias).symlink_to(DEVICE_LIBRARY)
 
-    def _compile(self, unit: str, *flags: str) -> str:
+    def compile(self, unit: str, *flags: str) -> str:
         """Return the path of the unit's object, which is compiled unless the cache has it."""
         system_headers = [_SOURCES / "headers", *self.torch.header_folders()]
         arguments = [*flags, f"-I{_SOURCES}", *(f"-isystem{each}" for each in system_headers)]
         arguments += ["-x", "c++", "-"]
 
         # Where the packages are installed makes no difference to the code.
-        preprocessed = self._run_compiler([*arguments, "-E"], unit)
+        preprocessed = self.run_compiler([*arguments, "-E"], unit)
         for place in (_SOURCES, self.torch.folder.parent):
             preprocessed = preprocessed.replace(os.fsencode(place), b"")
         settings = f"{_toolchain()} {_FLAGS} {flags}".encode()
@@ -157,14 +169,14 @@ class _Build:
         with FileLock(compiled.with_suffix(".lock")):
             if not compiled.exists():
                 unfinished = compiled.with_suffix(".building")
-                self._run_compiler([*arguments, "-c", "-o", str(unfinished)], unit)
+                self.run_compiler([*arguments, "-c", "-o", str(unfinished)], unit)
                 unfinished.rename(compiled)
         return str(compiled)
 
     def _link(self, library: str, *inputs: str) -> None:
-        self._run_compiler(["-shared", "-o", str(self.folder / library), *inputs])
+        self.run_compiler(["-shared", "-o", str(self.folder / library), *inputs])
 
-    def _run_compiler(self, arguments: list[str], source: str = "") -> bytes:
+    def run_compiler(self, arguments: list[str], source: str = "") -> bytes:
         """Return what the compiler prints. Its warnings and errors go to the log."""
         command = [*_compiler(), *_FLAGS, *arguments, *_users_flags()]
         with (self.folder / LOG).open("ab") as log:

@@ -1,4 +1,4 @@
-"""What is known about the installed torch without importing it."""
+"""Describes the installed torch without importing it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _OLDEST_CUDA = (13, 0)
 
 @dataclass(frozen=True)
 class Torch:
+    """An installed torch. `cuda` is the release of CUDA that it was built for, if any."""
+
     folder: Path
     version: str
     cuda: str | None
@@ -51,7 +53,7 @@ class Torch:
 
     @property
     def has_been_tried(self) -> bool:
-        """A patch release counts as its minor release. A nightly or a candidate does not."""
+        """Whether it is in `TRIED`. Patch releases count, but nightlies and candidates do not."""
         final = re.fullmatch(r"(\d+\.\d+)\.\d+(\+\w+)?", self.version)
         return final is not None and TRIED.get(final[1]) == self.cuda
 

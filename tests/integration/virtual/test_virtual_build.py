@@ -89,7 +89,7 @@ def test_a_build_that_fails_the_self_test_is_not_kept(untried, monkeypatch):
     def build_nothing(self):
         (self.folder / build.KERNELS_LIBRARY).touch()
 
-    monkeypatch.setattr(build._Build, "run", build_nothing)
+    monkeypatch.setattr(build.Build, "run", build_nothing)
     with pytest.raises(InputError, match=r"fail their self-test .*libvirtualkernels\.so"):
         _virtual.variables(1, {}, print)
     assert not build._cache_folder(installation.find_torch()).exists()
