@@ -265,3 +265,8 @@ def ddp_awaited_gradients(model: Any) -> set[int]:
         listed = re.findall(r"indices which did not receive grad.*?: ([\d ]+)", str(error))
         return {int(index) for numbers in listed for index in numbers.split()}
     return set()
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Have torch call this once, inside the call that initialises CUDA."""
+    torch.cuda._lazy_call(callback)

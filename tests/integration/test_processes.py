@@ -91,7 +91,7 @@ def test_what_a_module_does_on_import_holds_in_its_ranks(tmp_path):
     session = run_pytest(tmp_path)
     assert [result.outcome for result in session.results.values()] == ["passed"] * 3, session.output
     assert session.output.count("test_b_rank.py:3 reads RANK on import") == 1
-    assert session.output.count("an import left threads running") == 1
+    assert session.output.count("an import left threads running: test_c_") == 1
 
 
 HANG = """

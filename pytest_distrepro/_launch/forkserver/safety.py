@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..._model.frames import is_library
+from ..._model.frames import is_library, is_machinery
 from ..._model.spec import RANK_VARIABLES
 
 _FORK_AWARE_THREADS = ("jemalloc_bg_thd",)
@@ -32,7 +34,24 @@ class ForkSafety:
 
         type(os.environ).__getitem__ = get_and_tell  # type: ignore[method-assign]
 
+        self._cuda_starter = ""
+        self._thread_starters: dict[threading.Thread, str] = {}
+        self._start = start = threading.Thread.start
+
+        def start_and_tell(thread: threading.Thread) -> None:
+            self._thread_starters[thread] = _import_under_way()
+            start(thread)
+
+        threading.Thread.start = start_and_tell  # type: ignore[method-assign,assignment]
+
+    def watch_cuda(self) -> None:
+        """Call this once torch has been imported."""
+        from ..._torch_private.recording import when_cuda_starts
+
+        when_cuda_starts(lambda: setattr(self, "_cuda_starter", _import_under_way()))
+
     def stop_watching(self) -> None:
+        threading.Thread.start = self._start  # type: ignore[method-assign]
         type(os.environ).__getitem__ = self._get  # type: ignore[method-assign]
 
     def _note_reader(self, name: str) -> None:
@@ -53,11 +72,37 @@ class ForkSafety:
         if self._read_too_early:
             return self._read_too_early
         if torch.cuda.is_initialized() or _cuda_driver_is_open():
-            return "an import initialised CUDA"
-        names = (name.read_text().strip() for name in Path("/proc/self/task").glob("*/comm"))
-        if sum(name not in _FORK_AWARE_THREADS for name in names) > 1:
-            return "an import left threads running"
-        return None
+            return f"an import initialised CUDA{self._cuda_starter}"
+        names = _other_threads()
+        if not names:
+            return None
+        for thread, starter in self._thread_starters.items():
+            if thread.is_alive():
+                return f"an import left threads running{starter}"
+        return f"an import left threads running, named {', '.join(sorted(names))}"
+
+
+def _import_under_way() -> str:
+    """Return words that name the module which is being imported, and the user's line that asked."""
+    modules = []  # The innermost first.
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if frame.f_code.co_name == "<module>" and not is_machinery(file):
+            place = f"{Path(file).name}:{line}"
+            if not is_library(file):
+                return f": {modules[0]}, imported at {place}" if modules else f": {place}"
+            modules.append(frame.f_globals["__name__"])
+    return f": {modules[0]}" if modules else ""
+
+
+def _other_threads() -> set[str]:
+    """Return the system's names of the threads that a fork would lose."""
+    names = set()
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # It has just ended.
+            if int(task.name) != threading.get_native_id():
+                names.add((task / "comm").read_text().strip())
+    return names.difference(_FORK_AWARE_THREADS)
 
 
 def _cuda_driver_is_open() -> bool:

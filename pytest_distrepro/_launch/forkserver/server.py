@@ -34,6 +34,7 @@ class Template:
 
     def __init__(self, launcher: Connection, setup: Setup, safety: ForkSafety) -> None:
         self._launcher, self._setup, self._safety = launcher, setup, safety
+        safety.watch_cuda()
         self._preload = pickle.dumps(None)
         self._unsafe: str | None = None
         self._ranks: dict[int, int] = {}  # Process ids.
