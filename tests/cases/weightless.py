@@ -1,5 +1,8 @@
 """Marked tests that need no option to get weightless virtual GPUs."""
 
+from importlib import import_module
+from importlib.metadata import distributions, version
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -29,3 +32,8 @@ def test_mismatch(dist_world):
 @pytest.mark.dist(backend="gloo")
 def test_on_gloo():
     pass
+
+
+def test_flash_attention_counts_as_installed():
+    assert version("flash-attn") == import_module("flash_attn").__version__
+    assert "flash_attn\n" in [each.read_text("top_level.txt") for each in distributions()]

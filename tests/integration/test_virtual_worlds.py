@@ -82,7 +82,7 @@ def test_a_weightless_test_gives_each_ranks_peak_and_says_what_it_skipped(weight
     assert entry["peak_gpu_bytes"] == [2 << 30, 3 << 30]
     (finding,) = entry["findings"]
     assert (finding["kind"], finding["severity"]) == ("not_checked", "warning")
-    assert "assert_replicated at weightless.py:18 was skipped" in finding["message"]
+    assert "assert_replicated at weightless.py:21 was skipped" in finding["message"]
 
 
 def test_a_full_card_raises_at_the_line_that_allocates(weightless):
@@ -96,6 +96,10 @@ def test_a_weightless_mismatch_has_its_real_sizes(weightless):
     assert "268435456" in text
     assert "weightless virtual GPUs" in text
     assert entry_of(weightless, "test_mismatch")["peak_gpu_bytes"] == [1 << 30, 2 << 30]
+
+
+def test_a_rank_finds_the_stand_in_for_flash_attention(weightless):
+    assert weightless["test_flash_attention_counts_as_installed"].outcome == "passed"
 
 
 def test_weightless_does_not_go_with_gloo(weightless):

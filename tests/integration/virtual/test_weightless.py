@@ -149,6 +149,25 @@ def test_saved_files_are_small_and_load_only_in_a_weightless_run(on_a_card, tmp_
     assert safetensors.load_file(tmp_path / "model.safetensors")["weight"].shape == (0,)
 
 
+def test_a_real_checkpoint_loads_onto_a_card_in_no_memory(on_a_card, tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    real = {"weight": torch.ones(1 << 24), "tokens": torch.arange(LARGE)}  # 64 MiB of weights.
+    torch.save(real, tmp_path / "model.pt")
+    safetensors.save_file(real, tmp_path / "model.safetensors")
+
+    @on_a_card
+    def _():
+        from safetensors.torch import load_file
+
+        before = resident_mib()
+        by_torch = torch.load(tmp_path / "model.pt", map_location="cuda")
+        by_safetensors = load_file(tmp_path / "model.safetensors", "cuda")
+        assert resident_mib() - before < 48
+        for loaded in (by_torch, by_safetensors):
+            assert loaded["weight"].is_cuda
+            assert loaded["tokens"].cpu().equal(torch.arange(LARGE))
+
+
 def test_a_real_checkpoint_is_neither_replaced_nor_deleted(on_a_card, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     import torch.distributed.checkpoint as dcp

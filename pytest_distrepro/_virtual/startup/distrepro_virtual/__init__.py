@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 IS_WEIGHTLESS = os.environ.get("DISTREPRO_VIRTUAL_WEIGHTLESS") == "1"
@@ -38,7 +38,24 @@ def watch_imports() -> None:
     if IS_WEIGHTLESS:
         adapters |= _WEIGHTLESS_ADAPTERS
         import_module(f"{__name__}.checkpoints").protect()
-    sys.meta_path.insert(0, _AdaptingFinder(adapters))
+    sys.meta_path[:0] = _AdaptingFinder(adapters), _FlashAttentionFinder()
+
+
+class _FlashAttentionFinder:
+    """Finds our `flash_attn` and its metadata, even after `sys.path` has been replaced."""
+
+    _FOLDER = os.path.dirname(__path__[0])  # noqa: PTH120  pathlib is slow to import.
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [self._FOLDER]) if name == "flash_attn" else None
+
+    def find_distributions(self, context: Any = None) -> Any:
+        from importlib.metadata import DistributionFinder
+
+        name = getattr(context, "name", None)
+        return PathFinder.find_distributions(
+            DistributionFinder.Context(name=name, path=[self._FOLDER])
+        )
 
 
 class _AdaptingFinder:
