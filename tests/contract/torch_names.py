@@ -4,6 +4,7 @@ So one missing name hides no other, as it would behind a failed import, and no l
 """
 
 import ast
+import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
@@ -88,7 +89,12 @@ def source_at(path: Path) -> Source:
 def exists(dotted: str) -> bool:
     """Return whether the installed torch has this name. An attribute of None counts as there."""
     found = import_module("torch")
+    path = "torch"
     for name in dotted.split(".")[1:]:
+        # A package may hide a submodule behind a function of the same name.
+        parent, path = sys.modules.get(path), f"{path}.{name}"
+        if parent and hasattr(parent, name):
+            found = parent
         if found is None:  # Such as `dist.group.WORLD`, before there is a group.
             return True
         try:

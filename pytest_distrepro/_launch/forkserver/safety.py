@@ -84,7 +84,7 @@ class ForkSafety:
 
 def _import_under_way() -> str:
     """Return words that name the module which is being imported, and the user's line that asked."""
-    modules = []  # The innermost first.
+    modules: list[str] = []  # The innermost first.
     for frame, line in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
         if frame.f_code.co_name == "<module>" and not is_machinery(file):

@@ -138,8 +138,8 @@ with torch.cuda.stream(torch.cuda.Stream()):
 """
 
 
-@pytest.mark.parametrize(("file", "alarm"), [("train.py", True), ("site-packages/fit.py", False)])
-def test_ddp_made_on_a_side_stream_is_a_race_only_where_the_user_can_mend_it(on_ranks, file, alarm):
+@pytest.mark.parametrize("file", ["train.py", "site-packages/fit.py"])
+def test_ddp_made_on_a_side_stream_is_a_race_that_says_whose_it_is(on_ranks, file):
     @on_ranks(2)
     def _(rank, store):
         torch.cuda.set_device(rank)
@@ -148,7 +148,12 @@ def test_ddp_made_on_a_side_stream_is_a_race_only_where_the_user_can_mend_it(on_
         races.watch(SimpleNamespace(send=found.append))
         exec(compile(WRAP, file, "exec"), names)
         train(names["model"])
-        assert bool(found) == alarm
+        assert [race.in_library for race in found] == [file != "train.py"]
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            unordered = torch.ones(8, device="cuda")
+        unordered.sum()
+        assert not found[-1].in_library  # A library's race hides none of the user's.
 
 
 def test_our_own_digests_race_with_nothing(on_a_card):

@@ -155,15 +155,49 @@ def adapt_safetensors_reading(module: Any) -> None:
     """Read a file of ours through a copy of its full size, with holes for the large tensors."""
     safe_open = module.safe_open
 
-    def open_at_full_size(filename: Any, *args: Any, **kwargs: Any) -> Any:
-        opened = safe_open(filename, *args, **kwargs)
+    def open_at_full_size(filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
+        if isinstance(device, int) or str(device).startswith("cuda"):
+            return _MovedToCard(open_at_full_size(filename, framework, **kwargs), device)
+        opened = safe_open(filename, framework, device, **kwargs)
         if MARK not in (opened.metadata() or {}):
             return opened
         with Path(filename).open("rb") as saved, tempfile.NamedTemporaryFile() as expanded:
             _expand(saved, expanded.file)
-            return safe_open(expanded.name, *args, **kwargs)
+            return safe_open(expanded.name, framework, device, **kwargs)
 
     module.safe_open = open_at_full_size
+
+
+class _MovedToCard:
+    """An open safetensors file, or a slice of it, whose tensors are moved once they have a type.
+
+    safetensors itself would move them as plain bytes, and those are never skipped.
+    """
+
+    def __init__(self, on_host: Any, device: Any) -> None:
+        self._on_host = on_host
+        self._device = device
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._on_host, name)
+
+    def __enter__(self) -> _MovedToCard:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._on_host.__exit__(*error)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._on_host[index].to(self._device)
+
+    def get_slice(self, name: str) -> _MovedToCard:
+        return _MovedToCard(self._on_host.get_slice(name), self._device)
+
+    def get_tensor(self, name: str) -> Any:
+        return self._on_host.get_tensor(name).to(self._device)
+
+    def get_tensors(self) -> dict[str, Any]:
+        return {name: self.get_tensor(name) for name in self._on_host.offset_keys()}
 
 
 def _expand(saved: BinaryIO, expanded: Any) -> None:
