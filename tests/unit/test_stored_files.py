@@ -5,6 +5,7 @@ import json
 import pytest
 from folders import DATA
 
+from pytest_distrepro._storage.journal import Journal
 from pytest_distrepro.cli import main
 
 STORED = DATA / "version_1" / "project"
@@ -126,3 +127,17 @@ def test_an_artifact_of_the_later_release_explains_to_what_was_reported(test, an
 def test_reports_of_both_releases_compare(answer):
     status, result = answer("compare", STORED / "report.json", LATER / "report.json")
     assert (status, result["tests"]) == (1, len(REPORTED) + len(LATER_TESTS))
+
+
+def test_a_journal_of_the_later_release_has_what_its_search_reported(tmp_path):
+    (stored,) = LATER.glob("search/*.jsonl")
+    *unfinished, last = stored.read_text().splitlines()
+    assert json.loads(last) == {"type": "finished"}
+    Journal(tmp_path, "a question", seed=0).path.write_text("\n".join(unfinished))
+
+    journal = Journal(tmp_path, "a question", seed=0)
+
+    search = json.loads((LATER / "search.json").read_text())
+    assert (journal.seed, journal.environment) == (search["seed"], search["environment"])
+    resumed = [(each.subject, each.result, each.message) for each in journal.earlier]
+    assert resumed == [(row["case"], row["outcome"], row["message"]) for row in search["rows"]]
