@@ -22,6 +22,7 @@ struct RaceCounter : RaceObserver {
   std::shared_ptr<const Origin> origin() override { return std::make_shared<AnyOrigin>(); }
   Poller poller() override { return Poller::kProgram; }
   const void* currentStream(int) override { return nullptr; }
+  bool mayBeAwaitedUnseen(bool) override { return false; }
   void report(const Race&) override { races++; }
 
   std::atomic<int> races{0};
