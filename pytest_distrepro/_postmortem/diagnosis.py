@@ -20,7 +20,12 @@ def explain(run: Run) -> list[Verdict]:
 
 
 def diagnose(run: Run) -> list[Finding]:
-    """Return what is wrong with a run, with the root cause first."""
+    """Return what is wrong with a run, with the root cause first.
+
+    A run that was recorded whole goes to the live rules. For a dead job, the earliest conflict
+    between calls comes before the ranks' failures. The rules for hangs are asked only if there is
+    neither, and the first that finds something settles it.
+    """
     if not run.is_partial:
         return live.diagnose(run)
 

@@ -144,7 +144,8 @@ def _walk(names: Iterable[str], on_error: OnError) -> Iterator[str]:
     seen: set[str] = set()
     for name in names:
         is_folder = name != STANDARD_INPUT and Path(name).is_dir()
-        for file in _files_below(name, on_error) if is_folder else [name]:
+        files = _files_below(name, on_error) if is_folder else [name]
+        for file in files:
             if (real := os.path.realpath(file)) not in seen:
                 seen.add(real)
                 yield file
@@ -167,7 +168,8 @@ def _files_below(root: str, on_error: OnError) -> Iterator[str]:
         if kept.is_file():
             with opened(str(kept)) as source:
                 if source.is_artifact:
-                    files, folders[:] = [run_file.FILE_NAME], []
+                    files = [run_file.FILE_NAME]
+                    folders.clear()
                 else:
                     files.remove(run_file.FILE_NAME)
         for file in sorted(filter(_is_wanted, files)):
@@ -213,6 +215,7 @@ def _reading(name: str, packing: str) -> Iterator[None]:
 
 
 def _decompressed(name: str, stream: Any, packing: str) -> InputFile:
+    """Return the file with every layer of compression taken off, going by its bytes alone."""
     for _ in range(_DEEPEST + 1):
         with _reading(name, packing):
             # Its `peek` gives a whole buffer, even of a pipe.
@@ -221,16 +224,29 @@ def _decompressed(name: str, stream: Any, packing: str) -> InputFile:
         for magic, kind in _UNREADABLE.items():
             if head.startswith(magic):
                 raise UnreadableError(name, f"{name} is packed with {kind}: unpack it first")
-        kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if magic.match(head)), "")
+        kind = _compression_of(head)
         if not kind:
             return InputFile(name, head, stream, packing)
         with _reading(name, kind):
-            stream, packing = _COMPRESSIONS[kind][1](stream), kind
+            _, open_compressed = _COMPRESSIONS[kind]
+            stream = open_compressed(stream)
+        packing = kind
     raise InputError(f"{name} is compressed more than {_DEEPEST} times over")
 
 
+def _compression_of(head: bytes) -> str:
+    for kind, (magic, _) in _COMPRESSIONS.items():
+        if magic.match(head):
+            return kind
+    return ""
+
+
 class _Unpacking:
-    """Reads one file's contents, and holds them to the limits however deep they lie."""
+    """Reads one file's contents, and holds them to the limits however deep they lie.
+
+    The counts of files and bytes are shared by all archives within that file, so nesting them does
+    not get round a limit.
+    """
 
     def __init__(self, name: str, on_error: OnError) -> None:
         self._name = name
@@ -243,8 +259,12 @@ class _Unpacking:
             return
         if depth == _DEEPEST:
             raise InputError(f"{self._name} has archives nested more than {_DEEPEST} deep")
-        packing = "tar" if source.is_tar else "zip"
-        members = self._of_tar(source) if source.is_tar else self._of_zip(source)
+        if source.is_tar:
+            packing = "tar"
+            members = self._of_tar(source)
+        else:
+            packing = "zip"
+            members = self._of_zip(source)
         with _reading(source.name, packing):
             for name, stream in members:
                 try:

@@ -36,9 +36,12 @@ def _fill(folder: Path, name: str, run: Run, verdicts: Sequence[Verdict]) -> Non
     (folder / run_file.FILE_NAME).write_bytes(run_file.encode(name, run))
     texts = {"report.txt": "\n\n".join(verdict.message for verdict in verdicts)}
     for log in run.ranks:
-        parts = {"stdout": log.stdout, "stderr": log.stderr, "stacks": _stacks(log)}
-        texts.update({f"rank{log.rank}.{part}.txt": text for part, text in parts.items()})
-        texts.update({f"rank{log.rank}.{name}": text for name, text in log.files.items()})
+        prefix = f"rank{log.rank}"
+        texts[f"{prefix}.stdout.txt"] = log.stdout
+        texts[f"{prefix}.stderr.txt"] = log.stderr
+        texts[f"{prefix}.stacks.txt"] = _stacks(log)
+        for file, text in log.files.items():
+            texts[f"{prefix}.{file}"] = text
     for file, text in texts.items():
         if text:
             (folder / file).write_text(f"{text.rstrip()}\n", encoding="utf-8", errors="replace")
@@ -48,7 +51,9 @@ def _new_folder(root: Path, name: str) -> Path:
     """Make a folder that did not exist, so that a flaky hang's evidence is never overwritten."""
     root.mkdir(parents=True, exist_ok=True)
     for number in count(1):
-        folder = root / (f"{name}-{number}" if number > 1 else name or "run")
+        folder = root / (name or "run")
+        if number > 1:
+            folder = root / f"{name}-{number}"
         try:
             folder.mkdir()
         except FileExistsError:

@@ -59,11 +59,14 @@ def _events(pid: int, process: TraceProcess) -> Iterator[dict[str, Any]]:
     yield metadata(0, "process_name", name=_encodable(f"{name} (logical time)"))
     for log in timeline.run.ranks:
         tid = log.rank + 1  # Perfetto takes thread 0 for the idle thread.
-        label = f"rank {log.rank} (culprit)" if log.rank in culprits else f"rank {log.rank}"
+        label = f"rank {log.rank}"
+        if log.rank in culprits:
+            label += " (culprit)"
         yield metadata(tid, "thread_name", name=label)
         yield metadata(tid, "thread_sort_index", sort_index=log.rank)
         for index in timeline.indices(log.rank, span):
-            record, call = log.records[index], (log.rank, index)
+            record = log.records[index]
+            call = (log.rank, index)
             yield {
                 "ph": "X",
                 "pid": pid,
@@ -90,4 +93,5 @@ def _events(pid: int, process: TraceProcess) -> Iterator[dict[str, Any]]:
 
 
 def _encodable(text: str) -> str:
+    """Replace what UTF-8 cannot hold, such as the surrogates in an undecodable file name."""
     return text.encode(errors="replace").decode()

@@ -14,20 +14,17 @@ VERSION = 1
 
 
 def verdict_data(verdict: Verdict) -> dict[str, Any]:
+    sites = []
+    for site in verdict.sites:
+        stack = [frame._asdict() for frame in site.stack]
+        sites.append({"rank": site.rank, "action": site.action, "stack": stack})
     return {
         "kind": verdict.kind.value,
         "severity": verdict.severity,
         "proven": verdict.proven,
         "culprits": list(verdict.culprits),
         "message": verdict.message,
-        "sites": [
-            {
-                "rank": site.rank,
-                "action": site.action,
-                "stack": [frame._asdict() for frame in site.stack],
-            }
-            for site in verdict.sites
-        ],
+        "sites": sites,
     }
 
 

@@ -40,7 +40,11 @@ def group_text(run: Run, name: str) -> str:
 def record_text(record: Collective, *, with_peer: bool = True) -> str:
     """Return a call as 'all_reduce float32[1] sum' or 'all_gather float32[8 -> 64] unit fc'."""
     words = [record.op]
-    sizes = dict.fromkeys(str(n) for n in (record.numel_in, record.numel_out) if n is not None)
+    sizes = []
+    if record.numel_in is not None:
+        sizes.append(str(record.numel_in))
+    if record.numel_out not in (None, record.numel_in):
+        sizes.append(str(record.numel_out))
     if sizes:
         words.append(f"{record.dtype or ''}[{' -> '.join(sizes)}]")
     if record.reduce_op:

@@ -56,7 +56,8 @@ class Timeline:
         self.length = max((steps[-1] + 1 for steps in self.steps if steps), default=0)
 
     def step(self, call: RecordId) -> int:
-        return self.steps[call[0]][call[1]]
+        rank, index = call
+        return self.steps[rank][index]
 
     def indices(self, rank: int, span: range) -> range:
         """Return the indices of a rank's records within a span of steps."""
@@ -88,6 +89,11 @@ class Timeline:
                 yield record.group, issued[record.group]
 
     def _key_of_transfer(self, call: RecordId) -> frozenset[RecordId] | None:
+        """Return a key that a send shares with its receive, or None if each has its own step.
+
+        Sharing a step makes each side wait for the other. So a transfer to the rank itself shares
+        none, and nor does one of which either side is asynchronous or batched.
+        """
         other = self.ledger.counterpart(*call)
         if other is None or other[0] == call[0]:
             return None
@@ -95,6 +101,11 @@ class Timeline:
         if any(record.asynchronous or record.batched for record in records):
             return None
         return frozenset({call, other})
+
+    def _calls_sharing(self, key: Hashable) -> int:
+        if isinstance(key, tuple):  # It is a collective's group and number.
+            return len(self.ledger.slot(*key))
+        return 2  # A send and its receive.
 
     def _place_records(self) -> None:
         """Play the ranks forward. Each runs until it has to wait for its counterparts."""
@@ -109,7 +120,7 @@ class Timeline:
                     self._add_step([rank])
                     continue
                 if key not in missing:
-                    missing[key] = len(self.ledger.slot(*key)) if isinstance(key, tuple) else 2
+                    missing[key] = self._calls_sharing(key)
                 arrived.setdefault(key, []).append(rank)
                 missing[key] -= 1
                 if not missing[key]:

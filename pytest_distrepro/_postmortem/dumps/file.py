@@ -31,7 +31,8 @@ from ..files import InputFile
 _PEER = re.compile(r"(?:->|<-)(\d{1,9})$")
 
 # Reading stacks takes longer than all the rest, so a large job's are read only where it ended.
-_LARGE_JOB, _RECENT_ENTRIES = 64, 64
+_LARGE_JOB = 64
+_RECENT_ENTRIES = 64
 _CALL_FIELDS = itemgetter(
     "profiling_name", "process_group", "input_sizes", "output_sizes", "input_dtypes"
 )
@@ -70,7 +71,8 @@ class _DumpedEntry(_DumpedCall, gc=False, frozen=True):
 
         Aborting a communicator ends its kernels, which then look as if they had completed.
         """
-        end, timeout = self.time_discovered_completed_ns, self.timeout_ms * 1_000_000
+        end = self.time_discovered_completed_ns
+        timeout = self.timeout_ms * 1_000_000
         return bool(end and timeout and end - self.time_created_ns >= timeout)
 
 
@@ -185,9 +187,13 @@ class DumpLoader:
         large = max(map(len, dump.members.values()), default=0) > _LARGE_JOB
         old = self._take_old(dump, file.entries) if large else 0
         entries = msgspec.convert(file.entries[old:], list[_DumpedEntry], strict=False)
-        dump.whole = entries[-1].record_id < len(file.entries) if entries else not file.pg_status
-        dump.backend = entries[0].profiling_name.rpartition(":")[0] if entries else ""
-        dump.has_stacks = any(entry.frames for entry in entries[:1])
+        if entries:
+            # torch numbers the entries from 0, so a higher number shows that some were dropped.
+            dump.whole = entries[-1].record_id < len(file.entries)
+            dump.backend = entries[0].profiling_name.rpartition(":")[0]
+            dump.has_stacks = bool(entries[0].frames)
+        else:
+            dump.whole = not file.pg_status
         self._take(dump, entries)
         return dump
 
@@ -234,7 +240,8 @@ class DumpLoader:
             group = record.group
 
             if group not in dump.ids:
-                dump.labels[group], dump.ids[group] = _group_of(entry)[1], entry.pg_id
+                dump.labels[group] = _group_of(entry)[1]
+                dump.ids[group] = entry.pg_id
             if entry.p2p_seq_id:
                 dump.mixed.add(group)
             number = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
@@ -305,26 +312,39 @@ def _group_of(entry: _DumpedCall) -> tuple[str, str]:
     `pg_id` is counted by each rank, so it is the last resort.
     """
     group = entry.process_group or str(entry.pg_id)
-    name, label = (group, "") if isinstance(group, str) else group
+    if isinstance(group, str):
+        name, label = group, ""
+    else:
+        name, label = group
     if group_name(name) == DEFAULT_GROUP or label == "default_pg":
         return DEFAULT_GROUP, ""
-    return name, "" if label == "undefined" else label
+    if label == "undefined":
+        return name, ""
+    return name, label
+
+
+def _numel(shapes: _Shapes) -> int | None:
+    """Return how many elements the tensors have in all, or None if the entry lists no tensor."""
+    if not shapes:
+        return None
+    return sum(map(math.prod, shapes))
 
 
 def _record(entry: _DumpedCall, stack: Stack) -> Collective:
     op = plain_op(entry.profiling_name)
-    numel_in, numel_out = (
-        sum(map(math.prod, shapes)) if shapes else None
-        for shapes in (entry.input_sizes, entry.output_sizes)
-    )
-    if op in TRANSFERS:
-        numel_in = numel_out = numel_out if numel_in is None else numel_in
+    numel_in = _numel(entry.input_sizes)
+    numel_out = _numel(entry.output_sizes)
+    if op in TRANSFERS:  # It has one tensor, which may be listed on either side.
+        if numel_in is None:
+            numel_in = numel_out
+        numel_out = numel_in
     elif op == "scatter" and not entry.profiling_name.startswith("gloo"):
         numel_in = numel_out = None  # Which is the root's depends on the version.
     elif entry.profiling_name.endswith(("_v", "_oop")) or _has_uneven_parts(entry):
         numel_in = numel_out = None  # Each rank has a size of its own.
-    dtype = next(iter(entry.input_dtypes or entry.output_dtypes), None)
-    dtype = dtype and plain_dtype(dtype)
+    dtype = None
+    if dtypes := entry.input_dtypes or entry.output_dtypes:
+        dtype = plain_dtype(dtypes[0])
     record = call(op, _group_of(entry)[0], (numel_in, numel_out), dtype, stack)
     if op in TRANSFERS and (peer := _PEER.search(entry.profiling_name)):
         return replace(record, peer=int(peer[1]))

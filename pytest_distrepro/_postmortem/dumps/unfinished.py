@@ -29,8 +29,10 @@ def unfinished_records(
         queue = ours.get(call.group, ""), call.op in TRANSFERS
         if entries[queue] or position in dump.unfinished:
             entries[queue].append(position)
+
+    # Pair each queue's entries with our records, from the newest back.
     left = sum(map(len, entries.values()))
-    positions: dict[int, int] = {}
+    positions: dict[int, int] = {}  # By the index of our record, its entry's place in the dump.
     for index in reversed(range(len(records))):
         record = records[index]
         if len(positions) == left or record.op == UNKNOWN_OP:  # All before it are forgotten too.
@@ -38,5 +40,12 @@ def unfinished_records(
         queued = entries[record.group, record.op in TRANSFERS]
         if queued and backends.carrying(record).host_runs_ahead:
             positions[index] = queued.pop()
-    unfinished = tuple(index for index in sorted(positions) if positions[index] in dump.unfinished)
-    return unfinished, {index for index in unfinished if positions[index] in dump.started}
+
+    unfinished = []
+    started = set()
+    for index, position in sorted(positions.items()):
+        if position in dump.unfinished:
+            unfinished.append(index)
+            if position in dump.started:
+                started.add(index)
+    return tuple(unfinished), started

@@ -45,6 +45,7 @@ def align(items: Sequence[Timed]) -> None:
     around = [times[-1] - _YEAR, *times]
     _, start = max(pairwise(around), key=lambda pair: pair[1] - pair[0])
     has_leap_day = any(_LEAP_DAY <= time < _LEAP_DAY + DAY for time in times)
+    year = _YEAR if has_leap_day else _YEAR - DAY
 
     for item in items:
         if not (time := item.time):
@@ -52,7 +53,7 @@ def align(items: Sequence[Timed]) -> None:
         if time > _LEAP_DAY and not has_leap_day:
             item.time = time - DAY
         if time < start:
-            item.time = (item.time or 0) + (_YEAR if has_leap_day else _YEAR - DAY)
+            item.time = (item.time or 0) + year
 
 
 def may_be_time_zones(gap: int, slack: int) -> bool:

@@ -78,21 +78,26 @@ class LoggedRun:
             self.add(item)
 
     def seconds_from(self, other: LoggedRun) -> int:
-        return abs(self.time - other.time) if self.time and other.time else 0
+        """Return the time between two parts, or 0 if either has no time."""
+        if not self.time or not other.time:
+            return 0
+        return abs(self.time - other.time)
 
 
 def split_runs(logs: Sequence[Log]) -> list[LoggedRun]:
     """Return a run for each launch that shows any sign of failure, the earliest first."""
-    clock.align([timed for log in logs for timed in _timed(log)])
-    parts = [part for log in logs for part in _parts(log)]
+    timed: list[clock.Timed] = []
+    for log in logs:
+        timed += _timed(log)
+    clock.align(timed)
+
+    parts: list[LoggedRun] = []
+    for log in logs:
+        parts += _parts(log)
     order = {id(part): position for position, part in enumerate(parts)}
 
-    # Timeouts say the most about which launch they are of, so they begin the runs. Parts without
-    # a failure only join, and do so last.
     runs: list[LoggedRun] = []
-    for part in sorted(
-        parts, key=lambda p: (not p.reports, not p.entries, not p.time, p.time or 0)
-    ):
+    for part in sorted(parts, key=_turn_to_join):
         fitting = [run for run in reversed(runs[-_OPEN_RUNS:]) if not _contradict(run, part)]
         if part.reports or part.entries:
             if fitting:
@@ -102,9 +107,10 @@ def split_runs(logs: Sequence[Log]) -> list[LoggedRun]:
             continue
         # Start-up lines belong to a run only if it is the only one that they could belong to.
         same_file = [run for run in fitting if not run.files.keys().isdisjoint(part.files)]
-        if same_file or len(runs) == 1:
-            for run in (same_file or fitting)[:1]:
-                run.notes += part.notes
+        if same_file:
+            same_file[0].notes += part.notes
+        elif fitting and len(runs) == 1:
+            fitting[0].notes += part.notes
 
     file_order = {log.name: position for position, log in enumerate(logs)}
     for run in runs:
@@ -113,6 +119,15 @@ def split_runs(logs: Sequence[Log]) -> list[LoggedRun]:
     if all(run.time for run in runs):
         runs.sort(key=lambda run: run.time or 0)
     return runs
+
+
+def _turn_to_join(part: LoggedRun) -> tuple[bool, bool, bool, int]:
+    """Return a key that sorts the parts into the order in which they are joined.
+
+    Timeouts say the most about which launch they are of, so they begin the runs. Parts without a
+    failure only join, and do so last.
+    """
+    return not part.reports, not part.entries, not part.time, part.time or 0
 
 
 def _timed(log: Log) -> Iterator[clock.Timed]:
@@ -124,6 +139,11 @@ def _timed(log: Log) -> Iterator[clock.Timed]:
 
 
 def _parts(log: Log) -> Iterator[LoggedRun]:
+    """Yield the parts of one file, cut wherever a new launch certainly or possibly begins.
+
+    Each part notes how many certain cuts came before it. That is how `_contradict` later knows
+    which parts of a file may be joined again.
+    """
     items = log.items
     certain = {
         *_starts_after_failures(items),
@@ -190,7 +210,8 @@ def _second_exceptions(items: Sequence[Item], cuts: Collection[int]) -> Iterator
             ended_by.clear()
         if not isinstance(item, LogEntry):
             continue
-        rank, likeness = item.speaker.rank, item.event.likeness
+        rank = item.speaker.rank
+        likeness = item.event.likeness
         is_fatal = item.origin is ErrorOrigin.SCRIPT and item.event.kind in OWN_FAULTS
         if rank is not None and is_fatal and not item.own_progress:
             if ended_by.get(rank, likeness) != likeness:
@@ -231,6 +252,12 @@ def _second_failures(items: Sequence[Item]) -> Iterator[int]:
 
 
 def _failures(items: Sequence[Item]) -> list[_NodeFailure]:
+    """Return the failures that torchrun has reported, each once.
+
+    torchrun tells of a failure in a line, which has the process id and the local rank, and then in
+    a summary, which also has the rank. The two are joined here, since they would otherwise look
+    like a node that failed twice.
+    """
     failures: list[_NodeFailure] = []
     awaiting_summary: dict[tuple[int | None, int | None], _NodeFailure] = {}
     listed: dict[tuple[object, ...], _NodeFailure] = {}  # A summary may be printed twice.
@@ -257,14 +284,18 @@ def _failures(items: Sequence[Item]) -> list[_NodeFailure]:
         if known is None:
             known = _NodeFailure(index + 1)
             failures.append(known)
-        known.node, known.end = node, index + 1
+        known.node = node
+        known.end = index + 1
         listed[speaker, item.event.time] = known
     return failures
 
 
 def _first_rank_of_node(entry: LogEntry) -> int | None:
-    rank, local = entry.speaker.rank, entry.speaker.local
-    return None if rank is None or local is None else rank - local
+    rank = entry.speaker.rank
+    local = entry.speaker.local
+    if rank is None or local is None:
+        return None
+    return rank - local
 
 
 def _after_endings(items: Sequence[Item], index: int) -> int:
@@ -280,7 +311,14 @@ def _after_endings(items: Sequence[Item], index: int) -> int:
 
 
 def _possible_cuts(items: Sequence[Item]) -> Iterator[int]:
-    previous, previous_time = 0, None  # Of the latest item that has a time, or that is a report.
+    """Yield where another launch may begin.
+
+    That is at a report after a launcher's summary, where a rank hangs anew, and at a gap in time as
+    long as the timeout. A cut too many does little harm, because the parts are joined again unless
+    they contradict each other.
+    """
+    previous = 0  # The index of the latest item that has a time, or that is a report.
+    previous_time = None
     timeout = 0.0
     hangs: dict[tuple[object, ...], GroupProgress] = {}
     has_ended = has_summary = False
@@ -292,7 +330,8 @@ def _possible_cuts(items: Sequence[Item]) -> Iterator[int]:
             key = item.rank, item.place, item.group
             is_cut = has_summary or (item.timed_out and _hangs_anew(hangs.get(key), item))
         elif isinstance(item, LogEntry) and item.event.time:
-            time, is_cut = item.event.time, False
+            time = item.event.time
+            is_cut = False
         else:
             has_ended |= isinstance(item, LogEntry) and item.is_ending
             continue
@@ -307,7 +346,8 @@ def _possible_cuts(items: Sequence[Item]) -> Iterator[int]:
             hangs.clear()
             has_ended = has_summary = False
 
-        previous, previous_time = index, time or previous_time
+        previous = index
+        previous_time = time or previous_time
         if isinstance(item, LogEntry):
             has_ended |= item.is_ending
         elif item.timed_out:
@@ -339,10 +379,7 @@ def _after_aftermath(items: Sequence[Item], earlier: int, later: int) -> int:
 def _contradict(run: LoggedRun, part: LoggedRun) -> bool:
     """Return whether two parts cannot be of one launch."""
     shared_files = run.files.keys() & part.files.keys()
-    is_repeat = bool(part.hangs) and all(
-        part.hangs[r] <= run.hangs.get(r, set()) for r in part.hangs
-    )
-    if is_repeat and not run.seconds_from(part):
+    if _repeats_hangs(run, part) and not run.seconds_from(part):
         return False  # The same lines were pasted twice.
     if any(run.files[file][0] != part.files[file][0] for file in shared_files):
         return True
@@ -364,7 +401,17 @@ def _contradict(run: LoggedRun, part: LoggedRun) -> bool:
         return True
     if run.hangs and part.hangs and {None} in (set(run.hangs), set(part.hangs)):
         return not share_a_call  # One of them does not say who hung.
-    return any(run.hangs[r].isdisjoint(part.hangs[r]) for r in part.hangs if r in run.hangs)
+    # In one launch, a rank hangs once.
+    hung_in_both = run.hangs.keys() & part.hangs.keys()
+    return any(run.hangs[rank].isdisjoint(part.hangs[rank]) for rank in hung_in_both)
+
+
+def _repeats_hangs(run: LoggedRun, part: LoggedRun) -> bool:
+    """Return whether the part has hangs, and the run has all of them already."""
+    for speaker, calls in part.hangs.items():
+        if not calls <= run.hangs.get(speaker, set()):
+            return False
+    return bool(part.hangs)
 
 
 def _distance(run: LoggedRun, part: LoggedRun) -> tuple[int, bool, bool]:

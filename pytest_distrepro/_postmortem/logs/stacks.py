@@ -157,7 +157,8 @@ class ThreadDumpReader:
             thread = telling_thread(self._threads, crashed=crashed)
             locate(entry.event, thread.frames)
             entry.void = not crashed and is_helper(thread.frames)
-        self._entry, self._threads = None, []
+        self._entry = None
+        self._threads = []
 
     def _begin(self, speaker: Speaker) -> None:
         # It is void until its threads have been read.
@@ -173,11 +174,11 @@ class ThreadDumpReader:
 
 
 def _named_by_command(speaker: Speaker, process: re.Match[str]) -> Speaker:
+    """Return the speaker with the process id, and any rank, that py-spy's heading shows."""
     command = process["command"]
-    rank = re.search(r"(?:--(?:global[-_])?rank[= ]|\bRANK=)(\d{1,9})", command)
-    local = re.search(r"--local[-_]rank[= ](\d{1,6})", command)
-    return speaker._replace(
-        rank=int(rank[1]) if rank else speaker.rank,
-        local=int(local[1]) if local else speaker.local,
-        pid=int(process["pid"]),
-    )
+    speaker = speaker._replace(pid=int(process["pid"]))
+    if rank := re.search(r"(?:--(?:global[-_])?rank[= ]|\bRANK=)(\d{1,9})", command):
+        speaker = speaker._replace(rank=int(rank[1]))
+    if local := re.search(r"--local[-_]rank[= ](\d{1,6})", command):
+        speaker = speaker._replace(local=int(local[1]))
+    return speaker

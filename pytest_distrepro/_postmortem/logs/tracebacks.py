@@ -69,9 +69,8 @@ class _Traceback:
     indent: int = 0  # Of its latest frame.
     time: int | None = None  # A logger printed it at this time.
     copies: int = 1
-    raised: list[LogEntry] = field(
-        default_factory=list
-    )  # The exceptions of copies that have ended.
+    # The exceptions of the copies that have ended.
+    raised: list[LogEntry] = field(default_factory=list)
 
     def add(self, frame: Frame) -> None:
         is_repeat = self.copies > 1 and any(frame[:2] == each[:2] for each in self.frames)
@@ -250,11 +249,13 @@ class TracebackReader:
         if not is_other_type and not _USUAL_TYPE.fullmatch(named["type"]):
             return False
 
-        text, copies = line[named.start("type") :], 1
+        text = line[named.start("type") :]
+        copies = 1
         if traceback.copies > 1:
             text, copies = _untangled(text)
         entry = self._begin(text, traceback, traceback.origin(), "")
-        entry.event.time, entry.event.copies = traceback.time, copies
+        entry.event.time = traceback.time
+        entry.event.copies = copies
         traceback.raised.append(entry)
         if sum(each.event.copies for each in traceback.raised) >= traceback.copies:
             self._traceback = None
@@ -284,14 +285,16 @@ class TracebackReader:
         if entry.void:
             return
         if logged_cause and event.kind is LogEventKind.RAISED and event.text.startswith("Runtime"):
-            event.context, event.text = event.text, quoted(f"RuntimeError: {logged_cause}")
+            event.context = event.text
+            event.text = quoted(f"RuntimeError: {logged_cause}")
             if found := recognise(logged_cause, EXCEPTIONS):
                 event.kind = found[0].kind or event.kind
 
         if event.kind in DEATHS:
             event.stack = ()  # It is the launcher's.
         elif self._quoted_speaker:
-            entry.speaker, entry.origin = self._quoted_speaker, ErrorOrigin.SCRIPT
+            entry.speaker = self._quoted_speaker
+            entry.origin = ErrorOrigin.SCRIPT
             event.maybe_caught = False
         if is_chained and self._latest:
             _chain(self._latest, entry)
@@ -307,7 +310,8 @@ def _describe(exception: _Exception) -> None:
     first_line = lines[0]
     if first_line.rstrip().endswith(":") and len(lines) > 1:
         first_line += f" {lines[1]}"
-    event.text, event.context = quoted(first_line), _nccls_own_account(lines)
+    event.text = quoted(first_line)
+    event.context = _nccls_own_account(lines)
     stacks.locate(event, traceback.frames[::-1])
 
     if found := recognise(" ".join(" ".join(lines).split()), EXCEPTIONS):
@@ -364,7 +368,9 @@ def _untangled(text: str) -> tuple[str, int]:
 def _nccls_own_account(lines: list[str]) -> str:
     """Return what NCCL said of an error, which torch appends to its own general message."""
     _, found, rest = "\n".join(lines).partition("Last error:")
-    return quoted(rest.strip().partition("\n")[0]) if found else ""
+    if not found:
+        return ""
+    return quoted(rest.strip().partition("\n")[0])
 
 
 def quoted(text: str) -> str:

@@ -85,7 +85,12 @@ def _number(text: str | None) -> int | None:
 
 
 class WatchdogReader:
-    """The message `name` in `_PATTERNS` is taken by the method `_on_name`, or is a setting."""
+    """Reads one log's messages from the watchdog and from NCCL, and adds what they say to it.
+
+    The message `name` in `_PATTERNS` is taken by the method `_on_name`, or is a setting. One
+    timeout is told in several messages, so the reader keeps the timeouts that it has seen, and
+    later messages fill in their group, their status and their stack.
+    """
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -114,14 +119,17 @@ class WatchdogReader:
 
     def _on_work(self, match: re.Match[str]) -> None:
         report, words = _read_prefixes(match)
-        report.stuck, report.ran = _number(match["seq"]), _number(match["ran"])
+        report.stuck = _number(match["seq"])
+        report.ran = _number(match["ran"])
         report.sizes = _number(match["numel_in"]), _number(match["numel_out"])
         report.op = plain_op("".join(match["op"].split()))
         report.timeout = (_number(match["timeout"]) or 0) / 1000
-        report.timed_out, report.interrupted = True, bool(match["error"])
+        report.timed_out = True
+        report.interrupted = bool(match["error"])
         report.echo |= not words.endswith("timeout:")
         if match["seq"] is None:
-            report.stuck, report.numbered = UNNUMBERED, False
+            report.stuck = UNNUMBERED
+            report.numbered = False
         if report.stuck is None:
             return
 
@@ -129,7 +137,8 @@ class WatchdogReader:
         first, boundaries = self._timeouts.get(key, (None, 0))
         if first and (first.work == report.work or (report.echo and report.ran is None)):
             # A repeat may name the group where the first message did not.
-            first.group, first.label = first.group or report.group, first.label or report.label
+            first.group = first.group or report.group
+            first.label = first.label or report.label
             if report.echo or (first.time, boundaries) == (report.time, self._log.boundaries):
                 return
         self._timeouts[key] = report, self._log.boundaries

@@ -26,7 +26,9 @@ class OnlyAftermath(Finding):
 
 def find_timeout_elsewhere(analysis: Analysis) -> Iterator[TimeoutElsewhere]:
     if signals := in_time(analysis.run, LogEventKind.DUMP_SIGNAL):
-        named = {rank for event in signals for rank in event.named}
+        named: set[int] = set()
+        for event in signals:
+            named.update(event.named)
         doubts = (Remark(Caveat.LOG_SHOWS_ONE_GROUP),)
         yield TimeoutElsewhere(doubts=doubts, signalled_by=tuple(sorted(named)))
 
@@ -38,7 +40,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         sections = (Section(sites_of(first)),)
         culprits = ranks_of(first[:1])
         if first[0].exit_code in ASKED_TO_END:
-            culprits, doubts = (), (Remark(Caveat.SENDER_UNKNOWN),)
+            culprits = ()
+            doubts = (Remark(Caveat.SENDER_UNKNOWN),)
         yield Death(culprits=culprits, sections=sections, doubts=doubts, events=first)
     elif events := analysis.run.evidence.events:
         yield OnlyAftermath(doubts=doubts, event=events[0])

@@ -61,7 +61,10 @@ def _calls(events: list[LogEvent]) -> dict[int, Fingerprint]:
         if len(others) == 1:
             agreeing_below[own_call] = max(others[0][0], agreeing_below.get(own_call, 0))
 
-    implied = {rank: call for call, count in agreeing_below.items() for rank in range(count)}
+    implied = {}
+    for call, count in agreeing_below.items():
+        for rank in range(count):
+            implied[rank] = call
     return implied | told | own
 
 

@@ -22,18 +22,18 @@ class Stopped(Finding):
 
 
 def find(analysis: Analysis) -> Iterator[Stopped]:
-    stops = [
-        event
-        for event in analysis.run.evidence.events
-        if event.kind is LogEventKind.STOPPED and "cleanup" not in event.values
-    ]
+    stops = []
+    for event in analysis.run.evidence.events:
+        if event.kind is LogEventKind.STOPPED and "cleanup" not in event.values:
+            stops.append(event)
     if not stops:
         return
     event = max(stops, key=lambda stop: ("reason" in stop.values, stop.is_explained_stop))
     silence = silence_before_stop(analysis.run)
     sections = (Section(sites_of(stop for stop in stops if stop.stack)),)
 
-    kind, doubts = Kind.RANK_CRASH, []
+    kind = Kind.RANK_CRASH
+    doubts = []
     if silence:
         kind = Kind.STALL
         doubts.append(Remark(Caveat.SILENCE_MAY_BE_WORK))

@@ -20,7 +20,8 @@ from ..rules.unfinished import (
 
 @words.register
 def _stuck_collective(found: StuckCollective, run: Run) -> Words:
-    op, stuck = found.stall.op, found.stall.stuck
+    op = found.stall.op
+    stuck = found.stall.stuck
     if not found.surely_agreed:
         advice = f"If the calls agree, {SUSPECT_THE_NETWORK}"
         if not found.stall.surely_begun:

@@ -19,21 +19,27 @@ from .speakers import nameless_rows, who
 
 @words.register
 def _calls_differ(mismatch: CallsDiffer, run: Run) -> Words:
-    calls, culprits = mismatch.calls, mismatch.culprits
+    calls = mismatch.calls
+    culprits = mismatch.culprits
     ranks = f"{ranks_text(calls)} disagree" if calls else "the ranks disagree"
     if culprits:
         ranks = f"{ranks_do(culprits, 'disagrees')} with {ranks_text(calls.keys() - {*culprits})}"
-    topic, advice = "which collective comes next", SAME_CALLS
-    if len(kinds := {(call.number, call.op) for call in calls.values()}) == 1:
+    topic = "which collective comes next"
+    advice = SAME_CALLS
+    kinds = {(call.number, call.op) for call in calls.values()}
+    if len(kinds) == 1:  # They are in the same call, so its tensor is what differs.
+        _, op = kinds.pop()
         shapes = {call.shape for call in calls.values()}
-        topic = f"the {kinds.pop()[1]}'s {'shape' if len(shapes) > 1 else 'dtype'}"
+        aspect = "shape" if len(shapes) > 1 else "dtype"
+        topic = f"the {op}'s {aspect}"
         advice = "Give the tensor one shape and dtype on every rank: pad it, or cast it."
     return Words(f"{ranks} on {topic}, says torch's debug mode", blaming(mismatch, advice))
 
 
 @words.register
 def _sizes_differ(mismatch: SizesDiffer, run: Run) -> Words:
-    sent, expected = mismatch.event.values["sent"], mismatch.event.values["expected"]
+    sent = mismatch.event.values["sent"]
+    expected = mismatch.event.values["expected"]
     return Words(
         f"gloo aborted {who([mismatch.event])}, which got {sent} bytes and expected {expected}",
         "The ranks' calls differ, and this need not be the odd one. Run the job under `distrepro"
@@ -49,7 +55,9 @@ def _peers(events: Sequence[LogEvent]) -> str:
 @words.register
 def _broken_link(link: BrokenLink, run: Run) -> Words:
     first = link.events[0]
-    reporter = f"{who(link.events)} on {first.host}" if first.host else who(link.events)
+    reporter = who(link.events)
+    if first.host:
+        reporter += f" on {first.host}"
     return Words(
         f"the network failed between {reporter} and {_peers(link.events) or 'a peer'}",
         "Either end may be at fault. Check both hosts, their links and the interface that the job"
@@ -76,7 +84,8 @@ def _lost_peer(lost: LostPeer, run: Run) -> Words:
 
 @words.register
 def _named_absent(absent: NamedAbsent, run: Run) -> Words:
-    events, first = absent.events, absent.events[0]
+    events = absent.events
+    first = events[0]
     late = ranks_text(absent.absent) if absent.absent else "a member of the group"
     advice = f"Look at what {late} did last. If it is only slow, raise the timeout."
     if first.kind is LogEventKind.BARRIER_MISSED:
@@ -106,7 +115,8 @@ def _stuck_watchdog(stuck: StuckWatchdog, run: Run) -> Words:
 
 @words.register
 def _failed_start(start: FailedStart, run: Run) -> Words:
-    event, values = start.event, start.event.values
+    event = start.event
+    values = event.values
     if event.kind is LogEventKind.STORE_UNREACHABLE:
         store = "the store"
         if "address" in values:
@@ -130,8 +140,10 @@ def _failed_start(start: FailedStart, run: Run) -> Words:
 
 @words.register
 def _stack_positions(found: StackPositions, run: Run) -> Words:
-    waiting, outside = found.waiting, found.outside
-    calls = shortened(list(dict.fromkeys(event.call for event in waiting if event.call)))
+    waiting = found.waiting
+    outside = found.outside
+    named_calls = [event.call for event in waiting if event.call]
+    calls = shortened(list(dict.fromkeys(named_calls)))
     wait = f"{calls or 'a call'} holds up {who(waiting)}"
     advice = "Look for a rank that is not shown here, and else at the network."
     if found.shape is Shape.SOME_OUTSIDE:

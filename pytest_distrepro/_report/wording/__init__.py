@@ -43,8 +43,10 @@ def verdicts(findings: Sequence[Finding], run: Run) -> list[Verdict]:
     if not findings:
         return []
     root_cause, *others = findings
-    first = _verdict(root_cause, run, _circumstances(run))
-    return [first, *(_verdict(other, run, []) for other in others)]
+    worded = [_verdict(root_cause, run, _circumstances(run))]
+    for other in others:
+        worded.append(_verdict(other, run, []))
+    return worded
 
 
 def verdict_on_trace(finding: Finding) -> Verdict:
@@ -67,12 +69,13 @@ def _verdict(finding: Finding, run: Run, circumstances: list[str]) -> Verdict:
         if run.ending is Ending.TIMEOUT:
             headline += f" (no progress for {finding.seconds:g} s)"
 
-    caveats = (remark_text(remark, run) for remark in (*finding.remarks, *finding.doubts))
+    tables = [table_of(section, finding, run) for section in finding.sections]
+    caveats = [remark_text(remark, run) for remark in (*finding.remarks, *finding.doubts)]
     return Verdict(
         finding.kind,
         headline,
         finding.culprits,
-        sections=(*quoted, *(table_of(section, finding, run) for section in finding.sections)),
+        sections=(*quoted, *tables),
         details=(*details, *tracebacks),
         notes=(*notes, *filter(None, caveats), *circumstances),
         advice=advice,

@@ -170,7 +170,7 @@ def _not_replicated(found: NotReplicated, run: Run) -> Words:
 
 
 def _by_value(values: Mapping[int, str]) -> str:
-    """'0.1 on ranks 0-1; 0.01 on rank 2'."""
+    """Return each value with its ranks, as in '0.1 on ranks 0-1; 0.01 on rank 2'."""
     alike: dict[str, list[int]] = defaultdict(list)
     for rank, value in values.items():
         alike[value].append(rank)

@@ -39,20 +39,23 @@ _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 @words.register
 def _crash(crash: Crash, run: Run) -> Words:
-    code, who = crash.exit_code, ranks_text(crash.culprits)
+    code = crash.exit_code
+    who = ranks_text(crash.culprits)
     if run.ranks[crash.culprits[0]].exit_code is None:  # Only its parent has seen how.
         return Words(
             f"{who} died without a word", "SIGKILL does that: look for the out-of-memory killer."
         )
     headline = f"{who} {end_text(code)} before the test was over"
-    advice = "Nothing in the rank asked for that. Look for the out-of-memory killer."
-    killed = code == -signal.SIGKILL and not crash.asked_for
-    return Words(headline, advice if killed else "")
+    if code == -signal.SIGKILL and not crash.asked_for:
+        advice = "Nothing in the rank asked for that. Look for the out-of-memory killer."
+        return Words(headline, advice)
+    return Words(headline)
 
 
 @words.register
 def _raised(raised: Raised, run: Run) -> Words:
-    who, failure = ranks_text(raised.failures), next(iter(raised.failures.values()))
+    who = ranks_text(raised.failures)
+    failure = next(iter(raised.failures.values()))
     if ours := failure.finding:
         return Words(ours.headline, ours.advice, ours.notes, ours.details, ours.sections)
     if failure.verb != "fail":
@@ -70,7 +73,7 @@ def _raised(raised: Raised, run: Run) -> Words:
     if len(variants) > _MOST_MESSAGES:
         notes.append(f"... and {len(variants) - _MOST_MESSAGES} more messages.")
 
-    advice = next((text for part, text in _ADVICE.items() if part in failure.message), "")
+    advice = _advice_for(failure.message)
     when = "" if failure.when == "call" else f" in {failure.when}"
     summary = _first_line(failure.message) or "an exception"
     details = [failure.traceback] if failure.traceback else []
@@ -102,6 +105,13 @@ def first_tracebacks(finding: Finding, run: Run) -> list[str]:
     if first.when == "thread":
         lead = f"{ranks_text(alike)} had lost a thread to this exception"
     return [f"{sentence(lead)}\n{first.traceback}"]
+
+
+def _advice_for(message: str) -> str:
+    for part, advice in _ADVICE.items():
+        if part in message:
+            return advice
+    return ""
 
 
 def _first_line(message: str) -> str:

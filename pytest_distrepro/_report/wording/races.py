@@ -56,7 +56,8 @@ def _op(access: Access) -> str:
 def _missing_wait(race: Race) -> str:
     """Return which wait to add, and between which lines."""
     first, second = race.first, race.second
-    after, before = _line(first, "the first access"), _line(second, "the second access")
+    after = _line(first, "the first access")
+    before = _line(second, "the second access")
     if second.runner is AccessRunner.HOST:
         return (
             f"The host does not wait for a non-blocking copy. Before {before}, call synchronize()"
@@ -78,9 +79,13 @@ def _missing_wait(race: Race) -> str:
     waiter = "torch.cuda.current_stream()"
     if second.runner is AccessRunner.SIDE_STREAM:
         waiter = "other_side" if first.runner is AccessRunner.SIDE_STREAM else "side"
-    where = f"After {after} and before {before}" if after != before else "Between the two"
+    where = f"After {after} and before {before}"
+    if after == before:
+        where = "Between the two"
     return f"{where}, add `{waiter}.wait_stream({awaited})`, or an event."
 
 
 def _line(access: Access, otherwise: str) -> str:
-    return place_text(own_frames(access.stack)[-1]) if access.stack else otherwise
+    if not access.stack:
+        return otherwise
+    return place_text(own_frames(access.stack)[-1])

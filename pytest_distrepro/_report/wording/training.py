@@ -44,7 +44,8 @@ def _no_training(found: NoTraining, run: Run) -> Words:
 
 @words.register
 def _not_finite(found: NotFinite, run: Run) -> Words:
-    ranks, when = ranks_text(found.ranks), f"at optimizer step {found.latest_step}"
+    ranks = ranks_text(found.ranks)
+    when = f"at optimizer step {found.latest_step}"
     if found.earliest_step < found.latest_step:
         when = f"between optimizer steps {found.earliest_step} and {found.latest_step}"
     if found.in_gradients:

@@ -49,7 +49,9 @@ def same_steps(records: Collection[Collective]) -> str:
             "Every rank must run backward equally often, and through the same collectives. Autograd"
             " skips one whose inputs need no gradient, so give a placeholder requires_grad=True."
         )
-    join = ", or use DDP's `model.join()`" if any(r.issuer == "ddp" for r in records) else ""
+    join = ""
+    if any(record.issuer == "ddp" for record in records):
+        join = ", or use DDP's `model.join()`"
     return (
         "Every rank must run forward and backward equally often, and sync gradients in the same"
         f" steps. Even out the batches{join}; agree before skipping a step."
