@@ -65,7 +65,8 @@ class Launcher:
         cwd = cwd or Path.cwd()
         self._machine = Machine(host, cwd, say, core_locks)
         self._cluster = cluster or Cluster(cwd)
-        self._say, self._reuse = say, reuse
+        self._say = say
+        self._reuse = reuse
         self._idle: SpareRanks | None = None
 
     def warm_up(self, spec: WorldSpec | None = None) -> None:
@@ -106,7 +107,8 @@ class Launcher:
         time_limit: TimeLimit | None,
     ) -> Outcome:
         """Supervise a world that has started, and then end its ranks or keep them for reuse."""
-        started, run = time.monotonic(), builder.run
+        started = time.monotonic()
+        run = builder.run
         try:
             supervisor = Supervisor(
                 world, builder, time_limit, may_outlive_world=job.may_outlive_world
@@ -129,10 +131,11 @@ class Launcher:
         leftovers = reuse.leftovers_of(outcome)
         if len(leftovers) < outcome.spec.size or not reuse.passed_cleanly(outcome, builder.ledger):
             return False
-        obstacle = next((each.obstacle for each in leftovers if each.obstacle), None)
-        if obstacle:
-            self._say(f"ranks were not reused after a test that {obstacle}")
-        return obstacle is None
+        for each in leftovers:
+            if each.obstacle:
+                self._say(f"ranks were not reused after a test that {each.obstacle}")
+                return False
+        return True
 
     def retire(self) -> None:
         """End the ranks that wait for another world, if any do."""
@@ -220,7 +223,7 @@ def launch(work: Callable[[Launcher], int], *, multinode: bool = False) -> int:
         print_notice(f"node {seat.node}: {why}")
         return status
     cluster = lead(seat, root, DEFAULT_TIMEOUT, _BAD_INPUT) if seat else Cluster(root)
-    status = 1
+    status = 1  # The other nodes exit with this if `work` raises anything unexpected.
     try:
         with Launcher(cluster=cluster) as launcher:
             status = work(launcher)

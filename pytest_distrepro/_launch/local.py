@@ -68,7 +68,8 @@ class LocalRanks:
             path = stream_path(self._folder, rank, stream)
             path.touch()
             self._offsets[rank, stream, str(path)] = 0
-        os.mkfifo(commands := stream_path(self._folder, rank, "commands"))
+        commands = stream_path(self._folder, rank, "commands")
+        os.mkfifo(commands)
         self._fifos[rank] = os.open(commands, os.O_RDWR | os.O_NONBLOCK)
         self._unsent[rank] = bytearray()
         template = self._templates.for_rank(rank)

@@ -30,7 +30,7 @@ _QUIET_WAIT = 10  # Seconds. After that, a wait for GPUs could be mistaken for a
 _MOST_NEW_MODULES = 100
 
 
-class _Origin(NamedTuple):
+class _StartedWith(NamedTuple):
     """What the ranks' processes were started with, which reuse cannot change."""
 
     folder: Path
@@ -53,12 +53,13 @@ class Machine:
     ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="distrepro-"))
         self._templates = Templates(host, self._folder, cwd, say)
-        self._core_locks, self._say = core_locks, say
-        self._held = ExitStack()
-        self._cores = ExitStack()
+        self._core_locks = core_locks
+        self._say = say
+        self._held = ExitStack()  # The GPUs and the ranks' folder, which paused ranks keep.
+        self._cores = ExitStack()  # The cores, which paused ranks give up.
         self._share: Share
         self._preload: Preload | None = None
-        self._origin: _Origin
+        self._started_with: _StartedWith
         self._imported: list[Preload | None] = []  # The preloads that the ranks have done.
         self._worlds = 0  # How many worlds the ranks have finished.
         self._extra: Mapping[str, str]
@@ -83,7 +84,8 @@ class Machine:
 
     def prepare(self, share: Share, preload: Preload | None) -> None:
         """Wait until there are templates that have done this world's imports."""
-        self._share, self._preload, self._gpus = share, preload, []
+        self._share, self._preload = share, preload
+        self._gpus = []
         self._extra = self._variables_for(share.spec)
         if not self._has_cuda_log and (share.spec.virtual or may_have_cards(share.spec.env)):
             cuda_log.build(self._folder)
@@ -128,9 +130,12 @@ class Machine:
         folder = Path(self._held.enter_context(tempfile.TemporaryDirectory(dir=self._folder)))
         given = rank_variables(self._extra)
         self._ranks = LocalRanks(self._ready, folder)
-        self._origin = _Origin(folder, address, interfaces, given, self._ready.modules)
+        self._started_with = _StartedWith(folder, address, interfaces, given, self._ready.modules)
         self._worlds = 0
-        self._imported = [self._preload] if self._ready.unsafe else self._ready.loaded[:]
+        if self._ready.unsafe:  # The ranks are not forked, so they inherit no earlier preload.
+            self._imported = [self._preload]
+        else:
+            self._imported = self._ready.loaded[:]
         for start in self._starts(body, given, shared_dir):
             self._ranks.start(start, listener if start.rank == 0 else None)
 
@@ -138,12 +143,12 @@ class Machine:
         self, body: bytes, given: dict[str, str], shared_dir: Path | None
     ) -> Iterator[RankStart]:
         """Yield what each of this node's ranks needs to start."""
-        share, spec, folder = self._share, self._share.spec, self._origin.folder
+        share, spec, folder = self._share, self._share.spec, self._started_with.folder
         shared_dir = shared_dir or Path(tempfile.mkdtemp(dir=folder), "shared")
         shared_dir.mkdir(exist_ok=True)
-        changed = self._changed_variables(given, self._origin.interfaces)
+        changed = self._changed_variables(given, self._started_with.interfaces)
         for rank in share.ranks:
-            own = torchrun_variables(share, rank, self._origin.address)
+            own = torchrun_variables(share, rank, self._started_with.address)
             if self._gpus:
                 own |= gpus.gpu_variables(share.ranks.index(rank), self._gpus, given)
                 own |= gpus.log_variables(folder / f"{rank}.nccl", given, spec.env)
@@ -152,7 +157,8 @@ class Machine:
                 own["ACCELERATE_USE_CPU"] = given.get("ACCELERATE_USE_CPU", "true")
             if spec.share_gpus:
                 own |= gpus.sharing_variables(rank, spec.env)
-            gpu, variables = int(own["LOCAL_RANK"]), changed | own
+            gpu = int(own["LOCAL_RANK"])
+            variables = changed | own
             yield RankStart(
                 rank,
                 spec,
@@ -180,7 +186,7 @@ class Machine:
         assert self._ranks
         self._share, self._preload = share, preload
         self._extra = self._variables_for(share.spec)
-        differing = rank_variables(self._extra).items() ^ self._origin.variables.items()
+        differing = rank_variables(self._extra).items() ^ self._started_with.variables.items()
         if any(name != "PYTEST_CURRENT_TEST" for name, _ in differing):
             return False
         if self._ranks.any_has_exited():
@@ -188,7 +194,7 @@ class Machine:
         if preload in self._imported or self._ready.unsafe:
             return True  # Where a fork is unsafe, fresh ranks would do their own imports too.
         self._templates.ready(self._extra, preload)
-        added = self._ready.modules - self._origin.modules
+        added = self._ready.modules - self._started_with.modules
         return bool(self._ready.unsafe) or added <= _MOST_NEW_MODULES
 
     def resume(self, body: bytes, rejoin: bool, shared_dir: Path | None = None) -> None:
@@ -212,7 +218,8 @@ class Machine:
         changed.update(given.items() - before.items())
         # One machine needs no site's network settings.
         chosen = self._share.spec.env if self._share.nodes == 1 else given
-        changed.update({name: chosen.get(name, value) for name, value in interfaces.items()})
+        for name, interface in interfaces.items():
+            changed[name] = chosen.get(name, interface)
         return changed
 
     def poll(self) -> list[Chunk]:

@@ -38,7 +38,10 @@ class Outcome:
 
     @property
     def way_out(self) -> Failure | None:
-        """Return the skip, xfail or rejected example that ended a world in which nothing failed."""
+        """Return the skip, xfail or rejected example that ended a world in which nothing failed.
+
+        If the ranks differ, a rejected example comes first, and otherwise the lowest rank decides.
+        """
         if self.errors:
             return None
         failures = [log.failure for log in self.run.ranks if log.failure]
@@ -48,7 +51,9 @@ class Outcome:
         """Return the rank and the content of each note that a body sent on this topic."""
         contents = []
         for rank, notes in enumerate(self.notes):
-            contents += [(rank, note.content) for note in notes if note.topic == topic]
+            for note in notes:
+                if note.topic == topic:
+                    contents.append((rank, note.content))
         return contents
 
     @property
@@ -58,13 +63,17 @@ class Outcome:
             return None
         rank = self.errors[0].sites[0].rank
         failure = self.run.ranks[rank].failure
-        return (rank, failure) if failure and failure.verb == "fail" else None
+        if failure and failure.verb == "fail":
+            return rank, failure
+        return None
 
     @property
     def report(self) -> str:
         """Return the errors as the user reads them, led by the name of the exception."""
         ours = error_for(*self.errors)
-        return str(ours) if self.rank_failure else f"{type(ours).__name__}: {ours}"
+        if self.rank_failure:
+            return str(ours)
+        return f"{type(ours).__name__}: {ours}"
 
     def exception(self) -> BaseException:
         """Return the exception to raise for a failed world.

@@ -71,5 +71,7 @@ def group_is_intact(outcome: Outcome) -> bool:
         return False
     if any(leftovers.changed_groups for leftovers in leftovers_of(outcome)):
         return False
-    ops = {record.op for log in outcome.run.ranks for record in log.records}
-    return not ops & _MAY_BREAK_A_GROUP
+    for log in outcome.run.ranks:
+        if any(record.op in _MAY_BREAK_A_GROUP for record in log.records):
+            return False
+    return True

@@ -47,7 +47,8 @@ def marker_arguments(node: pytest.Item) -> dict[str, Any]:
     are merged key by key.
     """
     own = [mark for mark in node.own_markers if mark.name == "dist"]
-    inherited = [mark for mark in node.iter_markers("dist") if not any(mark is o for o in own)]
+    own_ids = set(map(id, own))  # An inherited mark may be equal to one of these.
+    inherited = [mark for mark in node.iter_markers("dist") if id(mark) not in own_ids]
     merged: dict[str, Any] = {}
     for mark in (*reversed(inherited), *own):
         if mark.args:
@@ -120,7 +121,10 @@ def world_spec(
     if unknown := sorted(arguments.keys() - {*_ARGUMENTS}):
         raise InputError(f"dist has no argument {unknown[0]!r}; it has {', '.join(_ARGUMENTS)}")
     defaults = {name: getattr(settings, name) for name in _FROM_OPTIONS}
-    given = {name: arguments[name] for name in _SPEC_ARGUMENTS if arguments.get(name) is not None}
+    given = {}
+    for name in _SPEC_ARGUMENTS:
+        if arguments.get(name) is not None:
+            given[name] = arguments[name]
     if callable(size):
         size = _size_from(size, values)
     chosen = defaults | given
@@ -129,7 +133,8 @@ def world_spec(
     spec = checked_spec(size, gpu_memory=settings.gpu_memory, **chosen)
     if settings.parity and "parity" not in given:
         spec = replace(spec, parity="if it trains")
-    ranks, least = arguments.get("ranks"), _least_ranks(arguments)
+    ranks = arguments.get("ranks")
+    least = _least_ranks(arguments)
     if isinstance(ranks, int) and spec.size < least:
         raise InputError(f"ranks={spec.size} is less than min_ranks={least}")
     offered = spec.size if ranks is None else max(settings.sizes or [0])

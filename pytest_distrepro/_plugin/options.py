@@ -124,7 +124,9 @@ def _read_settings(config: pytest.Config) -> Settings:
         if (value := config.getoption(f"dist_{name}")) is not None:
             return parse(value, f"--dist-{name.replace('_', '-')}")
         value = _ini(config, f"dist_{name}")
-        return default if value is None else parse(value, f"dist_{name}")
+        if value is None:
+            return default
+        return parse(value, f"dist_{name}")
 
     def path(text: str, source: str) -> Path:
         """Resolve a path from the current folder or, if it is in the ini file, from the root."""
@@ -175,7 +177,9 @@ def _ini(config: pytest.Config, name: str) -> Any:
         value = raw_ini(config, name)
         if name.removeprefix("dist_") in _REPEATABLE:
             return [str(value)]
-        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        if isinstance(value, list):
+            return ",".join(map(str, value))
+        return str(value)
 
 
 def _number(text: str) -> object:
@@ -205,13 +209,15 @@ def _milliseconds(text: str, source: str) -> float:
 
 
 def _whole(text: str, source: str) -> int:
-    if not isinstance(number := _number(text), int):
+    number = _number(text)
+    if not isinstance(number, int):
         raise InputError(f"{source} must be a whole number, not {text!r}")
     return number
 
 
 def _repeats(text: str, source: str) -> int:
-    if not 1 <= (count := _whole(text, source)) <= MOST_REPEATS:
+    count = _whole(text, source)
+    if not 1 <= count <= MOST_REPEATS:
         raise InputError(f"{source} must be from 1 to {MOST_REPEATS}, not {count}")
     return count
 
@@ -223,7 +229,7 @@ def _runs(text: str, source: str) -> int:
 def _arms(texts: list[str], source: str) -> tuple[Arm, ...]:
     arms: dict[str, Arm] = {}
     for text in texts:
-        name, _, rest = (part.strip() for part in text.partition(":"))
+        name, _, rest = map(str.strip, text.partition(":"))
         try:
             pairs = [word.partition("=") for word in shlex.split(rest)]
         except ValueError as error:
@@ -238,7 +244,8 @@ def _arms(texts: list[str], source: str) -> tuple[Arm, ...]:
 
 def _sizes(text: str, source: str) -> tuple[int, ...]:
     parts = str(text).replace(",", " ").split() or [""]
-    return tuple(dict.fromkeys(checked_size(_number(part), source) for part in parts))
+    sizes = [checked_size(_number(part), source) for part in parts]
+    return tuple(dict.fromkeys(sizes))
 
 
 def _folder(path: Path, source: str) -> Path:

@@ -38,14 +38,15 @@ _CLASS_HOOKS = (
 )
 
 
-class _Origin:
+class _ProjectCode:
     """What `Original` and `OriginalScript` share: finding the project, and asking for an edit.
 
     `namespace` is the reproducer's `globals()`, and `name` is what it calls the thing that it runs.
     """
 
     def __init__(self, namespace: dict[str, Any], name: str) -> None:
-        self._file, self._id = Path(namespace["__file__"]).resolve(), name
+        self._file = Path(namespace["__file__"]).resolve()
+        self._id = name
 
     def _root(self, path: str, roots: Sequence[str]) -> Path:
         """Return the project's root, which is the first candidate folder that holds `path`.
@@ -56,8 +57,13 @@ class _Origin:
         """
         above = _holding(path, self._file.parents)
         current = _holding(path, [Path.cwd(), *Path.cwd().parents])
-        absolute = [Path(root) for root in roots if Path(root).is_absolute()]
-        beside = [self._file.parent / root for root in roots if Path(root) not in absolute]
+        absolute: list[Path] = []
+        beside: list[Path] = []
+        for candidate in map(Path, roots):
+            if candidate.is_absolute():
+                absolute.append(candidate)
+            else:
+                beside.append(self._file.parent / candidate)
         relative = _holding(path, beside)
         if checkouts := _holding(".git", above):
             relative = [place for place in relative if place.is_relative_to(checkouts[0])]
@@ -88,7 +94,7 @@ class _Origin:
         pytest.fail(f"{problem}. Edit {where}: {remedy}.", pytrace=False)
 
 
-class OriginalScript(_Origin):
+class OriginalScript(_ProjectCode):
     """A script as its code now stands, for `dist_run(script, *arguments, ranks=2)`.
 
     `script` is a path within the project's root or, with `module`, a name for `python -m`. The root
@@ -110,8 +116,9 @@ class OriginalScript(_Origin):
         self._is_module = module
         self.root = self._module_root(roots) if module else self._root(script, roots)
         sys.path[:0] = [str((self.root / folder).resolve()) for folder in python_path]
-        # A folder outside the project may not have moved with it.
-        self._cwd = self.root / cwd if (self.root / cwd).is_dir() else self.root
+        self._cwd = self.root / cwd
+        if not self._cwd.is_dir():  # A folder outside the project may not have moved with it.
+            self._cwd = self.root
 
     def _module_root(self, roots: Sequence[str]) -> Path:
         """Return the folder from which `python -m` finds the module."""
@@ -121,7 +128,11 @@ class OriginalScript(_Origin):
             for path in (f"{stem}.py", f"{stem}/__main__.py"):
                 if (place / path).is_file():
                     return self._root(path, roots)
-        return next((place for place in places if place.is_dir()), Path.cwd())  # It is installed.
+        # The module is installed, so any folder will do.
+        for place in places:
+            if place.is_dir():
+                return place
+        return Path.cwd()
 
     def body(self, arguments: Sequence[object]) -> InFolder:
         """Return the body that `dist_run` gives to each rank."""
@@ -131,7 +142,7 @@ class OriginalScript(_Origin):
         return InFolder(self._cwd, Script(self.root / self._id, words))
 
 
-class Original(_Origin):
+class Original(_ProjectCode):
     """A test elsewhere, as its code now stands, with the fixtures that it can see.
 
     The fixtures of its class, its module and its conftest files are put into `namespace`, the
@@ -155,11 +166,11 @@ class Original(_Origin):
         super().__init__(namespace, test)
         self.root = root = self._root(path, roots)
         sys.path[:0] = [str((root / folder).resolve()) for folder in python_path]
-        conftests = (root / folder / "conftest.py" for folder in reversed(Path(path).parents))
-        modules = [_imported(file, root) for file in (*conftests, root / path) if file.is_file()]
+        modules = _imported_with_conftests(path, root)
         self.module = modules[-1]
         nesting = self._look_up([*classes, self._name], root / path)
-        holders = [*modules, *(_instance(each, self._name) for each in nesting[1:-1])]
+        instances = [_instance(cls, self._name) for cls in nesting[1:-1]]
+        holders = [*modules, *instances]
         self._owner: Any = holders[-1]
         self._test = getattr(self._owner, self._name)
         self._arguments: tuple[str, ...] = ()
@@ -182,7 +193,10 @@ class Original(_Origin):
         self, namespace: dict[str, Any], modules: list[ModuleType], holders: list[Any]
     ) -> None:
         """Put the plugins, hooks and fixtures that the test can see into the reproducer."""
-        namespace["pytest_plugins"] = [name for module in modules for name in _plugins(module)]
+        plugins: list[str] = []
+        for module in modules:
+            plugins.extend(_plugins(module))
+        namespace["pytest_plugins"] = plugins
         namespace["pytest_generate_tests"] = self._drop_stale_parameters
         for name in _MODULE_HOOKS & vars(self.module).keys():
             namespace[name] = vars(self.module)[name]
@@ -193,9 +207,15 @@ class Original(_Origin):
                 namespace[f"_{level:03}_{fixture.name}"] = fixture
 
     def _drop_stale_parameters(self, metafunc: pytest.Metafunc) -> None:
-        """Drop a pinned parameter of a fixture that the test no longer uses."""
+        """Drop a pinned parameter of a fixture that the test no longer uses.
+
+        A pinned argument that the test no longer takes may only have been renamed. So that is not
+        dropped, and the user is asked for an edit.
+        """
         marks = metafunc.definition.own_markers
-        for mark in [each for each in marks if each.name == "parametrize" and each.args]:
+        for mark in list(marks):
+            if mark.name != "parametrize" or not mark.args:
+                continue
             name = str(mark.args[0])
             if name.isidentifier() and name not in metafunc.fixturenames:
                 if not mark.kwargs.get("indirect"):
@@ -288,7 +308,8 @@ class Original(_Origin):
         # Within the test's own `@given`, `note`, `assume` and the like find their context.
         handle.inner_test = run_once
         try:
-            test(**{name: arguments[name] for name in arguments.keys() - compat.drawn_names(test)})
+            undrawn = arguments.keys() - compat.drawn_names(test)
+            test(**{name: arguments[name] for name in undrawn})
         except _Done as done:
             error = done.args[0]
         else:
@@ -307,6 +328,17 @@ class _Done(BaseException):
 
 def _holding(path: str, folders: Iterable[Path]) -> list[Path]:
     return [folder.resolve() for folder in folders if (folder / path).exists()]
+
+
+def _imported_with_conftests(path: str, root: Path) -> list[ModuleType]:
+    """Import the conftest files above a test module, outermost first, and then the module."""
+    files = [root / folder / "conftest.py" for folder in reversed(Path(path).parents)]
+    files.append(root / path)
+    modules = []
+    for file in files:
+        if file.is_file():
+            modules.append(_imported(file, root))
+    return modules
 
 
 def _imported(file: Path, root: Path) -> ModuleType:

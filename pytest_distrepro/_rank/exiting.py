@@ -43,11 +43,15 @@ def start_afresh() -> None:
 
 def status_for(error: BaseException | None) -> int:
     """Return the status with which Python exits after a program has ended in this exception."""
+    if error is None:
+        return 0
     if not isinstance(error, SystemExit):
-        return 0 if error is None else 1
+        return 1
     if error.code is None:
         return 0
-    return error.code % 256 if isinstance(error.code, int) else 1
+    if isinstance(error.code, int):
+        return error.code % 256
+    return 1  # As after `sys.exit("a message")`.
 
 
 def join_threads(spared: Collection[threading.Thread] = ()) -> None:

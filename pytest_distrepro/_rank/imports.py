@@ -60,7 +60,7 @@ class _ReadGuard:
             raise _NeedsRank
 
 
-class _Arguments(list[str]):
+class _GuardedArgv(list[str]):
     """A `sys.argv` that tells its guard when it is read.
 
     A rank later fills this same list with its real arguments, since a module may have kept it.
@@ -102,7 +102,7 @@ class Imports:
                 guard.stop_if_user_reads()
             return get(environment, name)
 
-        sys.argv = _Arguments([str(self.script)])
+        sys.argv = _GuardedArgv([str(self.script)])
         sys.argv.guard = guard
         sys.path.insert(0, str(self.folder))
         guarding = patch.object(type(os.environ), "__getitem__", get_unless_own)
@@ -196,7 +196,13 @@ def _ran(statement: ast.stmt, file: Path, names: dict[str, Any], guard: _ReadGua
 
 
 def _imports_in(trees: list[Any]) -> list[ast.Import | ast.ImportFrom]:
-    return [node for tree in trees for node in ast.walk(tree) if isinstance(node, _IMPORTS)]
+    """Return the import statements at any depth, including those inside functions."""
+    imports: list[ast.Import | ast.ImportFrom] = []
+    for tree in trees:
+        for node in ast.walk(tree):
+            if isinstance(node, _IMPORTS):
+                imports.append(node)
+    return imports
 
 
 def _modules_of(statement: ast.Import | ast.ImportFrom) -> list[str]:

@@ -36,11 +36,13 @@ class Baseline:
 
     def __init__(self) -> None:
         self._variables = dict(os.environ)
-        self._path, self._arguments = sys.path[:], sys.argv[:]
+        self._path = sys.path[:]
+        self._arguments = sys.argv[:]
         self._exits = os._exit, os.kill
         self._generators = process.Generators()
         self._threads = {thread.name for thread in threading.enumerate()} | {MONITOR_THREAD}
-        self._dtype, self._device = torch.get_default_dtype(), private.default_device()
+        self._dtype = torch.get_default_dtype()
+        self._device = private.default_device()
         self._gradients = torch.is_grad_enabled()
         self._snapshot = ProcessSnapshot()
         self._default_group: object = None
@@ -99,7 +101,8 @@ class Baseline:
         for name in os.environ.keys() - self._variables.keys():
             del os.environ[name]
         os.environ.update(self._variables.items() - os.environ.items())
-        sys.path[:], sys.argv[:] = self._path, self._arguments
+        sys.path[:] = self._path
+        sys.argv[:] = self._arguments
         os._exit, os.kill = self._exits
         self._generators.restore()
         torch.set_default_dtype(self._dtype)

@@ -132,14 +132,18 @@ class _Overlays:
     def cover_all(self, kept: Path | None = None) -> None:
         # In a user namespace, an overlay cannot copy a folder of another user's, and so cannot
         # write below one. The likeliest places for outputs therefore get overlays of their own.
-        usual = [Path.cwd(), Path.home(), Path(tempfile.gettempdir())] if os.geteuid() else []
+        usual = []
+        if os.geteuid() != 0:
+            usual = [Path.cwd(), Path.home(), Path(tempfile.gettempdir())]
         originals = {}
         for path in sorted({*_subfolders(_ROOT), *self._points, *map(Path.resolve, usual)}):
             if path != _ROOT and path.parts[1] not in _LEFT_ALONE and os.access(path, os.R_OK):
                 originals[path] = self._opened(path)
         if Path.cwd() == _ROOT:
             self.uncovered.append(_ROOT)
-        real = {path: self._opened(path) for path in (self._folder, kept) if path}
+        real = {self._folder: self._opened(self._folder)}
+        if kept:
+            real[kept] = self._opened(kept)
         for path, original in originals.items():
             self._cover(path, original)
         for path, original in real.items():
@@ -164,7 +168,9 @@ class _Overlays:
                     self._cover(subfolder, self._opened(subfolder))
 
     def _overlay(self, path: Path, original: Path) -> bool:
-        upper, work = (self._memory / str(next(self._numbers)) for _ in range(2))
+        """Mount an overlay of `original` on `path`, and return whether the system allowed that."""
+        upper = self._memory / str(next(self._numbers))
+        work = self._memory / str(next(self._numbers))
         upper.mkdir()
         work.mkdir()
         upper.chmod(stat.S_IMODE(original.stat().st_mode))

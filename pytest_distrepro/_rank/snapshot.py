@@ -136,7 +136,12 @@ def _stateful_modules() -> Iterator[tuple[str, ModuleType]]:
 
 
 def _contents(module: ModuleType, visited: list[object]) -> list[object] | None:
-    """Return a value that changes if anything does that the module's globals lead to."""
+    """Return a list that changes whenever anything changes that the module's globals lead to.
+
+    Plain values are listed as they are, and other objects by id. Those objects are added to
+    `visited`, by which the caller can keep their ids from being used again. The result is None if
+    there are too many.
+    """
     contents: list[object] = []
     seen: set[int] = set()
     queue = deque(_attributes(module))
@@ -165,6 +170,10 @@ def _attributes(owner: object) -> Iterator[object]:
 
 
 def _parts(value: Any) -> Iterator[object]:
+    """Yield what stands for an object's state, such as a list's items or a tensor's version.
+
+    An object of a kind that is not known here yields nothing, so a change within it is not seen.
+    """
     kind = type(value)
     if issubclass(kind, dict):
         yield from itertools.chain.from_iterable(dict.items(value))
@@ -205,7 +214,9 @@ def _patchable() -> Iterator[Any]:
             yield module
     yield from (torch.Tensor, torch.distributed.ProcessGroup, torch.optim.Optimizer)
     for module in (torch.nn, torch.nn.parallel, torch.optim):
-        yield from (each for each in vars(module).values() if isinstance(each, type))
+        for value in vars(module).values():
+            if isinstance(value, type):
+                yield value
 
 
 def _is_a_patch(value: object) -> bool:

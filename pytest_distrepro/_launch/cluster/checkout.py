@@ -116,7 +116,8 @@ class _Mover(cloudpickle.Pickler):  # type: ignore[misc]
 
 def moved(value: object, old: Path, new: Path) -> bytes:
     """Return a pickle in which the paths and stack frames under one folder are under another."""
-    mover = _Mover(data := io.BytesIO())
+    data = io.BytesIO()
+    mover = _Mover(data)
     mover.old, mover.new = old, new
     mover.dump(value)
     return data.getvalue()

@@ -34,11 +34,13 @@ class NodeLink:
     """
 
     def __init__(self, connection: socket.socket, name: str, patience: float) -> None:
-        self.name, self.patience = name, patience  # The other end's name.
+        self.name = name  # Of the other end.
+        self.patience = patience
         self.here: str = connection.getsockname()[0]
         self.there: str = connection.getpeername()[0]
         self.lost: NodeError | None = None
-        self._socket, self._messages = connection, Connection(os.dup(connection.fileno()))
+        self._socket = connection
+        self._messages = Connection(os.dup(connection.fileno()))
         self._sending = threading.Lock()
         connection.setblocking(True)
         self.limit_waits(patience)
@@ -46,19 +48,18 @@ class NodeLink:
         # The kernel notices a dead machine, and still waits for one that sits in a debugger.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         if sys.platform == "linux":
-            for option, value in {
-                socket.TCP_KEEPIDLE: 1,
-                socket.TCP_KEEPINTVL: 1,
-                socket.TCP_USER_TIMEOUT: math.ceil(min(patience, _LONGEST_SILENCE) * 1000),
-            }.items():
-                connection.setsockopt(socket.IPPROTO_TCP, option, value)
+            milliseconds = math.ceil(min(patience, _LONGEST_SILENCE) * 1000)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
 
     def limit_waits(self, seconds: float) -> None:
         """Limit how long a send or a receive may block. 0 means no limit.
 
         The limit is set in the kernel, because a `Connection` reads the bare descriptor.
         """
-        timeval = struct.pack("ll", *divmod(int(min(seconds, _LONGEST_SILENCE) * 1e6), 10**6))
+        microseconds = int(min(seconds, _LONGEST_SILENCE) * 1e6)
+        timeval = struct.pack("ll", *divmod(microseconds, 10**6))
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 

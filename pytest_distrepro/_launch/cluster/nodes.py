@@ -46,8 +46,10 @@ class Peer:
     """
 
     def __init__(self, link: NodeLink, hello: dict[str, Any], root: Path) -> None:
-        self.link, self.host = link, hello["host"]
-        self.root, self._our_root = Path(hello["root"]), root
+        self.link = link
+        self.host = hello["host"]
+        self.root = Path(hello["root"])
+        self._our_root = root
         self._owed = 0  # How many calls it has yet to answer.
 
     def pack(self, value: object) -> bytes:
@@ -93,8 +95,13 @@ class Cluster:
 
     @property
     def own_address(self) -> str:
-        """Return the address at which the other nodes reach this one."""
-        return min((peer.link.here for peer in self.peers), key=is_loopback, default=self.address)
+        """Return the address at which the other nodes reach this one.
+
+        A node on this same machine may have come in over loopback, which is of no use to the rest.
+        So any other address is preferred.
+        """
+        addresses = [peer.link.here for peer in self.peers]
+        return min(addresses, key=is_loopback, default=self.address)
 
     def check_code(self) -> None:
         """Raise `NodeError` if a node is lost, or has another version of a file imported here."""
@@ -153,7 +160,8 @@ def lead(seat: Seat, root: Path, timeout: float, refusal_status: int) -> Cluster
 
     If they cannot be used, they are told to exit with `refusal_status`.
     """
-    links, ours = _links(seat, timeout), checkout.foundations()
+    links = _links(seat, timeout)
+    ours = checkout.foundations()
     try:
         hellos = [link.receive() for link in links]
         for link, hello in zip(links, hellos, strict=True):
@@ -215,7 +223,8 @@ def _serve(link: NodeLink, machine: Machine) -> tuple[int, str]:
             return arguments  # type: ignore[no-any-return]
         busy.set()
         try:
-            answer = (own.get(method) or getattr(machine, method))(*pickle.loads(arguments))
+            function = own.get(method) or getattr(machine, method)
+            answer = function(*pickle.loads(arguments))
         except (InputError, OSError) as error:
             answer = Refusal(str(error))
         busy.clear()

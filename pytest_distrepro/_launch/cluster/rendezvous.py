@@ -36,9 +36,11 @@ class Seat(NamedTuple):
 def find_seat(variables: Mapping[str, str]) -> Seat:
     """Read this process's place from the variables that torchrun or Slurm has set."""
 
-    def number(*names: str) -> int:
-        name = next((name for name in names if name in variables), names[0])
-        if not (text := variables.get(name, "")).isdecimal():
+    def number(name: str, fallback: str | None = None) -> int:
+        if name not in variables and fallback and fallback in variables:
+            name = fallback
+        text = variables.get(name, "")
+        if not text.isdecimal():
             raise InputError(f"several nodes need {name} to be a whole number, not {text!r}")
         return int(text)
 
@@ -58,7 +60,8 @@ def find_seat(variables: Mapping[str, str]) -> Seat:
             " Use torchrun --nnodes=N --nproc-per-node=1, or srun --ntasks-per-node=1"
         )
     hosts = variables.get("SLURM_STEP_NODELIST") or variables.get("SLURM_JOB_NODELIST", "")
-    if not (address := address or first_host(hosts)):
+    address = address or first_host(hosts)
+    if not address:
         raise InputError("Slurm gives no list of nodes: set MASTER_ADDR to the first node")
     if "MASTER_PORT" in variables:
         port = number("MASTER_PORT")
@@ -95,7 +98,8 @@ def connect(seat: Seat, time_to_join: float, patience: float) -> list[NodeLink]:
         limit = timedelta(seconds=time_to_join)
         store = TCPStore(seat.address, seat.port, None, serves, limit, wait_for_workers=False)
         # An agent's store outlives a run, and may hold the invitations to earlier ones.
-        name = f"distrepro/invitation/{store.add(f'distrepro/runs/{seat.node}', 1)}"
+        run_number = store.add(f"distrepro/runs/{seat.node}", 1)
+        name = f"distrepro/invitation/{run_number}"
         if seat.node:
             port, key = store.get(name).split()
             connection = socket.create_connection((seat.address, int(port)), time_to_join)
@@ -131,5 +135,6 @@ def _admit(
             link = NodeLink(listener.accept()[0], "a caller", patience)
             link.authenticate(key, _GREETING, is_caller=False)
             node = link.receive()
-            link.name, joined[node] = f"node {node}", link
+            link.name = f"node {node}"
+            joined[node] = link
     return [joined[node] for node in range(1, nodes)]

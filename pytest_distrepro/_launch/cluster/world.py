@@ -33,7 +33,9 @@ class ClusterWorld:
         real_ranks = 1 if spec.semantics.simulated else spec.size
         self._shares = devices.shares(real_ranks, len(cluster.hosts))
         self._peers = cluster.peers[: len(self._shares) - 1]
-        self._nodes = [node for node, ranks in enumerate(self._shares) for _ in ranks]
+        self._nodes: list[int] = []  # By rank.
+        for node, ranks in enumerate(self._shares):
+            self._nodes += [node] * len(ranks)
         self.hosts = [cluster.hosts[node] for node in self._nodes]  # By rank.
         self._readers: dict[int, EventReader] = defaultdict(lambda: EventReader({}))
 
@@ -75,7 +77,8 @@ class ClusterWorld:
         for peer, share in zip(self._peers, others, strict=True):
             peer.ask("can_resume", share, job.preload)
         here = self._machine.can_resume(own, job.preload)
-        return all([here, *(peer.answer() for peer in self._peers)])
+        elsewhere = [peer.answer() for peer in self._peers]
+        return here and all(elsewhere)
 
     def resume(self, job: Job, rejoin: bool) -> None:
         """Run another world on the ranks, which are paused."""
@@ -152,6 +155,7 @@ class ClusterWorld:
         self._machine.abandon()
 
     def _ask_the_reachable(self, method: str) -> None:
+        """Ask every other node. A lost one must not keep the rest from ending their ranks."""
         for peer in self._peers:
             with suppress(InputError):
                 peer.ask(method)

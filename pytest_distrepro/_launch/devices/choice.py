@@ -91,7 +91,8 @@ def _is_called(gpu: Gpu, name: str) -> bool:
 def shares(size: int, nodes: int) -> list[range]:
     """Divide a world's ranks among the nodes, in runs that are as even in length as can be.
 
-    A node that would get no rank is left out.
+    Five ranks on two nodes give `[range(0, 3), range(3, 5)]`. A node that would get no rank is left
+    out.
     """
     each, extra = divmod(size, nodes)
     starts = [node * each + min(node, extra) for node in range(min(size, nodes) + 1)]
@@ -137,7 +138,9 @@ def choose(spec: WorldSpec, *, share_gpus: bool = False, virtual: bool = False) 
         return Choice(
             replace(on_nccl, share_gpus=True), "ranks share GPUs, and talk through sockets"
         )
-    return Choice(on_nccl, "each rank can have a GPU" if spec.backend == AUTO else "as asked")
+    if spec.backend == AUTO:
+        return Choice(on_nccl, "each rank can have a GPU")
+    return Choice(on_nccl, "as asked")
 
 
 def _check_virtual() -> None:

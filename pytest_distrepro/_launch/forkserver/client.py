@@ -104,7 +104,11 @@ class TemplateProcess:
 
 
 def hash_seeds(variables: Mapping[str, str]) -> list[str]:
-    """Return the `PYTHONHASHSEED` of each template in a set."""
+    """Return the `PYTHONHASHSEED` of each template in a set.
+
+    The seeds are fixed, so that a failure which depends on set order comes back in the next run.
+    A trial draws its own pair, which is the same whenever that trial is run.
+    """
     trial = variables.get(TRIAL_VARIABLE)
     chosen = variables.get("PYTHONHASHSEED", "random")
     if chosen != "random":  # The user's own cure for set order. Two templates differ in addresses.
@@ -140,7 +144,8 @@ class TemplateSet:
             return
         for process in self.processes:
             process.send(Load(cloudpickle.dumps(preload)))
-        for answer in [process.receive() for process in self.processes]:
+        answers = [process.receive() for process in self.processes]
+        for answer in answers:
             if isinstance(answer, LoadFailed):
                 raise InputError(answer.message)
             self.unsafe = self.unsafe or answer.unsafe
@@ -173,11 +178,13 @@ class Templates:
         variables = rank_variables(env)
         # The test's own variables may be read on import by anything, so they count as early.
         early = {name for name in variables if name.startswith(_READ_EARLY)} | env.keys()
-        key = frozenset((n, variables[n]) for n in early if not n.startswith(_READ_LATE))
+        early -= {name for name in early if name.startswith(_READ_LATE)}
+        key = frozenset((name, variables[name]) for name in early)
         templates = self._sets.pop(key, None)
         if templates is None:
             if len(self._sets) == _MOST_SETS:
-                self.discard(next(iter(self._sets.values())))
+                least_recent = next(iter(self._sets.values()))
+                self.discard(least_recent)
             templates = TemplateSet(self._setup, variables, self._folder, self._cwd)
         self._sets[key] = templates
         return templates
@@ -199,8 +206,10 @@ class Templates:
         return templates
 
     def discard(self, templates: TemplateSet) -> None:
-        for key in [key for key, other in self._sets.items() if other is templates]:
-            self._sets.pop(key).close()
+        """End a set's processes, unless it has been discarded already."""
+        for key, other in list(self._sets.items()):
+            if other is templates:
+                self._sets.pop(key).close()
 
     def close(self) -> None:
         while self._sets:

@@ -45,10 +45,8 @@ def will_need_world(collector: pytest.Collector) -> bool:
     for statement in module.body:
         if isinstance(statement, ast.FunctionDef) and collector.funcnamefilter(statement.name):
             marks = set(map(_decorator_name, statement.decorator_list))
-            if "pytest.mark.dist" in marks and not marks & {
-                "pytest.mark.skip",
-                "pytest.mark.skipif",
-            }:
+            may_be_skipped = marks & {"pytest.mark.skip", "pytest.mark.skipif"}
+            if "pytest.mark.dist" in marks and not may_be_skipped:
                 return True
     return False
 

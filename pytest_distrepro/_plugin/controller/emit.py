@@ -52,11 +52,13 @@ def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Att
 
     This never raises, because the report of the failure itself matters more.
     """
-    item, folder = worlds.item, worlds.settings.emit
+    item = worlds.item
+    folder = worlds.settings.emit
     assert folder is not None
     if not isinstance(item, pytest.Function) or inspect.iscoroutinefunction(item.obj):
         return "None written: a reproducer can call only a plain test function or method."
-    lines, expected = [], {}
+    lines: list[str] = []
+    expected: dict[Path, Symptom] = {}
     try:
         if files.is_reproducer(item.path):
             return "None written: this test is a reproducer already."
@@ -67,9 +69,10 @@ def emit_reproducers(worlds: Worlds, failures: Sequence[tuple[BaseException, Att
             except UnwritableError as problem:
                 lines.append(f"None written for {symptom.kind}: {problem}.")
         if expected:
-            spec, config = failures[0][1].outcome.spec, item.config
+            _, first = failures[0]
+            cwd = item.config.invocation_params.dir
             with worlds.timeouts.taken_over(item):  # It is not the test's time.
-                lines += map(str, confirm_tests(expected, spec, config.invocation_params.dir))
+                lines += map(str, confirm_tests(expected, first.outcome.spec, cwd))
     except Exception as problem:
         lines += [f"{path}  NOT confirmed" for path in expected]
         lines.append(f"Could not finish the reproducers: {type(problem).__name__}: {problem}")
@@ -119,7 +122,8 @@ def _root_of(item: pytest.Function) -> Path:
 
 def _project_roots(item: pytest.Function, folder: Path) -> dict[str, Any]:
     """Return the arguments by which `Original` finds the test."""
-    config, root = item.config, _root_of(item)
+    config = item.config
+    root = _root_of(item)
     classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     test_id = "::".join([item.path.relative_to(root).as_posix(), *classes, item.originalname])
     places = {"roots": [os.path.relpath(root.resolve(), folder)]}
@@ -144,7 +148,8 @@ def _whole_test(
     This is preferred with `dist_run` too, since its function may be local and the bug in its
     arguments.
     """
-    world, example = files.pinned_world(spec), attempt.example
+    world = files.pinned_world(spec)
+    example = attempt.example
     if attempt.call:
         world = {key: value for key, value in world.items() if key in _PINNED_FOR_DIST_RUN}
         example = _drawn(item, error)
@@ -175,11 +180,14 @@ def _failing_call(name: str, call: tuple[Any, Any], spec: WorldSpec, source: Sou
 def _mark_code(mark: pytest.Mark, source: SourceWriter) -> str:
     written = partial(source.named_value, f"the mark {mark.name!r}")
     arguments = [written(value) for value in mark.args]
-    arguments += [f"{python_name(key)}={written(value)}" for key, value in mark.kwargs.items()]
+    for key, value in mark.kwargs.items():
+        arguments.append(f"{python_name(key)}={written(value)}")
     maker = python_name(mark.name)
     if any(map(callable, mark.args)):  # Or the mark would decorate its argument.
         maker += ".with_args"
-    return f"{maker}({', '.join(arguments)})" if arguments else maker
+    if not arguments:
+        return maker
+    return f"{maker}({', '.join(arguments)})"
 
 
 def _drawn(item: pytest.Function, error: BaseException) -> Mapping[str, Any]:

@@ -59,7 +59,7 @@ class _Fixture:
         return "<fixture>"
 
 
-class _Stop(BaseException):
+class _AbortSearch(BaseException):
     """Carries an error past Hypothesis, which would try to shrink a timeout or a bad marker."""
 
 
@@ -83,7 +83,7 @@ def search(
             run(example)
         except (Exception, Misuse) as error:
             if isinstance(error, Misuse) or timed_out():
-                raise _Stop(error) from None
+                raise _AbortSearch(error) from None
             raise
 
     # So that each parametrization keeps its own examples.
@@ -91,7 +91,7 @@ def search(
     handle.inner_test = run_on_ranks
     try:
         item.obj(**others)
-    except _Stop as stop:
+    except _AbortSearch as stop:
         raise stop.args[0] from None
     finally:
         handle.inner_test = body

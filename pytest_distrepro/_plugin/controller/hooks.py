@@ -51,7 +51,8 @@ class Controller:
     """
 
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.settings = config, config.stash[SETTINGS]
+        self.config = config
+        self.settings = config.stash[SETTINGS]
         self.timeouts = Timeouts()
         self._item: pytest.Item | None = None
         self._notices: list[str] = []
@@ -106,12 +107,19 @@ class Controller:
     def launcher(self) -> Launcher:
         from ..._launch.launcher import Launcher
 
-        config, core_locks = self.config, None
+        config = self.config
+        core_locks = None
         if hasattr(config, "workerinput"):  # xdist's workers have their folders side by side.
             core_locks = compat.temporary_paths(config).getbasetemp().parent
         folder = config.invocation_params.dir
-        say, reuse = self._notices.append, self.settings.reuse
-        launcher = Launcher(self._host(), folder, say, core_locks, self._cluster, reuse)
+        launcher = Launcher(
+            self._host(),
+            folder,
+            say=self._notices.append,
+            core_locks=core_locks,
+            cluster=self._cluster,
+            reuse=self.settings.reuse,
+        )
         config.add_cleanup(launcher.close)
         return launcher
 
@@ -192,11 +200,15 @@ class Controller:
         return report
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        reports = [report for some in terminalreporter.stats.values() for report in some]
+        reports: list[Any] = []
+        for of_one_outcome in terminalreporter.stats.values():
+            reports += of_one_outcome
         if any(hasattr(report, "dist_entry") for report in reports):
             # Under xdist this process collects nothing, so it learns only now that worlds ran.
             for line in self._describe_settings():
                 terminalreporter.line(line)
-        notices = (notice for report in reports for notice in getattr(report, "dist_notices", ()))
+        notices: list[str] = []
+        for report in reports:
+            notices += getattr(report, "dist_notices", ())
         for notice in dict.fromkeys(notices):
             terminalreporter.line(f"distrepro: {notice}", yellow=True)

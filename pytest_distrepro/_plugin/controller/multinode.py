@@ -24,7 +24,8 @@ def join(config: pytest.Config, host: Host) -> Cluster:
     """
     if getattr(config.option, "numprocesses", None):
         raise pytest.UsageError("--dist-multinode runs one test at a time: leave out xdist's -n")
-    root, timeout = _root(config), config.stash[SETTINGS].timeout
+    root = _root(config)
+    timeout = config.stash[SETTINGS].timeout
     try:
         seat = find_seat(os.environ)
         if seat.node:

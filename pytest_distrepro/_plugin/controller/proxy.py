@@ -106,7 +106,9 @@ def _loaded(data: bytes, default: Any) -> Any:
 
 def _warn_of_idle_faults(outcome: Outcome) -> None:
     """Warn of each injected fault that never struck, since the test has then shown nothing."""
-    struck = {fault for log in outcome.run.ranks for fault in log.injected}
+    struck: set[str] = set()
+    for log in outcome.run.ranks:
+        struck.update(log.injected)
     for fault in outcome.spec.faults:
         if repr(fault) not in struck and not fault.when_env:
             warnings.warn(pytest.PytestWarning(f"{fault!r} matched no collective"), stacklevel=1)

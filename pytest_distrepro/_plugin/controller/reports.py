@@ -75,13 +75,13 @@ class ReportWriter:
 
     def _page_entry(self, test: dict[str, Any]) -> PageEntry:
         name, outcome = test["nodeid"], test["outcome"]
-        return PageEntry(
-            name,
-            "warned" if outcome == "passed" and test["findings"] else outcome,
-            _diagnosed(self._runs[name]),
-            [arm["summary"] for arm in test.get("repeats", ())],
-            self._failures.get(name, "") if outcome == "failed" else "",
-        )
+        failure = ""
+        if outcome == "failed":
+            failure = self._failures.get(name, "")
+        elif outcome == "passed" and test["findings"]:
+            outcome = "warned"
+        repeats = [arm["summary"] for arm in test.get("repeats", ())]
+        return PageEntry(name, outcome, _diagnosed(self._runs[name]), repeats, failure)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for line in self._notices:

@@ -149,7 +149,12 @@ def _entry(attempts: list[Attempt]) -> dict[str, Any]:
             "findings": [],
         }
     run = attempts[0].outcome.run
-    verdicts = [each for attempt in attempts for each in attempt.outcome.verdicts]
+    injected: set[str] = set()
+    for log in run.ranks:
+        injected.update(log.injected)
+    findings: list[object] = []
+    for attempt in attempts:
+        findings.extend(map(verdict_data, attempt.outcome.verdicts))
     return {
         "ranks": run.size,
         "backend": run.backend,
@@ -157,9 +162,9 @@ def _entry(attempts: list[Attempt]) -> dict[str, Any]:
         **cards_data(run),
         "reused": run.reused,
         "seed": run.seed,
-        "injected": sorted({fault for log in run.ranks for fault in log.injected}),
+        "injected": sorted(injected),
         "environments": [
             {"rank": log.rank, "host": log.host, **log.environment} for log in run.ranks
         ],
-        "findings": [verdict_data(verdict) for verdict in verdicts],
+        "findings": findings,
     }

@@ -27,7 +27,8 @@ class Timeouts:
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_timeout_set_timer(self, settings: Any) -> Generator[None, object, object]:
-        self._armed, self._limit = (settings, time.monotonic()), settings.timeout
+        self._armed = settings, time.monotonic()
+        self._limit = settings.timeout
         return (yield)
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
@@ -44,7 +45,8 @@ class Timeouts:
         if self._armed is None:
             yield None
             return
-        (settings, since), hooks = self._armed, item.config.hook
+        settings, since = self._armed
+        hooks = item.config.hook
         limit = TimeLimit(left=settings.timeout - (time.monotonic() - since), total=self._limit)
         hooks.pytest_timeout_cancel_timer(item=item)
         try:

@@ -56,7 +56,10 @@ class Attempt:
 def attempts_behind(error: BaseException) -> list[tuple[BaseException, Attempt]]:
     """Return the failed worlds that an exception stands for. Hypothesis groups one for each bug."""
     if isinstance(error, BaseExceptionGroup) and not hasattr(error, "_dist_attempt"):
-        return [each for inner in error.exceptions for each in attempts_behind(inner)]
+        attempts = []
+        for inner in error.exceptions:
+            attempts += attempts_behind(inner)
+        return attempts
     attempt = vars(error).get("_dist_attempt")
     return [(error, attempt)] if attempt else []
 
@@ -69,7 +72,8 @@ class Worlds:
     """
 
     def __init__(self, item: pytest.Item, launcher: Launcher, timeouts: Timeouts) -> None:
-        self.item, self.settings = item, item.config.stash[SETTINGS]
+        self.item = item
+        self.settings = item.config.stash[SETTINGS]
         self.timeouts = timeouts
         self.latest: Attempt | None = None
         self.experiment = Experiment(self.settings.repeat, dict(self.settings.arms))
@@ -201,7 +205,9 @@ def _exception_for(outcome: Outcome) -> BaseException:
     if isinstance(error, pytest.exit.Exception):
         # It would end the session, perhaps with status 0. Only all ranks together may ask for that.
         asking = outcome.findings[0].sections[0].sites
-        return error if len(asking) == len(outcome.run.ranks) else error_for(*outcome.errors)
+        if len(asking) == len(outcome.run.ranks):
+            return error
+        return error_for(*outcome.errors)
     own = outcome.rank_failure
     if own and own[1].type_name == "Failed" and isinstance(error, DistReproError):
         return pytest.fail.Exception(outcome.report, pytrace=False)

@@ -25,8 +25,11 @@ def added_marks_apply(outcome: Outcome) -> bool:
     marked = {rank for rank, _ in outcome.noted("xfail mark")}
     if not outcome.errors or len(marked) == len(outcome.run.ranks):
         return True
-    sites = (site for finding in outcome.findings for site in finding.sections[0].sites)
-    return all(site.act in _OWN_FAULTS and site.rank in marked for site in sites)
+    for finding in outcome.findings:
+        for site in finding.sections[0].sites:
+            if site.act not in _OWN_FAULTS or site.rank not in marked:
+                return False
+    return True
 
 
 def unexpected(item: pytest.Item, outcome: Outcome) -> BaseException | None:
@@ -55,5 +58,9 @@ def _ranks(finding: Finding) -> set[int]:
 
 
 def _only_skipped(finding: Finding, outcome: Outcome) -> bool:
-    failures = (outcome.run.ranks[rank].failure for rank in _ranks(finding))
-    return all(failure and failure.verb != "fail" for failure in failures)
+    """Return whether every rank of a finding ended in a skip, an xfail or a rejected example."""
+    for rank in _ranks(finding):
+        failure = outcome.run.ranks[rank].failure
+        if not failure or failure.verb == "fail":
+            return False
+    return True

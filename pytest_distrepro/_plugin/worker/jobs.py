@@ -78,10 +78,9 @@ class ItemBody:
     def _find(self, rank: Rank) -> pytest.Item | None:
         """Return this process's copy of the item. If it has none that is equal, fail the rank."""
         items = TemplateSession.current.items
-        # xdist's loadgroup mode adds "@group" to a worker's ids.
-        item = items.get((self.path, self.nodeid)) or items.get(
-            (self.path, self.nodeid.rpartition("@")[0])
-        )
+        item = items.get((self.path, self.nodeid))
+        if item is None:  # xdist's loadgroup mode adds "@group" to a worker's ids.
+            item = items.get((self.path, self.nodeid.rpartition("@")[0]))
         if item is None:
             problem = f"the ranks did not collect {self.nodeid}: its parameters differ"
         else:

@@ -32,8 +32,10 @@ class Relay:
     @contextmanager
     def passing_on(self, item: pytest.Item, rank: Rank) -> Iterator[None]:
         """Report on this item, through this rank, within the block."""
-        self._rank, self._item, self._running = rank, item, True
-        self._failed_subtests, self._properties = 0, len(item.user_properties)
+        self._rank, self._item = rank, item
+        self._running = True
+        self._failed_subtests = 0
+        self._properties = len(item.user_properties)
         vars(item)["add_marker"] = self._add_marker
         try:
             yield

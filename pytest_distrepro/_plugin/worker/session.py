@@ -93,7 +93,8 @@ class TemplateSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        self.session, self._only_finding_files = session, False
+        self.session = session
+        self._only_finding_files = False
         session.config.pluginmanager.register(self.relay)
         compat.redirect_terminal(session.config, Path(os.devnull).open("w"))  # noqa: SIM115
         self._serve()
@@ -102,7 +103,9 @@ class TemplateSession:
         """Import one test file, and remember its items."""
         session = self.session
         self._errors.clear()
-        items = [item for file in self._files.get(path, ()) for item in session.genitems(file)]
+        items: list[pytest.Item] = []
+        for file in self._files.get(path, ()):
+            items.extend(session.genitems(file))
         if self._errors:
             raise InputError(f"{path.name} could not be imported for the ranks:\n{self._errors[0]}")
         session.items = items[:]
