@@ -66,8 +66,11 @@ def ddp_ignores(model: Any) -> set[str]:
     DDP's own list also has those that it merely reduces later, and spells the root's `x` as `.x`.
     """
     delayed = set(map(id, model._delay_all_reduce_params))
-    names = {name for name, each in model.module.named_parameters() if id(each) in delayed}
-    return {name.removeprefix(".") for name in model.parameters_to_ignore} - names
+    ignored = {name.removeprefix(".") for name in model.parameters_to_ignore}
+    for name, parameter in model.module.named_parameters():
+        if id(parameter) in delayed:
+            ignored.discard(name)
+    return ignored
 
 
 def module_in(wrapper: Any) -> nn.Module | None:
@@ -151,15 +154,19 @@ def fsdp1_replica_groups(wrapper: Any) -> list[Any]:
     still declared the ranks of the other group to be replicas.
     """
     groups = fsdp1_groups(wrapper)
-    return groups[1:] if wrapper._handle.uses_sharded_strategy else groups
+    if wrapper._handle.uses_sharded_strategy:
+        return groups[1:]  # The ranks of the first group hold different shards.
+    return groups
 
 
 def fsdp1_wrapper_of(parameter: torch.Tensor, root: nn.Module) -> Any:
     """Return the wrapper whose flat parameter this is, if any."""
     if not is_flattened(parameter):
         return None
-    wrappers = (wrapper for _, wrapper in fsdp1_units(root))
-    return next((wrapper for wrapper in wrappers if flat_parameter(wrapper) is parameter), None)
+    for _, wrapper in fsdp1_units(root):
+        if flat_parameter(wrapper) is parameter:
+            return wrapper
+    return None
 
 
 def fsdp1_units(root: nn.Module) -> Iterator[tuple[str, Any]]:

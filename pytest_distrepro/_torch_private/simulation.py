@@ -54,7 +54,7 @@ def simulated_world(rank: int, size: int) -> Iterator[None]:
     mode = _Weightless()
     with ExitStack() as stack:
         dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
-        stack.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+        stack.callback(_destroy_any_group)
         stack.callback(_end_collectives_at_meta()._destroy)
         # Compiled kernels would read memory that is not there.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -62,6 +62,11 @@ def simulated_world(rank: int, size: int) -> Iterator[None]:
             stack.enter_context(patch.object(owner, name, replacement))
         stack.enter_context(mode)
         yield
+
+
+def _destroy_any_group() -> None:
+    if dist.is_initialized():  # The program may have destroyed it.
+        dist.destroy_process_group()
 
 
 def _replacements(mode: "_Weightless") -> list[tuple[object, str, object]]:
@@ -116,7 +121,8 @@ class _Weightless(FakeTensorMode):
                 return func(left.bfloat16(), right.bfloat16(), *rest, **kwargs).to(left.dtype)
         if self._is_mesh_arithmetic(args):
             result = self._run_for_real(func, args, kwargs)
-            self._rank_tables.update((table, None) for table in _tensors(result))
+            for table in _tensors(result):
+                self._rank_tables[table] = None
             return result
 
         try:
@@ -222,7 +228,8 @@ def _finished(returns: int, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     That is nothing, or its work, or its first argument and its work.
     """
     work = FakeWork().boxed()
-    return (None, work, (outputs, work))[returns]
+    results_by_count = (None, work, (outputs, work))
+    return results_by_count[returns]
 
 
 def _format(tensor: Tensor, spec: str) -> str:
@@ -231,8 +238,9 @@ def _format(tensor: Tensor, spec: str) -> str:
 
 def _deepcopy(tensor: Tensor, _memo: object) -> Tensor:
     copy = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(copy, tensor.requires_grad) if is_parameter else copy
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(copy, tensor.requires_grad)
+    return copy
 
 
 def _refuse_ddp(*args: object) -> None:

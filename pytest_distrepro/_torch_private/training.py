@@ -92,7 +92,8 @@ def deepspeed_fragment(parameter: Any) -> Fragment | None:
         return _zero_3_fragment(parameter)
     if not hasattr(parameter, "_hp_mapping"):
         return None
-    mapping, shape = parameter._hp_mapping, tuple(parameter.shape)
+    mapping = parameter._hp_mapping
+    shape = tuple(parameter.shape)
     if mapping is None:  # Other ranks have all of it.
         return Fragment(parameter, parameter, 0, 0, 0, shape)
     masters = mapping.hp_fragment._base
@@ -102,7 +103,8 @@ def deepspeed_fragment(parameter: Any) -> Fragment | None:
 
 
 def _zero_3_fragment(parameter: Any) -> Fragment:
-    partition, shape = parameter.ds_tensor, tuple(parameter.ds_shape)
+    partition = parameter.ds_tensor
+    shape = tuple(parameter.ds_shape)
     place = torch.distributed.get_rank(parameter.ds_process_group)
     start = min(place * partition.ds_numel, parameter.ds_numel)
     size = min(partition.ds_numel, parameter.ds_numel - start)  # The last one is padded.

@@ -23,7 +23,7 @@
 #include <time.h>
 #include <unistd.h>
 
-// The same numbers and fields as `Step` and `Entry` in cuda_log.py.
+// The same numbers and fields as `CudaStep` and `CudaEntry` in cuda_log.py.
 enum step { RECORD, WAIT, STREAM_SYNC, EVENT_SYNC, DEVICE_SYNC, UPLOAD, FREE, RETURNED, FAILED };
 struct entry {
   uint64_t step, thread, native_id, card, stream, event, time;

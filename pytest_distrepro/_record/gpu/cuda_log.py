@@ -28,7 +28,7 @@ _NANOSECOND = 1e-9
 _ENTRIES_AT_ONCE = 512  # The program's threads cannot append while entries are being copied.
 
 
-class Step(IntEnum):
+class CudaStep(IntEnum):
     """What a thread did."""
 
     RECORD = 0  # It recorded an event on a stream.
@@ -51,7 +51,7 @@ class Step(IntEnum):
     LOST = 12
 
 
-class Entry(NamedTuple):
+class CudaEntry(NamedTuple):
     """One entry of the ring buffer, with the fields of `struct entry` in the C file."""
 
     step: int
@@ -75,7 +75,7 @@ class Recording(NamedTuple):
     time: float
 
 
-class Answers(NamedTuple):
+class PollAnswers(NamedTuple):
     """What CUDA has told torch of a recording, if anything."""
 
     ready_by: float | None = None  # When it was first found ready.
@@ -127,19 +127,19 @@ class CudaLog:
         self._copy_answers.restype = None
         self._next = 0
 
-    def answers(self, recording: Recording) -> Answers:
+    def answers(self, recording: Recording) -> PollAnswers:
         """Return what torch's polls have found out about a recording. This does not ask CUDA."""
         row = _ANSWERS()
         self._copy_answers(recording.event, row)
         event, *times = row
         recorded_at, ready_by, unready_at = (each * _NANOSECOND for each in times)
         if event != recording.event:  # The table was full, and has dropped this event.
-            return Answers()
+            return PollAnswers()
         if recorded_at != recording.time:  # torch reuses an event once its call is over.
-            return Answers(ready_by=recorded_at)
-        return Answers(ready_by or None, unready_at or None)
+            return PollAnswers(ready_by=recorded_at)
+        return PollAnswers(ready_by or None, unready_at or None)
 
-    def read(self) -> Iterator[Entry]:
+    def read(self) -> Iterator[CudaEntry]:
         """Yield the entries that have been appended since the last read, oldest first."""
         copies = ctypes.create_string_buffer(_ENTRIES_AT_ONCE * _ENTRY.size)
         count = _ENTRIES_AT_ONCE
@@ -147,9 +147,9 @@ class CudaLog:
             first = ctypes.c_uint64(self._next)
             count = self._copy_entries(ctypes.byref(first), copies, _ENTRIES_AT_ONCE)
             if first.value != self._next:
-                yield Entry(Step.LOST)
+                yield CudaEntry(CudaStep.LOST)
             self._next = first.value + count
-            yield from map(Entry._make, _ENTRY.iter_unpack(copies.raw[: count * _ENTRY.size]))
+            yield from map(CudaEntry._make, _ENTRY.iter_unpack(copies.raw[: count * _ENTRY.size]))
 
 
 _log: CudaLog | None = None

@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from .cuda_log import Answers, Recording
+from .cuda_log import PollAnswers, Recording
 from .streams import Launch
 
 
@@ -43,7 +43,7 @@ class Polls:
     def __init__(
         self,
         unended: Sequence[Launch],
-        answers: Callable[[Recording], Answers],
+        answers: Callable[[Recording], PollAnswers],
         records_start: Callable[[Launch], bool],
     ) -> None:
         """`unended` are the launches that no sync has seen end.
@@ -77,7 +77,7 @@ class Polls:
     def _own(self, launch: Launch) -> Polled:
         """Return what the launch's own events say. torch polls only some of those after a call."""
         answers = [self._answers(recording) for recording in launch.events]
-        start = answers.pop(0) if self._records_start(launch) else Answers()
+        start = answers.pop(0) if self._records_start(launch) else PollAnswers()
         ready, unready = [], []  # When each of the end events was found so.
         for end in answers:
             if end.ready_by:

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from ..._model import backends
 from ..._model.backends import Communicator
 from ..._model.records import Collective
-from .cuda_log import Answers, CudaLog, Entry, Recording, Step
+from .cuda_log import CudaEntry, CudaLog, CudaStep, PollAnswers, Recording
 
 # How many launches are kept for each communicator. CUDA lets a host get only half as far ahead.
 _REMEMBERED = 2048
@@ -122,11 +122,11 @@ class Streams:
             return issue(*args)
         mark, number = self._log.mark, self._target_number(record)
         for index in indices:
-            mark(Step.ISSUING, number, index)
-        outcome = Step.REFUSED
+            mark(CudaStep.ISSUING, number, index)
+        outcome = CudaStep.REFUSED
         try:
             result = issue(*args)
-            outcome = Step.ISSUED
+            outcome = CudaStep.ISSUED
         finally:
             mark(outcome, 0, 0)
         return result
@@ -154,7 +154,11 @@ class Streams:
 
     def behind(self) -> dict[int, tuple[int, ...]]:
         """Return, for each record that no sync has seen end, those that it is queued behind."""
-        return {index: launch.behind for launch in self.unended() for index in launch.records}
+        behind = {}
+        for launch in self.unended():
+            for index in launch.records:
+                behind[index] = launch.behind
+        return behind
 
     def unended(self) -> list[Launch]:
         """Return the launches that no sync has seen end, oldest first."""
@@ -182,7 +186,7 @@ class Streams:
             self._replay()
             return list(self._issuing.values())
 
-    def answers(self, recording: Recording) -> Answers:
+    def answers(self, recording: Recording) -> PollAnswers:
         """Return what torch's polls have found out about one of a launch's events."""
         assert self._log is not None
         return self._log.answers(recording)
@@ -226,28 +230,28 @@ class Streams:
             return
         for entry in self._log.read():
             match entry.step:
-                case Step.RECORD:
+                case CudaStep.RECORD:
                     self._record_event(entry)
-                case Step.WAIT:
+                case CudaStep.WAIT:
                     self._wait_for_event(entry)
-                case Step.ISSUING:
+                case CudaStep.ISSUING:
                     issuing = Handover(self._targets[entry.stream], entry.time)
                     self._issuing.setdefault(entry.thread, issuing).records.append(entry.event)
-                case Step.ISSUED:
+                case CudaStep.ISSUED:
                     self._launch(entry.thread)
                     self._barriers.pop(entry.thread, None)
-                case Step.REFUSED:
+                case CudaStep.REFUSED:
                     self._issuing.pop(entry.thread, None)
                     # A barrier may raise after its launch, and its record is then withdrawn.
                     self._note_ended(self._barriers.pop(entry.thread, {}))
-                case Step.RETURNED | Step.FAILED:
+                case CudaStep.RETURNED | CudaStep.FAILED:
                     self._leave_call(entry)
-                case Step.LOST:
+                case CudaStep.LOST:
                     self._start_over()
                 case _:
                     self._enter_call(entry)
 
-    def _record_event(self, entry: Entry) -> None:
+    def _record_event(self, entry: CudaEntry) -> None:
         """Give an event the frontier of the stream that it is recorded on."""
         stream = entry.card, entry.stream
         self._events[entry.event] = self._streams.get(stream, {})
@@ -255,7 +259,7 @@ class Streams:
             issuing.events.append((Recording(entry.event, entry.time), stream))
             issuing.stream = stream
 
-    def _wait_for_event(self, entry: Entry) -> None:
+    def _wait_for_event(self, entry: CudaEntry) -> None:
         """Merge an event's frontier into that of the stream which waits for it."""
         if issuing := self._issuing.get(entry.thread):
             issuing.events.clear()
@@ -290,29 +294,29 @@ class Streams:
         self._events.update(dict.fromkeys(events, frontier))
         return {communicator: launch}
 
-    def _enter_call(self, entry: Entry) -> None:
+    def _enter_call(self, entry: CudaEntry) -> None:
         """Note which launches a thread waits for in the CUDA call that it has entered."""
         issuing = self._issuing.get(entry.thread)
-        if entry.step == Step.STREAM_SYNC and issuing and issuing.target.is_barrier:
+        if entry.step == CudaStep.STREAM_SYNC and issuing and issuing.target.is_barrier:
             # A barrier waits for itself before it returns.
             self._barriers[entry.thread] = self._launch(entry.thread)
         frontier: Frontier
-        if entry.step == Step.EVENT_SYNC:
+        if entry.step == CudaStep.EVENT_SYNC:
             frontier = self._events.get(entry.event, {})
-        elif entry.step in (Step.STREAM_SYNC, Step.UPLOAD):
+        elif entry.step in (CudaStep.STREAM_SYNC, CudaStep.UPLOAD):
             frontier = self._streams.get((entry.card, entry.stream), {})
         else:
             frontier = self._latest_on(entry.card)
-        unsure_since = time.monotonic() if entry.step in (Step.UPLOAD, Step.FREE) else None
-        is_device_sync = entry.step == Step.DEVICE_SYNC
+        unsure_since = time.monotonic() if entry.step in (CudaStep.UPLOAD, CudaStep.FREE) else None
+        is_device_sync = entry.step == CudaStep.DEVICE_SYNC
         self._calls[entry.thread] = _CudaCall(
             frontier, entry.native_id, is_device_sync, unsure_since
         )
 
-    def _leave_call(self, entry: Entry) -> None:
+    def _leave_call(self, entry: CudaEntry) -> None:
         """Note that a thread has left a CUDA call. If that was a sync, its launches have ended."""
         call = self._calls.pop(entry.thread, None)
-        if call and call.unsure_since is None and entry.step == Step.RETURNED:
+        if call and call.unsure_since is None and entry.step == CudaStep.RETURNED:
             self._note_ended(call.frontier)
             if call.is_device_sync and call.frontier:
                 self._synced = max(self._synced, _records_of(call.frontier)[-1] + 1)
@@ -335,11 +339,22 @@ class Streams:
         return {key: launch for key, launch in frontier.items() if not self._has_ended(key, launch)}
 
     def _latest_in(self, group: str) -> Frontier:
-        return {key: each[-1] for key, each in self._launches.items() if key[0] == group}
+        latest = {}
+        for communicator, launches in self._launches.items():
+            if communicator[0] == group:
+                latest[communicator] = launches[-1]
+        return latest
 
     def _latest_on(self, card: int) -> Frontier:
-        return {key: each[-1] for key, each in self._launches.items() if each[-1].card == card}
+        latest = {}
+        for communicator, launches in self._launches.items():
+            if launches[-1].card == card:
+                latest[communicator] = launches[-1]
+        return latest
 
 
 def _records_of(frontier: Frontier) -> tuple[int, ...]:
-    return tuple(sorted(index for launch in frontier.values() for index in launch.records))
+    records: list[int] = []
+    for launch in frontier.values():
+        records += launch.records
+    return tuple(sorted(records))

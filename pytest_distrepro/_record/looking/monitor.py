@@ -20,7 +20,7 @@ from ..exceptions import being_handled
 from ..gpu import virtual_cards
 from ..guard import guarding
 from ..recorder import Recorder
-from .progress import Progress, record_at
+from .progress import GpuProgress, record_at
 from .threads import ThreadInspector
 
 
@@ -35,7 +35,7 @@ class Monitor:
         self._recorder = recorder
         self._hints = hints
         self._threads = ThreadInspector(recorder)
-        self._progress = Progress(
+        self._progress = GpuProgress(
             recorder.records, recorder.groups, recorder.streams, recorder.graphs
         )
 

@@ -55,7 +55,7 @@ def record_at(records: Sequence[Collective], index: int) -> Collective:
         return Collective(UNKNOWN_OP)
 
 
-class Progress:
+class GpuProgress:
     """Follows one rank's GPU from look to look.
 
     A look must be answered at once, but a question to CUDA can block. So `add_to` only reads what
@@ -74,7 +74,8 @@ class Progress:
         self._holding: tuple[int, ...] = ()
         self._drained_at: dict[str, float] = {}  # By group, since when its destroy has no calls.
         # Dumps are costly, so the pause between them doubles for as long as the rank stays still.
-        self._next_dump, self._pause = 0.0, _OVERFLOW
+        self._next_dump = 0.0
+        self._pause = _OVERFLOW
 
     def add_to(self, seen: StateReply) -> StateReply:
         """Return the answer to a look, with what is known of the GPU. It never blocks."""
@@ -134,11 +135,13 @@ class Progress:
         """Say whether a thread that destroys a group waits for its own calls, or for its peers."""
         if thread.destroying is None:
             return thread
-        own = (launch for launch in unended if launch.records[0] in thread.records)
-        if any(polls.of(launch).ended_by is None for launch in own):
-            return replace(thread, destroying=None)
+        for launch in unended:
+            is_own = launch.records[0] in thread.records
+            if is_own and polls.of(launch).ended_by is None:
+                return replace(thread, destroying=None)
         now = time.monotonic()
-        if now - self._drained_at.setdefault(thread.destroying, now) < _LONGEST_CALL:
+        drained_at = self._drained_at.setdefault(thread.destroying, now)
+        if now - drained_at < _LONGEST_CALL:
             return replace(thread, destroying=None)
         return replace(thread, records=(), gpu=None)
 
@@ -146,7 +149,8 @@ class Progress:
         """Ask CUDA what the next look will need. That may take a second, so it follows a look."""
         self._holding = ()
         if not seen.still:
-            self._next_dump, self._pause = 0.0, _OVERFLOW
+            self._next_dump = 0.0
+            self._pause = _OVERFLOW
             return
         if self._graphs.is_capturing:  # Any question would fail the capture.
             return

@@ -62,7 +62,7 @@ class _Task(NamedTuple):
     ticks: int  # How much CPU time it has used.
 
 
-class _Snapshot(NamedTuple):
+class _Observation(NamedTuple):
     """All that one look compares with the next."""
 
     threads: tuple[ThreadState, ...]
@@ -76,7 +76,7 @@ class ThreadInspector:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._previous: _Snapshot | None = None
+        self._previous: _Observation | None = None
         self._gpu_waits: dict[int, GpuWait] = {}  # By thread, as of this look.
 
     def look(self) -> StateReply:
@@ -85,14 +85,15 @@ class ThreadInspector:
         self._gpu_waits = streams.waits()
         queue = GpuQueue(streams.behind())
         with without_collection():
-            now = self._snapshot()
-        before, self._previous = self._previous, now
+            now = self._observe()
+        before = self._previous
+        self._previous = now
         still = before is not None and self._is_still(before, now, has_gpu_calls=bool(queue.behind))
         return StateReply(now.threads, still, queue, resources.held(), resources.private_store())
 
     # What each thread is doing.
 
-    def _snapshot(self) -> _Snapshot:
+    def _observe(self) -> _Observation:
         known = {thread.ident: thread for thread in threading.enumerate()}
         frames = other_threads()
         main = threading.main_thread().ident
@@ -122,7 +123,7 @@ class ThreadInspector:
         for records in list(self._recorder.waiting.callbacks.values()):
             states.append(ThreadState("of a future's callback", Role.WAITING, records=records))
         issued = len(self._recorder.records)
-        return _Snapshot(tuple(states), _read_tasks(ignored), watched, issued)
+        return _Observation(tuple(states), _read_tasks(ignored), watched, issued)
 
     def _blocked_autograd_thread(
         self, frames: dict[int, FrameType], known: dict[int | None, threading.Thread]
@@ -192,7 +193,13 @@ class ThreadInspector:
 
     # Whether the rank is still.
 
-    def _is_still(self, before: _Snapshot, now: _Snapshot, *, has_gpu_calls: bool) -> bool:
+    def _is_still(self, before: _Observation, now: _Observation, *, has_gpu_calls: bool) -> bool:
+        """Return whether nothing that could end a wait has run between two looks.
+
+        The watched Python threads and torch's workers must have slept throughout. Any other thread
+        may have run, but must not have been kept from the CPU. A thread that is new since the
+        earlier look means that the rank is not still.
+        """
         threads = _without_services(now.threads)
         if now.issued != before.issued or threads != _without_services(before.threads):
             return False

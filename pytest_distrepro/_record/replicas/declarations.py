@@ -47,6 +47,8 @@ def _named(name: str, parameter: torch.Tensor) -> Named:
 
 
 class Declaration(ABC):
+    """How to read one kind of model: its parameters, and the groups that have replicas of each."""
+
     def __init__(self, group_of: GroupOf) -> None:
         self.group_of = group_of
 
@@ -77,6 +79,10 @@ class Declaration(ABC):
         return {each.name for each in parameters if each.name.rpartition(".")[0] in with_matrix}
 
     def _dtensor_roles(self, parameter: torch.Tensor, fsdp_groups: list[Any]) -> list[Sharing]:
+        """Return a role for each dimension of its mesh along which a DTensor is replicated.
+
+        A plain tensor has none, and neither has a DTensor whose mesh leaves this rank out.
+        """
         if not is_dtensor(parameter) or parameter.device_mesh.get_coordinate() is None:
             return []
         roles = []
@@ -127,7 +133,9 @@ class DDPModule(Declaration):
             return "always"
         if private.ddp_runs_local_sgd(wrapper):
             return "local SGD"
-        return "always" if wrapper.require_forward_param_sync else "no_sync"
+        if not wrapper.require_forward_param_sync:
+            return "no_sync"
+        return "always"
 
 
 class _Sharded(Declaration):
@@ -235,7 +243,10 @@ class BareTensors(_Unwrapped):
 
 
 def held_by(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters: list[torch.Tensor] = []
+    for group in optimizer.param_groups:
+        parameters.extend(group["params"])
+    return parameters
 
 
 def _is_plain(parameter: torch.Tensor) -> bool:

@@ -57,10 +57,10 @@ class Digests:
         for place, tensor in enumerate(tensors):
             if private.has_plain_memory(tensor):
                 places_by_device[tensor.device].append(place)
-        self._copies = [
-            (places, HostCopy(_words_of([tensors[place] for place in places])))
-            for places in places_by_device.values()
-        ]
+        self._copies: list[tuple[list[int], HostCopy]] = []
+        for places in places_by_device.values():
+            words = _words_of([tensors[place] for place in places])
+            self._copies.append((places, HostCopy(words)))
 
     def are_ready(self) -> bool:
         return all(copy.is_ready() for _, copy in self._copies)
@@ -97,11 +97,11 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def sample_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Return a few elements of each of a few tensors, from the first one's device."""
-    readable = [
-        tensor
-        for tensor in tensors[:: len(tensors) // _SAMPLED_TENSORS + 1]
-        if private.has_plain_memory(tensor) and tensor.dtype in FLOATS
-    ]
+    stride = len(tensors) // _SAMPLED_TENSORS + 1
+    readable = []
+    for tensor in tensors[::stride]:
+        if private.has_plain_memory(tensor) and tensor.dtype in FLOATS:
+            readable.append(tensor)
     samples = []
     for tensor in readable:
         if tensor.device != readable[0].device:

@@ -29,11 +29,13 @@ _LONGEST_WAIT = 2.0  # Seconds, for a GPU or a lock. One that hangs must not hol
 
 class Lifetimes:
     def __init__(self, reader: ModelReader) -> None:
-        self._reader, self._registry = reader, reader.registry
+        self._reader = reader
+        self._registry = reader.registry
         self._group_of = reader.recorder.groups.of
         self._ignored_by_fsdp: set[int] = set()
 
     def begin_ddp(self, wrapper: Any) -> None:
+        """Follow a new DDP model, and end any earlier one that has some of the same parameters."""
         if not self._reader.enabled:
             return
         with self._reader.reading():
@@ -139,6 +141,11 @@ class Lifetimes:
         self._look(model, owner, THE_END)
 
     def _look(self, model: Model, owner: Any, moment: Moment) -> None:
+        """Take a model's snapshots at its end, or at the end of its DDP wrapper.
+
+        None is taken while a call or another stream may still be writing to the parameters, since
+        equal replicas could then appear to differ.
+        """
         reader = self._reader
         if is_capturing() or not model.declaration.has_begun(owner):
             return
@@ -170,7 +177,12 @@ class Lifetimes:
 
 
 def _kind_of(*modules: torch.nn.Module) -> int:
-    return hash(tuple(name for module in modules for name, _ in module.named_parameters()))
+    """Return a number that is equal for modules whose parameters have the same names."""
+    names = []
+    for module in modules:
+        for name, _ in module.named_parameters():
+            names.append(name)
+    return hash(tuple(names))
 
 
 def _is_busy_elsewhere(stream: Any) -> bool:

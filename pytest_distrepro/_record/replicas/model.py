@@ -19,7 +19,7 @@ from .declarations import UNSHARED, BareTensors, Declaration, Named, Sharing, Un
 _REMEMBERED_STEPS = 512  # Far more than lie between two snapshots.
 
 
-class Position(NamedTuple):
+class RecordsPosition(NamedTuple):
     """How far a rank's records had come."""
 
     traffic: Traffic
@@ -27,7 +27,7 @@ class Position(NamedTuple):
     reductions: int
 
 
-class Form(NamedTuple):
+class ParameterForm(NamedTuple):
     """What a parameter is known by. One that is cast or resized counts as another."""
 
     name: str
@@ -35,9 +35,9 @@ class Form(NamedTuple):
     dtype: torch.dtype
 
 
-def form_of(named: Named) -> Form:
+def form_of(named: Named) -> ParameterForm:
     shape = torch.Size() if nn.parameter.is_lazy(named.data) else named.data.shape
-    return Form(named.name, shape, named.data.dtype)
+    return ParameterForm(named.name, shape, named.data.dtype)
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class ParameterSet:
     """This rank's side of a replica set. Parameters that come later get a set of their own."""
 
     replica_set: ReplicaSet
-    forms: list[Form]
+    forms: list[ParameterForm]
     # The step after which all were last seen to be finite, and the reductions by then. It is None
     # once they are not.
     last_finite: tuple[int, int] | None
@@ -68,11 +68,17 @@ class ParameterSet:
 
 @dataclass(eq=False)
 class Model:
+    """What is known of one model, from when it is found until its owner is freed.
+
+    The `declaration` says which parameters it has and who shares them. It is asked again at each
+    `read`, because a program may add, cast or resize parameters as it trains.
+    """
+
     owner: weakref.ref[Any]
     declaration: Declaration
     serial: int  # Tells models of the same parameters apart, alike on every rank.
     stack: Stack  # Where it was wrapped.
-    began_at: Position
+    began_at: RecordsPosition
     sets: list[ParameterSet] = field(default_factory=list)
     steps: int = 0  # Of all its optimizers.
     optimizers: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
@@ -83,16 +89,16 @@ class Model:
     sync: Sync = "always"
     # For each of its latest steps: the optimizer's number for it, and the reductions by its end.
     marks: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_STEPS))
-    _known: set[Form] = field(default_factory=set)
+    _known: set[ParameterForm] = field(default_factory=set)
 
     @property
     def is_wrapped(self) -> bool:
         return not isinstance(self.declaration, UnwrappedModule | BareTensors)
 
-    def read(self, owner: Any) -> dict[Form, Named]:
+    def read(self, owner: Any) -> dict[ParameterForm, Named]:
         """Return the model's parameters as they are now, and put any new ones into sets."""
         parameters = {form_of(named): named for named in self.declaration.parameters(owner)}
-        new: dict[Sharing, list[Form]] = defaultdict(list)
+        new: dict[Sharing, list[ParameterForm]] = defaultdict(list)
         for form, named in parameters.items():
             if named.parameter.requires_grad:
                 self.needed_gradient.add(named.name)
@@ -113,7 +119,9 @@ class Model:
 
         If no optimizer was seen to hold any of the model, it is enough to need a gradient.
         """
-        trained = self.needed_gradient & self.held if self.held else self.needed_gradient
+        trained = self.needed_gradient
+        if self.held:
+            trained = trained & self.held
         return tuple(place for place, form in enumerate(of.forms) if form.name not in trained)
 
     def _roles(self, owner: Any, named: Named) -> list[Sharing]:
@@ -128,7 +136,9 @@ class Model:
             roles.append(UNSHARED._replace(group=world))
         return roles
 
-    def _replica_set(self, role: Sharing, forms: list[Form], shards: set[str]) -> ReplicaSet:
+    def _replica_set(
+        self, role: Sharing, forms: list[ParameterForm], shards: set[str]
+    ) -> ReplicaSet:
         assert role.group is not None
         identity = role.group.name, role.declared_by, role.standing.value, self.serial, forms
         names = tuple(form.name for form in forms)

@@ -15,7 +15,7 @@ from ..._model.replicas import THE_END, Moment, Snapshot
 from ..._torch_private import replicas as private
 from ..gpu import virtual_cards
 from .finite import ReductionLog
-from .model import Model, ParameterSet, Position
+from .model import Model, ParameterSet, RecordsPosition
 from .registry import Registry
 from .snapshots import SnapshotSender
 from .traffic import TrafficCounter
@@ -30,6 +30,12 @@ Due = list[tuple[ParameterSet, Moment]]  # The snapshots to take of one model.
 
 
 class ModelReader:
+    """What `StepWatcher` and `Lifetimes` share: the models, the counts and the queue of snapshots.
+
+    Those two decide when a snapshot is due, and `look` takes it. On weightless GPUs, where large
+    kernels are skipped, the reader is not `enabled` and no model is followed.
+    """
+
     def __init__(self, recorder: Recorder) -> None:
         self.enabled = not virtual_cards.are_weightless()
         self.recorder = recorder
@@ -43,13 +49,16 @@ class ModelReader:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Touch the program's tensors only within this."""
+        """Hold the lock, and hide our ops from autograd and from the program's modes.
+
+        The program's tensors may be touched only within this block.
+        """
         with self.lock, private.unobserved():
             yield
 
-    def position(self) -> Position:
+    def position(self) -> RecordsPosition:
         self.traffic.update()
-        return Position(self.traffic.totals(), self.traffic.read, self.reductions.count)
+        return RecordsPosition(self.traffic.totals(), self.traffic.read, self.reductions.count)
 
     def is_in_flight(self, since: int) -> bool:
         """Return whether a call from this record on may still be writing to the parameters."""

@@ -15,15 +15,14 @@ from torch import nn
 
 from ..._model.records import Stack
 from .declarations import BareTensors, Declaration, GroupOf, UnwrappedModule, held_by
-from .model import Model, Position
+from .model import Model, RecordsPosition
 
 # A program may make a new model and optimizer in each step, as meta-learning does.
 _MOST_SEARCHES = 16  # Of the whole heap, for modules.
 _MOST_UNWRAPPED = 64  # Models that no wrapper has.
 
-Unclaimed = dict[
-    int, torch.Tensor
-]  # An optimizer's tensors that no model has been found for, by id.
+# An optimizer's tensors that no model has been found for, by id.
+Unclaimed = dict[int, torch.Tensor]
 
 
 class Trained(NamedTuple):
@@ -37,6 +36,13 @@ class Trained(NamedTuple):
 
 
 class Registry:
+    """The models of this process, whose owners it does not keep alive.
+
+    A wrapped model is added when it is wrapped. Any other is found through its optimizer, whose
+    tensors are *claimed* in turn: by the wrapped models, then by the outermost modules on the heap,
+    and what is left as bare tensors.
+    """
+
     def __init__(self, group_of: GroupOf) -> None:
         self.changes = 0  # An answer of `trained_by` from before a change is out of date.
         # By the owner's id, since the garbage collector clears weak references before `__del__`.
@@ -48,11 +54,21 @@ class Registry:
 
     def alive(self) -> list[tuple[Model, Any]]:
         """Return each model with its owner."""
-        models = chain.from_iterable(list(self.by_owner.values()))
-        return [(model, owner) for model in models if (owner := model.owner()) is not None]
+        alive = []
+        for models in list(self.by_owner.values()):
+            for model in models:
+                owner = model.owner()
+                if owner is not None:
+                    alive.append((model, owner))
+        return alive
 
     def add(
-        self, owner: Any, declaration: Declaration, kind: Hashable, at: Position, stack: Stack = ()
+        self,
+        owner: Any,
+        declaration: Declaration,
+        kind: Hashable,
+        at: RecordsPosition,
+        stack: Stack = (),
     ) -> Model:
         """Follow a new model. The ranks that share it must make those of a `kind` in one order."""
         model = Model(weakref.ref(owner), declaration, self._made[kind], stack, at)
@@ -62,7 +78,9 @@ class Registry:
         return model
 
     def remove(self, model: Model, owner: Any) -> None:
-        if others := [each for each in self.by_owner.pop(id(owner), ()) if each is not model]:
+        models = self.by_owner.pop(id(owner), [])
+        others = [each for each in models if each is not model]
+        if others:
             self.by_owner[id(owner)] = others
         self.changes += 1
 
@@ -77,10 +95,11 @@ class Registry:
                 return True
         return False
 
-    def trained_by(self, optimizer: Any, at: Position) -> Trained:
+    def trained_by(self, optimizer: Any, at: RecordsPosition) -> Trained:
         """Find the models of an optimizer's tensors. Those of no model become one, as of `at`."""
         unclaimed = {id(tensor): tensor for tensor in held_by(optimizer)}
-        held, unheld, is_final = [], [], True
+        held, unheld = [], []
+        is_final = True
         for model, owner in self.alive():
             if not model.is_wrapped:
                 continue
@@ -103,7 +122,8 @@ class Registry:
 
     def _claim(self, model: Model, owner: Any, unclaimed: Unclaimed) -> bool:
         """Take a model's tensors out of `unclaimed`, and return whether there were any."""
-        before, was_held = len(unclaimed), bool(model.held)
+        before = len(unclaimed)
+        was_held = bool(model.held)
         for named in model.declaration.parameters(owner):
             for identity in named.ids:
                 if unclaimed.pop(identity, None) is not None:
@@ -113,13 +133,17 @@ class Registry:
         return len(unclaimed) < before
 
     def _is_worth_a_search(self, optimizer: Any, unclaimed: Unclaimed) -> bool:
+        """Return whether to search the whole heap for the modules of the unclaimed tensors.
+
+        Only an `nn.Parameter` is looked for, and not one that has been taken as bare already.
+        """
         wanted = {key for key, tensor in unclaimed.items() if isinstance(tensor, nn.Parameter)}
         for model in self.by_owner.get(id(optimizer), ()):
             if isinstance(model.declaration, BareTensors):
                 wanted -= model.declaration.ids
         return bool(wanted) and self._searches < _MOST_SEARCHES
 
-    def _claim_for_modules(self, unclaimed: Unclaimed, at: Position) -> list[Model]:
+    def _claim_for_modules(self, unclaimed: Unclaimed, at: RecordsPosition) -> list[Model]:
         """Make or extend a model for each outermost module that has unclaimed tensors."""
         if not unclaimed:
             return []
@@ -130,7 +154,10 @@ class Registry:
             found = _names_in(module, unclaimed)
             return -len(found), list(found.values()), [places[identity] for identity in found]
 
-        modules = [module for each in self._outermost if (module := each()) is not None]
+        modules = []
+        for reference in self._outermost:
+            if (module := reference()) is not None:
+                modules.append(module)
         models = []
         for module in sorted(modules, key=precedence):
             names = tuple(_names_in(module, unclaimed).values())
@@ -143,7 +170,9 @@ class Registry:
                 models.append(model)
         return models
 
-    def _claim_as_bare(self, optimizer: Any, unclaimed: Unclaimed, at: Position) -> list[Model]:
+    def _claim_as_bare(
+        self, optimizer: Any, unclaimed: Unclaimed, at: RecordsPosition
+    ) -> list[Model]:
         if not unclaimed:
             return []
         model = self._unwrapped_model(optimizer, BareTensors(self._group_of), len(unclaimed), at)
@@ -154,7 +183,7 @@ class Registry:
         return [model]
 
     def _unwrapped_model(
-        self, owner: Any, declaration: Declaration, kind: Hashable, at: Position
+        self, owner: Any, declaration: Declaration, kind: Hashable, at: RecordsPosition
     ) -> Model | None:
         """Return the owner's model of parameters that no wrapper has, which may be a new one."""
         for model in self.by_owner.get(id(owner), ()):
@@ -167,8 +196,12 @@ class Registry:
 
 
 def _names_in(module: nn.Module, tensors: Unclaimed) -> dict[int, str]:
-    named = nn.Module.named_parameters(module)
-    return {id(parameter): name for name, parameter in named if id(parameter) in tensors}
+    """Return the module's name for each of these tensors that it has, by the tensor's id."""
+    names = {}
+    for name, parameter in nn.Module.named_parameters(module):
+        if id(parameter) in tensors:
+            names[id(parameter)] = name
+    return names
 
 
 def outermost_modules() -> list[nn.Module]:
@@ -180,5 +213,7 @@ def outermost_modules() -> list[nn.Module]:
     modules = list(compress(objects, are_modules))
 
     built = [module for module in modules if {"_parameters", "_modules"} <= vars(module).keys()]
-    inner = {id(child) for module in built for child in nn.Module.children(module)}
+    inner: set[int] = set()
+    for module in built:
+        inner.update(map(id, nn.Module.children(module)))
     return [module for module in built if id(module) not in inner]

@@ -6,19 +6,19 @@ import zlib
 from typing import Any, NamedTuple
 
 
-class Settings(NamedTuple):
+class OptimizerSettings(NamedTuple):
     rates: str  # The distinct learning rates, to be shown.
     has_rate: bool  # One of them is not zero.
     digest: int  # Of all the settings.
 
 
-def settings_of(optimizer: Any) -> Settings:
+def settings_of(optimizer: Any) -> OptimizerSettings:
     groups = []
     for group in optimizer.param_groups:
         groups.append({name: value for name, value in group.items() if _is_plain(value)})
     rates = [group["lr"] for group in groups if isinstance(group.get("lr"), int | float)]
     shown = ", ".join(dict.fromkeys(f"{rate:.6g}" for rate in rates))
-    return Settings(shown, any(rates), zlib.crc32(repr(groups).encode()))
+    return OptimizerSettings(shown, any(rates), zlib.crc32(repr(groups).encode()))
 
 
 def _is_plain(setting: object) -> bool:

@@ -15,7 +15,7 @@ from ..._torch_private import replicas as private
 from .declarations import Named
 from .digests import Digests, sample_of
 from .finite import FiniteCheck, ReductionLog
-from .model import Form, Model, ParameterSet
+from .model import Model, ParameterForm, ParameterSet
 
 _MOST_UNSENT = 256  # Snapshots that a GPU has yet to finish.
 _MISSING = torch.empty(0, device="meta")  # Stands for a parameter that is gone.
@@ -33,13 +33,24 @@ class _Unsent(NamedTuple):
 
 
 class SnapshotSender:
+    """Starts snapshots on their devices, and sends them in order as they become ready.
+
+    Reading a digest from a GPU at once would sync it, which could hide the program's bug. So a
+    snapshot waits in a queue until its results have arrived. While the queue is full, only the
+    snapshots of a model's end are taken.
+    """
+
     def __init__(self, events: EventWriter, reductions: ReductionLog) -> None:
         self._events, self._reductions = events, reductions
         self._unsent: deque[_Unsent] = deque()
         self._is_sending = False
 
     def take(
-        self, model: Model, of: ParameterSet, parameters: dict[Form, Named], facts: Snapshot
+        self,
+        model: Model,
+        of: ParameterSet,
+        parameters: dict[ParameterForm, Named],
+        facts: Snapshot,
     ) -> None:
         """Start a snapshot. If the device cannot make it, the program goes on without."""
         if len(self._unsent) >= _MOST_UNSENT and facts.moment != THE_END:
@@ -94,6 +105,10 @@ class SnapshotSender:
         self._send(unsent.of, snapshot)
 
     def _send(self, of: ParameterSet, snapshot: Snapshot) -> None:
+        """Send a snapshot, after its replica set if it is the first.
+
+        A stack that is the same as in the set's previous snapshot is left out.
+        """
         stack = snapshot.stack
         if of.sent_stack is None:
             self._events.send(of.replica_set)
@@ -104,20 +119,23 @@ class SnapshotSender:
 
     def _overflow(self, unsent: _Unsent) -> Overflow | None:
         """Return where values stopped being finite, if this is the first snapshot to show it."""
-        of, snapshot, not_finite = unsent.of, unsent.snapshot, unsent.finite.read()
+        of, snapshot = unsent.of, unsent.snapshot
+        not_finite = unsent.finite.read()
         if of.sent_stack is None:  # It is the set's first.
             of.began_not_finite = frozenset(not_finite)
         if of.last_finite is None:
             return None
         step, reductions = of.last_finite
-        name = next((name for name in not_finite if name not in of.began_not_finite), None)
-        if name is None:
+        overflowed = [name for name in not_finite if name not in of.began_not_finite]
+        if not overflowed:
             if snapshot.moment.after_step:
                 of.last_finite = snapshot.step, unsent.reductions
             return None
         of.last_finite = None
         first = self._reductions.first_not_finite(reductions, unsent.reductions)
-        return Overflow(name, step, None if first is None else _place_of(first, unsent.model))
+        if first is None:
+            return Overflow(overflowed[0], step, None)
+        return Overflow(overflowed[0], step, _place_of(first, unsent.model))
 
 
 def _place_of(reduction: int, model: Model) -> tuple[int, int] | None:

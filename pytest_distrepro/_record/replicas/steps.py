@@ -33,7 +33,7 @@ from .settings import settings_of
 
 
 @dataclass
-class _Progress:
+class _OptimizerProgress:
     """What is known of one optimizer."""
 
     records: int  # How many there were at the end of its last step.
@@ -45,17 +45,27 @@ class _Progress:
     trained_as_of: object = None
 
 
-class _ThisThread(threading.local):
+class _StepNesting(threading.local):
     depth = 0  # Of optimizer steps within steps, as in ZeRO. Only the outermost counts.
 
 
 class StepWatcher:
+    """Counts each optimizer's steps, and asks for the snapshots that are due around them.
+
+    `before_step` and `after_step` run at every step of the program. So an optimizer's models are
+    remembered, and looked up again only if the registry or its parameter groups have changed, or if
+    one of the models had yet to begin.
+    """
+
     def __init__(self, reader: ModelReader) -> None:
-        self._reader, self._traffic = reader, reader.traffic
-        self._progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()
+        self._reader = reader
+        self._traffic = reader.traffic
+        self._progress: weakref.WeakKeyDictionary[Any, _OptimizerProgress] = (
+            weakref.WeakKeyDictionary()
+        )
         self._steps = 0
         self._last_step_at = reader.position()
-        self._thread = _ThisThread()
+        self._thread = _StepNesting()
 
     def before_step(self, optimizer: Any) -> None:
         thread = self._thread
@@ -104,7 +114,11 @@ class StepWatcher:
         self._reader.recorder.events.send(StepsCounted(self._steps))
 
     def _is_watching(self) -> bool:
-        """Within a backward pass, parameters are stepped one by one, so only the line is kept."""
+        """Return whether the step under way is to be counted.
+
+        One within a backward pass is not, because there the parameters are stepped one by one. Only
+        the stack of the first such step is kept.
+        """
         reader = self._reader
         if not reader.enabled or not dist.is_initialized():
             return False
@@ -114,11 +128,12 @@ class StepWatcher:
             return False
         return not is_capturing()
 
-    def _progress_of(self, optimizer: Any) -> _Progress:
+    def _progress_of(self, optimizer: Any) -> _OptimizerProgress:
         """Return what is known of an optimizer, with its models brought up to date."""
-        progress, registry = self._progress.get(optimizer), self._reader.registry
+        registry = self._reader.registry
+        progress = self._progress.get(optimizer)
         if progress is None:
-            progress = self._progress[optimizer] = _Progress(self._last_step_at.records)
+            progress = self._progress[optimizer] = _OptimizerProgress(self._last_step_at.records)
         contents = []
         for group in optimizer.param_groups:
             tensors = group["params"]
@@ -136,7 +151,9 @@ class StepWatcher:
                     model.read(owner)
         return progress
 
-    def _count_step(self, model: Model, optimizer: Any, progress: _Progress, by: Updater) -> None:
+    def _count_step(
+        self, model: Model, optimizer: Any, progress: _OptimizerProgress, by: Updater
+    ) -> None:
         reader = self._reader
         model.steps += 1
         model.marks.append((progress.steps, reader.reductions.count))

@@ -16,6 +16,12 @@ _MOST_SIZES = 1024
 
 
 class TrafficCounter:
+    """Running totals over a rank's records.
+
+    Nothing is counted as a call is made. `update` catches up with the records when a total is
+    needed, so the totals are only as of its latest call.
+    """
+
     def __init__(self, records: Sequence[Collective]) -> None:
         self.read = 0  # How many records have been counted.
         self.collectives: dict[str, int] = defaultdict(int)  # By group.

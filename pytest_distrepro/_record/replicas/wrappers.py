@@ -21,10 +21,11 @@ class Wrapping(NamedTuple):
 def ddp_wrapping(model: Any, stack: Stack = ()) -> Wrapping:
     """Return what DDP would make of its module if it wrapped it now."""
     ignored = {name.removeprefix(".") for name in model.parameters_to_ignore}
-    named = model.module.named_parameters()
-    return Wrapping(
-        stack, {id(p): name for name, p in named if p.requires_grad and name not in ignored}
-    )
+    reduced = {}
+    for name, parameter in model.module.named_parameters():
+        if parameter.requires_grad and name not in ignored:
+            reduced[id(parameter)] = name
+    return Wrapping(stack, reduced)
 
 
 class Wrappers:
@@ -33,12 +34,15 @@ class Wrappers:
         self._ddp: dict[int, tuple[weakref.ref[Any], Wrapping]] = {}
 
     def ddp_models(self) -> list[Any]:
-        """The newest first."""
-        models = (reference() for reference, _ in reversed(list(self._ddp.values())))
-        return [model for model in models if model is not None]
+        """Return the DDP models that are alive, the newest first."""
+        models = []
+        for reference, _ in reversed(list(self._ddp.values())):
+            if (model := reference()) is not None:
+                models.append(model)
+        return models
 
     def of_ddp(self, model: Any) -> Wrapping | None:
-        """None for a copy, which was never constructed."""
+        """Return how a model was wrapped, or None for a copy, whose constructor never ran."""
         known = self._ddp.get(id(model))
         return known[1] if known else None
 

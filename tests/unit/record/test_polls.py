@@ -2,11 +2,11 @@
 
 import pytest
 
-from pytest_distrepro._record.gpu.cuda_log import Answers, Recording
+from pytest_distrepro._record.gpu.cuda_log import PollAnswers, Recording
 from pytest_distrepro._record.gpu.polls import Polled, Polls
 from pytest_distrepro._record.gpu.streams import Launch
 
-NOTHING = Answers()
+NOTHING = PollAnswers()
 
 
 def poll_the_last(*calls, records_start=True):
@@ -23,9 +23,13 @@ def poll_the_last(*calls, records_start=True):
     ("start", "end", "expected"),
     [
         (NOTHING, NOTHING, Polled()),
-        (Answers(unready_at=2), NOTHING, Polled(unended_at=2, is_unstarted=True)),
-        (Answers(ready_by=1), Answers(unready_at=3), Polled(begun_by=1, unended_at=3)),
-        (Answers(ready_by=1), Answers(ready_by=4, unready_at=3), Polled(begun_by=1, ended_by=4)),
+        (PollAnswers(unready_at=2), NOTHING, Polled(unended_at=2, is_unstarted=True)),
+        (PollAnswers(ready_by=1), PollAnswers(unready_at=3), Polled(begun_by=1, unended_at=3)),
+        (
+            PollAnswers(ready_by=1),
+            PollAnswers(ready_by=4, unready_at=3),
+            Polled(begun_by=1, ended_by=4),
+        ),
     ],
 )
 def test_one_call(start, end, expected):
@@ -33,11 +37,11 @@ def test_one_call(start, end, expected):
 
 
 def test_without_a_start_event_no_call_is_known_to_run():
-    polled = poll_the_last((Answers(unready_at=9),), records_start=False)
+    polled = poll_the_last((PollAnswers(unready_at=9),), records_start=False)
     assert (polled.ran_for, polled.is_unstarted, polled.unended_at) == (0, False, 9)
 
 
 def test_a_call_runs_only_from_the_end_of_the_call_before_it():
-    reached = Answers(ready_by=1), Answers(unready_at=9)
+    reached = PollAnswers(ready_by=1), PollAnswers(unready_at=9)
     assert poll_the_last(reached, reached).is_unstarted
-    assert poll_the_last((Answers(ready_by=1), Answers(ready_by=7)), reached).ran_for == 2
+    assert poll_the_last((PollAnswers(ready_by=1), PollAnswers(ready_by=7)), reached).ran_for == 2

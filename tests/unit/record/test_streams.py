@@ -4,7 +4,7 @@ import pytest
 
 from pytest_distrepro._model.records import Collective
 from pytest_distrepro._record.gpu import streams as streams_module
-from pytest_distrepro._record.gpu.cuda_log import Entry, Step
+from pytest_distrepro._record.gpu.cuda_log import CudaEntry, CudaStep
 from pytest_distrepro._record.gpu.streams import Streams
 
 THREAD = 1
@@ -16,7 +16,7 @@ class Log:
         self.entries = []
 
     def add(self, step, **fields):
-        self.entries.append(Entry(step, THREAD, **fields))
+        self.entries.append(CudaEntry(step, THREAD, **fields))
 
     def mark(self, step, first, second):
         self.add(step, stream=first, event=second)
@@ -35,7 +35,9 @@ class Rank:
         """The call's end is the event whose handle is 100 more than its index."""
         record = Collective("all_reduce", group, device="cuda")
         self.streams.launching(
-            record, (index,), lambda: self.log.add(Step.RECORD, stream=stream, event=100 + index)
+            record,
+            (index,),
+            lambda: self.log.add(CudaStep.RECORD, stream=stream, event=100 + index),
         )
 
     @property
@@ -51,27 +53,29 @@ def rank():
 
 def test_a_sync_waits_only_for_what_its_stream_waits_for(rank):
     rank.launch(0, NCCLS)
-    rank.log.add(Step.STREAM_SYNC, stream=DEFAULT)
+    rank.log.add(CudaStep.STREAM_SYNC, stream=DEFAULT)
     assert rank.awaited == ()
-    rank.log.add(Step.RETURNED)
-    rank.log.add(Step.WAIT, stream=DEFAULT, event=100)
-    rank.log.add(Step.STREAM_SYNC, stream=DEFAULT)
+    rank.log.add(CudaStep.RETURNED)
+    rank.log.add(CudaStep.WAIT, stream=DEFAULT, event=100)
+    rank.log.add(CudaStep.STREAM_SYNC, stream=DEFAULT)
     assert rank.awaited == (0,)
 
 
 def test_a_device_sync_waits_for_every_communicator_on_its_card(rank):
     rank.launch(0, NCCLS)
     rank.launch(1, SIDE, "other")
-    rank.log.add(Step.DEVICE_SYNC, card=1)
+    rank.log.add(CudaStep.DEVICE_SYNC, card=1)
     assert rank.awaited == ()
-    rank.log.add(Step.DEVICE_SYNC, card=0)
+    rank.log.add(CudaStep.DEVICE_SYNC, card=0)
     assert rank.awaited == (0, 1)
 
 
-@pytest.mark.parametrize(("outcome", "unended"), [(Step.RETURNED, {}), (Step.FAILED, {0: ()})])
+@pytest.mark.parametrize(
+    ("outcome", "unended"), [(CudaStep.RETURNED, {}), (CudaStep.FAILED, {0: ()})]
+)
 def test_only_a_sync_that_succeeds_has_seen_its_calls_end(rank, outcome, unended):
     rank.launch(0, DEFAULT)
-    rank.log.add(Step.EVENT_SYNC, event=100)
+    rank.log.add(CudaStep.EVENT_SYNC, event=100)
     rank.log.add(outcome)
     assert (rank.awaited, rank.streams.behind()) == ((), unended)
 
@@ -83,7 +87,7 @@ def test_calls_queue_behind_their_stream_and_their_communicator(rank):
     assert rank.streams.behind() == {0: (), 1: (0,), 2: (0,)}
 
 
-@pytest.mark.parametrize("step", [Step.FREE, Step.UPLOAD])
+@pytest.mark.parametrize("step", [CudaStep.FREE, CudaStep.UPLOAD])
 def test_a_call_that_may_wait_counts_once_it_has_lasted(rank, step, monkeypatch):
     monkeypatch.setattr(streams_module.time, "monotonic", lambda: 50.0)
     rank.launch(0, DEFAULT)
@@ -91,16 +95,16 @@ def test_a_call_that_may_wait_counts_once_it_has_lasted(rank, step, monkeypatch)
     assert rank.awaited == ()
     monkeypatch.setattr(streams_module.time, "monotonic", lambda: 60.0)
     assert rank.awaited == (0,)
-    rank.log.add(Step.RETURNED)
+    rank.log.add(CudaStep.RETURNED)
     assert (rank.awaited, rank.streams.behind()) == ((), {0: ()})
 
 
 def test_a_barrier_that_raises_after_its_launch_is_not_left_in_the_queue(rank):
     def barrier():
-        rank.log.add(Step.RECORD, event=100)
-        rank.log.add(Step.STREAM_SYNC)
+        rank.log.add(CudaStep.RECORD, event=100)
+        rank.log.add(CudaStep.STREAM_SYNC)
         assert rank.awaited == (0,)
-        rank.log.add(Step.FAILED)
+        rank.log.add(CudaStep.FAILED)
         raise RuntimeError("an earlier kernel failed")
 
     with pytest.raises(RuntimeError):
@@ -110,7 +114,7 @@ def test_a_barrier_that_raises_after_its_launch_is_not_left_in_the_queue(rank):
 
 def test_no_wait_outlives_lost_entries(rank):
     rank.launch(0, DEFAULT)
-    rank.log.add(Step.STREAM_SYNC)
+    rank.log.add(CudaStep.STREAM_SYNC)
     assert rank.awaited == (0,)
-    rank.log.add(Step.LOST)
+    rank.log.add(CudaStep.LOST)
     assert rank.awaited == ()
