@@ -149,7 +149,11 @@ def lora_cases(*, backend: str | None = None, **axes: Any) -> st.SearchStrategy[
 
 
 def _least_constrained(axes: dict[str, Any]) -> LoraCase:
-    """Return a case with these axes, whose other axes conflict with nothing."""
+    """Return a case with these axes, whose other axes conflict with nothing.
+
+    Making it checks the given axes and puts them into their normal spelling, before the others are
+    drawn. It is as deep as a case may be, so that it has any block that they name.
+    """
     targets = ("attn",) if axes.get("modules_to_save") else tuple(_targets.FAMILIES)
     return LoraCase(**{"depth": _case.MAX_DEPTH, "targets": targets, **axes})
 
@@ -174,8 +178,11 @@ def _complete(draw: st.DrawFn, chosen: dict[str, Any], backend: str) -> LoraCase
         axis("targets", lambda: _families(allow_empty))
 
     # The model must be deep enough to have each block that is named.
-    named = [int(name.partition(".")[2]) for name in given.frozen if name.startswith("layers.")]
-    least = 1 + max([0, *named, *(given.adapter_layers or ())])
+    named = list(given.adapter_layers or ())
+    for name in given.frozen:
+        if name.startswith("layers."):
+            named.append(int(name.partition(".")[2]))
+    least = 1 + max(named, default=0)
     depth = axis("depth", lambda: st.integers(least, max(least + 1, _MAX_DEPTH)))
     depth = depth or given._depth or 1
     axis("adapter_layers", lambda: st.none() | st.sets(st.integers(0, depth - 1), min_size=1))
@@ -201,7 +208,8 @@ def _worlds_for(replicas: int, backend: str) -> st.SearchStrategy[int]:
 def _replicas(world_size: int) -> st.SearchStrategy[int]:
     """Draw counts of replicas that leave at least two shards, if the world has two ranks."""
     _check_count("world_size", world_size)
-    return st.sampled_from([1, *(n for n in range(2, world_size // 2 + 1) if world_size % n == 0)])
+    divisors = [n for n in range(2, world_size // 2 + 1) if world_size % n == 0]
+    return st.sampled_from([1, *divisors])
 
 
 def _largest_world(least: int, most: int, backend: str) -> int:
@@ -213,9 +221,11 @@ def _largest_world(least: int, most: int, backend: str) -> int:
         import torch
 
         # Unlike is_available, this asks NVML, and so leaves the process safe to fork.
-        capacity, resource = torch.cuda.device_count(), "GPUs"
+        capacity = torch.cuda.device_count()
+        resource = "GPUs"
     else:
-        capacity, resource = ranks_in_memory(), "memory"
+        capacity = ranks_in_memory()
+        resource = "memory"
     if capacity < least:
         raise InvalidArgument(
             f"this machine has {resource} for {capacity} {backend} ranks, not {least}; "

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 
 from .._model.text import table
-from .._trials.comparison import Comparison
+from .._trials.comparison import ReportComparison
 
 _WIDEST_CELL = 44  # A row with more, such as a search path, gets a line for each report.
 
@@ -18,12 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    found = Comparison([arguments.first, *arguments.others])
+    found = ReportComparison([arguments.first, *arguments.others])
     print(json.dumps(found.data(), indent=1) if arguments.json else _text(found))
     return 1 if found.changed else 0
 
 
-def _text(found: Comparison) -> str:
+def _text(found: ReportComparison) -> str:
     cells = {}
     for nodeid, row in found.changed.items():
         cells[nodeid] = [test.cell if test else "absent" for test in row]

@@ -37,7 +37,11 @@ _ONE_PLAIN_RUN = shlex.split(
 
 
 class Symptom(NamedTuple):
-    """How a run failed."""
+    """How a run failed.
+
+    Two symptoms are taken for one bug if their kinds and exception types agree. The messages are
+    not compared, because they name ranks and sizes, which change with the configuration.
+    """
 
     kind: str  # The kind of the finding that is the root cause.
     message: str
@@ -64,7 +68,8 @@ class Reproducer(NamedTuple):
     remark: str
 
     def __str__(self) -> str:
-        return f"{self.path}  {'confirmed' if self.confirmed else 'NOT confirmed'}: {self.remark}"
+        status = "confirmed" if self.confirmed else "NOT confirmed"
+        return f"{self.path}  {status}: {self.remark}"
 
 
 def judged(path: Path, expected: Symptom | None, found: Symptom | None) -> Reproducer:
@@ -136,9 +141,10 @@ def _output_of(command: list[str], cwd: Path, limit: float, variables: Mapping[s
 
 def _reported(test: Mapping[str, Any], artifacts: Path) -> Symptom | None:
     """Read a test's symptom from the JSON report. A rank's exception is only in its artifact."""
-    cause = next((each for each in test.get("findings", ()) if each["severity"] == "error"), None)
-    if cause is None:
+    errors = [finding for finding in test.get("findings", ()) if finding["severity"] == "error"]
+    if not errors:
         return None
+    cause = errors[0]
     if cause["kind"] == Kind.RANK_ERROR and test["outcome"] == "failed":
         run = dict(read_runs([artifacts]))[test["nodeid"]]
         failure = run.ranks[cause["sites"][0]["rank"]].failure
@@ -150,7 +156,10 @@ def _reported(test: Mapping[str, Any], artifacts: Path) -> Symptom | None:
 def _final_output(output: str) -> str:
     """Return the last two lines of pytest's errors, or else of its output."""
     lines = output.strip().splitlines()
-    errors = [line.removeprefix("E ").strip() for line in lines if line.startswith("E ")]
+    errors = []
+    for line in lines:
+        if line.startswith("E "):
+            errors.append(line.removeprefix("E ").strip())
     return " ".join((errors or lines)[-2:])
 
 

@@ -47,9 +47,14 @@ def docstring(text: str) -> str:
 
     A paragraph of one line is wrapped. The others keep their shape, as a table must.
     """
-    paragraphs = _escaped(text).split("\n\n")
     wrapper = textwrap.TextWrapper(_WIDTH - 3, break_long_words=False, break_on_hyphens=False)
-    body = "\n\n".join(each if "\n" in each else wrapper.fill(each) for each in paragraphs)
+    paragraphs = []
+    for paragraph in _escaped(text).split("\n\n"):
+        if "\n" in paragraph:
+            paragraphs.append(paragraph)
+        else:
+            paragraphs.append(wrapper.fill(paragraph))
+    body = "\n\n".join(paragraphs)
     if max(map(len, body.split("\n"))) > _WIDTH:
         return f'"""{body}\n"""  # noqa: E501'
     return f'"""{body}\n"""'
@@ -111,7 +116,11 @@ def pinned_variables(spec: WorldSpec) -> dict[str, str]:
 
 
 def pinned_world(spec: WorldSpec) -> dict[str, Any]:
-    """Return the arguments of the `dist` marker that start this world again."""
+    """Return the arguments of the `dist` marker that start this world again.
+
+    The ranks, backend, timeout and seed are always written, so that the test does not depend on
+    the defaults of the project that runs it. The others are written only if they are set.
+    """
     timeout = int(spec.timeout) if spec.timeout == int(spec.timeout) else spec.timeout
     always = {"ranks": spec.size, "backend": spec.backend, "timeout": timeout, "seed": spec.seed}
     if_set = {
@@ -145,7 +154,8 @@ def write_source(folder: Path, name: str, text: str, subject: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     stem = re.sub(r"[\W_]+", "_", name, flags=re.ASCII).strip("_")[:_LONGEST_NAME]
     data = _signed(text.encode(), subject)
-    path, numbers = folder / f"{stem}.py", count(2)
+    path = folder / f"{stem}.py"
+    numbers = count(2)
     while True:
         with suppress(FileExistsError), path.open("xb") as file:
             file.write(data)
@@ -157,6 +167,10 @@ def write_source(folder: Path, name: str, text: str, subject: str) -> Path:
 
 
 def _is_untouched(path: Path, subject: str) -> bool:
+    """Return whether we wrote this file about this subject, and nobody has edited it since.
+
+    The checksum covers the text and the subject, so signing the text again checks both.
+    """
     if path.is_symlink() or not path.is_file():
         return False
     old = path.read_bytes()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +31,10 @@ class ScriptRepro(NamedTuple):
 def write_script_tests(repros: Sequence[ScriptRepro], folder: Path) -> list[Reproducer]:
     """Write a test for each run, and run each once to see that it fails in the same way."""
     secrets: dict[str, str] = {}
-    expected = {_write(repro, folder, secrets): repro.symptom for repro in repros}
+    expected = {}
+    for repro in repros:
+        path = _write(repro, folder, secrets)
+        expected[path] = repro.symptom
     largest = max((repro.spec for repro in repros), key=lambda spec: spec.size)
     variables = {name: secret for secret, name in secrets.items()}
     return confirm_tests(expected, largest, Path.cwd(), variables)
@@ -58,8 +62,9 @@ def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
     command = " ".join([shlex.quote(script), *shown])
     stem = Path(script).stem
     if isinstance(program, Module):
-        command, stem = f"-m {command}", script
-    name = "".join(letter if letter.isascii() and letter.isalnum() else "_" for letter in stem)
+        command = f"-m {command}"
+        stem = script
+    name = re.sub(r"[^A-Za-z0-9]", "_", stem)
     name = f"test_{name}_{repro.symptom.kind}"
     test = text_of(
         "python/script_test.py.jinja",
@@ -108,7 +113,11 @@ def _project_roots(program: Program, folder: Path) -> tuple[str, Path, dict[str,
 
 
 def _portable(argument: str) -> str:
-    """Return an argument with a path in the current folder made relative."""
+    """Return an argument with a path in the current folder made relative.
+
+    In /home/me/project, "--data=/home/me/project/a" becomes "--data=./a", which also holds in
+    another checkout.
+    """
     cwd = Path.cwd()
     option, equals, value = "", "", argument
     if not argument.startswith("/"):

@@ -44,7 +44,9 @@ class Project(NamedTuple):
         code = f"{self.root_name} / {path.relative_to(self.root).as_posix()!a}"
         if isinstance(value, Path):
             return code
-        return f'str({code}) + "/"' if value.endswith("/") else f"str({code})"
+        if value.endswith("/"):  # A `Path` drops the slash.
+            return f'str({code}) + "/"'
+        return f"str({code})"
 
 
 class SourceWriter:
@@ -60,11 +62,10 @@ class SourceWriter:
     ) -> None:
         self._project = project
         self.imports: set[str] = set()  # Each is a whole import statement.
-        self._at_home = {
-            id(value): f"{home_name}.{name}"
-            for name, value in getattr(home, "__dict__", {}).items()
-            if name.isidentifier() and not name.startswith("__")
-        }
+        self._at_home: dict[int, str] = {}  # The expression for each of home's values, by its id.
+        for name, value in getattr(home, "__dict__", {}).items():
+            if name.isidentifier() and not name.startswith("__"):
+                self._at_home[id(value)] = f"{home_name}.{name}"
         self._written = 0
 
     def named_value(self, name: str, value: object) -> str:
@@ -195,7 +196,12 @@ def _set_fields(value: Any) -> dict[str, Any]:
 
 
 def _recipe(value: Any) -> tuple[Any, Iterable[Any], Mapping[str, Any]] | None:
-    """Return a function and the arguments with which it makes this value, if any are known."""
+    """Return a function and the arguments with which it makes this value, if any are known.
+
+    torch and numpy are not imported for this: if a value is theirs, they are loaded already. An
+    object of an unknown class has a recipe if its attributes are just its constructor's
+    parameters, or if pickle would make it by calling its class.
+    """
     kind = type(value)
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if dataclasses.is_dataclass(value):

@@ -59,12 +59,12 @@ def is_secret(name: str, value: str) -> bool:
 def python_path_within(project: Path) -> list[Path]:
     """Return the project's own folders in `PYTHONPATH`, which a reproducer has to carry."""
     entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    folders = [Path(entry).resolve() for entry in entries]
-    return [
-        folder
-        for folder in folders
-        if folder.is_relative_to(project.resolve()) and not is_library(f"{folder}/")
-    ]
+    own = []
+    for entry in entries:
+        folder = Path(entry).resolve()
+        if folder.is_relative_to(project.resolve()) and not is_library(f"{folder}/"):
+            own.append(folder)
+    return own
 
 
 def clean_environment(project: Path, secrets: Mapping[str, str]) -> dict[str, str]:

@@ -60,7 +60,7 @@ class _SessionReport(msgspec.Struct):
     environment: dict[str, Any] = {}
 
 
-class Comparison:
+class ReportComparison:
     """Several reports as tables, in which each row has a cell for each report.
 
     `tests` has a row for every test, with None where a report lacks it. `changed` has those rows

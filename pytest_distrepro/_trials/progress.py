@@ -10,7 +10,7 @@ from rich.console import Console
 
 from .._launch.launcher import print_notice
 from .._storage.journal import TrialRecord
-from .runner import Progress, RunnerProgress
+from .runner import RunnerProgress, ShowProgress
 
 
 def log_progress(record: TrialRecord, standing: Callable[[], RunnerProgress]) -> None:
@@ -19,7 +19,7 @@ def log_progress(record: TrialRecord, standing: Callable[[], RunnerProgress]) ->
 
 
 @contextmanager
-def progress_bar(total: int | None) -> Iterator[Progress]:
+def progress_bar(total: int | None) -> Iterator[ShowProgress]:
     """Show a bar of `total` subjects on a terminal. A log file gets a line for each trial."""
     console = Console(stderr=True)
     if not console.is_terminal:

@@ -82,7 +82,7 @@ class RunnerProgress(NamedTuple):
 
 Launch = Callable[[WorldSpec, Job], Outcome]
 Judge = Callable[[Trial, Outcome], TrialRecord]
-Progress = Callable[[TrialRecord, Callable[[], RunnerProgress]], None]
+ShowProgress = Callable[[TrialRecord, Callable[[], RunnerProgress]], None]
 WriteReproducers = Callable[[Sequence[FailedTrial], Path], list[Reproducer]]
 
 _UNLIMITED = Budget()
@@ -116,8 +116,7 @@ def record_of(trial: Trial, outcome: Outcome, symptom: Symptom | None) -> TrialR
     """Return the record of a trial that failed with this symptom, or that passed without one."""
     subject = str(trial.subject)
     injected = any(log.injected for log in outcome.run.ranks)
-    kinds = [verdict.kind.value for verdict in outcome.verdicts if verdict.severity == "warning"]
-    warnings = tuple(dict.fromkeys(kinds))
+    warnings = _warning_kinds(outcome)
     if symptom is None:
         return TrialRecord(subject, "pass", injected=injected, warnings=warnings)
     return TrialRecord(
@@ -131,12 +130,21 @@ def record_of(trial: Trial, outcome: Outcome, symptom: Symptom | None) -> TrialR
     )
 
 
+def _warning_kinds(outcome: Outcome) -> tuple[str, ...]:
+    kinds = []
+    for verdict in outcome.verdicts:
+        if verdict.severity == "warning" and verdict.kind.value not in kinds:
+            kinds.append(verdict.kind.value)
+    return tuple(kinds)
+
+
 def record_of_refusal(trial: Trial, reason: str) -> TrialRecord:
     """Return the record of a trial that never got to test its subject."""
     return TrialRecord(str(trial.subject), NOT_RUN, message=_encodable(reason))
 
 
 def _encodable(text: str) -> str:
+    """Replace lone surrogates, which cannot be written to the journal as UTF-8."""
     return text.encode(errors="replace").decode()
 
 
@@ -157,7 +165,7 @@ class Runner:
         judge: Judge = judge_by_findings,
         budget: Budget = _UNLIMITED,
         journal: Journal | None = None,
-        progress: Progress | None = None,
+        progress: ShowProgress | None = None,
     ) -> None:
         self.records: dict[Hashable, list[TrialRecord]] = {}
         self.failures: dict[Bug, FailedTrial] = {}

@@ -20,7 +20,9 @@ def main_file(program: Program) -> Path:
     path = Path(*program.name.split(".")) if isinstance(program, Module) else program.path
     if path.is_dir():
         return path / "__main__.py"
-    return path.with_suffix(".py") if isinstance(program, Module) else path
+    if isinstance(program, Module):
+        return path.with_suffix(".py")
+    return path
 
 
 def imports_of(program: Program) -> Imports:

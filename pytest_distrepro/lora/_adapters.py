@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pytest_distrepro.lora._geometry import BUILT_IN
 from pytest_distrepro.lora._outline import ModelError
-from pytest_distrepro.lora._skeleton import Part, is_within, one_line_errors, parts, skeleton
+from pytest_distrepro.lora._skeleton import UnitPaths, is_within, one_line_errors, parts, skeleton
 from pytest_distrepro.lora._targets import ALL_LINEAR, FAMILIES, TRANSFORMERS_NAMES, is_pattern
 
 if TYPE_CHECKING:
@@ -32,7 +32,11 @@ def leaf(path: str) -> str:
 
 
 def matching(name: str, paths: Iterable[str]) -> list[str]:
-    """Return the paths that PEFT would match with this target."""
+    """Return the paths that PEFT would match with this target.
+
+    A pattern must match the whole path. A name must be the path's last parts, so "q_proj" matches
+    "attn.q_proj" and not "attn.kq_proj".
+    """
     if is_pattern(name):
         return [path for path in paths if re.fullmatch(name, path)]
     return [path for path in paths if f".{path}".endswith(f".{name}")]
@@ -45,22 +49,22 @@ class Layers:
     """
 
     def __init__(self, model: Any, name: str) -> None:
-        self.model, self.name = model, name
+        self.model = model
+        self.name = name
         self.parts = parts(model)
         self.modules = dict(model.named_modules())
         self.linear = [
             path for path, module in self.modules.items() if isinstance(module, nn.Linear | Conv1D)
         ]
         # A mixture keeps the matrices of all its experts in one parameter, which is no module.
-        self.experts = [
-            path
-            for path, parameter in model.named_parameters()
-            if parameter.ndim == 3 and "expert" in path
-        ]
+        self.experts: list[str] = []
+        for path, parameter in model.named_parameters():
+            if parameter.ndim == 3 and "expert" in path:
+                self.experts.append(path)
         output = model.get_output_embeddings()
         self.head = [path for path in self.linear if self.modules[path] is output]
 
-    def block_of(self, path: str) -> Part | None:
+    def block_of(self, path: str) -> UnitPaths | None:
         for part in self.parts:
             if part.index is not None and is_within(path, part.paths[0]):
                 return part
@@ -108,8 +112,14 @@ class Layers:
         return True
 
     def _shortest(self, paths: list[str]) -> list[str]:
-        """Return short names that match these paths and no others."""
-        every, wanted, names = [*self.modules, *self.experts], set(paths), []
+        """Return short names that match these paths and no others.
+
+        A path's last part is used where it can be. If attention and the MLP both have a "dense",
+        and only one of them is wanted, the whole paths are used instead.
+        """
+        every = [*self.modules, *self.experts]
+        wanted = set(paths)
+        names = []
         for name in dict.fromkeys(map(leaf, paths)):
             if wanted.issuperset(matching(name, every)):
                 names.append(name)
@@ -126,13 +136,20 @@ class Layers:
         (first, *others) = targets
         if not others and (first == ALL_LINEAR or is_pattern(first)):
             return _lora_config(case, first, **options)
-        names = list(dict.fromkeys(name for each in targets for name in self.spelled_out(each)))
+        names: list[str] = []
+        for target in targets:
+            names += self.spelled_out(target)
+        names = list(dict.fromkeys(names))
         # PEFT itself turns the old names of experts, such as down_proj beside up_proj, into these.
-        fused = [n for n in names if matching(n, self.experts) and not matching(n, self.modules)]
+        fused = list(filter(self._is_fused, names))
         if fused and not {"gate_proj", "up_proj"} & set(names):
             names = [name for name in names if name not in fused]
             options["target_parameters"] = fused
         return _lora_config(case, names, **options)
+
+    def _is_fused(self, name: str) -> bool:
+        """Return whether a name matches a parameter of fused experts, and no module."""
+        return bool(matching(name, self.experts)) and not matching(name, self.modules)
 
     def check_saved(self, case: LoraCase) -> None:
         """Refuse a name in `modules_to_save` that matches nothing, which PEFT would pass over."""
@@ -177,11 +194,11 @@ class Layers:
     @cached_property
     def _parameters(self) -> list[str]:
         """Return the parameters' names as they were before any adapter was added."""
-        return [
-            f"{path}.{name}"
-            for path, module in self.modules.items()
-            for name, _ in module.named_parameters(recurse=False)
-        ] + self.experts
+        names = []
+        for path, module in self.modules.items():
+            for name, _ in module.named_parameters(recurse=False):
+                names.append(f"{path}.{name}")
+        return names + self.experts
 
     def _can_adapt(self, paths: list[str], config: Any) -> bool:
         if not paths:
@@ -235,7 +252,8 @@ def config_for(case: LoraCase) -> Any:
         head = [TRANSFORMERS_NAMES["unembed"]]
     else:
         layers = Layers(skeleton(case.model, case.depth, case.vocab), case.model)
-        config, head = layers.config(case, case.targets), list(map(leaf, layers.head))
+        config = layers.config(case, case.targets)
+        head = list(map(leaf, layers.head))
         if case.adapter_layers is not None and isinstance(config.target_modules, str):
             names = layers.spelled_out(ALL_LINEAR)
             if config.target_modules != ALL_LINEAR:
@@ -248,5 +266,7 @@ def config_for(case: LoraCase) -> Any:
         return replace(config, layers_to_transform=list(case.adapter_layers))
     # layers_to_transform would drop the head, which is in no layer.
     indices = "|".join(map(str, case.adapter_layers))
-    patterns = [rf".*\.({indices})\.(.*\.)?({'|'.join(in_blocks)})"] if in_blocks else []
+    patterns = []
+    if in_blocks:
+        patterns.append(rf".*\.({indices})\.(.*\.)?({'|'.join(in_blocks)})")
     return replace(config, target_modules="|".join([*patterns, *head]))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_distrepro.lora import _targets
 from pytest_distrepro.lora._geometry import BUILT_IN, SAVEABLE, Geometry, geometry_of
 from pytest_distrepro.lora._outline import EMBEDDING, HEAD
-from pytest_distrepro.lora._targets import FAMILIES, TRANSFORMERS_NAMES
+from pytest_distrepro.lora._targets import TRANSFORMERS_NAMES
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -139,13 +139,19 @@ class LoraCase:
 
     @property
     def _matrices(self) -> tuple[str, ...]:
-        return tuple(m for target in self.targets for m in FAMILIES.get(target, (target,)))
+        return _targets.matrices_of(self.targets)
 
     @property
     def _saved(self) -> tuple[str, ...]:
         """Return the modules of a built-in model that `modules_to_save` matches."""
         ends = tuple(self.modules_to_save)
         return tuple(ours for ours, theirs in SAVEABLE.items() if theirs.endswith(ends))
+
+    @property
+    def _named_units(self) -> list[str]:
+        """Return the units that `frozen` and `adapter_layers` name, which the model must have."""
+        with_adapters = [f"layers.{index}" for index in self.adapter_layers or ()]
+        return [*self.frozen, *with_adapters]
 
     def _plan(self, world_size: int, geometry: Geometry | None = None) -> dict[str, Any]:
         """Return the fields of a `Plan`. The class itself cannot be imported without torch."""
@@ -164,7 +170,7 @@ class LoraCase:
         if depth > MAX_DEPTH:
             raise ValueError(f"depth must be at most {MAX_DEPTH}, not {depth}")
         units = set(unit_names(depth))
-        for name in (*self.frozen, *(f"layers.{index}" for index in self.adapter_layers or ())):
+        for name in self._named_units:
             if name not in units:
                 raise ConflictError(f"there is no {name} in a model of depth {depth}")
         if self.world_size is not None and self.world_size % self.replicas:

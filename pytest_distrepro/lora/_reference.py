@@ -161,13 +161,12 @@ def build_llama(plan: Plan, *, sharded: bool = True) -> nn.Module:
     with torch.device("meta"):
         model = Llama(plan)
         model.requires_grad_(not plan.matrices)
-        adapted = [
-            (family, name)
-            for index in plan.adapter_layers
-            for family in model.layers[index].children()
-            for name in plan.matrices
-            if hasattr(family, name)
-        ]
+        adapted = []
+        for index in plan.adapter_layers:
+            for family in model.layers[index].children():
+                for name in plan.matrices:
+                    if hasattr(family, name):
+                        adapted.append((family, name))
         if "unembed" in plan.matrices:
             adapted.append((model, "output"))
         for parent, name in adapted:
@@ -177,11 +176,10 @@ def build_llama(plan: Plan, *, sharded: bool = True) -> nn.Module:
             for name in plan.saved:
                 if hasattr(parent, name):
                     setattr(parent, name, Saved(getattr(parent, name)))
-    units: Units = [
-        ("tok_embeddings", [model.tok_embeddings]),
-        *((f"layers.{index}", [layer]) for index, layer in enumerate(model.layers)),
-        ("norm, output", [model.norm, model.output]),
-    ]
+    units: Units = [("tok_embeddings", [model.tok_embeddings])]
+    for index, layer in enumerate(model.layers):
+        units.append((f"layers.{index}", [layer]))
+    units.append(("norm, output", [model.norm, model.output]))
     prepare(model, units, plan, sharded=sharded)
     fill_weights(model)
     return model
@@ -272,11 +270,12 @@ def untied(units: Units, model: nn.Module) -> Units:
         return Counter(id(parameter) for _, parameter in named)
 
     everywhere = uses(model)
-    return [
-        (name, modules)
-        for name, modules in units
-        if uses(nn.ModuleList(modules)).items() <= everywhere.items()
-    ]
+    apart: Units = []
+    for name, modules in units:
+        has_every_use = uses(nn.ModuleList(modules)).items() <= everywhere.items()
+        if has_every_use:
+            apart.append((name, modules))
+    return apart
 
 
 @torch.no_grad()

@@ -27,7 +27,7 @@ _PER_LAYER = re.compile(r"layer|block")
 _LOADING = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation")
 
 
-class Part(NamedTuple):
+class UnitPaths(NamedTuple):
     """A unit, by the paths of its modules."""
 
     name: str  # It is spelled as in `LoraCase.frozen`.
@@ -78,7 +78,11 @@ def _parsed(settings: dict[str, Any]) -> Any:
 def _resized(
     config: Any, settings: dict[str, Any], depth: int | None, vocab: int | None
 ) -> dict[str, Any]:
-    """Return the settings that change the depth and vocabulary, under this model's names."""
+    """Return the settings that change the depth and vocabulary, under this model's names.
+
+    A list with an entry for each layer is cut or repeated to the new depth. A special token that
+    falls outside the new vocabulary becomes token 0.
+    """
 
     def spellings(name: str) -> set[str]:
         return {config.attribute_map.get(name, name)} | ({name} & settings.keys())
@@ -99,10 +103,12 @@ def _resized(
 
 def _tokens_beyond(config: Any, vocab: int | None) -> list[str]:
     """Return the settings that name a special token which such a vocabulary lacks."""
-    tokens = {key: value for key, value in config.to_dict().items() if key.endswith("_token_id")}
-    return [
-        key for key, value in tokens.items() if vocab and isinstance(value, int) and value >= vocab
-    ]
+    beyond = []
+    for key, value in config.to_dict().items():
+        is_token = key.endswith("_token_id") and isinstance(value, int)
+        if is_token and vocab and value >= vocab:
+            beyond.append(key)
+    return beyond
 
 
 def _built(config: Any) -> Any:
@@ -115,15 +121,23 @@ def _built(config: Any) -> Any:
     if getattr(config, "is_encoder_decoder", False):
         heads = ("Seq2SeqLM", "SpeechSeq2Seq")
     autos = [getattr(transformers, f"AutoModelFor{head}") for head in heads]
-    auto = next((a for a in autos if type(config) in a._model_mapping), transformers.AutoModel)
+    for auto in autos:
+        if type(config) in auto._model_mapping:
+            break
+    else:
+        auto = transformers.AutoModel
     return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def parts(model: Any) -> list[Part]:
-    """Return the embedding, the blocks and the head, if the model has them."""
-    whole = {
-        name for each in model.modules() for name in getattr(each, "_no_split_modules", ()) or ()
-    }
+def parts(model: Any) -> list[UnitPaths]:
+    """Return the embedding, the blocks and the head, if the model has them.
+
+    A block is a member of a list whose class the model names in `_no_split_modules`. The head is
+    the output layer, together with the norm that follows the last block.
+    """
+    whole: set[str] = set()
+    for module in model.modules():
+        whole.update(getattr(module, "_no_split_modules", None) or ())
     paths = {module: path for path, module in model.named_modules()}
     unsplit = _outermost(path for module, path in paths.items() if type(module).__name__ in whole)
     blocks = list(filter(_is_listed, unsplit))
@@ -141,15 +155,18 @@ def parts(model: Any) -> list[Part]:
         """Return the path of the unit that a module would be in, unless that is a block."""
         if not isinstance(module, nn.Module) or not (path := paths.get(module)):
             return None
-        path = next((outer for outer in unsplit if is_within(path, outer)), path)
+        for outer in unsplit:
+            if is_within(path, outer):
+                path = outer
+                break
         return path if is_apart(path) else None
 
-    found = [Part(f"layers.{_index(path)}", (path,), _index(path)) for path in blocks]
+    found = [UnitPaths(f"layers.{_index(path)}", (path,), _index(path)) for path in blocks]
     if embedding := unsplit_around(input_embedding(model)):
-        found.insert(0, Part(EMBEDDING, (embedding,)))
+        found.insert(0, UnitPaths(EMBEDDING, (embedding,)))
     if (output := unsplit_around(model.get_output_embeddings())) and output != embedding:
         norm = _last_norm(model, blocks[-1]) if blocks else ()
-        found.append(Part(HEAD, (*norm, output)))
+        found.append(UnitPaths(HEAD, (*norm, output)))
     return found
 
 

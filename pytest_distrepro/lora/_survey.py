@@ -8,14 +8,12 @@ from pytest_distrepro.lora._adapters import Layers
 from pytest_distrepro.lora._case import LoraCase
 from pytest_distrepro.lora._outline import ROOT, ModelError, Survey, Unit, Weight, Weights
 from pytest_distrepro.lora._reference import untied
-from pytest_distrepro.lora._skeleton import Part, is_within
-from pytest_distrepro.lora._targets import FAMILIES, by_unit, subsets
+from pytest_distrepro.lora._skeleton import UnitPaths, is_within
+from pytest_distrepro.lora._targets import FAMILIES, Targets, by_unit, subsets
 from pytest_distrepro.lora._transformers import adapted, units_of
 
 _MOST_COMBINED = 12
 _DEEPEST_DRAWN = 4  # This is the same as in `lora_cases`.
-
-Targets = tuple[str, ...]
 
 
 def survey(variants: Sequence[LoraCase], target_sets: Sequence[Targets]) -> Survey:
@@ -26,11 +24,10 @@ def survey(variants: Sequence[LoraCase], target_sets: Sequence[Targets]) -> Surv
     plain = LoraCase(model=variants[0].model, vocab=variants[0].vocab, targets=())
     whole = adapted(plain)
     least = _least_depth(_kinds(whole))
-    depths: list[int | None] = [
-        depth
-        for depth in range(least, max(least + 2, _DEEPEST_DRAWN + 1))
-        if _can_build(replace(plain, depth=depth))
-    ]
+    depths: list[int | None] = []
+    for depth in range(least, max(least + 2, _DEEPEST_DRAWN + 1)):
+        if _can_build(replace(plain, depth=depth)):
+            depths.append(depth)
     depths = depths or [None]
     variants = [replace(case, depth=case.depth or depths[0]) for case in variants]
     for case in variants:
@@ -39,10 +36,13 @@ def survey(variants: Sequence[LoraCase], target_sets: Sequence[Targets]) -> Surv
         if not target_sets:
             whole.check_saved(case)
 
+    def fits_every_variant(name: str) -> bool:
+        return all(_can_build(case, (name,)) for case in variants)
+
     def possible(names: Collection[str]) -> Targets:
         if target_sets:
             return ()
-        return tuple(name for name in names if all(_can_build(c, (name,)) for c in variants))
+        return tuple(filter(fits_every_variant, names))
 
     found = Survey(possible(FAMILIES), possible(whole.in_blocks()), tuple(depths))
     if not target_sets and not found.families and not found.names:
@@ -58,9 +58,9 @@ def _can_build(case: LoraCase, targets: Targets | None = None) -> bool:
     return True
 
 
-def _kinds(layers: Layers) -> list[list[Part]]:
+def _kinds(layers: Layers) -> list[list[UnitPaths]]:
     """Sort the blocks into kinds. Those of one stack with the same parameters are one kind."""
-    kinds: dict[object, list[Part]] = {}
+    kinds: dict[object, list[UnitPaths]] = {}
     for part in layers.parts:
         if part.index is not None:
             (path,) = part.paths
@@ -70,7 +70,7 @@ def _kinds(layers: Layers) -> list[list[Part]]:
     return list(kinds.values())
 
 
-def _least_depth(kinds: list[list[Part]]) -> int:
+def _least_depth(kinds: list[list[UnitPaths]]) -> int:
     """Return the least depth at which a model has a block of every kind."""
     return 1 + max((kind[0].index or 0 for kind in kinds), default=0)
 
@@ -98,7 +98,10 @@ class Scale:
                 unit = Unit((part.name,), ", ".join(part.paths), depth)
                 self._units[part.paths] = unit
         for kind in kinds:
-            names = tuple(part.name if len(stacks) == 1 else part.paths[0] for part in kind)
+            if len(stacks) == 1:
+                names = tuple(part.name for part in kind)
+            else:  # An encoder and a decoder each have a "layers.0", so only paths tell them apart.
+                names = tuple(part.paths[0] for part in kind)
             unit = Unit(names, kind[0].paths[0], depth)
             self._units[kind[0].paths] = unit
         self.base = self._weights(adapted(replace(plain, depth=depth)), trained_only=False)
@@ -120,16 +123,25 @@ class Scale:
         """Return the weights by unit. The root has those that no other unit owns."""
         units = units_of(layers)
         apart = untied(units, layers.model)
-        owners = [
-            part.paths for part, unit in zip(layers.parts, units, strict=True) if unit in apart
-        ]
+        owners = []
+        for part, unit in zip(layers.parts, units, strict=True):
+            if unit in apart:
+                owners.append(part.paths)
         found: Weights = {}
         for name, parameter in layers.model.named_parameters():
-            owner = next((o for o in owners if any(is_within(name, path) for path in o)), ())
+            owner = _owner_of(name, owners)
             if owner in self._units and (parameter.requires_grad or not trained_only):
                 weight = Weight(len(parameter), prod(parameter.shape[1:]))
                 found.setdefault(self._units[owner], {})[name] = weight
         return found
+
+
+def _owner_of(parameter: str, owners: Sequence[tuple[str, ...]]) -> tuple[str, ...]:
+    """Return the paths of the unit that holds a parameter. No paths stand for the root."""
+    for paths in owners:
+        if any(is_within(parameter, path) for path in paths):
+            return paths
+    return ()
 
 
 def weigh(
@@ -140,7 +152,10 @@ def weigh(
     A set that was `asked` for must fit the model. A `usual` one is left out if it does not.
     """
     scale = Scale(case)
-    adapters = {targets: scale.adapters(targets) for each in asked for targets in by_unit(each)}
+    adapters = {}
+    for given in asked:
+        for targets in by_unit(given):
+            adapters[targets] = scale.adapters(targets)
 
     def try_out(sets: Sequence[Targets]) -> None:
         for targets in sets:

@@ -12,6 +12,8 @@ MATRICES = tuple(matrix for family in FAMILIES.values() for matrix in family)
 TRANSFORMERS_NAMES = {matrix: f"{matrix}_proj" for matrix in MATRICES} | {"unembed": "lm_head"}
 ALL_LINEAR = "all-linear"
 
+Targets = tuple[str, ...]
+
 _OUR_NAMES = {matrix: (matrix,) for matrix in MATRICES} | FAMILIES
 _LLAMA_NAMES = _OUR_NAMES | {name: (matrix,) for matrix, name in TRANSFORMERS_NAMES.items()}
 
@@ -23,6 +25,14 @@ def words(given: Iterable[object]) -> list[str]:
         text = text[1:-1]
     names = (name.strip("'\"") for name in text.replace(",", " ").split())
     return list(dict.fromkeys(filter(None, names)))
+
+
+def matrices_of(targets: Iterable[str]) -> tuple[str, ...]:
+    """Return the targets with each family replaced by its matrices."""
+    matrices: list[str] = []
+    for target in targets:
+        matrices += FAMILIES.get(target, (target,))
+    return tuple(matrices)
 
 
 def is_pattern(name: str) -> bool:
@@ -57,18 +67,30 @@ def peft_targets(names: Iterable[str]) -> tuple[str, ...]:
     """Sort the targets and keep their spelling, as only the model knows which mean the same."""
     order = list(dict.fromkeys((*FAMILIES, *MATRICES)))
     given = set(names)
-    if len(given) > 1 and (pattern := next(filter(is_pattern, sorted(given)), None)):
-        raise ValueError(f"the pattern {pattern!r} must be the only target, and have no comma")
-    return (*(name for name in order if name in given), *sorted(given - set(order)))
+    patterns = sorted(filter(is_pattern, given))
+    if patterns and len(given) > 1:
+        raise ValueError(f"the pattern {patterns[0]!r} must be the only target, and have no comma")
+    ours = [name for name in order if name in given]
+    return (*ours, *sorted(given - set(order)))
 
 
 def subsets(names: Sequence[str]) -> list[tuple[str, ...]]:
-    """Return every subset but the empty one, the smallest first."""
-    masks = sorted(range(1, 2 ** len(names)), key=int.bit_count)
-    return [tuple(name for bit, name in enumerate(names) if mask >> bit & 1) for mask in masks]
+    """Return every subset but the empty one, the smallest first.
+
+    The strategies draw from this list, so its order decides what a seed gives.
+    """
+    found = []
+    for mask in sorted(range(1, 2 ** len(names)), key=int.bit_count):
+        found.append(tuple(name for bit, name in enumerate(names) if mask >> bit & 1))
+    return found
 
 
 def by_unit(targets: Sequence[str]) -> list[tuple[str, ...]]:
     """Split targets into the blocks' and the head's, since a message comes from one unit."""
-    head = tuple(name for name in targets if name in ("unembed", TRANSFORMERS_NAMES["unembed"]))
-    return list(filter(None, [tuple(name for name in targets if name not in head), head]))
+    blocks, head = [], []
+    for name in targets:
+        if name in ("unembed", TRANSFORMERS_NAMES["unembed"]):
+            head.append(name)
+        else:
+            blocks.append(name)
+    return [tuple(names) for names in (blocks, head) if names]

@@ -48,19 +48,20 @@ def adapted(case: LoraCase, targets: tuple[str, ...] | None = None) -> Layers:
     """Build a case on the meta device. If `targets` are given, they replace the case's own."""
     layers = Layers(skeleton(case.model, case.depth, case.vocab), case.model)
     known = [part.name for part in layers.parts]
-    asked = (*case.frozen, *(f"layers.{index}" for index in case.adapter_layers or ()))
-    if missing := [name for name in asked if name not in known]:
-        raise ModelError(f"{case.model} has no unit {missing[0]!r}")
+    for name in case._named_units:
+        if name not in known:
+            raise ModelError(f"{case.model} has no unit {name!r}")
     if targets := targets or tuple(case.targets):
         layers.adapt(case, targets)
     return layers
 
 
 def units_of(layers: Layers) -> Units:
-    return [
-        (part.name, [layers.model.get_submodule(path) for path in part.paths])
-        for part in layers.parts
-    ]
+    units: Units = []
+    for part in layers.parts:
+        modules = [layers.model.get_submodule(path) for path in part.paths]
+        units.append((part.name, modules))
+    return units
 
 
 def _geometry(layers: Layers) -> Geometry:
@@ -68,13 +69,15 @@ def _geometry(layers: Layers) -> Geometry:
     config = layers.model.config
     dim = getattr(config, "hidden_size", 1)
     mlp_dim = getattr(config, "intermediate_size", None)
+    if not isinstance(mlp_dim, int):
+        mlp_dim = 4 * dim
     return Geometry(
         depth=1 + max((part.index or 0 for part in layers.parts), default=0),
         dim=dim,
         heads=1,
         kv_heads=1,
         head_dim=dim,
-        mlp_dim=mlp_dim if isinstance(mlp_dim, int) else 4 * dim,
+        mlp_dim=mlp_dim,
         vocab=getattr(config, "vocab_size", None) or 256,
     )
 
@@ -92,8 +95,11 @@ def _initial_buffers(model: Any) -> dict[str, Tensor]:
 def _ties(model: nn.Module) -> dict[str, str]:
     """Map each further name of a shared parameter to its first name."""
     first = {parameter: name for name, parameter in model.named_parameters()}
-    every = model.named_parameters(remove_duplicate=False)
-    return {name: first[parameter] for name, parameter in every if name != first[parameter]}
+    ties = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name != first[parameter]:
+            ties[name] = first[parameter]
+    return ties
 
 
 def _loss(model: Any, tokens: Tensor) -> Tensor:
@@ -114,7 +120,9 @@ def _main_input(model: Any, tokens: Tensor) -> Tensor:
     match model.main_input_name:
         case "pixel_values":
             size = getattr(config, "image_size", 224)
-            shape = (config.num_channels, *([size, size] if isinstance(size, int) else size))
+            if isinstance(size, int):
+                size = (size, size)
+            shape = (config.num_channels, *size)
         case "input_features":
             shape = (config.num_mel_bins, 2 * config.max_source_positions)
         case "input_values":

@@ -17,7 +17,11 @@ class Loop(NamedTuple):
 
 
 def folded(items: Sequence[Hashable]) -> tuple[Hashable, ...]:
-    """Return the items with each run of repeats replaced by a `Loop`. Loops may nest."""
+    """Return the items with each run of repeats replaced by a `Loop`. Loops may nest.
+
+    For example, a a b a a b becomes a loop of two passes, whose body is a loop over a and then b.
+    This is what keeps the script of a long training run short.
+    """
     while len(shorter := _fold_once(items)) < len(items):
         items = shorter
     return tuple(items)

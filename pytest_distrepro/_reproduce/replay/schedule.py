@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from ..._analysis.diagnosis import diagnose
@@ -32,7 +33,11 @@ Handle = Literal["none", "waited", "kept", "dropped"]
 
 
 class Action(NamedTuple):
-    """A call to reissue, and what becomes of its handle."""
+    """A call to reissue, and what becomes of its handle.
+
+    A blocking call has the handle "none". The script waits later for a handle that is "waited",
+    holds one that is "kept" without ever waiting, and frees one that is "dropped" at once.
+    """
 
     step: int
     record: Collective
@@ -57,14 +62,24 @@ class Schedule:
     left_out: set[int] = field(default_factory=set)  # Ranks whose stuck call cannot be reissued.
     expected: Finding | None = None  # What the script will be found to do.
 
+    def has_handle(self, handle: Handle) -> bool:
+        """Return whether any rank has an action whose handle is treated in this way."""
+        return any(action.handle == handle for action in chain.from_iterable(self.actions))
+
 
 def blame(finding: Finding | None) -> dict[str, object] | None:
     """Return the part of a finding that a replay must keep: its kind and its culprits."""
-    return {"kind": finding.kind, "culprits": finding.culprits} if finding else None
+    if finding is None:
+        return None
+    return {"kind": finding.kind, "culprits": finding.culprits}
 
 
 def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Schedule:
-    """Return the shortest schedule that is blamed as the run was, or with `whole` every call."""
+    """Return the shortest schedule that is blamed as the run was, or with `whole` every call.
+
+    If no lead-up gives the same blame, the schedule without one is returned. Its `expected` then
+    differs from `finding`, which is how the caller knows to warn the user.
+    """
     chooser = _Chooser(Timeline(run), finding)
     if whole or finding is None:
         return chooser.schedule(chooser.timeline.length)
@@ -73,8 +88,11 @@ def schedule_of(run: Run, finding: Finding | None, *, whole: bool = False) -> Sc
     least = chooser.schedule(None)
     if blame(least.expected) == blame(finding):
         return least
-    longer = map(chooser.schedule, _LEAD_UPS)
-    return next((each for each in longer if blame(each.expected) == blame(finding)), least)
+    for lead_up in _LEAD_UPS:
+        longer = chooser.schedule(lead_up)
+        if blame(longer.expected) == blame(finding):
+            return longer
+    return least
 
 
 class _Chooser:
@@ -85,24 +103,23 @@ class _Chooser:
     """
 
     def __init__(self, timeline: Timeline, finding: Finding | None) -> None:
-        self.timeline, self._ledger, self._run = timeline, timeline.ledger, timeline.run
+        self.timeline = timeline
+        self._ledger = timeline.ledger
+        self._run = timeline.run
         self._finding = finding
         self._kind = finding.kind if finding else None
-        sections = finding.sections if finding else ()
-        self._needed = calls_at(site for section in sections[:1] for site in section.sites)
-        if not self._needed:
-            self._needed = calls_at(site for section in sections for site in section.sites)
-        if not self._needed and self._kind in STALLS:
-            self._needed = _awaited_calls(self._run)
+        self._needed = _needed_calls(self._run, finding)
         # NCCL's host runs ahead, so a dump lists calls that the cycle kept from starting.
-        queued = finding and finding.cycle and self._run.is_partial
-        self._last = dict(self._needed) if queued else {}
+        self._last: dict[int, int] = {}  # For each rank, the index at which its calls are cut off.
+        if finding and finding.cycle and self._run.is_partial:
+            self._last = dict(self._needed)
         self._stuck: list[RecordId] = []
         if finding and self._run.is_partial:
             self._stuck = _awaited_calls(self._run)
             obstacles = {call: _obstacle(self._run, call) for call in self._stuck}
-            if why := next(filter(None, map(obstacles.get, self._needed)), None):
-                raise InputError(f"too little evidence for a faithful replay: {why}")
+            for call in self._needed:
+                if why := obstacles.get(call):
+                    raise InputError(f"too little evidence for a faithful replay: {why}")
             self._needed += [call for call in self._stuck if not obstacles[call]]
 
     def schedule(self, lead_up: int | None) -> Schedule:
@@ -135,7 +152,8 @@ class _Chooser:
 
     def _with_counterparts(self, call: RecordId) -> dict[RecordId, Collective]:
         """Return a call together with the calls that it was paired with on other ranks."""
-        ledger, record = self._ledger, self._ledger.record(*call)
+        ledger = self._ledger
+        record = ledger.record(*call)
         calls: Iterable[RecordId]
         if not self._run.groups[record.group].paired:
             return {}
@@ -143,12 +161,13 @@ class _Chooser:
             calls = filter(None, [call, ledger.counterpart(*call)])
         else:
             calls = ledger.slot(record.group, ledger.number(*call)).items()
-        records = {
-            (rank, index): ledger.record(rank, index)
-            for rank, index in calls
-            if index <= self._last.get(rank, index)
-        }
-        return _evened(records) if record.op == "all_to_all" else records
+        records = {}
+        for rank, index in calls:
+            if index <= self._last.get(rank, index):
+                records[rank, index] = ledger.record(rank, index)
+        if record.op == "all_to_all":
+            return _evened(records)
+        return records
 
     def _matched(self, span: range) -> dict[RecordId, Collective]:
         """Return the calls in a span of steps whose counterparts are all known."""
@@ -158,7 +177,8 @@ class _Chooser:
             for index in self.timeline.indices(log.rank, span):
                 if (call := (log.rank, index)) in seen:
                     continue
-                record, parts = log.records[index], self._with_counterparts(call)
+                record = log.records[index]
+                parts = self._with_counterparts(call)
                 seen.update(parts)
                 size = 2 if record.op in TRANSFERS else len(self._ledger.members(record.group))
                 if len(parts) == size and all(map(_can_be_reissued, parts.values())):
@@ -186,8 +206,11 @@ class _Chooser:
 
     def _action(self, call: RecordId, record: Collective) -> Action:
         """Decide what becomes of the handle, and name the peer of a receive from any rank."""
-        log, index = self._run.ranks[call[0]], call[1]
-        handle: Handle = "waited" if record.asynchronous or record.batched else "none"
+        log = self._run.ranks[call[0]]
+        index = call[1]
+        handle: Handle = "none"
+        if record.asynchronous or record.batched:
+            handle = "waited"
         # Every handle dies in the end, so only the finding says that one died too soon.
         if index in log.dropped and self._kind is Kind.P2P_DEADLOCK and call in self._needed:
             handle = "dropped"
@@ -224,6 +247,22 @@ class _Chooser:
                     schedule.failures[rank] = failure
 
 
+def _needed_calls(run: Run, finding: Finding | None) -> list[RecordId]:
+    """Return the calls that a finding names.
+
+    Those of its first section are enough, if it has any. A stall may name no call at all, and then
+    the calls that the ranks wait in are taken.
+    """
+    if finding is None:
+        return []
+    for sections in (finding.sections[:1], finding.sections):
+        if calls := calls_at(site for section in sections for site in section.sites):
+            return calls
+    if finding.kind in STALLS:
+        return _awaited_calls(run)
+    return []
+
+
 def _awaited_calls(run: Run) -> list[RecordId]:
     return [(log.rank, index) for log in run.ranks for index in log.waits_in]
 
@@ -248,12 +287,13 @@ def _drop_handles_first(schedule: Schedule) -> None:
     Otherwise a transfer whose other half is already waiting could finish before its handle is
     freed.
     """
-    if any(action.handle == "dropped" for actions in schedule.actions for action in actions):
-        everyone = next(name for name, group in schedule.run.groups.items() if group.is_default)
-        for actions in schedule.actions:
-            for index in _handled(actions, "dropped"):
-                actions[index] = actions[index]._replace(step=-2)
-            actions.append(Action(-1, Collective("barrier", everyone), "none"))
+    if not schedule.has_handle("dropped"):
+        return
+    everyone = next(name for name, group in schedule.run.groups.items() if group.is_default)
+    for actions in schedule.actions:
+        for index in _handled(actions, "dropped"):
+            actions[index] = actions[index]._replace(step=-2)
+        actions.append(Action(-1, Collective("barrier", everyone), "none"))
 
 
 def _is_late(log: RankLog) -> bool:
@@ -276,35 +316,44 @@ def _evened(records: dict[RecordId, Collective]) -> dict[RecordId, Collective]:
 
 
 def _foreseen(schedule: Schedule) -> Run:
-    """Return the run that the script would make, for the rules to diagnose."""
+    """Return the run that the script would make, for the rules to diagnose.
+
+    No process is started. Each rank is taken to issue all its calls, and then to block in the
+    first that lacks a peer. A rank that does not block ends as the schedule says.
+    """
     reissued = cache(_as_reissued)
 
     def record_of(action: Action) -> Collective:
         # Only the blame for a transfer depends on its line, so other records can be shared.
-        return reissued(action if action.record.op in TRANSFERS else action._replace(step=0))
+        if action.record.op in TRANSFERS:
+            return reissued(action)
+        return reissued(action._replace(step=0))
 
-    logs = [
-        RankLog(rank, Status.FINISHED, records=list(map(record_of, actions)))
-        for rank, actions in enumerate(schedule.actions)
-    ]
-    for log, actions in zip(logs, schedule.actions, strict=True):
+    logs = []
+    for rank, actions in enumerate(schedule.actions):
+        log = RankLog(rank, Status.FINISHED, records=list(map(record_of, actions)))
         log.dropped = set(_handled(actions, "dropped"))
         log.unwaited = log.dropped | set(_handled(actions, "kept"))
-        log.meetings = schedule.creations[log.rank] if schedule.creations else []
+        log.meetings = schedule.creations[rank] if schedule.creations else []
+        logs.append(log)
     run = Run(logs, schedule.run.groups)
     ledger = Ledger(run)
     for log in logs:
         if thread := _blocked_thread(ledger, log):
-            log.status, log.threads, log.still = Status.RUNNING, (thread,), True
+            log.status = Status.RUNNING
+            log.threads = (thread,)
+            log.still = True
             run.ending = Ending.STOPPED
         elif log.rank in schedule.exit_codes:
-            log.status, log.exit_code = Status.DEAD, schedule.exit_codes[log.rank]
+            log.status = Status.DEAD
+            log.exit_code = schedule.exit_codes[log.rank]
         elif log.rank in schedule.failures:
             log.failure = Failure("RuntimeError", "")
     for rank in schedule.destroyers:
         logs[rank].destroyed = dict.fromkeys(run.groups, ())
     for rank in schedule.stalled:
-        logs[rank].status, run.ending = Status.RUNNING, Ending.TIMEOUT
+        logs[rank].status = Status.RUNNING
+        run.ending = Ending.TIMEOUT
     return run
 
 

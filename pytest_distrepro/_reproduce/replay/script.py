@@ -25,7 +25,9 @@ _PEER = "PEER"  # Stands in a statement until the ranks that share it are known.
 _REDUCE_OPS = frozenset({"avg", "product", "min", "max", "band", "bor", "bxor"})
 
 
-class _Statement(NamedTuple):
+class _RankCode(NamedTuple):
+    """What one rank does in one step. Ranks with equal statements share a branch of the `if`."""
+
     code: str
     comment: str = ""
     ends_batch: bool = False
@@ -41,7 +43,8 @@ def replay_script(schedule: Schedule, remarks: Sequence[str]) -> str:
             f" and the limit is {_MOST_LINES:,}"
         )
     head = [textwrap.wrap(one_line(remark), _WIDTH) for remark in remarks]
-    body, virtual = "\n".join(lines), schedule.run.virtual
+    body = "\n".join(lines)
+    virtual = schedule.run.virtual
     return render("python/replay.py.jinja", size=writer.size, head=head, body=body, virtual=virtual)
 
 
@@ -54,7 +57,8 @@ def _loop_lines(items: Iterable[Hashable]) -> Iterator[str]:
     for item in items:
         if isinstance(item, Loop):
             yield f"for _ in range({item.times}):"
-            yield from (f"    {line}" for line in _loop_lines(item.body))
+            for line in _loop_lines(item.body):
+                yield f"    {line}"
         else:
             yield from str(item).split("\n")
 
@@ -64,12 +68,17 @@ def _ranks_code(ranks: Sequence[int]) -> str:
     gaps = {after - before for before, after in pairwise(ranks)}
     if len(ranks) < 4 or len(gaps) > 1 or min(gaps) < 1:
         return str(list(ranks))
-    gap = "" if gaps == {1} else f", {min(gaps)}"
-    return f"range({ranks[0]}, {ranks[-1] + 1}{gap})"
+    if gaps == {1}:
+        return f"range({ranks[0]}, {ranks[-1] + 1})"
+    return f"range({ranks[0]}, {ranks[-1] + 1}, {min(gaps)})"
 
 
 def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]:
-    """Return the name of the function to call, and those of its arguments that hold data."""
+    """Return the name of the function to call, and those of its arguments that hold data.
+
+    A record has sizes and no values, so every tensor is zeros. A record that lacks both sizes is
+    given one element. The names without "dist." are defined by the script's template.
+    """
 
     def tensor(numel: int) -> str:
         if record.dtype in (None, "float32") or not str(record.dtype).isidentifier():
@@ -105,7 +114,9 @@ def _tensor_arguments(record: Collective, members: int) -> tuple[str, list[str]]
     if op == "reduce_scatter":
         return op, [tensor(share), tensor(share * members)]
     if op == "all_to_all":
-        out = record.numel_out if not splits and record.numel_out else share * members
+        out = share * members
+        if not splits and record.numel_out:
+            out = record.numel_out
         return "dist.all_to_all_single", [tensor(out), tensor(share * members)]
     if op in ("gather", "scatter"):
         return f"dist.{op}", [tensor(numel), equal_parts(numel)]
@@ -117,14 +128,23 @@ class _Writer:
 
     def __init__(self, schedule: Schedule) -> None:
         self.size = max(schedule.run.size, len(schedule.actions))
-        self._schedule, self._groups = schedule, schedule.run.groups
-        used = {action.record.group for actions in schedule.actions for action in actions}
-        used |= {meeting.name for meetings in schedule.creations for meeting in meetings}
+        self._schedule = schedule
+        self._groups = schedule.run.groups
+        used: set[str] = set()
+        for actions in schedule.actions:
+            used.update(action.record.group for action in actions)
+        for meetings in schedule.creations:
+            used.update(meeting.name for meeting in meetings)
         default = {name for name, group in self._groups.items() if group.is_default}
         names = sorted(used - default, key=lambda name: (len(name), name))
         self._variables = {name: f"group_{number}" for number, name in enumerate(names, 1)}
 
     def creations(self) -> Iterator[str]:
+        """Yield the `new_group` calls.
+
+        If the ranks disagreed on them, each rank makes its own recorded calls. Otherwise all ranks
+        create just the groups that the script uses.
+        """
         if not self._schedule.creations:
             for name, variable in self._variables.items():
                 group = self._groups[name]
@@ -138,14 +158,14 @@ class _Writer:
                     numbered = meeting.name.partition("@")[0].isdigit()
                     local = "" if numbered else ", use_local_synchronization=True"
                     call = f"dist.new_group({_members(meeting.ranks)}{local})"
-                    statements[rank] = _Statement(f"{self._variables[meeting.name]} = {call}")
+                    statements[rank] = _RankCode(f"{self._variables[meeting.name]} = {call}")
             yield from self._branches(statements, {})
 
     def steps(self) -> list[str]:
         """Return the code of each step as one string, so that equal steps can be folded."""
-        by_step: dict[tuple[int, int], dict[int, _Statement]] = {}
+        by_step: dict[tuple[int, int], dict[int, _RankCode]] = {}
         peers: dict[tuple[int, int], dict[int, int | None]] = {}
-        known: dict[Hashable, _Statement] = {}
+        known: dict[Hashable, _RankCode] = {}
         for rank, actions in enumerate(self._schedule.actions):
             taken: Counter[int] = Counter()  # A copied call may share a step with the rank's own.
             for action, ends_batch in zip(actions, _batch_ends(actions), strict=True):
@@ -157,52 +177,55 @@ class _Writer:
                 by_step.setdefault(step, {})[rank] = known[key]
                 if action.record.op in TRANSFERS:
                     peers.setdefault(step, {})[rank] = action.record.peer
-        return [
-            "\n".join(self._branches(by_step[step], peers.get(step, {})))
-            for step in sorted(by_step)
-        ]
+        texts = []
+        for step in sorted(by_step):
+            lines = self._branches(by_step[step], peers.get(step, {}))
+            texts.append("\n".join(lines))
+        return texts
 
     def endings(self) -> Iterator[str]:
         """Yield what the ranks do after their last call, such as dying or waiting for handles."""
         schedule = self._schedule
-        statements = dict.fromkeys(schedule.stalled, _Statement("threading.Event().wait()"))
-        statements |= dict.fromkeys(schedule.destroyers, _Statement("dist.destroy_process_group()"))
+        statements = dict.fromkeys(schedule.stalled, _RankCode("threading.Event().wait()"))
+        statements |= dict.fromkeys(schedule.destroyers, _RankCode("dist.destroy_process_group()"))
         for rank, code in schedule.exit_codes.items():
             call = f"os._exit({code})"
             if code < 0:
                 call = f"os.kill(os.getpid(), {-code})"
-            statements[rank] = _Statement(call, "it died here")
+            statements[rank] = _RankCode(call, "it died here")
         for rank in schedule.failures:
             message = schedule.failures[min(schedule.failures)].message.partition("\n")[0]
-            statements[rank] = _Statement(f"raise RuntimeError({message[:200]!r})")
+            statements[rank] = _RankCode(f"raise RuntimeError({message[:200]!r})")
         yield from self._branches(statements, {})
-        if any(action.handle == "waited" for each in schedule.actions for action in each):
+        if schedule.has_handle("waited"):
             yield from ("while pending:", "    pending.popleft().wait()")
 
-    def _statement(self, rank: int, action: Action) -> _Statement:
-        record, group = action.record, self._groups[action.record.group]
+    def _statement(self, rank: int, action: Action) -> _RankCode:
+        record = action.record
+        group = self._groups[record.group]
         function, arguments = _tensor_arguments(record, len(group.ranks))
         if record.op in ("gather", "scatter") and rank != _root(record, group):
             del arguments[1:]  # Only the root passes a list.
         arguments += self._options(record, group)
         if record.batched and action.handle == "waited":
             operation = ", ".join([f"dist.i{record.op}", *arguments])
-            return _Statement(f"batch.append(dist.P2POp({operation}))", _origin(record))
+            return _RankCode(f"batch.append(dist.P2POp({operation}))", _origin(record))
         if action.handle == "none" or record.op == "monitored_barrier":
-            return _Statement(f"{function}({', '.join(arguments)})", _origin(record))
+            return _RankCode(f"{function}({', '.join(arguments)})", _origin(record))
         if record.op in TRANSFERS:
             call = f"dist.i{record.op}({', '.join(arguments)})"
         else:
             call = f"{function}({', '.join([*arguments, 'async_op=True'])})"
         form = {"waited": "started({})", "kept": "never_waited.append({})", "dropped": "{}"}
-        return _Statement(form[action.handle].format(call), _origin(record))
+        return _RankCode(form[action.handle].format(call), _origin(record))
 
     def _options(self, record: Collective, group: Group) -> Iterator[str]:
         if record.op in TRANSFERS:
             yield _PEER
-        if record.op in ("broadcast", "scatter", "reduce", "gather"):
-            side = "src" if record.op in ("broadcast", "scatter") else "dst"
-            yield f"{side}={_root(record, group)}"
+        if record.op in ("broadcast", "scatter"):
+            yield f"src={_root(record, group)}"
+        elif record.op in ("reduce", "gather"):
+            yield f"dst={_root(record, group)}"
         if record.reduce_op in _REDUCE_OPS:
             yield f"op=dist.ReduceOp.{str(record.reduce_op).upper()}"
         if group.name in self._variables:
@@ -211,18 +234,25 @@ class _Writer:
             yield f"tag={record.tag}"
 
     def _branches(
-        self, statements: Mapping[int, _Statement], peers: Mapping[int, int | None]
+        self, statements: Mapping[int, _RankCode], peers: Mapping[int, int | None]
     ) -> Iterator[str]:
-        """Yield one step's statements, under an `if` for each set of ranks that does the same."""
-        alike: dict[_Statement, list[int]] = {}
+        """Yield one step's statements, under an `if` for each set of ranks that does the same.
+
+        The smallest set comes first. So the odd rank is named in the `if`, and the majority gets
+        the `else` when every rank has a statement.
+        """
+        alike: dict[_RankCode, list[int]] = {}
         for rank, statement in sorted(statements.items()):
             alike.setdefault(statement, []).append(rank)
         for number, statement in enumerate(sorted(alike, key=lambda each: len(alike[each])), 1):
-            ranks, code = alike[statement], statement.code
+            ranks = alike[statement]
+            code = statement.code
             if ranks[0] in peers:
                 before, _, after = code.rpartition(_PEER)
                 code = before + self._peer_code({rank: peers[rank] for rank in ranks}) + after
-            lines = [f"{code}  # {statement.comment}" if statement.comment else code]
+            if statement.comment:
+                code += f"  # {statement.comment}"
+            lines = [code]
             if statement.ends_batch:
                 lines.append("start_batch()")
             if len(ranks) == self.size:
@@ -230,17 +260,23 @@ class _Writer:
                 continue
             if number == len(alike) and len(statements) == self.size:
                 yield "else:"
+            elif number == 1:
+                yield f"if {self._condition(ranks)}:"
             else:
-                yield f"{'if' if number == 1 else 'elif'} {self._condition(ranks)}:"
-            yield from (f"    {line}" for line in lines)
+                yield f"elif {self._condition(ranks)}:"
+            for line in lines:
+                yield f"    {line}"
 
     def _condition(self, ranks: Sequence[int]) -> str:
+        """Return the test for these ranks. If they are over two thirds, it names the others."""
         if len(ranks) == 1:
             return f"rank == {ranks[0]}"
         if self.size - len(ranks) >= len(ranks) / 2:
             return f"rank in {_ranks_code(ranks)}"
         others = sorted(set(range(self.size)).difference(ranks))
-        return f"rank != {others[0]}" if len(others) == 1 else f"rank not in {_ranks_code(others)}"
+        if len(others) == 1:
+            return f"rank != {others[0]}"
+        return f"rank not in {_ranks_code(others)}"
 
     def _peer_code(self, peers: Mapping[int, int | None]) -> str:
         """Return an expression for each rank's peer: a constant, an offset or a table."""
@@ -248,8 +284,9 @@ class _Writer:
             return str(next(iter(peers.values())))
         offsets = {(peer - rank) % self.size for rank, peer in peers.items() if peer is not None}
         if None not in peers.values() and len(offsets) == 1 and (offset := offsets.pop()):
-            shift = f"+ {offset}" if offset <= self.size / 2 else f"- {self.size - offset}"
-            return f"(rank {shift}) % WORLD_SIZE"
+            if offset <= self.size / 2:
+                return f"(rank + {offset}) % WORLD_SIZE"
+            return f"(rank - {self.size - offset}) % WORLD_SIZE"
         return f"{dict(peers)}[rank]"
 
 

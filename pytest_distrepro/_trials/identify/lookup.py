@@ -17,9 +17,18 @@ from ..._postmortem.stuck import stuck_ops
 from ..._reproduce.lora import LoraRepro
 from ...lora import LoraCase
 from ...lora._geometry import BUILT_IN
-from ...lora._targets import ALL_LINEAR, MATRICES, by_unit, is_llamas, llama_targets, subsets, words
+from ...lora._targets import (
+    ALL_LINEAR,
+    MATRICES,
+    Targets,
+    by_unit,
+    is_llamas,
+    llama_targets,
+    subsets,
+    words,
+)
 from . import senders
-from .senders import OPS, Match, MessageSize, Scales, SimulationError, Simulator, Targets
+from .senders import OPS, Match, MessageSize, Scales, SimulationError, Simulator
 
 USUAL_TARGETS = ("attn,mlp", "attn", "mlp", "q,v", "q,k,v", "unembed", ALL_LINEAR)
 _MOST_SIMULATED = 16
@@ -44,7 +53,9 @@ def logged_messages(paths: Sequence[str], given: MessageSize) -> list[MessageSiz
     """Return the distinct all-gathers and reduce-scatters in which a dead job was stuck."""
     if given.numel_in or given.numel_out:
         raise InputError("give a log or the message's sizes, not both")
-    stuck = [each for _, run in read_runs(paths) for each in stuck_ops(run)]
+    stuck = []
+    for _, run in read_runs(paths):
+        stuck += stuck_ops(run)
     ops = (given.op,) if given.op else OPS
     messages = []
     for record, group_size, _ in stuck:
@@ -52,9 +63,11 @@ def logged_messages(paths: Sequence[str], given: MessageSize) -> list[MessageSiz
             part, whole = sorted((record.numel_in, record.numel_out or record.numel_in))
             if whole > part and not whole % part:
                 # The sizes say how many ranks share the message. Under HSDP, the job has more.
-                ranks, numel_out = _checked_ranks(whole // part), record.numel_out
+                ranks = _checked_ranks(whole // part)
+                numel_out = record.numel_out
             else:
-                ranks, numel_out = _checked_ranks(given.ranks or group_size), None
+                ranks = _checked_ranks(given.ranks or group_size)
+                numel_out = None
             messages.append(MessageSize(ranks, record.op, record.numel_in, numel_out))
     if not messages:
         seen = shortened(sorted({each.record.op for each in stuck})) or "nothing"
@@ -133,7 +146,9 @@ class Identification:
         sets = [*self._asked, *self._usual]
         if self.every_set:
             sets = [*subsets(MATRICES[:-1]), MATRICES[-1:]]
-        parts = [part for each in sets for part in by_unit(llama_targets(each))]
+        parts = []
+        for targets in sets:
+            parts += by_unit(llama_targets(targets))
         if "lm_head" in self._template.modules_to_save:
             parts = [part for part in parts if part != ("unembed",)]
         return senders.llama_scales(self._template, geometry, parts)

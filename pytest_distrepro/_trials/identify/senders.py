@@ -17,15 +17,13 @@ from ..._model import backends
 from ..._model.spec import WorldSpec
 from ...lora._geometry import Geometry
 from ...lora._outline import EMBEDDING, HEAD, ROOT, Unit, Weight, Weights
-from ...lora._targets import FAMILIES
+from ...lora._targets import FAMILIES, Targets, matrices_of
 from ..search.workloads.step import measured, step_job
 
 HIGHEST_R = 2048
 OPS = ("reduce_scatter", "all_gather")
 _SIMULATION_TIMEOUT = 600.0  # Sharding makes no progress that shows, and takes long in big worlds.
 _ONE_TEMPLATE = {"PYTHONHASHSEED": "1"}  # Or torch is also imported for odd ranks: there are none.
-
-Targets = tuple[str, ...]
 
 
 class MessageSize(NamedTuple):
@@ -62,7 +60,9 @@ class Match:
             return "modules to save, with any r and targets"
         if self.r:
             return f"r={self.r}, targets {','.join(self.targets)}"
-        return "no LoRA" if self.message.op == "reduce_scatter" else "no adapter in the unit"
+        if self.message.op == "reduce_scatter":  # With LoRA, such a unit has nothing to reduce.
+            return "no LoRA"
+        return "no adapter in the unit"
 
     def case(self, template: lora.LoraCase) -> lora.LoraCase:
         """Return a case that sends the message. `template` has the model and its other options."""
@@ -109,7 +109,7 @@ def llama_scales(case: lora.LoraCase, geometry: Geometry, sets: Sequence[Targets
 
     def adapters(targets: Targets) -> Weights:
         added: Weights = {}
-        for matrix in (each for name in targets for each in FAMILIES.get(name, (name,))):
+        for matrix in matrices_of(targets):
             outputs, inputs = geometry.shape(matrix)
             weights = added.setdefault(head if matrix == "unembed" else block, {})
             weights[f"{matrix}.A"] = Weight(1, inputs, rows_per_r=1)
@@ -125,7 +125,11 @@ def llama_scales(case: lora.LoraCase, geometry: Geometry, sets: Sequence[Targets
 
 
 def matches(wanted: MessageSize, scales: Scales) -> Iterator[Match]:
-    """Yield each unit, set of targets and r that sends the message, and then those with no LoRA."""
+    """Yield each unit, set of targets and r that sends the message, and then those with no LoRA.
+
+    Padding lets several values of r give one size, so each r is tried. A message never shrinks as
+    r grows, so the trying stops once the trained weights alone are too many for the message.
+    """
     ranks = wanted.ranks
     sizes = {unit: _padded(weights, 1, ranks) for unit, weights in scales.base.items()}
 
@@ -135,7 +139,9 @@ def matches(wanted: MessageSize, scales: Scales) -> Iterator[Match]:
             whole += trained
         scatter = MessageSize(ranks, "reduce_scatter", trained, trained // ranks)
         gather = MessageSize(ranks, "all_gather", whole // ranks, whole)
-        return (Match(r, targets, unit, sent) for sent in (scatter, gather) if wanted.fits(sent))
+        for sent in (scatter, gather):
+            if wanted.fits(sent):
+                yield Match(r, targets, unit, sent)
 
     seen = set()
     for targets, units in scales.adapters.items():
@@ -145,7 +151,8 @@ def matches(wanted: MessageSize, scales: Scales) -> Iterator[Match]:
                 continue
             seen.add(key)
             grows = any(weight.rows_per_r or weight.columns_per_r for weight in weights.values())
-            for r in range(1, HIGHEST_R + 1 if grows else 2):
+            highest = HIGHEST_R if grows else 1
+            for r in range(1, highest + 1):
                 trained = _padded(weights, r, ranks)
                 if trained > ranks * (wanted.numel_in or wanted.numel_out or trained):
                     break
@@ -163,7 +170,8 @@ class Simulator:
     """Builds a model without weights, and runs one training step of its first blocks."""
 
     def __init__(self, launcher: Launcher, template: lora.LoraCase) -> None:
-        self._launcher, self._template = launcher, template
+        self._launcher = launcher
+        self._template = template
         self._messages = cache(self._simulate)
 
     def scales(self, asked: Sequence[Targets], usual: Sequence[Targets], every: bool) -> Scales:
@@ -182,11 +190,12 @@ class Simulator:
             raise SimulationError(outcome.rank_failure[1].message.partition("\n")[0])
         if outcome.errors:
             raise SimulationError(outcome.errors[0].headline)
-        return {
-            (each.unit, MessageSize(ranks, each.op, each.numel_in, each.numel_out))
-            for each in outcome.run.ranks[0].records
-            if each.unit is not None and each.op in OPS
-        }
+        sent = set()
+        for record in outcome.run.ranks[0].records:
+            if record.unit is not None and record.op in OPS:
+                message = MessageSize(ranks, record.op, record.numel_in, record.numel_out)
+                sent.add((record.unit, message))
+        return sent
 
 
 def _spec(ranks: int) -> WorldSpec:

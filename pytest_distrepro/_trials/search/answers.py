@@ -9,7 +9,7 @@ from ..runner import Runner, Trial
 from .workload import Configuration
 
 
-class Answers:
+class SearchAnswers:
     """What a search knows so far. Asking about a configuration runs it, if that is needed.
 
     A search depends only on its seed and on these answers. So it resumes by asking the same

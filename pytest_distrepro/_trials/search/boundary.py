@@ -11,7 +11,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from ..._storage.journal import Result
-from .answers import Answers
+from .answers import SearchAnswers
 from .workload import Configuration
 
 _SURVEYED = 9  # This many evenly spaced values are tried before any bisection.
@@ -26,13 +26,15 @@ class PositionSpan(NamedTuple):
     tried: int
 
 
-def search_boundary(answers: Answers, line: Sequence[Configuration], repeats: int) -> None:
+def search_boundary(answers: SearchAnswers, line: Sequence[Configuration], repeats: int) -> None:
     """Find the edges, and run both sides of each `repeats` times."""
     while (position := _next_position(answers, line, repeats)) is not None:
         answers.again(line[position])
 
 
-def _next_position(answers: Answers, line: Sequence[Configuration], repeats: int) -> int | None:
+def _next_position(
+    answers: SearchAnswers, line: Sequence[Configuration], repeats: int
+) -> int | None:
     """Choose what to run from all the answers so far, or return None if nothing is left to run."""
     for step in range(_SURVEYED):
         position = round(step * (len(line) - 1) / (_SURVEYED - 1))
@@ -55,16 +57,19 @@ def _next_position(answers: Answers, line: Sequence[Configuration], repeats: int
 
 
 def _middle_of_widest_gap(tried: Sequence[int]) -> int | None:
+    """Return the untried position to try while all results are alike, or None if none is left."""
     gaps = [(high - low, low) for low, high in pairwise(tried)]
     width, low = max(gaps, default=(0, 0))
-    return low + width // 2 if width > 1 else None
+    if width <= 1:
+        return None
+    return low + width // 2
 
 
-def _tried(answers: Answers, line: Sequence[Configuration]) -> list[int]:
+def _tried(answers: SearchAnswers, line: Sequence[Configuration]) -> list[int]:
     return [position for position, each in enumerate(line) if each in answers.records]
 
 
-def spans(answers: Answers, line: Sequence[Configuration]) -> list[PositionSpan]:
+def spans(answers: SearchAnswers, line: Sequence[Configuration]) -> list[PositionSpan]:
     """Split the tried positions at each edge."""
 
     def result_at(position: int) -> Result:

@@ -26,15 +26,15 @@ from ..._storage.search_report import VERSION, SearchReport
 from ..runner import (
     Budget,
     BudgetSpentError,
-    Progress,
     Runner,
+    ShowProgress,
     Trial,
     quietly,
     record_of,
     record_of_refusal,
 )
 from . import summary
-from .answers import Answers
+from .answers import SearchAnswers
 from .boundary import search_boundary
 from .shrinking import search_at_random
 from .workload import MOST_CONFIGURATIONS, CannotRunError, Configuration, Workload, grid, option_of
@@ -82,7 +82,9 @@ class SearchOptions:
     def mode(self) -> str:
         if self.grid:
             return "grid"
-        return "boundary" if self.boundary else "random"
+        if self.boundary:
+            return "boundary"
+        return "random"
 
 
 class Search:
@@ -127,7 +129,9 @@ class Search:
         """How many configurations are planned, if that can be known in advance."""
         if self._options.mode == "grid":
             return len(self._grid)
-        return self._examples if self._options.mode == "random" else None
+        if self._options.mode == "random":
+            return self._examples
+        return None
 
     def begin(self, launcher: Launcher) -> None:
         """Choose one backend, so that all results can be compared, and open the journal."""
@@ -191,7 +195,7 @@ class Search:
             shell.append(("gpu_memory", str(world.gpu_memory)))
         return f"({how}, {workload.axes}, {workload.identity}, {world}, {shell}, {torch})"
 
-    def run(self, progress: Progress) -> SearchReport:
+    def run(self, progress: ShowProgress) -> SearchReport:
         """Search, and report what was found, also if the search was cut short."""
         runner = Runner(
             quietly(self._launcher),
@@ -200,7 +204,7 @@ class Search:
             journal=self.journal,
             progress=progress,
         )
-        self._answers = Answers(runner, self._trial_of)
+        self._answers = SearchAnswers(runner, self._trial_of)
         try:
             self._propose(self._answers)
         except (BudgetSpentError, KeyboardInterrupt, InputError) as stop:
@@ -215,6 +219,7 @@ class Search:
         return Trial(configuration, self._workload.job(configuration), spec)
 
     def _judge(self, trial: Trial, outcome: Outcome) -> TrialRecord:
+        """Return the record of the workload's verdict, with the size of a block's message."""
         try:
             symptom = self._workload.judge(trial.subject, outcome, self._launcher)
         except CannotRunError as error:
@@ -225,7 +230,7 @@ class Search:
         record = record_of(trial, outcome, symptom)
         return msgspec.structs.replace(record, numel=block_size(outcome))
 
-    def _propose(self, answers: Answers) -> None:
+    def _propose(self, answers: SearchAnswers) -> None:
         options = self._options
         if options.boundary:
             search_boundary(answers, self._grid, options.repeat or EDGE_REPEATS)
@@ -242,8 +247,9 @@ class Search:
                 if self._examples or answers.unshrunk():
                     raise
 
-    def _report(self, answers: Answers) -> SearchReport:
-        spec, searched = self._spec, self._workload.searched
+    def _report(self, answers: SearchAnswers) -> SearchReport:
+        spec = self._spec
+        searched = self._workload.searched
         complete = self.stop is None
         results = {}
         for configuration in answers.records:
@@ -277,7 +283,7 @@ class Search:
         report["notes"] = self._notes(report, answers)
         return report
 
-    def _notes(self, report: SearchReport, answers: Answers) -> list[str]:
+    def _notes(self, report: SearchReport, answers: SearchAnswers) -> list[str]:
         """Return what a reader must know in order to trust the report."""
         struck = False
         warned: dict[str, list[str]] = {}  # For each kind of warning, who passed with it.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..._storage.journal import Bug
-from .answers import Answers
+from .answers import SearchAnswers
 from .workload import Configuration, Workload, fitting, values_of
 
 _MOST_SCANNED = 32  # This many values of one axis may be tried one by one.
@@ -20,7 +20,9 @@ _MOST_SCANNED = 32  # This many values of one axis may be tried one by one.
 _Candidates = Callable[[Any, Sequence[Any]], Iterator[Any]]
 
 
-def search_at_random(answers: Answers, workload: Workload, drawn: Iterable[Configuration]) -> None:
+def search_at_random(
+    answers: SearchAnswers, workload: Workload, drawn: Iterable[Configuration]
+) -> None:
     for configuration in drawn:
         answers.runner.planned.append(configuration)
         answers.of(configuration)
@@ -31,7 +33,7 @@ def search_at_random(answers: Answers, workload: Workload, drawn: Iterable[Confi
             _vary_each_axis(answers, workload, answers.smallest(bug))
 
 
-def _shrink(answers: Answers, workload: Workload, bug: Bug) -> None:
+def _shrink(answers: SearchAnswers, workload: Workload, bug: Bug) -> None:
     """Shrink in long strides while they help, and then by single steps.
 
     The single steps are needed because halving passes over a bug that shows at every third value.
@@ -44,7 +46,7 @@ def _shrink(answers: Answers, workload: Workload, bug: Bug) -> None:
 
 
 def _simplify_each_axis(
-    answers: Answers, workload: Workload, bug: Bug, candidates: _Candidates
+    answers: SearchAnswers, workload: Workload, bug: Bug, candidates: _Candidates
 ) -> bool:
     """Give each axis its first candidate that keeps the bug. Return whether anything changed."""
     before = answers.smallest(bug)
@@ -67,7 +69,11 @@ def _one_by_one(value: Any, choices: Sequence[Any]) -> Iterator[Any]:
 
 
 def _in_strides(value: Any, choices: Sequence[Any]) -> Iterator[Any]:
-    """Yield the simplest choice, and then ones that come ever closer to the value itself."""
+    """Yield the simplest choice, and then ones that come ever closer to the value itself.
+
+    For 16 among the numbers from 1, these are 1, 9, 13 and 15. Values other than integers have no
+    such scale, so each simpler one is yielded.
+    """
     position = choices.index(value) if value in choices else len(choices)
     distance = position
     while distance:
@@ -78,7 +84,9 @@ def _in_strides(value: Any, choices: Sequence[Any]) -> Iterator[Any]:
             distance -= 1
 
 
-def _vary_each_axis(answers: Answers, workload: Workload, configuration: Configuration) -> None:
+def _vary_each_axis(
+    answers: SearchAnswers, workload: Workload, configuration: Configuration
+) -> None:
     """Change each axis alone, to learn which of them matter."""
     for axis in workload.searched:
         current = getattr(configuration, axis)

@@ -20,7 +20,7 @@ from ..._storage.search_report import (
     TriedValue,
     ValueSpan,
 )
-from .answers import Answers
+from .answers import SearchAnswers
 from .boundary import spans
 from .spelling import value_text
 from .workload import Configuration, Workload, option_of, values_of
@@ -32,7 +32,7 @@ Results = Mapping[Configuration, Result]
 _Contrast = dict[Any, bool]
 
 
-def rows(answers: Answers) -> list[JsonRow]:
+def rows(answers: SearchAnswers) -> list[JsonRow]:
     """Return a row for each configuration that was run or planned."""
     found = []
     for configuration in dict.fromkeys([*answers.records, *answers.runner.planned]):
@@ -49,11 +49,11 @@ def rows(answers: Answers) -> list[JsonRow]:
     return sorted(found, key=lambda row: (row["world_size"], row.get("targets"), row.get("r")))
 
 
-def _runs(answers: Answers, configuration: Configuration) -> list[Result]:
+def _runs(answers: SearchAnswers, configuration: Configuration) -> list[Result]:
     return [record.result for record in answers.records[configuration]]
 
 
-def failures(answers: Answers) -> list[DistinctFailure]:
+def failures(answers: SearchAnswers) -> list[DistinctFailure]:
     found = []
     for bug, (trial, record, _) in answers.runner.failures.items():
         failure = DistinctFailure(
@@ -101,7 +101,11 @@ def separating_axes(results: Results, axes: Sequence[str]) -> list[SeparatingAxi
 def _contrasts(
     results: Results, failure: Result, axis: str, axes: Sequence[str]
 ) -> list[_Contrast]:
-    """Group the configurations by their other axes. A worse failure might hide this one."""
+    """Group the configurations that differ in `axis` alone.
+
+    One with a worse result than `failure` is left out. The worse failure might hide this one, so
+    it is evidence neither way.
+    """
     contrasts: dict[tuple[Any, ...], _Contrast] = {}
     for configuration, result in results.items():
         if SEVERITY.index(result) <= SEVERITY.index(failure):
@@ -117,7 +121,9 @@ def _other_values(axis: str, axes: Sequence[str], configuration: Configuration) 
 def _values_in(contrasts: Iterable[_Contrast], *, failed: bool) -> list[Any]:
     values: set[Any] = set()
     for contrast in contrasts:
-        values.update(value for value in contrast if contrast[value] == failed)
+        for value, has_failed in contrast.items():
+            if has_failed == failed:
+                values.add(value)
     return sorted(values, key=lambda value: (value is not None, value))
 
 
@@ -133,13 +139,18 @@ def was_an_axis_changed(results: Results, axes: Sequence[str]) -> bool:
 
 
 def boundary(
-    answers: Answers, line: Sequence[Configuration], axis: str, *, complete: bool
+    answers: SearchAnswers, line: Sequence[Configuration], axis: str, *, complete: bool
 ) -> Boundary:
-    """Describe what a boundary search found along its axis."""
+    """Describe what a boundary search found along its axis.
+
+    A result that comes back after another proves that the axis is not monotone. The opposite is
+    claimed only by a `complete` search, and is otherwise left as None.
+    """
 
     def tried_value(configuration: Configuration) -> TriedValue:
         record = answers.of(configuration)
-        value, runs = getattr(configuration, axis), _runs(answers, configuration)
+        value = getattr(configuration, axis)
+        runs = _runs(answers, configuration)
         return TriedValue(value=value, outcome=record.result, runs=runs, numel=record.numel)
 
     found = spans(answers, line)
@@ -197,8 +208,12 @@ def summary_text(report: SearchReport, workload: Workload) -> str:
 
     every_row = report["rows"]
     other_axes = [axis for axis in workload.defaults if axis not in workload.leading]
-    varied = [axis for axis in other_axes if len({row[axis] for row in every_row}) > 1]
-    fixed = [axis for axis in other_axes if axis not in varied]
+    varied, fixed = [], []
+    for axis in other_axes:
+        if len({row[axis] for row in every_row}) > 1:
+            varied.append(axis)
+        else:
+            fixed.append(axis)
     not_run = [row["case"] for row in every_row if row["outcome"] == NOT_RUN]
     hidden = set(not_run[_MOST_NOT_RUN:])
     counts = Counter(row["outcome"] for row in every_row)

@@ -21,7 +21,7 @@ from pytest_distrepro._reproduce.confirm import Symptom
 from pytest_distrepro._storage.journal import Journal, TrialRecord
 from pytest_distrepro._trials.runner import Budget, BudgetSpentError, Runner, Trial
 from pytest_distrepro._trials.search import summary, workload
-from pytest_distrepro._trials.search.answers import Answers
+from pytest_distrepro._trials.search.answers import SearchAnswers
 from pytest_distrepro._trials.search.boundary import search_boundary
 from pytest_distrepro._trials.search.shrinking import search_at_random
 from pytest_distrepro._trials.search.spelling import read_fault
@@ -55,7 +55,7 @@ def answers_by(rule, **options):
         return TrialRecord(repr(trial.subject), result, "" if result == "pass" else result)
 
     runner = Runner(passing_world, judge=judge, **options)
-    return Answers(runner, lambda case: Trial(case, None, WorldSpec(2)))
+    return SearchAnswers(runner, lambda case: Trial(case, None, WorldSpec(2)))
 
 
 def failures_of(answers):
