@@ -19,7 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     found = ReportComparison([arguments.first, *arguments.others])
-    print(json.dumps(found.data(), indent=1) if arguments.json else _text(found))
+    if arguments.json:
+        print(json.dumps(found.data(), indent=1))
+    else:
+        print(_text(found))
     return 1 if found.changed else 0
 
 
@@ -50,8 +53,9 @@ def _side_by_side(names: list[str], rows: Mapping[str, list[str]]) -> list[str]:
         if max(map(len, row)) <= _WIDEST_CELL:
             narrow.append([key, *row])
         else:
-            by_report = table(list(zip(names, row, strict=True)))
-            wide += ["", key, *(f"  {line}" for line in by_report)]
+            wide += ["", key]
+            for line in table(list(zip(names, row, strict=True))):
+                wide.append(f"  {line}")
     lines = wide
     if narrow:
         lines = ["", *table([["", *names], *narrow]), *wide]

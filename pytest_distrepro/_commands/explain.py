@@ -6,7 +6,7 @@ import argparse
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +73,10 @@ def run(arguments: argparse.Namespace) -> int:
         print(_CONTROL.sub("?", "\n\n".join(map(_text, results))))
     for path in filter(None, (arguments.report, arguments.trace)):
         print(f"distrepro: wrote {path}", file=sys.stderr)
-    return int(any(f.severity == "error" for result in results for f in result.verdicts))
+    for result in results:
+        if any(verdict.severity == "error" for verdict in result.verdicts):
+            return 1
+    return 0
 
 
 def _runs(arguments: argparse.Namespace) -> list[tuple[str, Run]]:
@@ -83,28 +86,43 @@ def _runs(arguments: argparse.Namespace) -> list[tuple[str, Run]]:
         return [read_processes(arguments.pid, arguments.ranks)]
     paths = arguments.paths or ["-"]
     watched = [path for path in paths if is_watch_folder(Path(path))]
-    runs = [run for path in watched for run in read_watch_folder(Path(path))]
+    runs: list[tuple[str, Run]] = []
+    for path in watched:
+        runs += read_watch_folder(Path(path))
     if others := [path for path in paths if path not in watched]:
         runs += read_runs(others, arguments.ranks)
     return runs
 
 
 def _explained(runs: Sequence[tuple[str, Run]]) -> list[Explained]:
+    """Diagnose each run, and put its findings into words.
+
+    A finding with doubts tells the user what more to collect. That advice is the same for all runs
+    from one kind of source, so only the last that needs it gives it.
+    """
     diagnosed = [(name, run, diagnose(run)) for name, run in runs]
-    # What to collect is the same for every run, so only the last that needs it says so.
-    last = {run.evidence.source: run for _, run, found in diagnosed if found and found[0].doubts}
-    return [
-        Explained(name, run, verdicts(found, run, collect=run is last.get(run.evidence.source)))
-        for name, run, found in diagnosed
-    ]
+    last_in_doubt = {}
+    for _, run, found in diagnosed:
+        if found and found[0].doubts:
+            last_in_doubt[run.evidence.source] = run
+
+    results = []
+    for name, run, found in diagnosed:
+        gives_advice = run is last_in_doubt.get(run.evidence.source)
+        results.append(Explained(name, run, verdicts(found, run, collect=gives_advice)))
+    return results
 
 
 def _entry(result: Explained) -> html.PageEntry:
     name, recorded, found = result
+    notes: list[str] = []
     if not found:
-        outcome, notes = "no fault found", evidence_notes(recorded)
+        outcome = "no fault found"
+        notes = evidence_notes(recorded)
+    elif found[0].severity == "error":
+        outcome = "failed"
     else:
-        outcome, notes = "failed" if found[0].severity == "error" else "warned", []
+        outcome = "warned"
     if recorded.evidence.anonymous:
         notes.append("The input names no rank, so the lanes' numbers are placeholders.")
     settings = recorded.evidence.environment
@@ -117,26 +135,29 @@ def _process(result: Explained) -> chrome.TraceProcess:
 
 
 def _data(results: Sequence[Explained]) -> dict[str, Any]:
-    runs = [
-        {
-            "name": result.name,
-            "ranks": result.run.size,
-            "backend": result.run.backend,
-            "environment": result.run.environment,
-            "notes": evidence_notes(result.run),
-        }
-        for result in results
-    ]
-    return {
-        "version": VERSION,
-        "findings": [
-            {**verdict_data(verdict), "run": number}
-            for number, result in enumerate(results)
-            for verdict in result.verdicts
-        ],
-        "environment": next(filter(None, (each["environment"] for each in runs)), {}),
-        "runs": runs,
-    }
+    """Return what `--json` prints.
+
+    The findings of all runs are in one list, and each has the index of its run. The environment at
+    the top is that of the first run which has one.
+    """
+    runs = []
+    findings = []
+    environment: Mapping[str, Any] = {}
+    for number, result in enumerate(results):
+        runs.append(
+            {
+                "name": result.name,
+                "ranks": result.run.size,
+                "backend": result.run.backend,
+                "environment": result.run.environment,
+                "notes": evidence_notes(result.run),
+            }
+        )
+        for verdict in result.verdicts:
+            findings.append({**verdict_data(verdict), "run": number})
+        if result.run.environment and not environment:
+            environment = result.run.environment
+    return {"version": VERSION, "findings": findings, "environment": environment, "runs": runs}
 
 
 def _text(result: Explained) -> str:
@@ -146,9 +167,15 @@ def _text(result: Explained) -> str:
         count = sum(len(log.records) for log in logs)
         verdict = f"No fault found in {count} calls of {len(logs)} rank{'s' * (len(logs) != 1)}."
         parts = ["\n".join([verdict, *evidence_notes(result.run)])]
+    return "\n\n".join([f"== {_title(result)}", *parts])
+
+
+def _title(result: Explained) -> str:
+    """Return the run's name, with what is known of its NCCL and its network."""
+    if result.run.evidence.source == "ranks" and not result.run.semantics.on_gpu:
+        return result.name  # NCCL was installed, and played no part.
     settings = result.run.environment
     known = [f"{title} {settings[key]}" for key, title in _SHOWN.items() if settings.get(key)]
-    if result.run.evidence.source == "ranks" and not result.run.semantics.on_gpu:
-        known = []  # NCCL was installed, and played no part.
-    title = f"{result.name} ({', '.join(known)})" if known else result.name
-    return "\n\n".join([f"== {title}", *parts])
+    if not known:
+        return result.name
+    return f"{result.name} ({', '.join(known)})"

@@ -18,6 +18,7 @@ from .._launch.launcher import Launcher, print_labelled, print_notice
 from .._launch.outcome import Outcome
 from .._model.errors import InputError
 from .._model.findings import Kind
+from .._model.run import Run
 from .._model.spec import AUTO, DEFAULT_EXPLORE_RUNS, WorldSpec, checked_runs, checked_spec
 from .._rank.bodies import program_named
 from .._report.artifacts import NotKeptError, keep_artifacts
@@ -99,7 +100,9 @@ def run(arguments: argparse.Namespace) -> int:
     if spec.explore or arguments.parity:
         job = replace(job, preload=imports_of(program))  # All the runs then share them.
     with Launcher() as launcher:
-        exploration = _explore(launcher, job, spec) if spec.explore else None
+        exploration = None
+        if spec.explore:
+            exploration = _explore(launcher, job, spec)
         progress = log_progress if arguments.repeat > 1 else None
         launch = checking_parity(partial(launcher.run, echo=echo), quietly(launcher))
         runner = Runner(launch, judge=judge_script, progress=progress)
@@ -111,7 +114,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise
     explored = None
     if exploration:
-        outcome, explored = exploration.added_to(outcome), exploration.data()
+        outcome = exploration.added_to(outcome)
+        explored = exploration.data()
         if outcome.errors and not runner.failures:
             runner.add(Trial("explored", job, spec), outcome)
     _require_comparison(outcome)
@@ -210,6 +214,16 @@ def _keep(root: Path, name: str, outcome: Outcome) -> None:
         print_notice(f"kept the evidence in {kept}")
 
 
+def _stepped_without_replicas(run: Run) -> bool:
+    """Return whether an optimizer stepped, though nothing declared which ranks are replicas.
+
+    The user is told so, because a pass could otherwise be taken to mean that the weights agree.
+    """
+    if run.weightless or not any(log.steps for log in run.ranks):
+        return False
+    return all(history.replica_set.declared_by == "nothing" for history in run.replicas.values())
+
+
 def _verdict(outcome: Outcome) -> str:
     if outcome.errors:
         return outcome.report
@@ -218,16 +232,11 @@ def _verdict(outcome: Outcome) -> str:
     summary = f"{issued} collectives and transfers agree" if issued else "none issued a collective"
     where = f" on {cards.cards_text(outcome.run)}" if outcome.run.virtual else ""
     closing = f"Every rank finished{where}, and {summary}."
-    declarers = {history.replica_set.declared_by for history in outcome.run.replicas.values()}
     if warnings:
         closing += " Mind the warning above: with --strict it fails the run."
     elif outcome.run.parity:
         closing += f" {parity_summary(outcome.run)}"
-    elif (
-        not outcome.run.weightless
-        and declarers <= {"nothing"}
-        and any(log.steps for log in outcome.run.ranks)
-    ):
+    elif _stepped_without_replicas(outcome.run):
         closing += " No replicas were compared: nothing such as DDP declares any."
     lines = [*warnings, closing]
     if outcome.run.weightless:

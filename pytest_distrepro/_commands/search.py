@@ -77,7 +77,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", help="tiny (default), agpt-2b, or a transformers config.json, folder or hub name"
     )
     for name, axis in AXES.items():
-        bare: dict[str, Any] = {"nargs": "?", "const": axis.bare} if axis.bare else {}
+        bare: dict[str, Any] = {}
+        if axis.bare:  # The option may be given without a value.
+            bare = {"nargs": "?", "const": axis.bare}
         add(
             f"--{axis.option}",
             dest=name,
@@ -186,8 +188,9 @@ def _check_paths(out: Path, reports: Sequence[Path]) -> None:
     for path in reports:
         if path.suffix.lower() not in (".html", ".json") or path.is_dir():
             raise InputError(f"--report needs a file that ends in .html or .json, not {path}")
-    for folder in (out, *(path.parent for path in reports)):
-        check_folder(folder)
+    check_folder(out)
+    for path in reports:
+        check_folder(path.parent)
 
 
 def _largest_world(arguments: argparse.Namespace, sizes: Sequence[int]) -> WorldSpec:
@@ -237,7 +240,11 @@ def _search(
 
 
 def _conclude(search: Search, report: SearchReport) -> int:
-    """Close the journal of a finished search, and return the exit status."""
+    """Close the journal of a finished search, and return the exit status.
+
+    A grid or boundary search that has not covered its axes never exits 0, whether it ran out of
+    time or a configuration could not be tried.
+    """
     if isinstance(search.stop, InputError):
         raise search.stop
     if isinstance(search.stop, KeyboardInterrupt):

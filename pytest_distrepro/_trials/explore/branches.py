@@ -21,21 +21,23 @@ from ..._model.reads import POSSIBLE_EVENTS, Branch, Line, Mark, Read, Step
 from ..._model.records import TRANSFERS, Collective, Stack
 from ..._model.run import Run
 from ..._record.stacks import frame_at
-from .survey import Survey
+from .survey import ReadSurvey
 from .syntax import ASKS_FOR_RANK, statement_at
 
 _LONGEST_SLICE = 2000  # How many lines before a branch are searched for the read behind it.
 
 
-class _Position(NamedTuple):
+class _FramePosition(NamedTuple):
     """Where one frame is. A loop's first line is ordered after its body when it comes again."""
 
     order: float
     line: Line
 
 
-class _Moment(NamedTuple):
-    positions: tuple[_Position, ...]  # The outermost frame's comes first.
+class _PathMoment(NamedTuple):
+    """A rank at the start of a statement. Two ranks are at one place if their positions agree."""
+
+    positions: tuple[_FramePosition, ...]  # The outermost frame's comes first.
     calls: int  # How many the rank had issued before this line.
     step: int  # Its index among the rank's steps.
 
@@ -47,7 +49,7 @@ class _Moment(NamedTuple):
 class _Path:
     """The lines that one rank ran, and those of its calls that the other rank should make too."""
 
-    def __init__(self, survey: Survey, rank: int, other: int) -> None:
+    def __init__(self, survey: ReadSurvey, rank: int, other: int) -> None:
         self.rank = rank
         self.steps = survey.steps[rank]
         self.moments = list(_moments(self.steps))
@@ -58,7 +60,11 @@ class _Path:
         """Describe the calls from one moment up to another, which may lie past the end."""
         start = self.moments[first].calls
         end = self.moments[last].calls if last < len(self.moments) else float("inf")
-        return [_signature(call) for index, call in self.calls.items() if start <= index < end]
+        signatures = []
+        for index, call in self.calls.items():
+            if start <= index < end:
+                signatures.append(_signature(call))
+        return signatures
 
     def cut_after(self, call: int) -> None:
         self.moments = [moment for moment in self.moments if moment.calls <= call]
@@ -66,11 +72,13 @@ class _Path:
 
 
 class Parting(NamedTuple):
+    """The sections that a finding gains. Each is None if it could not be found."""
+
     read: Section | None
     branch: Section | None
 
 
-def parting_of(survey: Survey, finding: Finding, odd: int | None = None) -> Parting:
+def parting_of(survey: ReadSurvey, finding: Finding, odd: int | None = None) -> Parting:
     """Compare the rank that `finding` blames, or the `odd` one, with a rank that differs."""
     odd, usual = _pair(survey.run, finding, odd)
     one, other = _Path(survey, odd, usual), _Path(survey, usual, odd)
@@ -91,9 +99,9 @@ def parting_of(survey: Survey, finding: Finding, odd: int | None = None) -> Part
 
 def _pair(run: Run, finding: Finding, odd: int | None) -> tuple[int, int]:
     """Return the odd rank, and the last rank whose calls are not the same as that one's."""
-    histories = [
-        tuple((*_signature(call), call.stack) for call in log.records) for log in run.ranks
-    ]
+    histories = []
+    for log in run.ranks:
+        histories.append(tuple((*_signature(call), call.stack) for call in log.records))
     if odd is None:
         counts = Counter(histories)
         rarest = min(reversed(range(len(histories))), key=lambda rank: counts[histories[rank]])
@@ -114,7 +122,8 @@ def _shared_calls(run: Run, rank: int, other: int) -> dict[int, Collective]:
 def _signature(call: Collective) -> tuple[object, ...]:
     """Return what must be equal in a call on two ranks."""
     has_own_sizes = call.splits is not None or call.op in ("gather", "scatter")
-    return call.op, call.group, call.dtype, None if has_own_sizes else call.numel_in
+    size = None if has_own_sizes else call.numel_in
+    return call.op, call.group, call.dtype, size
 
 
 def _cut_at_conflict(one: _Path, other: _Path) -> bool:
@@ -130,8 +139,14 @@ def _cut_at_conflict(one: _Path, other: _Path) -> bool:
     return False
 
 
-def _moments(steps: Sequence[Step]) -> Iterator[_Moment]:
-    frames: list[_Position | None] = []
+def _moments(steps: Sequence[Step]) -> Iterator[_PathMoment]:
+    """Yield a moment for each statement that a rank began.
+
+    When Python comes back to the first line of a loop or a `with`, that line gets an order just
+    past the end of its body. A rank that took a `continue` then counts as ahead of one that is
+    still in the body. Of nested statements that end on one line, the longer gets the later order.
+    """
+    frames: list[_FramePosition | None] = []
     calls = 0
     for index, step in enumerate(steps):
         if step is Mark.CALL:
@@ -141,14 +156,15 @@ def _moments(steps: Sequence[Step]) -> Iterator[_Moment]:
         elif step is Mark.LEAVE and frames:
             frames.pop()
         elif isinstance(step, Line) and frames:
-            statement, before = statement_at(step.file, step.line), frames[-1]
+            statement = statement_at(step.file, step.line)
+            before = frames[-1]
             if before and before.line.line == statement.line:
                 continue  # This is another line of the same statement.
             order: float = statement.line
             if before and statement.line < before.line.line <= statement.last_line:
                 order = statement.last_line + 1 - 1 / (2 + statement.last_line - statement.line)
-            frames[-1] = _Position(order, step._replace(line=statement.line))
-            yield _Moment(tuple(filter(None, frames)), calls, index)
+            frames[-1] = _FramePosition(order, step._replace(line=statement.line))
+            yield _PathMoment(tuple(filter(None, frames)), calls, index)
 
 
 def _last_divergence(one: _Path, other: _Path) -> tuple[tuple[int, int] | None, bool]:
@@ -182,23 +198,33 @@ def _meeting(one: _Path, other: _Path, i: int, j: int) -> tuple[int, int]:
         ours, theirs = one.moments[i].positions, other.moments[j].positions
         if ours == theirs:
             return i, j
-        differing = next(((a, b) for a, b in zip(ours, theirs, strict=False) if a != b), None)
-        if differing is None:
-            is_earlier = len(ours) < len(theirs)
-        elif _function(differing[0]) not in other.functions:  # Such as a callback of rank 0's.
-            is_earlier = True
-        elif _function(differing[1]) not in one.functions:
-            is_earlier = False
-        else:
-            is_earlier = differing[0] < differing[1]
-        if is_earlier:
+        if _is_earlier(ours, theirs, one, other):
             i += 1
         else:
             j += 1
     return len(one.moments), len(other.moments)
 
 
-def _function(position: _Position) -> tuple[str, str]:
+def _is_earlier(
+    ours: Sequence[_FramePosition], theirs: Sequence[_FramePosition], one: _Path, other: _Path
+) -> bool:
+    """Return whether `one`, which is at `ours`, should be moved on to catch up with `other`.
+
+    The outermost frame that differs decides. A function that only one rank ever runs, such as a
+    callback of rank 0's, has no line to meet at, so the rank that is in it moves on.
+    """
+    for our_frame, their_frame in zip(ours, theirs, strict=False):
+        if our_frame == their_frame:
+            continue
+        if _function(our_frame) not in other.functions:
+            return True
+        if _function(their_frame) not in one.functions:
+            return False
+        return our_frame < their_frame
+    return len(ours) < len(theirs)
+
+
+def _function(position: _FramePosition) -> tuple[str, str]:
     return position.line.file, position.line.function
 
 
@@ -206,7 +232,7 @@ def _branch_site(path: _Path, place: int) -> Site:
     return Site(path.rank, Branch(path.moments[place].stack[-1]), path.moments[place - 1].stack)
 
 
-def _read_behind(survey: Survey, path: _Path, end: int) -> Read | None:
+def _read_behind(survey: ReadSurvey, path: _Path, end: int) -> Read | None:
     """Return the latest read that the statement of moment `end` depends on.
 
     A statement is taken to depend on the last one before it that assigns a name which it uses.
@@ -223,7 +249,9 @@ def _read_behind(survey: Survey, path: _Path, end: int) -> Read | None:
             lines.add((file, line))
             wanted = (wanted - statement.assigns) | statement.uses
 
-    stop = path.moments[end + 1].step if end + 1 < len(path.moments) else len(path.steps)
+    stop = len(path.steps)
+    if end + 1 < len(path.moments):
+        stop = path.moments[end + 1].step
     for step in reversed(path.steps[moments[0].step : stop]):
         if not isinstance(step, Read) or step.kind in POSSIBLE_EVENTS:
             continue

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..._model.frames import is_library, own_frames
 from ..._model.reads import Answer, Change, Read, ReadKind, Source
 from ..._model.records import Frame
-from .survey import Survey
+from .survey import ReadSurvey
 from .syntax import branches_on_rank, handlers_at, statement_at
 
 _PRAGMA = "distrepro: no explore"
@@ -54,12 +54,17 @@ class _Visit(NamedTuple):
     line: Frame
 
 
-class Plan(NamedTuple):
+class RerunPlan(NamedTuple):
     batches: list[Batch]  # The reruns to begin with, the most promising first.
     changes: dict[Frame, set[Change]]  # By the line that they are for. Lines may share one.
 
 
-def plan(survey: Survey) -> Plan:
+def plan(survey: ReadSurvey) -> RerunPlan:
+    """Choose the changes to try, and sort them into reruns.
+
+    A read is changed on the last rank that made it. The user's own lines come first, then those of
+    libraries, and last the user's lines again on rank 0, where the code asks which rank it is on.
+    """
     own: Batch = []
     library: Batch = []
     on_first_rank: Batch = []
@@ -74,7 +79,7 @@ def plan(survey: Survey) -> Plan:
         if last != 0 and 0 in by_rank and any(map(branches_on_rank, own_frames(read.stack))):
             on_first_rank += _candidates(survey, 0, by_rank[0])
 
-    planned = Plan([], defaultdict(set))
+    planned = RerunPlan([], defaultdict(set))
     seen: set[Change] = set()
     for candidates in (own, library, on_first_rank):
         fresh = []
@@ -87,7 +92,7 @@ def plan(survey: Survey) -> Plan:
     return planned
 
 
-def _visits(survey: Survey) -> dict[object, dict[int, list[_Visit]]]:
+def _visits(survey: ReadSurvey) -> dict[object, dict[int, list[_Visit]]]:
     """Sort what could be changed by the thing that is to be tried, and then by rank."""
     visits: dict[object, dict[int, list[_Visit]]] = defaultdict(lambda: defaultdict(list))
     is_wanted: dict[int, bool] = {}  # By the read's site.
@@ -139,14 +144,18 @@ def _line_that_catches(read: Read, answer: Answer | float) -> Frame | None:
             if is_named:
                 return frame
             is_passed_over = answer is Answer.MISSING or (in_library and read.kind is ReadKind.IO)
-            return None if is_passed_over else frame
+            if is_passed_over:
+                return None
+            return frame
     return None
 
 
-def _candidates(survey: Survey, rank: int, visits: Sequence[_Visit]) -> Iterator[Candidate]:
+def _candidates(survey: ReadSurvey, rank: int, visits: Sequence[_Visit]) -> Iterator[Candidate]:
     distinct = list({visit.source.point: visit for visit in reversed(visits)}.values())
     distinct.sort(key=lambda visit: visit.source.point.visit)
-    first, second, middle = distinct[0], distinct[:2][-1], distinct[len(distinct) // 2]
+    first = distinct[0]
+    second = distinct[1] if len(distinct) > 1 else first
+    middle = distinct[len(distinct) // 2]
 
     def candidate(visit: _Visit, answer: Answer | float, times: int = 1) -> Candidate:
         site, number = visit.source.point

@@ -40,8 +40,8 @@ from ..._report.prose import text_of
 from ..._report.wording.latent import injection_text
 from ..runner import Budget, BudgetSpentError, Launch, Runner, Trial
 from .branches import parting_of
-from .candidates import Batch, Candidate, Plan, plan
-from .survey import Survey
+from .candidates import Batch, Candidate, RerunPlan, plan
+from .survey import ReadSurvey
 
 _SHORTEST_TIMEOUT = 10.0  # Seconds. A change can make a rank spin, and that should not take long.
 # These stalls are deadlocks that only lacked a proof, because some thread was still running.
@@ -50,7 +50,7 @@ _UNPROVEN = (Caveat.THREAD_COULD_ACT, Caveat.WAIT_UNPROVEN)
 
 class _Rerun(NamedTuple):
     outcome: Outcome
-    survey: Survey
+    survey: ReadSurvey
     applied: Batch  # The candidates whose change was carried out.
     hangs: bool
 
@@ -86,7 +86,7 @@ class Exploration:
         self._unbudgeted = Runner(launch)  # For the survey, and to follow up a hang.
         self._baseline: Outcome | None = None
         self._latent: Outcome | None = None
-        self._plan = Plan([], {})
+        self._plan = RerunPlan([], {})
         self._tried: set[Change] = set()
         self._inapplicable: set[Change] = set()  # A rerun did not carry these out.
 
@@ -96,7 +96,7 @@ class Exploration:
         self._say("exploring: logging what the ranks read")
         trial = Trial("survey", self._job, self._spec, (LoggedReads(with_lines=True),))
         _, self._baseline = self._unbudgeted.run(trial)
-        self._survey = Survey(self._baseline)
+        self._survey = ReadSurvey(self._baseline)
         if self._baseline.errors or self._baseline.way_out:
             return
         timeout = min(self._spec.timeout, max(_SHORTEST_TIMEOUT, 2 * self._baseline.seconds))
@@ -138,8 +138,10 @@ class Exploration:
         changes = _changes(batch)
         reads = LoggedReads(changes, with_lines, most_calls)
         record, outcome = runner.run(Trial(changes, self._job, self._spec, (reads,)))
-        survey = Survey(outcome)
-        done = {each.change for rank in survey.everyone for each in survey.applied(rank)}
+        survey = ReadSurvey(outcome)
+        done: set[Change] = set()
+        for rank in survey.everyone:
+            done.update(each.change for each in survey.applied(rank))
         places = dict.fromkeys(place_text(candidate.line) for candidate in batch)
         where = next(iter(places)) if len(places) == 1 else f"{len(places)} lines"
         left = sum(map(len, self._plan.batches)) - len(self._tried | self._inapplicable)
@@ -151,6 +153,7 @@ class Exploration:
 
     @property
     def _reruns(self) -> int:
+        """Return how many worlds have run, leaving out the survey."""
         return self._budgeted.runs + max(0, self._unbudgeted.runs - 1)
 
     def _confirm(self, candidate: Candidate) -> None:
@@ -165,18 +168,19 @@ class Exploration:
                 changed[rank] = applied
         odd = max(changed) if len(changed) < self._spec.size else None
         parting = parting_of(rerun.survey, hang, odd)
-        read, source = candidate.read, candidate.source
+        read = candidate.read
         if read.kind is ReadKind.CLOCK and parting.read:
             # The clock stays ahead, so the read that decides may come after the one that jumped.
             (site,) = parting.read.sites
             if getattr(site.act, "kind", None) is ReadKind.CLOCK:
                 read = read._replace(stack=site.stack)
-        reading = Section(tuple(Site(rank, read, read.stack) for rank in changed), topic=Topic.READ)
+        sites = tuple(Site(rank, read, read.stack) for rank in changed)
+        reading = Section(sites, topic=Topic.READ)
         finding = LatentHang(
             sections=(reading, *filter(None, [parting.branch]), *hang.sections[:1]),
             cycle=hang.cycle,
             read=read,
-            source=source,
+            source=candidate.source,
             ranks=tuple(changed),
             applied=changed[max(changed)],
             hang=hang,
@@ -186,7 +190,11 @@ class Exploration:
         self._latent = replace(rerun.outcome, spec=self._asked_for, findings=[finding])
 
     def added_to(self, real: Outcome) -> Outcome:
-        """Return what to report, given the outcome of the program's real run."""
+        """Return what to report, given the outcome of the program's real run.
+
+        A failure of the real run comes before a hang that only a rerun showed. If the survey failed
+        or skipped where the real run passed, a finding says that nothing was explored.
+        """
         baseline = self._baseline
         if baseline is None or real.way_out:
             return real
@@ -219,9 +227,11 @@ class Exploration:
             for read in self._survey.reads(rank):
                 if read.kind not in POSSIBLE_EVENTS:
                     found.add(read.stack[-1])
-        tried, left_out = 0, []
+        tried = 0
+        left_out = []
         for line, changes in self._plan.changes.items():
-            tried += not changes.isdisjoint(self._tried)
+            if not changes.isdisjoint(self._tried):
+                tried += 1
             if changes - self._tried - self._inapplicable and not self._latent:
                 left_out.append(line)
         counts = {
@@ -240,7 +250,11 @@ def _changes(batch: Batch) -> tuple[Change, ...]:
 
 
 def _calls(run: Run) -> list[list[tuple[str, str]]]:
-    return [[(record.op, record.group) for record in log.records] for log in run.ranks]
+    """Return the op and the group of each call, by rank."""
+    calls = []
+    for log in run.ranks:
+        calls.append([(record.op, record.group) for record in log.records])
+    return calls
 
 
 def _hang_in(outcome: Outcome) -> Finding | None:
@@ -251,4 +265,6 @@ def _hang_in(outcome: Outcome) -> Finding | None:
     if cause.kind in DEADLOCKS | MISMATCHES:
         return cause
     is_unproven = any(doubt.caveat in _UNPROVEN for doubt in cause.doubts)
-    return cause if cause.kind in STALLS and is_unproven else None
+    if cause.kind in STALLS and is_unproven:
+        return cause
+    return None

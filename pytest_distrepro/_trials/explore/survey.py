@@ -8,7 +8,14 @@ from ..._launch.outcome import Outcome
 from ..._model.reads import MOST_COMPARED, TOPIC, Applied, Point, Read, Source, Step
 
 
-class Survey:
+class ReadSurvey:
+    """What every rank read in one run.
+
+    Exploring must only make changes that could really happen. If all ranks have the same values at
+    a source, no rank can get another answer from it alone. So this class compares the ranks, to
+    tell which sources may be changed, and on which ranks together.
+    """
+
     def __init__(self, outcome: Outcome) -> None:
         self.run = outcome.run
         self.everyone = tuple(log.rank for log in outcome.run.ranks)
@@ -42,8 +49,9 @@ class Survey:
     def changing_with(self, rank: int, point: Point) -> tuple[int, ...]:
         """Return the ranks that have the same values at a source, and so can only change together.
 
-        There are several if they load the same data, as under tensor parallelism. None is returned
-        if all ranks have these values, or if some have them at another point.
+        There are several if they load the same data, as under tensor parallelism. The result is
+        empty if all ranks have these values, or if some have them at another point. It is also
+        empty for a visit past `MOST_COMPARED`.
         """
         if point.visit > MOST_COMPARED:
             return ()

@@ -7,6 +7,7 @@ import linecache
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 from ..._model.records import Frame
@@ -28,7 +29,7 @@ class Handler(NamedTuple):
     ends_in_raise: bool
 
 
-class Statement(NamedTuple):
+class StatementHead(NamedTuple):
     """A statement without the blocks below it, so of an `if` only the condition."""
 
     line: int
@@ -47,14 +48,19 @@ def _tree(file: str) -> ast.Module:
 
 
 def _nodes_around(file: str, line: int) -> Iterator[tuple[ast.AST, str]]:
-    """Yield the statements that hold a line, outermost first, each with the block that it is in."""
+    """Yield the statements that hold a line, beginning with the module.
+
+    Each comes with the name of its own block that holds the line, such as "body" or "orelse". That
+    name is empty for the innermost.
+    """
     node: ast.AST | None = _tree(file)
     while node is not None:
         inner, holder = None, ""
         for block in _BLOCKS:
             for child in getattr(node, block, ()):
-                first = child.pattern if isinstance(child, ast.match_case) else child
-                last = child.body[-1] if isinstance(child, ast.match_case) else child
+                first = last = child
+                if isinstance(child, ast.match_case):  # It has no line numbers of its own.
+                    first, last = child.pattern, child.body[-1]
                 if first.lineno <= line <= (last.end_lineno or 0):
                     inner, holder = child, block
         yield node, holder
@@ -62,13 +68,13 @@ def _nodes_around(file: str, line: int) -> Iterator[tuple[ast.AST, str]]:
 
 
 @cache
-def statement_at(file: str, line: int) -> Statement:
+def statement_at(file: str, line: int) -> StatementHead:
     """Describe the statement that a line belongs to. `if a: b` on one line counts as one."""
     nodes = [node for node, _ in _nodes_around(file, line)]
     start = getattr(nodes[-1], "lineno", line)
     own = [node for node in nodes if getattr(node, "lineno", None) == start]
     uses, assigns = set(), set()
-    for part in (part for node in own for part in _head(node)):
+    for part in chain.from_iterable(map(_head, own)):
         name = part.id if isinstance(part, ast.Name) else getattr(part, "attr", None)
         if name and isinstance(part.ctx, ast.Store):  # type: ignore[attr-defined]
             assigns.add(name)
@@ -76,17 +82,20 @@ def statement_at(file: str, line: int) -> Statement:
             uses.add(name)
     repeating = [node.end_lineno or 0 for node in own if isinstance(node, _REPEATING)]
     only_prints = len(own) == 1 and _is_output(own[0])
-    return Statement(
+    return StatementHead(
         start, max(repeating, default=0), frozenset(uses), frozenset(assigns), only_prints
     )
 
 
 def _head(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield every node of a statement that is not in one of its blocks."""
     for field, value in ast.iter_fields(node):
-        if field not in _BLOCKS:
-            for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, ast.AST):
-                    yield from ast.walk(child)
+        if field in _BLOCKS:
+            continue
+        children = value if isinstance(value, list) else [value]
+        for child in children:
+            if isinstance(child, ast.AST):
+                yield from ast.walk(child)
 
 
 def _is_output(node: ast.AST) -> bool:
@@ -126,7 +135,8 @@ def handlers_at(frame: Frame) -> list[Handler]:
         elif isinstance(node, ast.Try):
             handlers[:0] = map(_handler, node.handlers)
         elif isinstance(node, ast.With):
-            for call in (item.context_expr for item in node.items):
+            for item in node.items:
+                call = item.context_expr
                 if isinstance(call, ast.Call) and _last_name(call.func) == "suppress":
                     handlers.insert(0, Handler(frozenset(map(_last_name, call.args)), False, False))
     return handlers

@@ -92,7 +92,10 @@ class LoraWorkload:
         if not self._survey:
             return {}
         families, names, depths = self._survey
-        sets = [st.sets(st.sampled_from(some), min_size=1) for some in (families, names) if some]
+        sets = []
+        for offered in (families, names):
+            if offered:
+                sets.append(st.sets(st.sampled_from(offered), min_size=1))
         if not {"dora", "modules_to_save"} & self.axes.keys():  # Both need some targets.
             sets.append(st.just(set()))
         strategies: dict[str, Any] = {"targets": st.one_of(sets)}
@@ -130,7 +133,8 @@ class LoraWorkload:
             raise InputError("no configuration fits together with these axes") from None
 
     def choices(self, case: LoraCase, axis: str) -> Sequence[Any]:
-        value, default = getattr(case, axis), self.defaults[axis]
+        value = getattr(case, axis)
+        default = self.defaults[axis]
         if axis in self.axes or axis in _FIXED_UNLESS_GIVEN:
             return self.axes.get(axis, [value])
         if axis == "replicas":
@@ -147,9 +151,17 @@ class LoraWorkload:
             return list(dict.fromkeys([default, *nearby]))
         families = self._survey.families if self._survey else tuple(FAMILIES)
         sets = (self._simplest_targets, *nearby, families or value)
-        return list(dict.fromkeys(LoraCase(model=case.model, targets=t).targets for t in sets))
+        # A case puts its targets into one spelling, which shows the sets that are the same.
+        normal = [LoraCase(model=case.model, targets=targets).targets for targets in sets]
+        return list(dict.fromkeys(normal))
 
     def changed(self, case: LoraCase, axis: str, value: Any) -> AxisValues:
+        """Change one axis, and make the others fit it, unless the user has set them.
+
+        A smaller depth drops the blocks that are gone from `frozen` and `adapter_layers`. The
+        replicas go back to one if they no longer divide the world into two shards or more.
+        Otherwise such a change would conflict, and shrinking could not make it.
+        """
         values = asdict(case) | {axis: value}
         depth = values["depth"] or MAX_DEPTH
         layers = [index for index in values["adapter_layers"] or () if index < depth]

@@ -85,10 +85,15 @@ class ScriptWorkload:
         texts["ranks"] = texts["world_size"]
         # An empty value takes its whole argument away, which is how a switch is searched.
         absent = {f"{{{name}}}" for name, value in values.items() if value == ""}
+
+        def filled(placeholder: re.Match[str]) -> str:
+            escaped, axis = placeholder.groups()
+            return str(escaped or texts[axis])
+
         arguments = []
         for argument in self._program.arguments:
             if argument not in absent:
-                arguments.append(_PLACEHOLDER.sub(lambda at: at[1] or texts[at[2]], argument))
+                arguments.append(_PLACEHOLDER.sub(filled, argument))
         return ScriptConfiguration(values, replace(self._program, arguments=tuple(arguments)))
 
     def draw(self, seed: int) -> Iterator[ScriptConfiguration]:
@@ -111,6 +116,12 @@ class ScriptWorkload:
             configuration = self.configuration({name: drawn(name) for name in pools})
 
     def choices(self, configuration: ScriptConfiguration, axis: str) -> Sequence[Any]:
+        """Return the values to shrink an axis through, simplest first.
+
+        Only r and the targets can lack values from the user. For targets, the choices are the first
+        drawn target alone, each of the configuration's own alone, its set less one member, the set
+        itself, and every drawn target.
+        """
         if axis in self.axes:
             return self.axes[axis]
         if axis == "r":
@@ -143,7 +154,9 @@ class ScriptWorkload:
                 raise CannotRunError(
                     "the script's model has none of these targets: name its own with --targets"
                 )
-        return Symptom.of(outcome) if outcome.errors else None
+        if outcome.errors:
+            return Symptom.of(outcome)
+        return None
 
     def reproduce(
         self, failures: Sequence[FailedTrial], folder: Path, *, launcher: Launcher
@@ -154,7 +167,9 @@ class ScriptWorkload:
 def _placeholders_in(program: Program) -> list[str]:
     names = []
     for argument in program.arguments:
-        names += [name for _, name in _PLACEHOLDER.findall(argument) if name]
+        for _, name in _PLACEHOLDER.findall(argument):
+            if name:  # It is empty where the braces are doubled.
+                names.append(name)
     return names
 
 
@@ -179,7 +194,11 @@ def _argument_text(value: Any) -> str:
 
 
 def _digest(program: Program) -> str:
-    """Digest the script and the modules beside it, so that no search resumes across an edit."""
+    """Digest the script and the modules beside it, so that no search resumes across an edit.
+
+    Files named test_*.py are left out. The search's own reproducers have such names, and they may
+    be written beside the script.
+    """
     file = main_file(program)
     beside = [each for each in file.parent.glob("*.py") if not each.name.startswith("test_")]
     digest = hashlib.sha256()
