@@ -341,6 +341,9 @@ def _chain(first: LogEntry, second: LogEntry) -> None:
         first.event.stack = later.stack or earlier.stack
     elif earlier.kind is LogEventKind.RAISED and later.kind is LogEventKind.STOPPED:
         first.event = later  # The signal came while an ordinary exception was being handled.
+    elif earlier.kind in PEER_FAILURES and later.kind is LogEventKind.STOPPED:
+        # The first traceback ends where it was interrupted, which may be below the user's code.
+        earlier.stack = earlier.stack or later.stack
     if second.origin in (ErrorOrigin.SCRIPT, ErrorOrigin.LAUNCHER):
         first.origin = second.origin  # Only the last traceback of a chain shows how far it went.
     second.void = True

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..._analysis.analysis import Analysis
-from ..._model.events import LogEvent, LogEventKind
+from ..._model.events import PEER_FAILURES, LogEvent, LogEventKind
 from ..._model.findings import Caveat, Finding, Kind, Remark, Section
 from ..._model.run import Run
 from .events import sites_of
@@ -30,7 +30,11 @@ def find(analysis: Analysis) -> Iterator[Stopped]:
         return
     event = max(stops, key=lambda stop: ("reason" in stop.values, stop.is_explained_stop))
     silence = silence_before_stop(analysis.run)
-    sections = (Section(sites_of(stop for stop in stops if stop.stack)),)
+
+    # A rank that waits may lose its connection to a stopped peer before it heeds the signal.
+    failures = [each for each in analysis.run.evidence.events if each.kind in PEER_FAILURES]
+    located = [each for each in (*stops, *failures) if each.stack]
+    sections = (Section(sites_of(located)),)
 
     kind = Kind.RANK_CRASH
     doubts = []

@@ -108,3 +108,30 @@ def test_an_archive_that_claims_too_much_is_refused_at_once(tmp_path):
     (tmp_path / "job.tar").write_bytes(member.tobuf())
     with pytest.raises(InputError, match="over the limit"):
         read_runs([tmp_path / "job.tar"])
+
+
+def test_an_interrupted_rank_that_first_lost_its_peer_has_a_row(tmp_path):
+    log = tmp_path / "interrupted.log"
+    log.write_text("""\
+W0304 10:15:09.198000 700 torch/distributed/elastic/agent/server/api.py:758] Received 2 death signal
+[rank1]: Traceback (most recent call last):
+[rank1]:   File "/job/train.py", line 71, in <module>
+[rank1]:     time.sleep(90)
+[rank1]: KeyboardInterrupt
+[rank0]: Traceback (most recent call last):
+[rank0]:   File "/env/site-packages/torch/autograd/graph.py", line 1113, in _engine_run_backward
+[rank0]:     return Variable._execution_engine.run_backward(
+[rank0]: RuntimeError: [gloo/transport/tcp/pair.cc:561] Connection closed by peer [127.0.0.1]:26535
+
+[rank0]: During handling of the above exception, another exception occurred:
+
+[rank0]: Traceback (most recent call last):
+[rank0]:   File "/job/train.py", line 49, in <module>
+[rank0]:     loss.backward()
+[rank0]: KeyboardInterrupt
+""")
+    verdict = root_cause(log)
+    assert "interrupted with Ctrl-C" in verdict.headline
+    assert verdict.culprits == ()
+    rows = [(row.rank, row.action, row.stack[-1].line) for row in verdict.sites]
+    assert rows == [(0, "lost a peer in backward", 49), (1, "was interrupted", 71)]
