@@ -10,9 +10,10 @@ from ..._analysis.rules.p2p_mismatch import TransferMismatch
 from ..._analysis.rules.wrong_device import WrongDevice
 from ..._model import backends
 from ..._model.findings import Conflict, Topic
+from ..._model.frames import own_frames
 from ..._model.records import Collective
 from ..._model.run import Run
-from ..._model.text import ranks_text, shortened
+from ..._model.text import place_text, ranks_text, shortened
 from ..phrases import ranks_do, sentence
 from .ddp import unused_advice, unused_notes
 from .words import SAME_CALLS, SAME_FORM, SAME_GROUPS, Words, blaming, same_steps, words
@@ -195,7 +196,7 @@ def _advice_for(mismatch: CollectiveMismatch, run: Run) -> str:
     if any(log.unused_parameters for log in logs):
         return unused_advice(logs)
     if _alone_in_backward(mismatch):
-        return same_steps(records)
+        return " ".join([same_steps(records), *_or_an_extra_call(mismatch)])
     has_parted = any(section.topic is Topic.PARTING for section in mismatch.sections)
     if has_parted or len({record.issuer for record in records}) > 1:
         return SAME_CALLS
@@ -204,6 +205,26 @@ def _advice_for(mismatch: CollectiveMismatch, run: Run) -> str:
     if advice != SAME_CALLS and len({record.stack for record in records}) > 1:
         advice += f" If these lines are not meant to pair up: {SAME_CALLS.lower()}"
     return advice
+
+
+def _or_an_extra_call(mismatch: CollectiveMismatch) -> list[str]:
+    """Return the other reading of a backward pass that meets a call of the user's own.
+
+    Either some ranks ran an extra backward pass, or the others made an extra call, as under
+    `if rank == 0`. Without a majority, nothing says which.
+    """
+    if mismatch.culprits:
+        return []
+    callers: dict[str, list[int]] = {}
+    for rank, record in mismatch.records.items():
+        if record.phase != "backward" and record.issuer == "user" and record.stack:
+            place = place_text(own_frames(record.stack)[-1])
+            callers.setdefault(place, []).append(rank)
+    return [
+        f"Or, if only {ranks_do(ranks, 'makes')} the call at {place}, make it on every rank, or on"
+        " none."
+        for place, ranks in list(callers.items())[:_MOST_NOTES]
+    ]
 
 
 def _particulars(mismatch: CollectiveMismatch) -> list[str]:

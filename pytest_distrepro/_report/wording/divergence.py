@@ -128,7 +128,8 @@ def _divergence(found: ReplicaDivergence, run: Run) -> Words:
     if found.equal_after >= EARLY_STEPS and found.equal_after + 1 != found.step:
         notes.append(f"They were last seen to be equal after step {found.equal_after}.")
     if found.doubt:
-        notes += [_DOUBTS[found.doubt], how_to_silence(found.kind)]
+        notes.append(_DOUBTS[found.doubt])
+    notes.append(how_to_silence(found.kind))
     return Words(
         f"replicas differ {when}: {shortened(found.names)}",
         blaming(found, advice.format(wrapper=wrapper)),

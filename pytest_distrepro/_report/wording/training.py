@@ -9,6 +9,7 @@ from ..._model.text import ranks_text
 from .divergence import how_to_silence
 from .words import Words, words
 
+_IF_ZEROED = "If zero_grad comes between backward and the step, move it after the step."
 # The likely cause, and what to do about it.
 _REASONS = {
     Reason.OTHER_TENSORS: (
@@ -21,12 +22,12 @@ _REASONS = {
     ),
     Reason.NO_GRADIENTS: (
         "the optimizer's parameters have no gradients when it steps",
-        "Switch gradient sync back on for each step's last backward, call zero_grad after the step,"
-        " and build the optimizer after the model is sharded.",
+        "Switch gradient sync back on for each step's last backward, and build the optimizer after"
+        f" the model is sharded. {_IF_ZEROED}",
     ),
     Reason.NO_EFFECT: (
         "the gradients are zero, or the updates are too small for the parameters' dtype",
-        "Call zero_grad after the step, and check the loss and the learning rate.",
+        f"Check the loss and the learning rate. {_IF_ZEROED}",
     ),
 }
 
@@ -35,10 +36,14 @@ _REASONS = {
 def _no_training(found: NoTraining, run: Run) -> Words:
     cause, advice = _REASONS[found.reason]
     steps = "1 optimizer step" if found.steps == 1 else f"{found.steps} optimizer steps"
+    notes = [f"The likely cause is that {cause}."]
+    shown = max((site.number or 0 for site in found.sites), default=0)
+    if 0 < shown < found.steps:
+        notes.insert(0, f"Not every step is recorded. Step {shown} is the last that was.")
     return Words(
         f"the model is not being trained: {steps} changed none of its parameters",
         advice,
-        [f"The likely cause is that {cause}.", how_to_silence(found.kind)],
+        [*notes, how_to_silence(found.kind)],
     )
 
 
