@@ -67,6 +67,8 @@ def problem(done, state):
 if __name__ == "__main__":
     problems = []
     for case in product(FRAMEWORKS, ("run", "watch"), ("gloo", "virtual"), ("healthy", "hang")):
+        if {"trl_zero3", "gloo"} <= set(case):  # On a CPU, accelerate runs DDP in ZeRO's place.
+            continue
         if set(sys.argv[1:]) <= set(case):
             problems.append(problem(run(*case), case[-1]))
             print(*case, "right" if problems[-1] is None else f"WRONG\n{problems[-1]}", flush=True)

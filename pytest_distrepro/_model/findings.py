@@ -217,8 +217,6 @@ class Caveat(Enum):
     DUMP_MAY_BE_EARLY = auto()
     DUMP_MISSING = auto()
     DUMP_DAMAGED = auto()
-    # Of a race on virtual GPUs.
-    RACE_IN_LIBRARY = auto()
 
 
 class Remark(NamedTuple):

@@ -176,7 +176,6 @@ class Race:
     first: Access
     second: Access
     memory: Memory = Memory.SAME_TENSOR
-    in_library: bool = False  # An installed library made DDP on a side stream, and never waited.
 
 
 class Resource(NamedTuple):

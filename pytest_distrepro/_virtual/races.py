@@ -67,6 +67,12 @@ class _Callbacks(ctypes.Structure):
     )
 
 
+_LIBRARY_RACE = (
+    "distrepro: note: an installed library made DDP on a side stream and did not wait for it, so"
+    " the first step may start before DDP has copied rank 0's weights. To rule that out, call"
+    " torch.cuda.synchronize() before that step."
+)
+
 # It is never dropped, because a thread may still be in one of its callbacks when a watch ends.
 _watcher: _Watcher | None = None
 
@@ -144,17 +150,17 @@ class _Watcher:
         earlier, later = _places(first.contents), _places(second.contents)
         if _is_digest(earlier) or _is_digest(later):
             return
-        in_library = _is_librarys_ddp_start(earlier)
-        if in_library and self._has_reported_library:
+        if _is_librarys_ddp_start(earlier):
+            # The user's own code is right, so this is no finding, and the watch goes on.
+            if not self._has_reported_library:
+                self._has_reported_library = True
+                print(_LIBRARY_RACE, file=sys.stderr)
             return
         accesses = self._read(first.contents), self._read(second.contents)
-        race = Race(*accesses, list(Memory)[memory], in_library)
+        race = Race(*accesses, list(Memory)[memory])
         if not race.second.stack:
             return  # It is not the program's. pytest, say, is printing a failed test's tensors.
-        if in_library:
-            self._has_reported_library = True  # The watch goes on, for a race of the user's own.
-        else:
-            stop()
+        stop()
         self._events.send(race)
 
     def _read(self, access: _Access) -> Access:

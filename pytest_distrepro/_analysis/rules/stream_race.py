@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..._model.findings import Caveat, Finding, Kind, Remark, Section, Site
+from ..._model.findings import Finding, Kind, Section, Site
 from ..._model.records import Race
 from ..analysis import Analysis
 from ..blame import unless_all
@@ -30,10 +30,5 @@ def find(analysis: Analysis) -> Iterator[StreamRace]:
         for rank in ranks:
             for access in (race.first, race.second):
                 sites.append(Site(rank, access, access.stack))
-        doubts = (Remark(Caveat.RACE_IN_LIBRARY),) if race.in_library else ()
-        yield StreamRace(
-            culprits=unless_all(ranks, logs),
-            sections=(Section(tuple(sites)),),
-            race=race,
-            doubts=doubts,
-        )
+        culprits = unless_all(ranks, logs)
+        yield StreamRace(culprits=culprits, sections=(Section(tuple(sites)),), race=race)

@@ -16,9 +16,6 @@ REUSED = (
 # Each text is filled in with the remark's values by position, and with its ranks as `{ranks}` or
 # `{ranks_are}`. A function stands for a text that depends on the run.
 TEXTS: dict[Caveat, str | Callable[[Remark, Run], str]] = {
-    Caveat.RACE_IN_LIBRARY: "An installed library made DDP on a side stream and did not wait for"
-    " it, so this is not your code's fault. It matters only if the first step starts before DDP has"
-    " copied rank 0's weights. Calling torch.cuda.synchronize() before that step rules it out.",
     Caveat.CHECK_SWITCHED_OFF: "This test switches off the check for {}.",
     Caveat.THREAD_COULD_ACT: "This looks like {} but is not proven: {ranks}'s thread {} could still"
     " make the missing call.",

@@ -1,5 +1,7 @@
 """torch's parallelisms use side streams and reuse memory, and must raise no alarm of a race."""
 
+import io
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 
 import pytest
@@ -139,7 +141,7 @@ with torch.cuda.stream(torch.cuda.Stream()):
 
 
 @pytest.mark.parametrize("file", ["train.py", "site-packages/fit.py"])
-def test_ddp_made_on_a_side_stream_is_a_race_that_says_whose_it_is(on_ranks, file):
+def test_ddp_made_on_a_side_stream_is_a_finding_only_where_the_user_can_mend_it(on_ranks, file):
     @on_ranks(2)
     def _(rank, store):
         torch.cuda.set_device(rank)
@@ -147,13 +149,16 @@ def test_ddp_made_on_a_side_stream_is_a_race_that_says_whose_it_is(on_ranks, fil
         names, found = {"torch": torch, "model": blocks()}, []
         races.watch(SimpleNamespace(send=found.append))
         exec(compile(WRAP, file, "exec"), names)
-        train(names["model"])
-        assert [race.in_library for race in found] == [file != "train.py"]
+        with redirect_stderr(io.StringIO()) as printed:
+            train(names["model"])
+        is_users = file == "train.py"
+        assert len(found) == is_users
+        assert printed.getvalue().count("an installed library made DDP") == (not is_users)
 
         with torch.cuda.stream(torch.cuda.Stream()):
             unordered = torch.ones(8, device="cuda")
         unordered.sum()
-        assert not found[-1].in_library  # A library's race hides none of the user's.
+        assert len(found) == 1  # A library's race hides none of the user's.
 
 
 def test_our_own_digests_race_with_nothing(on_a_card):
