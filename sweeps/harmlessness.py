@@ -48,6 +48,8 @@ VARIABLES = {
 }
 # The time and process id at the start of torch's own log lines.
 LOG_STAMP = re.compile(r"[IWE]\d{3,4} \d\d:\d\d:\d\d\.\d+( \d+)?")
+# At exit, some releases of Triton list objects of theirs, in the order of their addresses.
+LEAKED_OBJECT = re.compile(r"(?m)^ - leaked (instance|type|function) .*\n")
 # An allocator's log line says how much of the card is free, which other processes change too.
 FREE_MEMORY = re.compile(r"free: \d+")
 
@@ -114,6 +116,7 @@ def _differences(program, bare, recorded):
 
 def _lines(file):
     text = LOG_STAMP.sub("", file.read_text())
+    text = LEAKED_OBJECT.sub("", text)
     return FREE_MEMORY.sub("", text).splitlines()
 
 

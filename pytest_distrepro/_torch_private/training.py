@@ -90,9 +90,9 @@ def deepspeed_fragment(parameter: Any) -> Fragment | None:
     """Return this rank's part of a parameter, if DeepSpeed has partitioned it or its master."""
     if hasattr(parameter, "ds_tensor"):
         return _zero_3_fragment(parameter)
-    if not hasattr(parameter, "_hp_mapping"):
+    if "_hp_mapping" not in vars(parameter):  # This name is DeepSpeed's, and not torch's.
         return None
-    mapping = parameter._hp_mapping
+    mapping = vars(parameter)["_hp_mapping"]
     shape = tuple(parameter.shape)
     if mapping is None:  # Other ranks have all of it.
         return Fragment(parameter, parameter, 0, 0, 0, shape)

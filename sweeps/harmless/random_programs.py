@@ -61,15 +61,19 @@ def run_programs(seeds, device, store):
         optimizer = draw.choice([torch.optim.SGD, torch.optim.AdamW])
         trainer = Trainer(device, draw.choice(WRAPPERS), checkpoints, optimizer)
         program = Program(draw, device, dist.PrefixStore(str(seed), store), trainer)
-        for _ in range(draw.randint(4, 10)):
-            print(f"seed {seed}:", _run_an_action(program))
+        # Two actions come in turn, so that a short run of seeds has them all.
+        actions = [ACTIONS[(2 * seed + turn) % len(ACTIONS)] for turn in range(2)]
+        for _ in range(draw.randint(2, 8)):
+            actions.append(train if draw.random() < 0.3 else draw.choice(ACTIONS))
+        draw.shuffle(actions)
+        for chosen in actions:
+            print(f"seed {seed}:", _run_action(program, chosen))
         generators = random.random(), bits(program.tensor(), torch.rand(1))
         print(f"seed {seed}: ended with weights {trainer.weights()} and generators {generators}")
 
 
-def _run_an_action(program):
+def _run_action(program, chosen):
     draw = program.draw
-    chosen = train if draw.random() < 0.25 else draw.choice(ACTIONS)
     run, name = partial(chosen, program), chosen.__name__
     for each in draw.sample(SETTINGS, draw.randint(0, 2)):
         run, name = partial(each, program, run), f"{name} {each.__name__}"

@@ -15,8 +15,8 @@ def gibibytes(count):
 
 
 def test_peaks(dist_world):
-    dist.all_reduce(gibibytes(1))
     gibibytes(2 + dist_world.rank)
+    dist.all_reduce(gibibytes(1))
     torch.cuda.reset_peak_memory_stats()
     dist_world.assert_replicated(torch.full((1,), dist_world.rank, device="cuda"))
 

@@ -174,13 +174,15 @@ def test_the_peak_outlasts_a_reset_and_leaves_out_the_scores_of_attention(on_a_c
 
         heads = torch.ones(1, 1, 1024, 8, device="cuda", dtype=torch.bfloat16)
         heads.mT @ heads  # The first product allocates cuBLAS's workspace.
-        before = torch.cuda.memory_allocated()
+        before, earlier_peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
         torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
         peak = torch.cuda.max_memory_allocated()
-        assert heads.nbytes <= peak - before < 2 * heads.nbytes
+        workspace = earlier_peak - before  # torch 2.16 allocates it anew for each product.
+        assert heads.nbytes <= peak - before < workspace + 2 * heads.nbytes
         torch.cuda.reset_peak_memory_stats()
         torch.ones(1, device="cuda")
-        assert peak_bytes() == peak
+        assert peak <= peak_bytes() <= max(peak, earlier_peak)
 
 
 def test_the_drivers_names_all_lead_to_the_virtual_one(on_a_card):

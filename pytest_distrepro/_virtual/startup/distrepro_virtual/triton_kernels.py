@@ -138,10 +138,13 @@ def _compute_bfloat16(interpreter: Any) -> None:
                 raise refusal("this atomic operation on bfloat16 in Triton", "use float32")
             # One at a time, because several may add to the same place.
             before = np.zeros_like(value.data)
+            # The number of hints about caching differs between Triton's releases.
+            no_hints = [None] * (len(inspect.signature(self.create_store).parameters) - 2)
             for lane in map(tuple, np.argwhere(more[0].data)):
                 pointer = handle_of(np.array([pointers.data[lane]]), pointers.dtype)
-                old = self.create_load(pointer, None, None, False).data
-                self.create_store(pointer, handle_of(old + value.data[lane], value.dtype), 0, 0)
+                old = self.create_load(pointer, *no_hints, False).data
+                new = handle_of(old + value.data[lane], value.dtype)
+                self.create_store(pointer, new, *no_hints)
                 before[lane] = old[0]
             return handle_of(before, language.bfloat16)
 
