@@ -7,6 +7,8 @@ and no replicas part, so only a comparison with one rank finds them.
 Does not show: transformers itself, whose `average_tokens_across_devices` is the first fix.
 """
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +22,12 @@ from pytest_distrepro import ParityError
 pytestmark = pytest.mark.dist(ranks=2, parity=True, strict=True)
 trains_another_model = pytest.mark.xfail(raises=ParityError, strict=True)
 IGNORED = -100
+
+
+@pytest.fixture(autouse=True)
+def on_one_node():
+    if os.environ["GROUP_WORLD_SIZE"] != "1":
+        pytest.skip("parity is checked only on one node")
 
 
 def language_model(world):

@@ -10,11 +10,13 @@ import sys
 import textwrap
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from .._model.findings import Kind
 from .._model.spec import AUTO, DEFAULT_EXPLORE_RUNS, DEFAULT_GPU_MEMORY, WorldSpec
 from .._report.prose import text_of
 from .confirm import Symptom
@@ -113,6 +115,16 @@ def _without_local_folders(text: str) -> str:
 def pinned_variables(spec: WorldSpec) -> dict[str, str]:
     """Return the variables that a reproducer sets. It will be shared, so it gets no secrets."""
     return {name: value for name, value in spec.env.items() if not is_secret(name, value)}
+
+
+def failing_on(symptom: Symptom, spec: WorldSpec) -> WorldSpec:
+    """Return a world in which this symptom fails a reproducer.
+
+    A reproducer asks for its backend by name, and on gloo a hazard is then only a warning.
+    """
+    if symptom.kind == Kind.NCCL_HAZARD:
+        return replace(spec, strict=True)
+    return spec
 
 
 def pinned_world(spec: WorldSpec) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from .._model.spec import WorldSpec
 from .._rank.bodies import Module, Program
 from .._report.prose import text_of
 from .confirm import Reproducer, Symptom, confirm_tests
-from .files import description, file_text, pinned_world, write_source
+from .files import description, failing_on, file_text, pinned_world, write_source
 from .source import Project, SourceWriter
 from .variables import is_secret, python_path_within, with_inherited
 
@@ -48,6 +48,7 @@ def _write(repro: ScriptRepro, folder: Path, secrets: dict[str, str]) -> Path:
     """
     program = repro.program
     spec = with_inherited(repro.spec, [_main_file(program)])
+    spec = failing_on(repro.symptom, spec)
     script, root, places = _project_roots(program, folder.resolve())
     source = SourceWriter(project=Project(root, "SCRIPT.root"))
     shown, code = [], []

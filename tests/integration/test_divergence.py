@@ -88,7 +88,7 @@ def check_divergence(name, session):
     assert finding["culprits"] == culprits
     outcome = session[f"test_{name}"].outcome, finding["severity"], finding["proven"]
     assert outcome == (("failed", "error", True) if name in BUGS else ("passed", "warning", False))
-    assert ('checks={"replica_divergence": False}' in rest) == (name in SUSPICIONS)
+    assert 'checks={"replica_divergence": False}' in rest
     lines = [site["stack"][-1]["code"] for site in finding["sites"] if site["stack"]]
     assert re.search(r"\.step\(\)" if step else r"\.step\(\)|grad_hook|DDP\(", lines[-1])
 

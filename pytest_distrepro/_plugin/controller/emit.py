@@ -8,14 +8,12 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from ..._model.findings import Kind
 from ..._model.spec import WorldSpec
 from ..._report.prose import text_of
 from ..._reproduce import files
@@ -90,8 +88,7 @@ def _write(
     if not name.startswith("test"):
         name = f"test_{name}"
     spec = with_inherited(attempt.outcome.spec, [item.path])
-    if symptom.kind == Kind.NCCL_HAZARD:  # The file asks for gloo, where a hazard only warns.
-        spec = replace(spec, strict=True)
+    spec = files.failing_on(symptom, spec)
     project = Project(_root_of(item), "ORIGINAL.root")
     source = SourceWriter(item.module, "ORIGINAL.module", project)
     try:

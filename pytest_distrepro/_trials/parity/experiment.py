@@ -90,11 +90,11 @@ class _Reruns:
 
     def on_all_ranks(self) -> Side:
         side, outcome = self._record(self._spec, RecordTraining(self._folder, Guide()))
+        if len({log.host for log in outcome.run.ranks}) > 1:
+            raise _NotComparableError(Obstacle.SEVERAL_NODES)
         if not side.steps:
             obstacle = Obstacle.RERUN_FAILED if outcome.errors else Obstacle.NO_STEP
             raise _NotComparableError(obstacle, _failure_of(outcome))
-        if len({log.host for log in outcome.run.ranks}) > 1:
-            raise _NotComparableError(Obstacle.SEVERAL_NODES)
         return side
 
     def on_one_rank(self, guide: Guide, many: Side) -> Side:
