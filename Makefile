@@ -11,7 +11,7 @@ TORCH_TO_INSTALL = $(or $(TORCH_$(TORCH)),torch==$(TORCH))
 # The tests start pytest many times, and each start would otherwise rewrite every plugin's asserts.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: repros test test-unit test-virtual test-gpu lint check-torch test-torch-versions benchmarks sweeps
+.PHONY: repros test test-slow test-unit test-virtual test-gpu lint check-torch test-torch-versions benchmarks sweeps
 
 # On gloo, then on NCCL with virtual GPUs.
 repros: $(VENV)/ready
@@ -19,7 +19,10 @@ repros: $(VENV)/ready
 	$(BIN)/pytest --dist-ranks=8 --dist-virtual-gpus repros/ $(ARGS)
 
 test: $(VENV)/ready
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/ $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" tests/ $(ARGS)
+
+test-slow: $(VENV)/ready
+	$(BIN)/pytest -n 2 --dist loadfile -m slow tests/ $(ARGS)
 
 test-unit: $(VENV)/ready
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -51,7 +54,7 @@ test-torch-versions:
 benchmarks: $(VENV)/ready
 	for script in benchmarks/[a-z]*.py; do $(BIN)/python $$script || exit; done
 
-# Each takes minutes, and `make test` has a sample of it.
+# Each takes minutes, and the tests have a sample of most.
 sweeps: sweep-operators sweep-jams sweep-stress sweep-architectures sweep-harmlessness sweep-latent_hangs sweep-parity \
 	sweep-sanitizers
 

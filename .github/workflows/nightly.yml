@@ -46,7 +46,7 @@ jobs:
         run: make check-torch
       - name: All tests
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
-        run: make --keep-going test test-virtual
+        run: make --keep-going test test-slow test-virtual
 
   virtual:
     name: virtual GPUs, torch ${{ matrix.torch }}, ${{ matrix.ranks }} ranks

@@ -33,6 +33,7 @@ def messages(trace):
 
 @settings(max_examples=6)
 @given(case=lora_cases(backend="gloo", world_size=4))
+@pytest.mark.slow
 def test_simulated_traces_equal_real_ones(case, dist_run):
     real, simulated = (dist_run(step, case, ranks=4, backend=name) for name in ("gloo", "fake"))
     assert messages(real.traces[0])

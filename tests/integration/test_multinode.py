@@ -17,8 +17,11 @@ from sessions import users_environment, with_cases
 
 PATIENCE = 500
 REPROS = ROOT / "repros"
-# Exploring starts dozens of worlds, and one repro of it says all that two nodes can.
-LEFT_OUT = "test_checkpoint_by_clock.py"
+# `make repros` runs them all on one node. These are the ones whose ranks do most across two.
+SAMPLE = {
+    *("test_collective_mismatch.py", "test_init_timeout.py", "test_nccl_order.py"),
+    *("test_p2p_after_abort.py", "test_unused_parameter.py", "test_wrong_gradients.py"),
+}
 
 
 @dataclass
@@ -107,13 +110,10 @@ def finished(tmp_path_factory, warm_python):
     folder = tmp_path_factory.mktemp("job")
     checkouts(folder, "across_nodes.py")
     for home in folder.iterdir():
-        shutil.copytree(
-            REPROS, home / "repros", ignore=shutil.ignore_patterns("__pycache__", LEFT_OUT)
-        )
-    arguments = "--dist-ranks=8", "--dist-backend=gloo", "across_nodes.py", "repros"
-    # A simulated world is one process on node 0, so one of these says all that two nodes can.
-    one_simulation = "-k", "not test_a_blocks_reduce_scatter or 8-attn-16"
-    with job(folder, under_torchrun, warm_python, *arguments, *one_simulation) as nodes:
+        shutil.copytree(REPROS, home / "repros", ignore=shutil.ignore_patterns("__pycache__"))
+    repros = [f"repros/{name}" for name in sorted(SAMPLE)]
+    arguments = "--dist-ranks=8", "--dist-backend=gloo", "across_nodes.py", *repros
+    with job(folder, under_torchrun, warm_python, *arguments) as nodes:
         pass
     return nodes
 
@@ -121,7 +121,7 @@ def finished(tmp_path_factory, warm_python):
 def test_the_repros_pass_with_8_ranks(finished):
     tests = entries(finished[0], "repros/")
     files = {nodeid.partition("::")[0] for nodeid in tests}
-    assert files == {path.name for path in REPROS.glob("test_*.py")} - {LEFT_OUT}
+    assert files == SAMPLE
     outcomes = {test["outcome"] for test in tests.values()}
     assert outcomes - {"skipped"} == {"passed", "xfailed"}, finished[0].output
     hosts = [[rank["host"] for rank in test.get("environments", ())] for test in tests.values()]

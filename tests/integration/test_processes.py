@@ -85,6 +85,7 @@ def test_thread_started_on_import():
 }
 
 
+@pytest.mark.slow
 def test_what_a_module_does_on_import_holds_in_its_ranks(tmp_path):
     for name, source in IMPORTS.items():
         (tmp_path / name).write_text(source)

@@ -114,6 +114,7 @@ def test_the_summary_says_what_kept_ranks_from_being_reused(session):
     assert (session.folder / "exited0").exists()
 
 
+@pytest.mark.slow
 def test_on_virtual_gpus(tmp_path):
     if reason := _virtual.obstacle():
         pytest.skip(reason)

@@ -10,6 +10,7 @@ from pytest_distrepro import _virtual
 needs_virtual_gpus = pytest.mark.skipif(bool(_virtual.obstacle()), reason=str(_virtual.obstacle()))
 
 
+@pytest.mark.slow
 def test_random_faults_get_their_verdicts(launcher):
     results = {stress.trial(launcher, seed).partition(": ")[2] for seed in range(24)}
     assert {"passed", "rank_crash, blamed", "collective_mismatch, blamed"} <= results

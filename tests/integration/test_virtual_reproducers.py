@@ -48,6 +48,7 @@ def emitting(project):
     return run_pytest(project, "test_user.py", *options)
 
 
+@pytest.mark.slow
 def test_a_search_finds_and_shrinks_a_failure_and_its_reproducers_run(found, project):
     assert (found["backend"], found["virtual"]) == ("nccl", True)
     assert found["environment"]["nccl"]

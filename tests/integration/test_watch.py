@@ -388,6 +388,7 @@ def test_a_tag_for_each_message_is_checked_and_not_cached(watch, ranks):
     assert "tag 2000" in job.err
 
 
+@pytest.mark.slow
 def test_a_job_that_nobody_watches_is_read_and_left_running(tmp_path, capsys):
     with_cases(tmp_path, "watched.py")
     command = [sys.executable, *LAUNCHERS["torchrun"].replace("healthy hung", "slow").split()]

@@ -202,6 +202,7 @@ def test_sync_batch_norm_and_sharded_attention(on_ranks):
             assert_close([got[0], got[1].full_tensor()], expected, dtype)
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_operator_sweep(environment_with):
     names = "add addmm as_strided cumsum index_put sort nonzero linalg.svd fft.rfft erfinv ldexp"
     names += " multinomial native_batch_norm nn.functional.ctc_loss nn.functional.embedding_bag"
