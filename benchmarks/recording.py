@@ -22,8 +22,8 @@ import torch.distributed as dist
 from pytest_distrepro import _virtual, lora
 from pytest_distrepro._record.gpu import cuda_log
 
-WORLDS = 5
-WARM_UP, TURNS = 40, 96  # The replica check looks at every early step, and then at one in 32.
+WORLDS = 3
+WARM_UP, TURNS = 40, 96
 IS_VIRTUAL = _virtual.CARDS_VARIABLE in os.environ
 PLACE, BACKEND, DEVICE = ("virtual", "nccl", "cuda") if IS_VIRTUAL else ("gloo", "gloo", "cpu")
 
