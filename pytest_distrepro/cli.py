@@ -9,7 +9,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
 from ._model.errors import InputError
 
@@ -33,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="distrepro", epilog=_STATUSES)
-    parser.add_argument("--version", action="version", version=version("pytest-distrepro"))
+    if not argv or argv[0] not in _COMMANDS:  # Reading the metadata would slow every command.
+        from importlib.metadata import version
+
+        parser.add_argument("--version", action="version", version=version("pytest-distrepro"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary, epilog=_STATUSES)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import fcntl
 import sys
 import threading
-from collections.abc import Callable
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
@@ -26,12 +25,11 @@ from torch.optim.optimizer import (
 from .._torch_private import lazy
 from .._torch_private import recording as private
 from .._torch_private.like_importlib_bootstrap import after_init
+from .._torch_private.recording import Function
 from .guard import guarded, guarding
 from .operators import Operator
 from .recorder import Recorder
 from .units import UnitTracker, marking
-
-Function = Callable[..., Any]
 
 _recorder: Recorder | None = None
 _late_problem: str | None = None  # Why FSDP, which was imported after `install`, has no hooks.

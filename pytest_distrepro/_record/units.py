@@ -16,9 +16,9 @@ from .._model.channel import EventWriter, GradientsMissing
 from .._model.run import DDPSetup
 from .._torch_private import recording as private
 from .._torch_private import replicas as wrapped
+from .._torch_private.recording import Function
 from .replicas.wrappers import Wrappers, Wrapping, ddp_wrapping
 
-Function = Callable[..., Any]
 Gradients = Literal["synced", "unsynced", "frozen"]
 
 

@@ -7,7 +7,6 @@ import platform
 import re
 import subprocess
 import sys
-import textwrap
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +17,7 @@ from typing import Any
 
 from .._model.findings import Kind
 from .._model.spec import AUTO, DEFAULT_EXPLORE_RUNS, DEFAULT_GPU_MEMORY, WorldSpec
+from .._model.text import wrapped
 from .._report.prose import text_of
 from .confirm import Symptom
 from .source import SourceWriter
@@ -49,13 +49,12 @@ def docstring(text: str) -> str:
 
     A paragraph of one line is wrapped. The others keep their shape, as a table must.
     """
-    wrapper = textwrap.TextWrapper(_WIDTH - 3, break_long_words=False, break_on_hyphens=False)
     paragraphs = []
     for paragraph in _escaped(text).split("\n\n"):
         if "\n" in paragraph:
             paragraphs.append(paragraph)
         else:
-            paragraphs.append(wrapper.fill(paragraph))
+            paragraphs.append("\n".join(wrapped(paragraph, _WIDTH - 3)))
     body = "\n\n".join(paragraphs)
     if max(map(len, body.split("\n"))) > _WIDTH:
         return f'"""{body}\n"""  # noqa: E501'
