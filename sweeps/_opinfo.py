@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from functools import partial
+from itertools import product
 
 import torch
 from operators import AGREES, NO_REFERENCE, RAISES, TOLERANCES, WRONG
@@ -76,29 +78,41 @@ def assert_alike(got, expected, tolerance, *, values_are_defined):
             )
 
 
-def samples_of(op, options):
-    dtypes = [getattr(torch, options.dtype)]
-    if options.dtype == "float32":  # Some take no floats at all.
-        dtypes += [torch.int64, torch.complex64, torch.bool]
-    for dtype in dtypes:
-        if op.supports_dtype(dtype, "cpu") and op.supports_dtype(dtype, "cuda"):
-            backward = all(dtype in op.supported_backward_dtypes(on) for on in ("cpu", "cuda"))
-            backward &= op.supports_autograd
-            samples = list(op.sample_inputs("cuda", dtype, requires_grad=backward))
-            # Spread out, as the first ones are mostly scalars and empty tensors.
-            stride = max(1, len(samples) // options.samples)
-            return samples[::-stride][: options.samples]
-    return []
+def samples_of(op, dtype, count):
+    backward = all(dtype in op.supported_backward_dtypes(on) for on in ("cpu", "cuda"))
+    backward &= op.supports_autograd
+    samples = list(op.sample_inputs("cuda", dtype, requires_grad=backward))
+    # Spread out, as the first ones are mostly scalars and empty tensors.
+    stride = max(1, len(samples) // count)
+    return samples[::-stride][:count]
 
 
-def judge(op, options):
+def widened(dtype, value):
+    """For an operator whose CPU kernel lacks this type."""
+    if isinstance(value, torch.Tensor) and value.dtype == dtype:
+        return value.double()
+    return value
+
+
+def narrowed_like(results, expected):
+    def narrow(ours, theirs):
+        return theirs.to(ours.dtype) if isinstance(theirs, torch.Tensor) else theirs
+
+    return list(map(narrow, tree_leaves(results), tree_leaves(expected)))
+
+
+def judge(op, dtype_name, count):
+    dtype = getattr(torch, dtype_name)
+    has_cpu_kernel = op.supports_dtype(dtype, "cpu")
     outcome = NO_REFERENCE
-    for sample in samples_of(op, options):
+    for sample in samples_of(op, dtype, count):
         given = tree_map(as_leaf, ((sample.input, *sample.args), sample.kwargs))
-        copied = tree_map(on_cpu, given)
+        copied, spare = tree_map(on_cpu, given), tree_map(on_cpu, given)
+        if not has_cpu_kernel:
+            copied, spare = tree_map(partial(widened, dtype), (copied, spare))
         try:
             with NoticesRandomness() as randomness:
-                op(*tree_map(on_cpu, given[0]), **tree_map(on_cpu, given[1]))
+                op(*spare[0], **spare[1])
             expected = results_and_gradients(op, *copied)
         except Exception:
             continue
@@ -107,9 +121,11 @@ def judge(op, options):
         if "native_batch_norm" in op.name and not expected[0][1].numel():
             # Outside training only the CUDA kernel returns statistics, for its own backward.
             got, expected = ((results[0], grads) for results, grads in (got, expected))
+        if not has_cpu_kernel or "norm" in op.name:  # CUDA keeps a norm's statistics in float32.
+            expected = narrowed_like(got, expected)
         defined = not randomness.drew and "empty" not in op.name
         try:
-            assert_alike(got, expected, TOLERANCES[options.dtype], values_are_defined=defined)
+            assert_alike(got, expected, TOLERANCES[dtype_name], values_are_defined=defined)
         except (AssertionError, ValueError) as error:
             return WRONG, str(error)
         outcome = AGREES
@@ -122,10 +138,12 @@ def main(options, done, report):
     if unknown := set(options.names) - {op.name for op in op_db}:
         sys.exit(f"OpInfo has no operator named {', '.join(sorted(unknown))}.")
     ops = [op for op in op_db if not options.names or op.name in options.names]
-    for op in ops[done:]:
-        report.send(op.full_name)
+    pairs = product(ops, options.dtype)
+    cases = [(op, name) for op, name in pairs if op.supports_dtype(getattr(torch, name), "cuda")]
+    for op, dtype_name in cases[done:]:
+        report.send((op.full_name, dtype_name))
         try:
-            report.send(judge(op, options))
+            report.send(judge(op, dtype_name, options.samples))
         except Exception as error:
             report.send((RAISES, str(error)))
             try:

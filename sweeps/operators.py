@@ -1,7 +1,8 @@
 """Compares torch's OpInfo operators on a virtual GPU with the CPU, forward and backward.
 
-An operator agrees if every sample tried does. The exit status is 1 if any is wrong, or if fewer
-than 99% agree.
+It tries each type that CUDA's kernel takes. Where the CPU's does not, the CPU computes in a wider
+one. An operator agrees if every sample tried does. The exit status is 1 if any is wrong, or if
+fewer than 99% agree.
 """
 
 import argparse
@@ -15,15 +16,18 @@ from pytest_distrepro import _virtual
 AGREES, RAISES, WRONG, NO_REFERENCE = "agree", "raise", "are wrong", "have no CPU result"
 TARGET = 0.99
 # Relative to each value, and to the largest. In 16 bits the CPU rounds more often than a GPU does.
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
+TOLERANCES = {"float32": 1e-4, "complex64": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
+TOLERANCES |= dict.fromkeys(["int64", "int32", "uint8", "bool"], 1e-4)  # Results may be floats.
 
 
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only these operators")
-    parser.add_argument("--dtype", choices=TOLERANCES, default="float32")
+    parser.add_argument("--dtype", choices=TOLERANCES, action="append", help="(default: all)")
     parser.add_argument("--samples", type=int, default=5, help="for each operator")
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.dtype = options.dtype or list(TOLERANCES)
+    return options
 
 
 def work(*arguments):
@@ -33,7 +37,7 @@ def work(*arguments):
 
 
 def sweep(options):
-    """Yields each operator's name, outcome and reason."""
+    """Yields the name and type, the outcome and the reason for each operator and type."""
     done = 0
     while True:
         ours, theirs = multiprocessing.Pipe(duplex=False)
@@ -59,17 +63,23 @@ def sweep(options):
 def main():
     options = parse_options()
     os.environ |= _virtual.variables(1, os.environ, print)
-    by_outcome = defaultdict(list)
-    for name, outcome, reason in sweep(options):
-        by_outcome[outcome].append(f"{name}  {' '.join(reason.split())[:200]}")
+    by_dtype = {dtype: defaultdict(list) for dtype in options.dtype}
+    for (name, dtype), outcome, reason in sweep(options):
+        by_dtype[dtype][outcome].append(f"{name}  {' '.join(reason.split())[:200]}")
+    verdicts = [summarize(dtype, by_outcome) for dtype, by_outcome in by_dtype.items()]
+    return 0 if all(verdicts) else 1
+
+
+def summarize(dtype, by_outcome):
+    """Prints the outcomes in one type, and returns whether they are good enough."""
     for outcome in (AGREES, RAISES, WRONG, NO_REFERENCE):
         print(len(by_outcome[outcome]), outcome)
         if outcome != AGREES:
             print("".join(f"  {line}\n" for line in by_outcome[outcome]), end="")
     compared = sum(len(by_outcome[outcome]) for outcome in (AGREES, RAISES, WRONG))
     share = len(by_outcome[AGREES]) / max(1, compared)
-    print(f"{share:.1%} of those with a CPU result agree in {options.dtype}")
-    return 1 if by_outcome[WRONG] or share < TARGET else 0
+    print(f"{share:.1%} of those with a CPU result agree in {dtype}\n")
+    return not by_outcome[WRONG] and share >= TARGET
 
 
 if __name__ == "__main__":

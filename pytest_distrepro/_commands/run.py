@@ -97,8 +97,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     experiment = Experiment(arguments.repeat)
     job = Job(program, may_outlive_world=True)
-    if spec.explore or arguments.parity:
-        job = replace(job, preload=imports_of(program))  # All the runs then share them.
+    if spec.explore or arguments.parity or spec.weightless:
+        # Many runs, or many ranks, then share the time and the memory that the imports take.
+        job = replace(job, preload=imports_of(program))
     with Launcher() as launcher:
         exploration = None
         if spec.explore:

@@ -1,5 +1,6 @@
 #include "device/weightless.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <unistd.h>
@@ -9,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <utility>
+#include <vector>
 
 namespace vgpu {
 namespace {
@@ -20,10 +22,35 @@ size_t pageSize() {
   return size;
 }
 
+bool isZeros(const char* start, size_t size) {
+  return size == 0 || (start[0] == 0 && std::memcmp(start, start + 1, size - 1) == 0);
+}
+
 // Reading an untouched page costs no memory, and writing zeros to it would.
 void clearIfDirty(char* start, size_t size) {
-  const bool isClear = size == 0 || (start[0] == 0 && std::memcmp(start, start + 1, size - 1) == 0);
-  if (!isClear) std::memset(start, 0, size);
+  if (!isZeros(start, size)) std::memset(start, 0, size);
+}
+
+// A range of bytes: those before its first whole page, those in whole pages, and those after.
+struct PageSplit {
+  PageSplit(const void* start, size_t size)
+      : head(std::min(size, -reinterpret_cast<uintptr_t>(start) % pageSize())),
+        tail((size - head) % pageSize()),
+        whole(size - head - tail) {}
+
+  size_t head, tail, whole;
+};
+
+// Linux has a word for each page, whose two top bits say that it is in memory or in swap.
+bool areUntouched(const char* pages, size_t size) {
+  std::vector<uint64_t> words(size / pageSize());
+  const size_t bytes = words.size() * sizeof(uint64_t);
+  const off_t offset = reinterpret_cast<uintptr_t>(pages) / pageSize() * sizeof(uint64_t);
+  const int map = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  if (map < 0) return false;
+  const bool isRead = pread(map, words.data(), bytes, offset) == ssize_t(bytes);
+  close(map);
+  return isRead && std::ranges::none_of(words, [](uint64_t word) { return word >> 62; });
 }
 
 }  // namespace
@@ -55,12 +82,17 @@ Skipping::~Skipping() { skipOnThisThread() = before_; }
 
 void clearMemory(void* start, size_t size) {
   char* const first = static_cast<char*>(start);
-  const size_t head = std::min(size, -reinterpret_cast<uintptr_t>(first) % pageSize());
-  const size_t tail = (size - head) % pageSize();
+  const auto [head, tail, whole] = PageSplit(start, size);
   clearIfDirty(first, head);
   clearIfDirty(first + size - tail, tail);
-  const size_t whole = size - head - tail;
   if (whole && madvise(first + head, whole, MADV_DONTNEED) != 0) clearIfDirty(first + head, whole);
+}
+
+bool isBlank(const void* start, size_t size) {
+  const char* const first = static_cast<const char*>(start);
+  const auto [head, tail, whole] = PageSplit(start, size);
+  return isZeros(first, head) && isZeros(first + size - tail, tail) &&
+         areUntouched(first + head, whole);
 }
 
 void copySparsely(void* to, const void* from, size_t size) {

@@ -44,6 +44,9 @@ class Skipping {
 // Makes private memory read as zeros, and gives its whole pages back to the system.
 void clearMemory(void* start, size_t size);
 
+// Whether private memory is known to hold only zeros, because its whole pages were never touched.
+bool isBlank(const void* start, size_t size);
+
 // Copies exactly, but writes no page that already has the right content. So a copy of untouched
 // memory into untouched memory leaves both untouched.
 void copySparsely(void* to, const void* from, size_t size);

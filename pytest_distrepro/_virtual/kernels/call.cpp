@@ -14,6 +14,7 @@
 #include "device/faults.h"
 #include "kernels/accesses.h"
 #include "kernels/skipping.h"
+#include "kernels/uniform.h"
 
 namespace vgpu {
 namespace {
@@ -140,6 +141,14 @@ Stack Call::hostArguments() const {
 }
 
 std::function<void()> Call::workFor(const Stack& results) const {
+  std::function<void()> work = wholeWorkFor(results);
+  if (!mayBeUniform(op_, results) || copiesBytes(op_, arguments_)) return work;
+  return [op = op_, arguments = hostArguments(), target = hostView(results[0].toTensor()), work] {
+    if (!storeIfUniform(op, arguments, target)) work();
+  };
+}
+
+std::function<void()> Call::wholeWorkFor(const Stack& results) const {
   Stack targets;
   for (const IValue& result : results) targets.push_back(mapTensors(result, hostView));
   if (copiesBytes(op_, arguments_)) return sparseCopy(hostArguments());

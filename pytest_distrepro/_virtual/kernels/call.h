@@ -31,6 +31,7 @@ class Call {
   void noteAccesses(const Mark& end, const Stack& results) const;
   Stack hostArguments() const;
   std::function<void()> workFor(const Stack& results) const;
+  std::function<void()> wholeWorkFor(const Stack& results) const;
   void queueTwin(const Stack& results) const;
   Stack runAfterWaiting() const;
   Stack runTwinNow() const;

@@ -89,7 +89,8 @@ Stack callWidened(const c10::OperatorHandle& op, const Stack& arguments, Widenin
 
 bool isAboutType(const c10::Error& error) {
   return dynamic_cast<const c10::NotImplementedError*>(&error) ||
-         error.msg().find("not implemented for") != std::string::npos;
+         error.msg().find("not implemented for") != std::string::npos ||
+         error.msg().find("does not support complex") != std::string::npos;
 }
 
 void storeResult(const c10::OperatorHandle& op, const Tensor& result, const Tensor& target) {

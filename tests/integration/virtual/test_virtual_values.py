@@ -206,6 +206,7 @@ def test_sync_batch_norm_and_sharded_attention(on_ranks):
 def test_a_sample_of_the_operator_sweep(environment_with):
     names = "add addmm as_strided cumsum index_put sort nonzero linalg.svd fft.rfft erfinv ldexp"
     names += " multinomial native_batch_norm nn.functional.ctc_loss nn.functional.embedding_bag"
+    names += " histc --dtype=float32 --dtype=int64"
     command = [sys.executable, ROOT / "sweeps" / "operators.py", *names.split()]
     swept = subprocess.run(command, env=environment_with(1), capture_output=True, text=True)
-    assert "0 raise\n0 are wrong\n0 have no CPU result\n100.0%" in swept.stdout, swept
+    assert swept.stdout.count("0 raise\n0 are wrong\n0 have no CPU result\n100.0%") == 2, swept

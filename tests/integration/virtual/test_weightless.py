@@ -70,6 +70,20 @@ def test_integers_masks_and_small_tensors_keep_their_values(on_a_card):
         assert copy.deepcopy(tokens.cuda()).cpu().share_memory_().equal(tokens)
 
 
+def test_masks_and_bits_of_large_floats_are_right_and_take_no_memory(on_a_card):
+    @on_a_card
+    def _():
+        before = resident_mib()
+        weights = torch.ones(SIDE, SIDE, dtype=torch.bfloat16, device="cuda")
+        outside = (weights < -1) | (weights > 1)
+        low = (weights.view(torch.int32) << 16).view(torch.int16).int() & 0xFFFF
+        assert resident_mib() - before < 100
+        assert not outside.any()
+        assert (low[:32] + 3).sum().item() == 3 * 32 * SIDE
+        low[16, 5] = 1  # Now it is no longer all zeros.
+        assert (low[:32] << 2).sum().item() == 4
+
+
 def test_skipped_results_are_finite_in_memory_that_held_integers(on_a_card):
     @on_a_card
     def _():

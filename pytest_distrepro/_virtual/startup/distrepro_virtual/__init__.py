@@ -25,6 +25,7 @@ _ADAPTERS = {
     "deepspeed.ops.lamb.fused_lamb": "deepspeed_kernels.adapt_lamb",
     "deepspeed.ops.lion.fused_lion": "deepspeed_kernels.adapt_lion",
     "kernels": "notices.refuse_hub_kernels",
+    "torchtitan.distributed.cuda_graph": "torch_itself.switch_off_torchtitans_graphs",
 }
 _WEIGHTLESS_ADAPTERS = {
     "safetensors": "saving.adapt_safetensors_reading",

@@ -46,6 +46,16 @@ def _refuse_graphs(*_: Any, **__: Any) -> NoReturn:
     raise refusal("CUDA graphs", "switch them off")
 
 
+def switch_off_torchtitans_graphs(module: Any) -> None:
+    """Give torchtitan the answer that it gets on cards which have no graphs."""
+
+    def are_supported() -> bool:
+        say_once("On virtual GPUs torchtitan runs its steps without CUDA graphs.")
+        return False
+
+    module.cuda_graphs_supported = are_supported
+
+
 def _count_saving_as_reading() -> None:
     """Let the race detector see pickling, which reads a tensor's storage with no operator."""
     reduce: Any = torch.Tensor._reduce_ex_internal

@@ -1,0 +1,113 @@
+"""Takes a step with each causal language model: python sweeps/causal_models.py [MODEL_TYPE...]
+
+Each model of transformers is built at a tiny size, and takes one step of AdamW on the CPU. If that
+works, it must take the same step on a virtual GPU, in float32 and in bfloat16, with the same loss.
+"""
+
+import copy
+import multiprocessing
+import os
+import sys
+import warnings
+from collections import defaultdict
+
+from architectures import tiny_config
+
+from pytest_distrepro import _virtual
+
+AGREES, FAILS, NO_STEP = "agree", "fail", "take no step on the CPU"
+MOST_PARAMETERS = 20_000_000  # Some have sizes that `tiny_config` does not know.
+PATIENCE = 300  # Seconds for one model.
+
+
+def loss_of_a_step(model, device, dtype):
+    import torch
+
+    model = copy.deepcopy(model).to(device, dtype).eval()  # No dropout, so that losses compare.
+    tokens = torch.arange(3, 19, device=device).view(2, 8)
+    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss.backward()
+    torch.optim.AdamW(model.parameters()).step()
+    return loss.item()
+
+
+def tiny_model(model_type):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**tiny_config(model_type))
+    for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
+        if isinstance(getattr(config, name, None), int):
+            setattr(config, name, 1)
+    with torch.device("meta"):
+        size = AutoModelForCausalLM.from_config(config).num_parameters()
+    if size > MOST_PARAMETERS:
+        raise ValueError(f"it has {size} parameters")
+    return AutoModelForCausalLM.from_config(config)
+
+
+def judge(model_type):
+    import torch
+
+    torch.manual_seed(0)
+    outcome = NO_STEP, ""
+    for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, 3e-2)):
+        try:
+            model = tiny_model(model_type)
+            expected = loss_of_a_step(model, "cpu", dtype)
+        except Exception as error:
+            return outcome[0], repr(error)
+        try:
+            got = loss_of_a_step(model, "cuda", dtype)
+        except Exception as error:
+            return FAILS, f"{dtype}: {error!r}"
+        if not abs(got - expected) <= tolerance * abs(expected):
+            return FAILS, f"{dtype}: the loss is {got}, not {expected}"
+        outcome = AGREES, ""
+    return outcome
+
+
+def judge_in_a_fork(model_type):
+    """A failed kernel spoils its process, so each model gets its own."""
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: theirs.send(judge(model_type))
+    )
+    worker.start()
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(PATIENCE) else (FAILS, "it did not end")
+    except EOFError:
+        return FAILS, "the process died"
+    finally:
+        worker.kill()
+        worker.join()
+
+
+def main():
+    import torch._dynamo  # noqa: F401  The forks need these, and import them only once this way.
+    import transformers.models.llama.modeling_llama
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    by_outcome = defaultdict(list)
+    for model_type in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        outcome, reason = judge_in_a_fork(model_type)
+        by_outcome[outcome].append(model_type)
+        if outcome != AGREES:
+            print(f"{model_type}: {outcome}: {' '.join(reason.split())[:200]}", flush=True)
+    print(", ".join(f"{len(by_outcome[each])} {each}" for each in (AGREES, FAILS, NO_STEP)))
+    return bool(by_outcome[FAILS])
+
+
+if __name__ == "__main__":
+    if _virtual.CARDS_VARIABLE not in os.environ:
+        quiet = {
+            "HF_HUB_OFFLINE": "1",
+            "OMP_NUM_THREADS": "1",
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        }
+        variables = os.environ | quiet | _virtual.variables(1, os.environ, print)
+        os.execve(sys.executable, [sys.executable, *sys.argv], variables)
+    sys.exit(main())
