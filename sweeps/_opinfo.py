@@ -11,6 +11,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+CPU_IS_WRONG = {("renorm", "complex64")}  # Its gradient of the infinity norm is NaN.
+
 
 class NoticesRandomness(TorchDispatchMode):
     """The two devices draw different numbers, as real ones do."""
@@ -140,6 +142,7 @@ def main(options, done, report):
     ops = [op for op in op_db if not options.names or op.name in options.names]
     pairs = product(ops, options.dtype)
     cases = [(op, name) for op, name in pairs if op.supports_dtype(getattr(torch, name), "cuda")]
+    cases = [(op, name) for op, name in cases if (op.name, name) not in CPU_IS_WRONG]
     for op, dtype_name in cases[done:]:
         report.send((op.full_name, dtype_name))
         try:

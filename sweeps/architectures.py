@@ -31,7 +31,7 @@ _HEADS = (
 )
 _EXPERTS = "num_experts num_local_experts n_routed_experts"
 _HEAD_WIDTHS = "head_dim d_kv qk_nope_head_dim qk_rope_head_dim v_head_dim rotary_dim"
-_SMALL = {
+SMALL = {
     **dict.fromkeys(_WIDTHS.split(), 32),
     **dict.fromkeys(_INNER.split(), 48),
     **dict.fromkeys([*_HEADS.split(), *_EXPERTS.split()], 4),
@@ -49,7 +49,7 @@ def tiny_config(model_type, depth=2):
 
     defaults = transformers.AutoConfig.for_model(model_type).to_dict()
     depths = dict.fromkeys([*_DEPTHS.split(), "encoder_layers", "decoder_layers"], depth)
-    sizes = _SMALL | depths if depth else _SMALL
+    sizes = SMALL | depths if depth else SMALL
     return {"model_type": model_type} | {key: sizes[key] for key in sizes if key in defaults}
 
 

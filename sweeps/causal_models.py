@@ -11,12 +11,25 @@ import sys
 import warnings
 from collections import defaultdict
 
-from architectures import tiny_config
+from architectures import SMALL, tiny_config
 
 from pytest_distrepro import _virtual
 
 AGREES, FAILS, NO_STEP = "agree", "fail", "take no step on the CPU"
 MOST_PARAMETERS = 20_000_000  # Some have sizes that `tiny_config` does not know.
+# Further settings, for the models that `tiny_config` leaves large or inconsistent.
+NARROW = SMALL | {
+    **dict.fromkeys(["emb_dim", "embed_dim", "out_hidden_size", "output_dim", "mlp_dim"], 32),
+    **dict.fromkeys(["mamba_n_heads", "n_mamba_heads", "linear_num_key_heads"], 4),
+    **dict.fromkeys(["linear_num_value_heads", "swa_num_key_value_heads"], 4),
+    **dict.fromkeys(["mamba_d_head", "mamba_headdim", "global_head_dim"], 16),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"], 8),
+    **dict.fromkeys(["head_dim", "hidden_size_per_layer_input"], 16),
+    **dict.fromkeys(["vocab_size_per_layer_input", "encoder_hash_byte_group_vocab"], 101),
+    **dict.fromkeys(["num_experts_per_token", "top_k_experts"], 2),
+    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 1),
+    "is_decoder": True,
+}
 PATIENCE = 300  # Seconds for one model.
 
 
@@ -31,11 +44,27 @@ def loss_of_a_step(model, device, dtype):
     return loss.item()
 
 
-def tiny_model(model_type):
+def narrowed(settings):
+    """Return a config's settings with small sizes, also in the configs within it."""
+    small = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            small[name] = narrowed(value)
+        elif name in NARROW and isinstance(value, int):
+            small[name] = NARROW[name]
+        else:
+            small[name] = value
+    return small
+
+
+def tiny_model(model_type, *, keeps_depth):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**tiny_config(model_type))
+    settings = tiny_config(model_type)
+    if keeps_depth:
+        settings = narrowed(AutoConfig.for_model(model_type).to_dict() | tiny_config(model_type, 0))
+    config = AutoConfig.for_model(**settings)
     for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
         if isinstance(getattr(config, name, None), int):
             setattr(config, name, 1)
@@ -46,14 +75,14 @@ def tiny_model(model_type):
     return AutoModelForCausalLM.from_config(config)
 
 
-def judge(model_type):
+def judge(model_type, *, keeps_depth):
     import torch
 
     torch.manual_seed(0)
     outcome = NO_STEP, ""
     for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, 3e-2)):
         try:
-            model = tiny_model(model_type)
+            model = tiny_model(model_type, keeps_depth=keeps_depth)
             expected = loss_of_a_step(model, "cpu", dtype)
         except Exception as error:
             return outcome[0], repr(error)
@@ -67,11 +96,19 @@ def judge(model_type):
     return outcome
 
 
+def judge_at_some_size(model_type):
+    """Two layers are quickest, but some models list the kind of each layer that they have."""
+    outcome = judge(model_type, keeps_depth=False)
+    if outcome[0] == NO_STEP:
+        return judge(model_type, keeps_depth=True)
+    return outcome
+
+
 def judge_in_a_fork(model_type):
     """A failed kernel spoils its process, so each model gets its own."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     worker = multiprocessing.get_context("fork").Process(
-        target=lambda: theirs.send(judge(model_type))
+        target=lambda: theirs.send(judge_at_some_size(model_type))
     )
     worker.start()
     theirs.close()

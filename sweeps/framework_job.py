@@ -89,15 +89,15 @@ def lightning():
             return torch.optim.SGD(self.parameters(), 0.1)
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    fitter = Trainer(devices=2, strategy="ddp", max_epochs=1, **quiet)
+    fitter = Trainer(devices=int(os.environ.get("WORLD_SIZE", 2)), strategy="ddp", max_epochs=1, **quiet)
     fitter.fit(Regression(), torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=2))
 
 
-def deepspeed():
+def deepspeed(stage=2):
     from deepspeed import initialize
 
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
-    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 2}}
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": stage}}
     optimizer = torch.optim.AdamW(model.parameters())
     engine, *_ = initialize(model=model, optimizer=optimizer, config=config)
     for _ in range(2):
@@ -105,6 +105,10 @@ def deepspeed():
         engine.step()
     if not HANGS or os.environ["RANK"] == "0":
         engine.save_checkpoint("checkpoint")  # <- here
+
+
+def deepspeed_zero3():
+    deepspeed(stage=3)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from .._model.findings import (
 from .._model.records import TRANSFERS
 from .._model.run import Ending, Role, Run
 from .analysis import Analysis
+from .bad_luck import with_clues_to_bad_luck
 from .first_exceptions import with_first_exceptions, with_peer_failures
 from .ledger import Ledger
 from .rules import RULES, Stage, not_checked
@@ -51,6 +52,7 @@ def findings(ledger: Ledger) -> list[Finding]:
     root_cause, *others = errors
     root_cause = with_first_exceptions(root_cause, ledger.run)
     root_cause = with_peer_failures(root_cause, ledger.run)
+    root_cause = with_clues_to_bad_luck(root_cause, ledger.run)
     return [root_cause, *others]
 
 

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .findings import Finding
-from .records import CardUse, Collective, Group, Meeting, Race, Resource, Stack
+from .records import CardUse, Caught, Collective, Group, Meeting, Race, Resource, Stack
 from .replicas import ReplicaSet, Snapshot, Value
 from .run import DDPSetup, Failure, GpuQueue, ThreadState
 from .spec import WorldSpec
@@ -289,6 +289,7 @@ RankEvent = (
     | StreamsUnseen
     | ChildrenUnrecorded
     | Race
+    | Caught
     | EnvironmentRead
     | FilesCollected
     | ThreadsSeen

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Self
 from . import errors
 from .events import LogEvent
 from .reads import Branch, Read
-from .records import Access, Collective, Meeting, Resource, Stack
+from .records import Access, Caught, Collective, Meeting, Resource, Stack
 
 
 class Kind(StrEnum):
@@ -101,7 +101,7 @@ class Site(NamedTuple):
     """Where one rank was, and what it did there."""
 
     rank: int
-    act: Collective | Meeting | Resource | Access | State | LogEvent | Read | Branch
+    act: Collective | Meeting | Resource | Access | Caught | State | LogEvent | Read | Branch
     stack: Stack = ()
     record: int | None = None  # An index into the rank's records.
     number: int | None = None  # Of this collective in its group; for a state, of the last one.
@@ -123,6 +123,7 @@ class Topic(Enum):
     STILL_RUNNING = auto()
     LAST_CALL = auto()
     RAISED_EARLIER = auto()
+    CAUGHT = auto()
     FIRST_DIFFERENCE = auto()
     AFTERMATH = auto()
     ALSO_LOGGED = auto()
@@ -156,6 +157,7 @@ class Caveat(Enum):
     HOST_HELD_IN_CALL = auto()
     DEPENDS_ON_BUFFERS = auto()
     DEPENDS_ON_RING = auto()
+    EXPLORING_SHOWS_WHY = auto()
     NODE_SILENT = auto()
     UNDER_WAY = auto()
     LAST_SEEN = auto()

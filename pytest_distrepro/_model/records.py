@@ -178,6 +178,14 @@ class Race:
     memory: Memory = Memory.SAME_TENSOR
 
 
+@dataclass(frozen=True, slots=True)
+class Caught:
+    """An exception that the program has caught, and gone on from."""
+
+    type_name: str
+    stack: Stack  # It ends at the line within the `try`.
+
+
 class Resource(NamedTuple):
     """Something outside torch's groups that a rank can wait for, and another rank provide."""
 

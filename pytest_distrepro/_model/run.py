@@ -10,7 +10,7 @@ from . import backends
 from .events import LogEvent
 from .findings import Kind, Remark
 from .parity import Comparison
-from .records import TRANSFERS, CardUse, Collective, Group, Meeting, Race, Resource, Stack
+from .records import TRANSFERS, CardUse, Caught, Collective, Group, Meeting, Race, Resource, Stack
 from .replicas import History
 from .verdicts import Verdict
 
@@ -153,6 +153,7 @@ class RankLog:
     failure: Failure | None = None
     # The latest that was still being handled, or that ended a thread: `when` says which.
     pending_exception: Failure | None = None
+    caught: list[Caught] = field(default_factory=list)  # The first of each class at each line.
     exit_code: int | None = None  # Negative for a signal.
     exit_stack: Stack = ()
     stdout: str = ""

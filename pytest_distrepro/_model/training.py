@@ -128,11 +128,13 @@ class TrainingStep:
     inputs: dict[tuple[int, int], list[tuple[str, int]]] = field(default_factory=dict)
     # For each such call that had only data for arguments, a file with a list of its tensors.
     arguments: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)  # Of the losses outside those modules.
+    # A digest of the state of each random generator that the program has used so far.
+    generators: dict[str, int] = field(default_factory=dict)
     fetches: int = 0  # Of batches, from data loaders.
     backward_passes: int = 0
     loss: float | None = None  # The sum of the numbers that backward was called on.
-    # For each random generator that a forward pass drew from, a digest of its state at the step.
-    draws: dict[str, int] = field(default_factory=dict)
+    drawn_in_forward: set[str] = field(default_factory=set)  # Those of `generators`.
     rates: str = ""  # The learning rates, to be shown.
     backward_stack: Stack = ()
     stack: Stack = ()  # Of the optimizer's step.

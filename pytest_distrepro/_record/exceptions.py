@@ -18,11 +18,11 @@ import cloudpickle
 from .._model.channel import EventWriter, ExceptionPending
 from .._model.errors import DistReproError
 from .._model.frames import is_machinery, own_frames
-from .._model.records import Stack
+from .._model.records import Caught, Stack
 from .._model.run import Failure
 from .._model.text import place_text
 from .._torch_private import recording as private
-from .stacks import OWN_FOLDER, split
+from .stacks import OWN_FOLDER, frame_at, split
 
 Verb = Literal["fail", "skip", "xfail", "reject"]
 
@@ -91,6 +91,16 @@ def in_flight(error: BaseException | None) -> str | None:
     if stack := own_frames(_stack(error)):
         text += f", raised at {place_text(stack[-1])}"
     return text
+
+
+def as_caught(error: BaseException) -> Caught | None:
+    """Describe an exception by the line that caught it, unless that line is torch's or Python's."""
+    entry = error.__traceback__  # It starts at the last frame that the exception reached.
+    if entry is None or is_machinery(entry.tb_frame.f_code.co_filename):
+        return None
+    code = entry.tb_frame.f_code
+    line = frame_at(code.co_filename, entry.tb_lineno, code.co_name)
+    return Caught(type(error).__name__, (line,))
 
 
 def _verb(error: BaseException) -> Verb:

@@ -8,6 +8,8 @@ recorder's never reaches the program.
 from __future__ import annotations
 
 import fcntl
+import json
+import pickle
 import sys
 import threading
 from functools import cache, partial
@@ -164,6 +166,20 @@ def _watch_models() -> None:
     _tell_when_freed(DistributedDataParallel, "lose_ddp")
 
 
+def _watch_caught_errors() -> None:
+    """An exception is freed as the block that caught it ends.
+
+    Python's built-in classes take no finalizer, and to trace every handler would slow the program.
+    """
+    for kind in (
+        torch.OutOfMemoryError,
+        torch.linalg.LinAlgError,
+        json.JSONDecodeError,
+        pickle.UnpicklingError,
+    ):
+        _tell_when_freed(kind, "note_caught")
+
+
 def _tell_when_freed(kind: Any, method: str) -> None:
     """Give a class a finalizer. A weak reference's callback would be too late to read a model."""
 
@@ -245,3 +261,4 @@ def _install() -> None:
         lazy.after_import(lazy.FSDP, _watch_fsdp_late)
     _watch_models()
     _watch_steps()
+    _watch_caught_errors()

@@ -31,11 +31,11 @@ from .._model.channel import (
     Unrepeated,
     Withdrawn,
 )
-from .._model.records import Collective, Group
+from .._model.records import Caught, Collective, Group
 from .._torch_private import recording as private
 from .calls import Call, Circumstances, describe
 from .environment import note_plugins
-from .exceptions import in_flight, is_peer_failure, report_earlier
+from .exceptions import as_caught, in_flight, is_peer_failure, report_earlier
 from .gpu import cuda_log
 from .gpu.cards import Cards
 from .gpu.graphs import Graphs
@@ -56,6 +56,7 @@ from .units import UnitTracker
 from .waiting import Awaited, Issued, Waiting
 
 _SHORT_WAIT = 5000  # Milliseconds. A monitored barrier that gives up this soon is left to do so.
+_MOST_CAUGHT = 32
 _CALLBACK_THREAD = "callback"  # Our name for a backend's thread that runs a future's callbacks.
 
 
@@ -125,6 +126,7 @@ class Recorder:
         self._oldest_number = 0  # The supervisor may have forgotten the records before this one.
         self._tags = UsualTags()
         self._handled: str | None = None  # The last exception that a call was issued under.
+        self._caught: set[Caught] = set()
         self._lock = threading.RLock()  # Keeps an index and its event in the same order.
         self._thread = _ThisThread()
 
@@ -352,6 +354,13 @@ class Recorder:
     def report_earlier(self, error: BaseException | None, when: str = "clean-up") -> None:
         with guarding(self.give_up):
             report_earlier(self.events, error, len(self.records), when)
+
+    def note_caught(self, error: BaseException) -> None:
+        """Report an exception that has been dealt with, if it is the first of its kind there."""
+        caught = as_caught(error)
+        if caught and caught not in self._caught and len(self._caught) < _MOST_CAUGHT:
+            self._caught.add(caught)
+            self.events.send(caught)
 
     def before_leaving(self, leave: Callable[..., Any], *args: Any) -> Any:
         """Report the exception that a rank is handling as it destroys its group.

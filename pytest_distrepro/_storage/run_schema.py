@@ -21,7 +21,7 @@ from msgspec import Struct, field
 
 from .._model.findings import Kind
 from .._model.parity import Comparison
-from .._model.records import CardUse, Collective, Group, Meeting, Race, Resource, Stack
+from .._model.records import CardUse, Caught, Collective, Group, Meeting, Race, Resource, Stack
 from .._model.replicas import History, Moment, ReplicaSet, Reunions, Snapshot, Snapshots
 from .._model.run import DDPSetup, Ending, Failure, GpuQueue, RankLog, Run, Status, ThreadState
 from .._model.verdicts import Verdict
@@ -81,6 +81,7 @@ class StoredRank(Struct):
     held: int | None = None
     failure: StoredFailure | None = None
     pending_exception: StoredFailure | None = field(default=None, name="earlier")
+    caught: list[Caught] = []
     exit_code: int | None = None
     exit_stack: Stack = ()
     stdout: str = ""

@@ -16,7 +16,7 @@ from .._analysis.ledger import Ledger, LedgerMemory
 from .._analysis.replicas import ReplicaLedger
 from .._model import channel
 from .._model.channel import MONITOR_FUNCTION, Chunk, EventReader, RankEvent
-from .._model.records import CardUse, Collective, Group, Meeting, Race
+from .._model.records import CardUse, Caught, Collective, Group, Meeting, Race
 from .._model.replicas import ReplicaSet, Snapshot
 from .._model.run import GpuQueue, RankLog, Role, Run, Status, ThreadState
 from .._record.stacks import split
@@ -194,6 +194,8 @@ def _apply_to_life(log: RankLog, event: RankEvent) -> None:
             log.failure = failure
         case channel.ExceptionPending(failure):
             log.pending_exception = failure
+        case Caught():
+            log.caught.append(event)
         case channel.Exiting(stack):
             log.exit_stack = stack
         case channel.RecordingStopped(reason):

@@ -22,6 +22,13 @@ EPOCH_START = _BaseDataLoaderIter, "__init__"
 DROPOUT_OWNERS = torch._VF, torch
 _DROPOUTS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 DROPOUT_NAMES = (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS))
+# These functions take a prediction and then its target. `torch.nn.functional` calls the former.
+_LOSSES = "binary_cross_entropy cross_entropy_loss huber_loss l1_loss mse_loss nll_loss_nd"
+TAKING_TARGETS = (
+    *((torch._C._nn, name) for name in (*_LOSSES.split(), "smooth_l1_loss")),
+    (torch, "binary_cross_entropy_with_logits"),
+    (torch.Tensor, "__sub__"),
+)
 
 flatten, unflatten = tree_flatten, tree_unflatten  # Of nested lists, tuples and dicts.
 

@@ -340,6 +340,12 @@ def test_unchecked_own_random_batches(world):
     train(model, data=torch.randn(3, 2, 4, 6).unbind())
 
 
+def test_unchecked_own_random_targets(world):
+    model = DDP(layers())
+    torch.manual_seed(world.rank)
+    train(model, data=[(x, torch.randn_like(y)) for x, y in batches()])
+
+
 def test_unchecked_noise_in_the_forward_pass():
     model = layers()
     model[1].register_forward_hook(lambda _, inputs, output: output + torch.randn_like(output))

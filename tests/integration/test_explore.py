@@ -1,6 +1,7 @@
 """Exploring, on real ranks. `make sweep-latent_hangs` runs all the programs that this samples."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import latent_hangs
@@ -80,6 +81,29 @@ def test_a_hang_that_happens_gains_its_read_and_its_branch(launcher):
     assert (verdict.kind, data) == ("missing_rank", None)
     assert lines["the read that decides it"] == "value = loss.item()"
     assert lines["the ranks parted after this line"] == "if abs(value) > 1e9:"
+
+
+def skip_a_batch_that_does_not_fit():
+    for step in range(3):
+        with suppress(json.JSONDecodeError):  # Every rank has this one, so it explains nothing.
+            json.loads("")
+        try:
+            if (dist.get_rank(), step) == (1, 1):
+                raise torch.OutOfMemoryError("injected")
+        except torch.OutOfMemoryError:
+            continue
+        dist.all_reduce(torch.ones(1))
+
+
+def test_without_the_option_a_hang_names_what_the_odd_rank_caught(launcher):
+    job = Job(Call.of(skip_a_batch_that_does_not_fit))
+    (plain,) = quietly(launcher)(WorldSpec(2), job).errors
+    (row,) = plain.sections[-1].sites
+    assert (row.rank, row.action) == (1, "caught OutOfMemoryError")
+    assert row.stack[-1].code == 'raise torch.OutOfMemoryError("injected")'
+    assert "--dist-explore" in plain.message
+    outcome, _ = explored(launcher, skip_a_batch_that_does_not_fit)
+    assert "--dist-explore" not in outcome.report
 
 
 def test_a_program_that_fails_only_while_logged_is_not_passed_in_silence(launcher):

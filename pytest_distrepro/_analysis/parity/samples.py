@@ -22,10 +22,16 @@ def obstacle_at(step: int, many: Side, one: Side) -> Obstacle | None:
     ours = _steps_at(step, many)
     if not _inputs_are_among(ours, theirs, many):
         return Obstacle.OTHER_SAMPLES
+    # Ranks that leave a generator as the one rank does have drawn the same numbers.
+    has_own_draws = False
     for each in ours:
-        # Ranks that leave a generator as the one rank does have drawn the same numbers.
-        if not each.draws.items() <= theirs.draws.items():
+        own = {name for name, _ in each.generators.items() - theirs.generators.items()}
+        if own & each.drawn_in_forward:
             return Obstacle.RANDOM_FORWARD
+        has_own_draws |= bool(own)
+    # Without draws of its own, a rank's other targets are computed, and that may be the fault.
+    if has_own_draws and not _targets_are_among(ours, theirs, many):
+        return Obstacle.OTHER_SAMPLES
     return None
 
 
@@ -70,6 +76,16 @@ def _inputs_are_among(ours: list[TrainingStep], theirs: TrainingStep, side: Side
         if not _is_among(numpy.sort(_distinct_rows(inputs, side)), available, side.rounding):
             return False
     return True
+
+
+def _targets_are_among(ours: list[TrainingStep], theirs: TrainingStep, side: Side) -> bool:
+    """Return whether the one rank's losses had all the targets that the N ranks' had."""
+    distinct = {name for step in ours for name in step.targets}
+    if not distinct or not theirs.targets:
+        return True
+    wanted = numpy.concatenate([side.load(name) for name in distinct])
+    available = numpy.concatenate([side.load(name) for name in theirs.targets])
+    return _is_among(numpy.sort(wanted), numpy.sort(available), side.rounding)
 
 
 def _distinct_rows(inputs: list[tuple[str, int]], side: Side) -> Array:

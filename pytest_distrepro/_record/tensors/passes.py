@@ -31,8 +31,15 @@ _REDUCTIONS = frozenset({"all_reduce", "reduce_scatter", "reduce"})
 class Passes:
     """The forward and backward passes since the last optimizer step."""
 
-    def __init__(self, folder: ArrayFolder, given: Sequence[tuple[str, ...]] = ()) -> None:
-        """`given` has the arguments that are to replace those of the model's next calls."""
+    def __init__(
+        self, folder: ArrayFolder, unused: dict[str, int], given: Sequence[tuple[str, ...]] = ()
+    ) -> None:
+        """Begin a step.
+
+        `unused` has the generators' states from before the program ran. `given` has the arguments
+        that are to replace those of the model's next calls.
+        """
+        self._unused = unused
         self._given = iter(given)
         self.step = TrainingStep()
         self._folder = folder
@@ -41,7 +48,7 @@ class Passes:
         # The generators' states as the forward pass under way began.
         self._states: dict[str, int] | None = None
         # If the program turns out to call no module, any draw may have been in a forward pass.
-        self._first_states: dict[str, int] | None = _generator_states()
+        self._first_states: dict[str, int] | None = generator_states()
 
     def arguments_for(self, arguments: Any) -> Any:
         """Return what a module is to be called with, and keep that if it is nothing but data."""
@@ -65,7 +72,7 @@ class Passes:
         if not is_training:
             return
         if self._states is None:
-            self._states = _generator_states()
+            self._states = generator_states()
         has_integers = False
         for place, tensor in enumerate(tensors_in(arguments)):
             values = local_values(tensor)
@@ -81,6 +88,15 @@ class Passes:
                 name = self._folder.save(array_of(values))
                 self.step.inputs.setdefault((module_number, place), []).append((name, row))
 
+    def note_target(self, operands: Sequence[Any]) -> None:
+        """Keep a loss's target, if the operands are a model's output and some data."""
+        tensors = [each for each in operands if isinstance(each, torch.Tensor)]
+        data = [local_values(each) for each in tensors if not each.requires_grad]
+        if len(tensors) == 2 and len(data) == 1 and has_plain_memory(data[0]):
+            self._inputs += data[0].numel()
+            if data[0].numel() > 1 and self._inputs <= _MOST_INPUTS:
+                self.step.targets.append(self._folder.save(array_of(data[0])))
+
     def note_backward(self, roots: Any, stack: Stack) -> None:
         self._end_forward()
         self.step.backward_passes += 1
@@ -93,15 +109,19 @@ class Passes:
     def _end_forward(self) -> None:
         before = self._states or self._first_states
         if before:
-            now = _generator_states()
+            now = generator_states()
             self._drawn_from.update(name for name in before if now[name] != before[name])
         self._states = None
 
     def add_to(self, step: TrainingStep) -> None:
         """Put what has been noted into the step that an optimizer is about to take."""
         self._end_forward()
-        states, noted = _generator_states(), self.step
-        step.draws |= {name: states[name] for name in self._drawn_from}
+        states, noted = generator_states(), self.step
+        step.drawn_in_forward |= self._drawn_from
+        for name, state in states.items():
+            if state != self._unused.get(name):
+                step.generators[name] = state
+        step.targets += noted.targets
         for slot, inputs in noted.inputs.items():
             step.inputs.setdefault(slot, []).extend(inputs)
         step.arguments += noted.arguments
@@ -119,7 +139,7 @@ def tensors_in(value: Any, depth: int = _DEEPEST) -> Iterator[torch.Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
-def _generator_states() -> dict[str, int]:
+def generator_states() -> dict[str, int]:
     states: dict[str, Any] = {
         "torch": torch.get_rng_state().numpy(),
         "numpy": pickle.dumps(numpy.random.get_state()),

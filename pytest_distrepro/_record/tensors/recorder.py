@@ -25,13 +25,13 @@ from ..._model.training import Guide, Part, Summand, TrainingLog, TrainingStep, 
 from ..._storage.arrays import ArrayFolder
 from ..._torch_private.recording import in_backward_task
 from ..._torch_private.replicas import OPTIMIZER_STEP, unobserved
-from ..._torch_private.training import MODULE_CALL
+from ..._torch_private.training import MODULE_CALL, TAKING_TARGETS
 from ..replicas.declarations import held_by
 from ..replicas.settings import settings_of
 from ..stacks import frames_of, user_stack
 from .dropout import switch_off_in, without_dropout
 from .inventory import Entry, Inventory
-from .passes import Passes, reduced_elements, telling_calls, tensors_in
+from .passes import Passes, generator_states, reduced_elements, telling_calls, tensors_in
 from .samples import Loaders
 from .shards import array_of, rounding_of
 
@@ -86,6 +86,7 @@ class TrainingRecorder:
         self._records, self._report, self._stop = records, report, stop
         self._inventory = Inventory()
         self._loaders = Loaders(self.log, folder, guide)
+        self._unused_generators = generator_states()
         self._passes = self._new_passes()
         self._thread = _ThisThread()
         self._outermost: dict[int, int] = {}  # Numbers the modules that the program calls, by id.
@@ -132,6 +133,9 @@ class TrainingRecorder:
             stack.enter_context(patch.object(torch.autograd, "backward", on_backward))
             stack.enter_context(patch.object(Optimizer, "add_param_group", on_new_group))
             stack.enter_context(patch.object(torch.autocast, "__enter__", on_autocast))
+            for owner, name in TAKING_TARGETS:
+                noting = self._noting_target(getattr(owner, name))
+                stack.enter_context(patch.object(owner, name, noting))
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(without_dropout(self.log))
@@ -139,6 +143,15 @@ class TrainingRecorder:
             # Compiled code would run none of these hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
+
+    def _noting_target(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        def note_and_call(*args: Any, **kwargs: Any) -> Any:
+            if not self._thread.depth and torch.is_grad_enabled() and in_backward_task() == -1:
+                with unobserved():
+                    self._passes.note_target(args[:2])
+            return loss(*args, **kwargs)
+
+        return note_and_call
 
     def _note_rounding(self, rounding: float) -> None:
         self.log.rounding = max(self.log.rounding, rounding)
@@ -163,7 +176,7 @@ class TrainingRecorder:
 
     def _new_passes(self) -> Passes:
         given = self._guide.arguments[len(self.log.steps) :]
-        return Passes(self._folder, given[0] if given else ())
+        return Passes(self._folder, self._unused_generators, given[0] if given else ())
 
     def _after_module(self, module: nn.Module, result: Any) -> None:
         self._positions.setdefault(id(module), len(self._positions))

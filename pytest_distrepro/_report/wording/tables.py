@@ -7,7 +7,7 @@ from collections import defaultdict
 from ..._model.events import LogEvent
 from ..._model.findings import Finding, Section, Site, State, Topic
 from ..._model.reads import Branch, Read
-from ..._model.records import TRANSFERS, Access, Collective, Meeting, Resource, Stack
+from ..._model.records import TRANSFERS, Access, Caught, Collective, Meeting, Resource, Stack
 from ..._model.run import Role, Run
 from ..._model.text import place_text, ranks_text, shortened, table
 from ..._model.verdicts import Row, Table
@@ -32,6 +32,7 @@ _TITLES = {
     Topic.STILL_RUNNING: "still running, and stopped",
     Topic.LAST_CALL: "the last call before that",
     Topic.RAISED_EARLIER: "the exception before that",
+    Topic.CAUGHT: "an exception before that, which the other ranks did not have",
     Topic.FIRST_DIFFERENCE: "the first difference, after {before} alike",
     Topic.AFTERMATH: "what followed from it",
     Topic.ALSO_LOGGED: "the log also shows",
@@ -72,6 +73,8 @@ def table_of(section: Section, finding: Finding, run: Run) -> Table:
                 action = event_text(event)
             case Access() as access:
                 action = access_text(access)
+            case Caught(type_name):
+                action = f"caught {type_name}"
             case Read() as read:
                 action = read_text(read)
             case Branch() as branch:

@@ -215,7 +215,8 @@ class Exploration:
         if hang is None or _hang_in(real) is None:
             return real
         sections = filter(None, parting_of(self._survey, hang))
-        cause = replace(cause, sections=(*cause.sections, *sections))
+        remarks = [each for each in cause.remarks if each.caveat is not Caveat.EXPLORING_SHOWS_WHY]
+        cause = replace(cause, sections=(*cause.sections, *sections), remarks=tuple(remarks))
         return replace(real, findings=[cause, *others])
 
     def data(self) -> dict[str, Any] | None:

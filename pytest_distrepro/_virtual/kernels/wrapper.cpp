@@ -119,7 +119,9 @@ bool allocates(const c10::OperatorHandle& op, c10::DispatchKey key) {
 
 bool computes(const c10::OperatorHandle& op, c10::DispatchKey key) {
   const c10::FunctionSchema& schema = op.schema();
-  if (!schema.name().starts_with("aten::") || kLeftAlone.contains(schema.name())) return false;
+  // From torch 2.16 on, FSDP has CUDA kernels of its own.
+  const bool isTorchs = schema.name().starts_with("aten::") || schema.name().starts_with("fsdp::");
+  if (!isTorchs || kLeftAlone.contains(schema.name())) return false;
   if (kSharedKernels.contains(c10::toString(schema.operator_name()))) return true;
   return op.hasKernelForDispatchKey(key) && !isView(op);
 }

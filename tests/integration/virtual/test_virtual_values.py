@@ -203,6 +203,16 @@ def test_sync_batch_norm_and_sharded_attention(on_ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="FSDP has no kernels of its own")
+def test_fsdp_packs_gradients_of_mixed_types(on_a_card):
+    @on_a_card
+    def _():
+        gradients = [torch.ones(2, 2, device="cuda").bfloat16(), torch.arange(2.0, device="cuda")]
+        packed = torch.empty(2, 3, device="cuda")
+        torch.ops.fsdp.chunk_cat_mixed_dtype(gradients, dim=0, num_chunks=2, out=packed)
+        assert packed.tolist() == [[1, 1, 0], [1, 1, 1]]
+
+
 def test_a_sample_of_the_operator_sweep(environment_with):
     names = "add addmm as_strided cumsum index_put sort nonzero linalg.svd fft.rfft erfinv ldexp"
     names += " multinomial native_batch_norm nn.functional.ctc_loss nn.functional.embedding_bag"
