@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from _commands import DISTREPRO_RUN, memory_of, timed
 
-DISTREPRO = [sys.executable, "-c", "from pytest_distrepro.cli import main; exit(main())", "run"]
 PAIRS = 3
 TRAINER = """
 import torch
@@ -58,7 +58,7 @@ for _ in range(3):
 def start(folder, *options):
     variables = {**os.environ, "TMPDIR": str(folder)}
     return subprocess.Popen(
-        [*DISTREPRO, *options, "train.py"],
+        [*DISTREPRO_RUN, *options, "train.py"],
         cwd=folder,
         env=variables,
         stdout=subprocess.PIPE,
@@ -74,10 +74,9 @@ def verdict_of(process):
 
 
 def seconds(folder, *options):
-    began = time.perf_counter()
-    verdict = verdict_of(start(folder, *options))
+    taken, verdict = timed([*DISTREPRO_RUN, *options, "train.py"], cwd=folder)
     assert ("train as one does" in verdict) == ("--parity" in options), verdict
-    return time.perf_counter() - began
+    return taken
 
 
 def measure_time(folder):
@@ -87,16 +86,6 @@ def measure_time(folder):
     plain = statistics.median(plain for _, plain in pairs)
     print(f"a Trainer script on 2 ranks: {plain:.1f} s plain, {ratio:.2f} x with parity")
     return ratio <= 3
-
-
-def memory_of(process):
-    """Return the bytes of a process and all below it, with shared pages counted once."""
-    total = 0
-    with suppress(psutil.Error):
-        for each in (process, *process.children(recursive=True)):
-            with suppress(psutil.Error):
-                total += each.memory_full_info().pss
-    return total
 
 
 def disk_of(folder):

@@ -13,23 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from _commands import DISTREPRO_RUN, memory_of
 
 JOB = Path(__file__).with_name("_llama_job.py")
-DISTREPRO = [sys.executable, "-c", "from pytest_distrepro.cli import main; exit(main())"]
-
-
-def memory_of(process):
-    """Bytes of it and all below it. A page that several share is counted once."""
-    total = 0
-    for each in (process, *process.children(recursive=True)):
-        with suppress(psutil.Error):
-            total += each.memory_full_info().pss
-    return total
 
 
 def measure(cards, ranks, *arguments):
     """Returns the job's own seconds, the whole command's, and the most memory in GB."""
-    command = [*DISTREPRO, "run", cards, f"--ranks={ranks}", "--timeout=900", JOB, *arguments]
+    command = [*DISTREPRO_RUN, cards, f"--ranks={ranks}", "--timeout=900", JOB, *arguments]
     start, most = time.perf_counter(), 0
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         while process.poll() is None:

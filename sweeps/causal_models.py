@@ -30,6 +30,16 @@ NARROW = SMALL | {
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 1),
     "is_decoder": True,
 }
+OWN_SETTINGS = {
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    "mamba2": {"n_groups": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16},
+    "zaya": {"num_experts_per_tok": 1},
+}
 PATIENCE = 300  # Seconds for one model.
 
 
@@ -64,6 +74,7 @@ def tiny_model(model_type, *, keeps_depth):
     settings = tiny_config(model_type)
     if keeps_depth:
         settings = narrowed(AutoConfig.for_model(model_type).to_dict() | tiny_config(model_type, 0))
+        settings |= OWN_SETTINGS.get(model_type, {})
     config = AutoConfig.for_model(**settings)
     for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
         if isinstance(getattr(config, name, None), int):

@@ -31,6 +31,7 @@ METHODS = {
     "qlora": ({"quantization_config": FOUR_BITS}, {"optim": "paged_adamw_8bit"}),
     "liger": ({}, {"use_liger_kernel": True}),
     "deepspeed": ({}, {"deepspeed": ZERO_2}),
+    "fsdp2": ({}, {"fsdp": True, "fsdp_config": {"version": 2}}),
 }
 
 
@@ -43,7 +44,6 @@ def fine_tune(method):
         FOLDER / method,
         max_steps=3,
         max_length=None,
-        save_strategy="no",
         per_device_train_batch_size=2,
         learning_rate=1e-2,
         logging_steps=1,

@@ -89,7 +89,9 @@ def lightning():
             return torch.optim.SGD(self.parameters(), 0.1)
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    fitter = Trainer(devices=int(os.environ.get("WORLD_SIZE", 2)), strategy="ddp", max_epochs=1, **quiet)
+    fitter = Trainer(
+        devices=int(os.environ.get("WORLD_SIZE", 2)), strategy="ddp", max_epochs=1, **quiet
+    )
     fitter.fit(Regression(), torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=2))
 
 

@@ -1,7 +1,8 @@
 """Runs a healthy and a hung job of each framework: python sweeps/frameworks.py [WORD...]
 
 Each runs on gloo and on virtual GPUs, under `distrepro run` and under its own launcher with
-`distrepro watch`. Words choose among them, as in `lightning watch`. It needs
+`distrepro watch`. On virtual GPUs, the healthy job is also explored and compared with one rank.
+Words choose among them, as in `lightning watch` or `parity`. It needs
 `pip install datasets deepspeed lightning trl`.
 """
 
@@ -15,7 +16,10 @@ from itertools import product
 from pathlib import Path
 
 JOB = Path(__file__).with_name("framework_job.py")
-FRAMEWORKS = ("trainer", "trl", "trl_zero3", "accelerate", "lightning", "deepspeed")
+FRAMEWORKS = (
+    *("trainer", "trl", "trl_zero3", "accelerate", "lightning", "deepspeed", "deepspeed_zero3"),
+)
+TRIALS = ("explore", "parity")
 DISTREPRO = [sys.executable, "-c", "from pytest_distrepro.cli import main; exit(main())"]
 
 
@@ -23,7 +27,7 @@ def launcher(framework, port):
     python = sys.executable
     if framework == "lightning":
         return [python]
-    if framework == "deepspeed":
+    if framework.startswith("deepspeed"):
         meeting = ["--master_addr=127.0.0.1", f"--master_port={port}"]
         return [python, "-m", "deepspeed.launcher.runner", "--num_gpus=2", *meeting]
     if framework == "accelerate":
@@ -41,12 +45,14 @@ def run(framework, way, place, state):
     if not virtual:
         variables["DS_ACCELERATOR"] = "cpu"
     options = ["--virtual-gpus"] * virtual
+    if way in TRIALS:
+        way, options = "run", [*options, f"--{way}"]
     if way == "watch":
         options = ["--virtual-gpus=2"] * virtual
         options += ["--stop", "--", *launcher(framework, port)]
         variables |= {} if virtual else {"ACCELERATE_USE_CPU": "true"}
     with tempfile.TemporaryDirectory() as folder:
-        command = ["timeout", "200", *DISTREPRO, way, "--json", *options, JOB, framework, state]
+        command = ["timeout", "400", *DISTREPRO, way, "--json", *options, JOB, framework, state]
         return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
 
 
@@ -54,6 +60,8 @@ def problem(done, state):
     if not done.stdout:
         return f"status {done.returncode}: {done.stderr[-1500:]}"
     result = json.loads(done.stdout)
+    for trials in filter(None, [result.get("parity"), *result.get("explorations", [])]):
+        print(trials["summary"])
     errors = [each for each in result["findings"] if each["severity"] == "error"]
     story = "\n".join(each["message"] for each in result["findings"]) or done.stderr[-1500:]
     if state == "healthy":
@@ -66,7 +74,10 @@ def problem(done, state):
 
 if __name__ == "__main__":
     problems = []
-    for case in product(FRAMEWORKS, ("run", "watch"), ("gloo", "virtual"), ("healthy", "hang")):
+    for case in (
+        *product(FRAMEWORKS, ("run", "watch"), ("gloo", "virtual"), ("healthy", "hang")),
+        *product(FRAMEWORKS, TRIALS, ["virtual"], ["healthy"]),
+    ):
         if {"trl_zero3", "gloo"} <= set(case):  # On a CPU, accelerate runs DDP in ZeRO's place.
             continue
         if set(sys.argv[1:]) <= set(case):

@@ -123,4 +123,4 @@ class ReadLogPart(NamedTuple):
 class Branch(NamedTuple):
     """What one rank did after a line at which two ranks went different ways."""
 
-    next_line: Frame
+    next_line: Frame | None  # None if it left the function.

@@ -77,6 +77,8 @@ def read_text(read: Read) -> str:
 
 
 def branch_text(branch: Branch) -> str:
+    if branch.next_line is None:
+        return "left the function"
     return f"went on to {place_text(branch.next_line)}"
 
 

@@ -12,6 +12,7 @@ source is moved on, until both are on the same line again:
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from ..._record.stacks import frame_at
 from .survey import ReadSurvey
 from .syntax import ASKS_FOR_RANK, statement_at
 
+_RETURNED = math.inf  # The order of a frame that is being left.
 _LONGEST_SLICE = 2000  # How many lines before a branch are searched for the read behind it.
 
 
@@ -140,7 +142,7 @@ def _cut_at_conflict(one: _Path, other: _Path) -> bool:
 
 
 def _moments(steps: Sequence[Step]) -> Iterator[_PathMoment]:
-    """Yield a moment for each statement that a rank began.
+    """Yield a moment for each statement that a rank began, and for each return.
 
     When Python comes back to the first line of a loop or a `with`, that line gets an order just
     past the end of its body. A rank that took a `continue` then counts as ahead of one that is
@@ -154,6 +156,9 @@ def _moments(steps: Sequence[Step]) -> Iterator[_PathMoment]:
         elif step is Mark.ENTER:
             frames.append(None)
         elif step is Mark.LEAVE and frames:
+            if last := frames[-1]:
+                frames[-1] = last._replace(order=_RETURNED)
+                yield _PathMoment(tuple(filter(None, frames)), calls, index)
             frames.pop()
         elif isinstance(step, Line) and frames:
             statement = statement_at(step.file, step.line)
@@ -229,7 +234,9 @@ def _function(position: _FramePosition) -> tuple[str, str]:
 
 
 def _branch_site(path: _Path, place: int) -> Site:
-    return Site(path.rank, Branch(path.moments[place].stack[-1]), path.moments[place - 1].stack)
+    following = path.moments[place]
+    next_line = None if following.positions[-1].order == _RETURNED else following.stack[-1]
+    return Site(path.rank, Branch(next_line), path.moments[place - 1].stack)
 
 
 def _read_behind(survey: ReadSurvey, path: _Path, end: int) -> Read | None:

@@ -7,6 +7,7 @@ share a rerun, since most of them steer no collective. The user's own lines come
 from __future__ import annotations
 
 import linecache
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,8 @@ from .survey import ReadSurvey
 from .syntax import branches_on_rank, handlers_at, statement_at
 
 _PRAGMA = "distrepro: no explore"
+# These libraries read the clock and the disk only to show or store what they are given.
+_DISPLAYS = re.compile(r"-packages/(tqdm|rich|tensorboard|tensorboardX|wandb)/")
 _ANY_ERROR = frozenset({"Exception", "BaseException"})
 _OS_ERROR = frozenset({"OSError", "IOError", "EnvironmentError"})
 # For each error that can be injected, the names that catch it, besides those that catch anything.
@@ -120,6 +123,8 @@ def _may_steer(read: Read) -> bool:
     if any(_PRAGMA in linecache.getline(frame.file, frame.line) for frame in read.stack):
         return False
     frame = read.stack[-1]
+    if _DISPLAYS.search(frame.file):
+        return False
     is_number = read.kind in (ReadKind.VALUE, ReadKind.CLOCK, ReadKind.MEMORY)
     if is_number and not is_library(frame.file):
         return not statement_at(frame.file, frame.line).only_prints

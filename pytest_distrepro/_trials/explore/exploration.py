@@ -118,13 +118,16 @@ class Exploration:
             return
         has_same_calls = _calls(rerun.outcome.run) == _calls(self._baseline.run)
         is_unchanged = has_same_calls and not rerun.outcome.errors
-        if len(applied) == 1 or is_unchanged:
+        if (
+            len(applied) == 1
+            or is_unchanged
+            or (_is_one_clock(applied) and not rerun.outcome.errors)
+        ):
             self._tried.update(_changes(applied))
             if rerun.hangs:
                 self._confirm(applied[0])
         else:
-            half = len(applied) // 2
-            for part in (applied[:half], applied[half:]):
+            for part in _split(applied):
                 self._try(part, self._unbudgeted if rerun.hangs else runner)
         others = [candidate for candidate in batch if candidate not in applied]
         if is_unchanged:
@@ -248,6 +251,23 @@ class Exploration:
 
 def _changes(batch: Batch) -> tuple[Change, ...]:
     return tuple(candidate.change for candidate in batch)
+
+
+def _is_one_clock(batch: Batch) -> bool:
+    """Return whether all these changes set one rank's clock forward, so that none hides another."""
+    if len({candidate.change.ranks for candidate in batch}) > 1:
+        return False
+    return all(candidate.read.kind is ReadKind.CLOCK for candidate in batch)
+
+
+def _split(batch: Batch) -> tuple[Batch, Batch]:
+    """Take the changes of one clock out of a batch, since they act alike. Otherwise halve it."""
+    for candidate in batch:
+        clock = [other for other in batch if _is_one_clock([candidate, other])]
+        if 1 < len(clock) < len(batch):
+            return clock, [other for other in batch if other not in clock]
+    half = len(batch) // 2
+    return batch[:half], batch[half:]
 
 
 def _calls(run: Run) -> list[list[tuple[str, str]]]:
