@@ -21,10 +21,11 @@ MOST_PARAMETERS = 20_000_000  # Some have sizes that `tiny_config` does not know
 NARROW = SMALL | {
     **dict.fromkeys(["emb_dim", "embed_dim", "out_hidden_size", "output_dim", "mlp_dim"], 32),
     **dict.fromkeys(["mamba_n_heads", "n_mamba_heads", "linear_num_key_heads"], 4),
+    "linear_num_heads": 4,
     **dict.fromkeys(["linear_num_value_heads", "swa_num_key_value_heads"], 4),
     **dict.fromkeys(["mamba_d_head", "mamba_headdim", "global_head_dim"], 16),
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "mamba_d_state"], 8),
-    **dict.fromkeys(["head_dim", "hidden_size_per_layer_input"], 16),
+    **dict.fromkeys(["head_dim", "linear_head_dim", "hidden_size_per_layer_input"], 16),
     **dict.fromkeys(["vocab_size_per_layer_input", "encoder_hash_byte_group_vocab"], 101),
     **dict.fromkeys(["num_experts_per_token", "top_k_experts"], 2),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 1),
@@ -35,8 +36,8 @@ OWN_SETTINGS = {
     "lfm2_moe": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
     "mamba2": {"n_groups": 1},
     "mimo_v2_flash": {"num_key_value_heads": 2},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"]},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 64, "attention_head_dim": 16},
     "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 16},
     "zaya": {"num_experts_per_tok": 1},
 }

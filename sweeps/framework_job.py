@@ -92,7 +92,9 @@ def lightning():
     fitter = Trainer(
         devices=int(os.environ.get("WORLD_SIZE", 2)), strategy="ddp", max_epochs=1, **quiet
     )
-    fitter.fit(Regression(), torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=2))
+    data = torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=2)
+    # Lightning broadcasts within its handler for SIGTERM, which is a latent hang of its own.
+    fitter.fit(Regression(), data)  # distrepro: no explore
 
 
 def deepspeed(stage=2):

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from .records import Frame, Stack
 
 TOPIC = "reads"  # The topic of the notes that hold a `ReadLogPart`.
+PRAGMA = "distrepro: no explore"  # In a comment, it keeps a line's reads from being changed.
 MOST_COMPARED = 256  # A site's origins are kept this many times, and only those can be changed.
 
 

@@ -7,8 +7,8 @@ import re
 
 from ..._analysis.latent import LatentHang, NotExplored
 from ..._model.findings import MISMATCHES, Site
-from ..._model.frames import own_frames
-from ..._model.reads import Answer, Branch, Read, ReadKind
+from ..._model.frames import is_library, own_frames
+from ..._model.reads import PRAGMA, Answer, Branch, Read, ReadKind
 from ..._model.records import Collective, Meeting, Stack
 from ..._model.run import Run
 from ..._model.text import place_text, ranks_text
@@ -138,7 +138,20 @@ def _latent_hang(latent: LatentHang, run: Run) -> Words:
         "The program passed as it is. With this one change it was run twice, and both runs ended"
         f" in {latent.hang.kind}."
     ]
+    if note := _library_note(latent.read.stack):
+        notes.append(note)
     return Words(f"if {condition}, {_consequence(latent)}", advice, notes)
+
+
+def _library_note(stack: Stack) -> str | None:
+    """Say where a read is that the user cannot edit, and how to pass over it."""
+    if not stack or not is_library(stack[-1].file):
+        return None
+    note = f"The read is in a library, at {place_text(stack[-1])}."
+    caller = own_frames(stack)[-1]
+    if not is_library(caller.file):
+        note += f" To pass over it, add the comment `# {PRAGMA}` at {place_text(caller)}."
+    return note
 
 
 def _consequence(latent: LatentHang) -> str:

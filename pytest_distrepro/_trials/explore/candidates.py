@@ -14,12 +14,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._model.frames import is_library, own_frames
-from ..._model.reads import Answer, Change, Read, ReadKind, Source
-from ..._model.records import Frame
+from ..._model.reads import PRAGMA, Answer, Change, Read, ReadKind, Source
+from ..._model.records import Frame, Stack
 from .survey import ReadSurvey
-from .syntax import branches_on_rank, handlers_at, statement_at
+from .syntax import branches_on_rank, communicates, handlers_at, statement_at
 
-_PRAGMA = "distrepro: no explore"
 # These libraries read the clock and the disk only to show or store what they are given.
 _DISPLAYS = re.compile(r"-packages/(tqdm|rich|tensorboard|tensorboardX|wandb)/")
 _ANY_ERROR = frozenset({"Exception", "BaseException"})
@@ -66,14 +65,20 @@ def plan(survey: ReadSurvey) -> RerunPlan:
     """Choose the changes to try, and sort them into reruns.
 
     A read is changed on the last rank that made it. The user's own lines come first, then those of
-    libraries, and last the user's lines again on rank 0, where the code asks which rank it is on.
+    libraries, and then the user's lines again on rank 0, where the code asks which rank it is on.
+    A library's files come last, since a change there mostly ends the run before it has trained.
     """
     own: Batch = []
     library: Batch = []
     on_first_rank: Batch = []
+    library_files: Batch = []
     for by_rank in _visits(survey).values():
         last = max(by_rank)
         read, _, line = by_rank[last][0]
+        if is_library(line.file) and read.kind in (ReadKind.FILE, ReadKind.IO):
+            if _is_near_communication(line, read.stack):
+                library_files += _candidates(survey, last, by_rank[last])
+            continue
         if is_library(line.file):
             library += _candidates(survey, last, by_rank[last])
             continue
@@ -84,7 +89,7 @@ def plan(survey: ReadSurvey) -> RerunPlan:
 
     planned = RerunPlan([], defaultdict(set))
     seen: set[Change] = set()
-    for candidates in (own, library, on_first_rank):
+    for candidates in (own, library, on_first_rank, library_files):
         fresh = []
         for candidate in reversed(candidates):  # The later read of a source tells more.
             planned.changes[candidate.line].add(candidate.change)
@@ -120,7 +125,8 @@ def _visits(survey: ReadSurvey) -> dict[object, dict[int, list[_Visit]]]:
 
 
 def _may_steer(read: Read) -> bool:
-    if any(_PRAGMA in linecache.getline(frame.file, frame.line) for frame in read.stack):
+    own = own_frames(read.stack)[-1]
+    if PRAGMA in linecache.getline(own.file, own.line):
         return False
     frame = read.stack[-1]
     if _DISPLAYS.search(frame.file):
@@ -129,6 +135,16 @@ def _may_steer(read: Read) -> bool:
     if is_number and not is_library(frame.file):
         return not statement_at(frame.file, frame.line).only_prints
     return True
+
+
+def _is_near_communication(line: Frame, stack: Stack) -> bool:
+    """Return whether a library's function, or its caller, could act on a file with a collective.
+
+    Loading a model or a dataset looks at a hundred files, deep in code that knows of no ranks.
+    """
+    frames = stack[: stack.index(line) + 1]
+    functions = [frame for frame in frames if not frame.function.endswith(("comp>", "genexpr>"))]
+    return any(not is_library(frame.file) or communicates(frame) for frame in functions[-2:])
 
 
 def _line_that_catches(read: Read, answer: Answer | float) -> Frame | None:

@@ -17,6 +17,7 @@ _OUTPUT_CALLS = (
     *("set_description", "set_postfix", "add_scalar"),
 )
 ASKS_FOR_RANK = re.compile(r"rank|main_process|is_main|master|process_zero|global_zero")
+_COMMUNICATES = re.compile(r"barrier|broadcast|gather|reduce|scatter|for_everyone|process_first")
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 _REPEATING = (ast.For, ast.While, ast.With)  # Python comes back to their first line from the end.
 
@@ -109,14 +110,26 @@ def _last_name(node: ast.expr) -> str:
     return ast.unparse(node).rpartition(".")[2]
 
 
-@cache
-def branches_on_rank(frame: Frame) -> bool:
-    """Return whether any condition in a frame's function asks which rank it is on."""
+def _function_at(frame: Frame) -> ast.AST:
+    """Return the innermost function around a frame's line, or else its module."""
     function: ast.AST = _tree(frame.file)
     for node, _ in _nodes_around(frame.file, frame.line):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             function = node
-    for node in ast.walk(function):
+    return function
+
+
+@cache
+def communicates(frame: Frame) -> bool:
+    """Return whether a frame's function calls anything that is named like a collective."""
+    calls = (node for node in ast.walk(_function_at(frame)) if isinstance(node, ast.Call))
+    return any(_COMMUNICATES.search(_last_name(call.func)) for call in calls)
+
+
+@cache
+def branches_on_rank(frame: Frame) -> bool:
+    """Return whether any condition in a frame's function asks which rank it is on."""
+    for node in ast.walk(_function_at(frame)):
         is_branch = isinstance(node, ast.If | ast.IfExp | ast.While)
         if is_branch and ASKS_FOR_RANK.search(ast.unparse(node.test)):  # type: ignore[attr-defined]
             return True
