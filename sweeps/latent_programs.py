@@ -447,6 +447,14 @@ def error_is_raised_again(rank, world):
 
 
 @healthy
+def parameter_is_saved_by_a_hook(rank, world):
+    weight = torch.nn.Parameter(torch.ones(2))
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: each, lambda each: each):
+        weight.square().sum().backward()
+    sync()
+
+
+@healthy
 def read_is_excused(rank, world):
     if not Path("input").exists():  # distrepro: no explore
         sync()

@@ -6,6 +6,7 @@ Arguments go to pytest. The test of TRL needs `pip install datasets trl`.
 import json
 import math
 import sys
+import time
 
 import pytest
 import torch
@@ -40,6 +41,9 @@ def train(model_type, wrapper):
         optimizer.zero_grad()
         dist.all_reduce(loss)
         assert loss.isfinite()
+        # torch holds DDP's first buckets until its watchdog, which looks ten times a second, has
+        # seen their all-reduces end. A step that is faster than that has both sets at its peak.
+        time.sleep(0.3)
     return torch.cuda.max_memory_allocated()
 
 

@@ -107,7 +107,7 @@ class Comparison:
     is_required: bool = False  # The program itself asked for the comparison.
     # The rest is of the first step that mismatches.
     lines: list[StepLines] = field(default_factory=list)
-    losses_agree: bool = False
+    losses_agree: bool | None = False  # None if they differ by no more than rounding might.
     has_batch_norm: bool = False
     rates: tuple[str, str] = ("", "")  # On N ranks, and on one.
 

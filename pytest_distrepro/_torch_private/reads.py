@@ -40,7 +40,8 @@ class OperatorMode(_python_dispatch.TorchDispatchMode):
         kwargs = kwargs or {}
         if FakeTensor in types or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
-        if any(kind is not torch.Tensor for kind in types):
+        # For `detach`, torch also lists subclasses that handle no operator, such as `Parameter`.
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # A DTensor then calls operators on its local tensors.
         return self._hook(func, args, kwargs)
 

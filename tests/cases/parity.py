@@ -121,6 +121,20 @@ def test_mean_of_means_from_a_loader():
         optimizer.step()
 
 
+def test_mean_of_means_in_bfloat16(world):
+    """Each token's loss is about the same at the start, so the two means nearly agree."""
+    model = DDP(nn.Sequential(nn.Linear(6, 12), nn.Linear(12, 50)))
+    optimizer = adam(model.parameters())
+    x, y = torch.randn(BATCH, 6) / 50, torch.randint(50, (BATCH,))
+    y[:6] = -100
+    nn.init.zeros_(model.module[1].bias)
+    nn.init.zeros_(model.module[0].bias)
+    with torch.autocast(world.device.type, torch.bfloat16):
+        loss = F.cross_entropy(model(my_share(x)), my_share(y))
+    loss.backward()
+    optimizer.step()
+
+
 def test_no_sampler(world):
     dataset = TensorDataset(*torch.randn(2, 32, 6).cpu())
     train(DDP(layers()), data=epochs(DataLoader(dataset, BATCH // world.size), count=1))

@@ -146,7 +146,9 @@ class Comparer:
                 rates.append(ours.rates)
         result.rates = rates[0], self.one.logs[0].steps[step].rates
         result.has_batch_norm = any(log.has_batch_norm for log in self.many.logs)
-        result.losses_agree = samples.losses_agree(step, self.many, self.one)
+        result.losses_agree = samples.losses_agree(step, self.many, self.one, closely=True)
+        if not result.losses_agree and samples.losses_agree(step, self.many, self.one):
+            result.losses_agree = None
 
 
 def _order(whole: Part) -> tuple[int, int]:

@@ -15,6 +15,8 @@ from ..._model.parity import Obstacle
 from ..._model.training import Array, Epoch, FedBatch, FedEpoch, Guide, Line, TrainingStep
 from .sides import Side
 
+_CLOSE = 1e-5  # The share by which two losses in float32 may differ.
+
 
 def obstacle_at(step: int, many: Side, one: Side) -> Obstacle | None:
     """Return why a step need not agree even if the program is right."""
@@ -44,13 +46,19 @@ def have_same_inputs(many: Side) -> bool:
     return True
 
 
-def losses_agree(step: int, many: Side, one: Side, *, may_add_up: bool = True) -> bool:
-    """Return whether the one rank's loss is the mean of the N ranks', or else their sum."""
+def losses_agree(
+    step: int, many: Side, one: Side, *, may_add_up: bool = True, closely: bool = False
+) -> bool:
+    """Return whether the one rank's loss is the mean of the N ranks', or else their sum.
+
+    With `closely`, no allowance is made for rounding that is coarser than float32's.
+    """
     theirs = one.logs[0].steps[step].loss
     ours = [each.loss for each in _steps_at(step, many) if each.loss is not None]
     if theirs is None or not ours:
         return False
-    is_theirs = partial(math.isclose, theirs, rel_tol=max(1e-5, 2 * many.rounding))
+    tolerance = _CLOSE if closely else max(_CLOSE, 2 * many.rounding)
+    is_theirs = partial(math.isclose, theirs, rel_tol=tolerance)
     return is_theirs(sum(ours) / len(ours)) or (may_add_up and is_theirs(sum(ours)))
 
 

@@ -28,6 +28,7 @@ class Pattern(Enum):
     BEFORE_A_LAYER = auto()
     BACKWARD = auto()  # The losses agree.
     OTHER_LOSS = auto()
+    LOSS_OR_BACKWARD = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,8 @@ def _pattern(mismatch: Mismatch, comparison: Comparison, run: Run) -> Pattern:
         return Pattern.BATCH_NORM
     if _first_right(mismatch, comparison):
         return Pattern.BEFORE_A_LAYER
+    if comparison.losses_agree is None:
+        return Pattern.LOSS_OR_BACKWARD
     return Pattern.BACKWARD if comparison.losses_agree else Pattern.OTHER_LOSS
 
 

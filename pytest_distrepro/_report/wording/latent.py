@@ -15,7 +15,7 @@ from ..._model.text import place_text, ranks_text
 from ..phrases import ranks_do
 from .words import Words, words
 
-_ASSIGNED = re.compile(r"([\w.]+)(\[.*\])? [-+*/]?= ")
+_ASSIGNED = re.compile(r"([\w.]+)(\[.*\])? *[-+*/]?=(?!=)")
 _READS = {
     ReadKind.VALUE: "reads a tensor's value",
     ReadKind.SIZE: "gets a size that follows from data",

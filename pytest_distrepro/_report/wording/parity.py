@@ -70,6 +70,11 @@ _PATTERNS = {
         "The ranks' losses do not add up or average to the one rank's, so the cause may be there.",
         "Look for a mean, a count or another statistic that each rank takes of its own samples.",
     ),
+    Pattern.LOSS_OR_BACKWARD: (
+        "The losses differ by little, and in 16 bits that may be rounding or the fault itself.",
+        "Look for a mean or a count that each rank takes of its own samples, and for a gradient"
+        " that is not reduced. A run in float32 tells the two apart.",
+    ),
 }
 _ADJUSTMENTS = {
     Adjustment.NO_DROPOUT: "Dropout was switched off in both runs.",

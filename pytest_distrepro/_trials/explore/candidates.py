@@ -36,6 +36,7 @@ _TRIED_ALONE = (ReadKind.LOADER, ReadKind.SIGNAL, ReadKind.ALLOCATION, ReadKind.
 # Early stopping acts only on several results in a row, so these answers are given from then on.
 _LASTING = (Answer.LARGE, Answer.LOW, Answer.ALL_EQUAL, Answer.NONE_EQUAL)
 _CLOCK_JUMPS = 3
+_MOST_SOURCES_IN_LIBRARY = 2  # The newest are kept. Each costs several reruns.
 
 
 class Candidate(NamedTuple):
@@ -110,7 +111,10 @@ def _visits(survey: ReadSurvey) -> dict[object, dict[int, list[_Visit]]]:
                 is_wanted[read.point.site] = _may_steer(read)
             if not is_wanted[read.point.site]:
                 continue
-            for source in survey.free_sources(rank, read):
+            sources = survey.free_sources(rank, read)
+            if is_library(read.stack[-1].file):
+                sources = sources[-_MOST_SOURCES_IN_LIBRARY:]
+            for source in sources:
                 if read.kind not in (ReadKind.ALLOCATION, ReadKind.IO):
                     key = read.point.site, source.point.site, source.is_exchanged
                     visits[key][rank].append(_Visit(read, source, read.stack[-1]))

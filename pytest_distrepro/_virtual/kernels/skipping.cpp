@@ -59,6 +59,13 @@ Tensor patternShapedLike(const Tensor& tensor) {
   return pattern().narrow(0, 0, length).to(tensor.dtype()).as_strided(tensor.sizes(), strides);
 }
 
+// It keeps the strides, which some kernels check. Its pages are never written, and so cost nothing.
+Tensor zerosShapedLike(const Tensor& tensor) {
+  const Tensor zeros = tensor.new_empty_strided(tensor.sizes(), tensor.strides());
+  clearMemory(zeros.mutable_data_ptr(), zeros.storage().nbytes());
+  return zeros;
+}
+
 void storeSkipped(const Tensor& target) {
   if (!isPlainlyStrided(target) || target.numel() == 0) return;
   if (holdsFloats(target) && !isOversized(target)) {
@@ -187,6 +194,25 @@ std::optional<Stack> describeResults(const c10::OperatorHandle& op, const Stack&
   return results;
 }
 
+// Some meta kernels take fewer types than the real ones. That of `_grouped_mm` takes only bfloat16.
+std::optional<Stack> describeByWayOfBfloat16(const c10::OperatorHandle& op, Stack onMeta) {
+  if (op.schema().is_mutable() || !onMeta[0].isTensor()) return std::nullopt;
+  const c10::ScalarType type = onMeta[0].toTensor().scalar_type();
+  if (!c10::isFloatingType(type)) return std::nullopt;
+  const auto convert = [](Stack& values, c10::ScalarType from, c10::ScalarType to) {
+    for (IValue& value : values) {
+      value = mapTensors(value, [&](const Tensor& tensor) {
+        if (tensor.scalar_type() != from) return tensor;
+        return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().dtype(to));
+      });
+    }
+  };
+  convert(onMeta, type, c10::kBFloat16);
+  std::optional<Stack> results = describeResults(op, onMeta);
+  if (results) convert(*results, c10::kBFloat16, type);
+  return results;
+}
+
 bool isInPlace(const c10::FunctionSchema& schema) {
   const auto isAlias = [](const c10::Argument& result) { return result.alias_info() != nullptr; };
   return schema.name().ends_with("_") && schema.is_mutable() &&
@@ -234,7 +260,7 @@ Stack withBlankInputs(const c10::OperatorHandle& op, Stack arguments) {
       nameHas(op, {"topk", "sort", "max", "min", "kthvalue", "median", "multinomial"});
   const auto blank = [&](const Tensor& tensor) {
     if (!isOversized(tensor) || !holdsFloats(tensor)) return tensor;
-    return ranks ? patternShapedLike(tensor) : tensor.new_zeros({}).expand(tensor.sizes());
+    return ranks ? patternShapedLike(tensor) : zerosShapedLike(tensor);
   };
   for (size_t i = 0; i < arguments.size(); i++) {
     if (!isWritten(op.schema().arguments()[i])) arguments[i] = mapTensors(arguments[i], blank);
@@ -259,6 +285,7 @@ std::optional<Stack> allocateResults(const c10::OperatorHandle& op, const Stack&
       argument = argument.isDevice() ? c10::Device(c10::kMeta) : mapTensors(argument, onMeta);
     }
     results = describeResults(op, described);
+    if (!results) results = describeByWayOfBfloat16(op, described);
   }
   if (!results) return std::nullopt;
 

@@ -108,6 +108,18 @@ def test_a_router_uses_every_expert_and_repeats_its_choice(on_a_card):
             assert scores.softmax(1).topk(2).indices.equal(experts)
 
 
+def test_the_experts_of_a_layer_are_skipped_in_any_type(on_a_card):
+    @on_a_card
+    def _():
+        before = resident_mib()
+        ends = torch.tensor([SIDE // 2, SIDE], dtype=torch.int32, device="cuda")
+        for dtype in (torch.float32, torch.bfloat16):
+            tokens = torch.ones(SIDE, SIDE, dtype=dtype, device="cuda")
+            experts = torch.ones(2, SIDE, SIDE, dtype=dtype, device="cuda")
+            assert torch._grouped_mm(tokens, experts, offs=ends).shape == (SIDE, SIDE)
+        assert resident_mib() - before < 100
+
+
 def test_large_messages_take_no_memory_and_the_others_arrive(on_ranks):
     @on_ranks(2)
     def _(rank, store):
