@@ -56,7 +56,7 @@ benchmarks: $(VENV)/ready
 
 # Each takes minutes, and the tests have a sample of most.
 sweeps: sweep-operators sweep-jams sweep-stress sweep-architectures sweep-harmlessness sweep-latent_hangs sweep-parity \
-	sweep-sanitizers
+	sweep-sanitizers sweep-causal_models sweep-real_sizes
 
 sweep-%: $(VENV)/ready
 	$(BIN)/python sweeps/$*.py $(ARGS)

@@ -71,7 +71,8 @@ if sizes:
     model.gradient_checkpointing_enable()  # Or its activations would not fit on a card.
 with SkippingMode() if "dispatch-mode" in sys.argv else nullcontext():
     model.to_empty(device="cuda")
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=bool(sizes))
+    # The peer cannot skip the default, which works on lists of tensors.
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=None if sizes else False)
     for _ in range(steps):
         tokens = torch.randint(32000, (1, 2048), device="cuda")
         model(tokens, labels=tokens).loss.backward()

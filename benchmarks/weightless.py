@@ -2,7 +2,7 @@
 
 A 7B Llama takes two steps of FSDP2 and AdamW on 4 ranks. Its peer is the same job on computing
 virtual GPUs, with a dispatch mode in Python that skips large kernels and cuts large messages short.
-With `70b`, a 70B Llama takes one step on 64 ranks instead. That needs about 15 GB.
+With `70b`, a 70B Llama takes one step on 64 ranks instead.
 """
 
 import re
@@ -20,9 +20,11 @@ JOB = Path(__file__).with_name("_llama_job.py")
 
 def measure(cards, ranks, *arguments):
     """Returns the job's own seconds, the whole command's, and the most memory in GB."""
-    command = [*DISTREPRO_RUN, cards, f"--ranks={ranks}", "--timeout=900", JOB, *arguments]
+    command = [*DISTREPRO_RUN, cards, f"--ranks={ranks}", JOB, *arguments]
     start, most = time.perf_counter(), 0
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with psutil.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as process:
         while process.poll() is None:
             most = max(most, memory_of(process))
             with suppress(psutil.TimeoutExpired):

@@ -16,7 +16,7 @@ from .._model.errors import InputError
 from .._model.run import RankLog, Run
 from .._model.spec import DEFAULT_TIMEOUT, TimeLimit, WorldSpec
 from .._supervise.builder import Echo, RunBuilder
-from .._supervise.supervisor import Supervisor
+from .._supervise.supervisor import Pace, Supervisor
 from . import reuse
 from .cluster.nodes import Cluster, follow, lead
 from .cluster.rendezvous import find_seat
@@ -110,8 +110,9 @@ class Launcher:
         started = time.monotonic()
         run = builder.run
         try:
+            pace = Pace(longest_gap=Pace().longest_gap * _crowding(spec))
             supervisor = Supervisor(
-                world, builder, time_limit, may_outlive_world=job.may_outlive_world
+                world, builder, time_limit, pace, may_outlive_world=job.may_outlive_world
             )
             findings = supervisor.watch()
             _log.debug("the world is over (%s), with %d findings", run.ending, len(findings))
@@ -171,14 +172,27 @@ def _abandoned_on_error(world: ClusterWorld) -> Iterator[None]:
         raise
 
 
+def _crowding(spec: WorldSpec) -> float:
+    """Return how many times as long a weightless world's Python takes, as its ranks share cores.
+
+    Such a world has the ranks of a whole cluster, and each does all that it would do there.
+    """
+    if not spec.weightless:
+        return 1
+    return max(1, spec.size / len(os.sched_getaffinity(0)))
+
+
 def _builder_for(
     spec: WorldSpec, world: ClusterWorld, echo: Echo, reused: bool = False
 ) -> RunBuilder:
+    timeout = spec.timeout
+    if timeout == DEFAULT_TIMEOUT:
+        timeout *= _crowding(spec)
     run = Run(
         [RankLog(rank, host=host) for rank, host in enumerate(world.hosts)],
         backend=spec.backend,
         size=spec.size,
-        timeout=spec.timeout,
+        timeout=timeout,
         seed=spec.seed,
         unchecked=spec.unchecked,
         virtual=spec.virtual,

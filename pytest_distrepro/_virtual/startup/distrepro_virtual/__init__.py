@@ -30,6 +30,7 @@ _ADAPTERS = {
 _WEIGHTLESS_ADAPTERS = {
     "safetensors": "saving.adapt_safetensors_reading",
     "safetensors.torch": "saving.adapt_safetensors_writing",
+    "torch.distributed.tensor._sharding_prop": "torch_itself.scan_each_list_once",
     "huggingface_hub.hf_api": "checkpoints.refuse_uploads",
 }
 

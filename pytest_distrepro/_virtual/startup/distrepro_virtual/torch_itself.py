@@ -56,6 +56,30 @@ def switch_off_torchtitans_graphs(module: Any) -> None:
     module.cuda_graphs_supported = are_supported
 
 
+def scan_each_list_once(planning: Any) -> None:
+    """Keep DTensor's plan of an optimizer's first step from taking quadratic time.
+
+    For each tensor of a `_foreach` operator, it scans all the others for a strided shard, and does
+    nothing if there is none. That costs a rank seconds, and here the ranks take turns on few cores.
+    """
+    propagate = getattr(planning, "_propagate_use_strided_shard_flag", None)
+    if propagate is None:
+        return
+    last_without_any = None
+
+    def propagate_if_needed(strategy: Any, call: Any) -> None:
+        nonlocal last_without_any
+        if call is last_without_any:
+            return
+        placements = (each for spec in call.args_spec for each in spec.placements)
+        if any(isinstance(each, planning._StridedShard) for each in placements):
+            propagate(strategy, call)
+        else:
+            last_without_any = call
+
+    planning._propagate_use_strided_shard_flag = propagate_if_needed
+
+
 def _count_saving_as_reading() -> None:
     """Let the race detector see pickling, which reads a tensor's storage with no operator."""
     reduce: Any = torch.Tensor._reduce_ex_internal
