@@ -15,7 +15,7 @@ import threading
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, strftime
 
 import numpy
 import torch
@@ -300,6 +300,61 @@ def stream_ends_early(rank, world):
 def handler_saves_at_once(rank, world):
     signal.signal(signal.SIGUSR1, lambda *_: dist.barrier())  # decides
     for _ in STEPS:
+        sync()
+
+
+@bug
+def timer_asks_for_a_save(rank, world):
+    due = threading.Event()
+    timer = threading.Timer(1800, due.set)
+    timer.start()  # decides
+    for _ in STEPS:
+        sync()
+        if due.is_set():
+            dist.barrier()
+    timer.cancel()
+
+
+@bug
+def saves_when_the_day_changes(rank, world):
+    for _ in STEPS:
+        if strftime("%j") != strftime("%j"):  # decides
+            dist.barrier()
+        sync()
+
+
+@bug
+def reloads_a_changed_file(rank, world):
+    (settings := Path(f"settings_{rank}")).touch()
+    loaded = settings.stat().st_mtime
+    for _ in STEPS:
+        if settings.stat().st_mtime > loaded:  # decides
+            dist.barrier()
+        sync()
+
+
+@bug
+def one_step_for_each_shard(rank, world):
+    Path(f"shard_{rank}").touch()
+    dist.barrier()
+    with os.scandir() as shards:  # decides
+        for _ in shards:
+            sync()
+
+
+@bug
+def failed_factorization_is_skipped(rank, world):
+    for _ in STEPS:
+        samples = torch.randn(32, 4)
+        with suppress(torch.linalg.LinAlgError):
+            torch.linalg.cholesky(samples.T @ samples)  # decides
+            sync()
+
+
+@healthy
+def finds_the_file_that_it_wrote(rank, world):
+    torch.save(torch.ones(1), f"state_{rank}.pt")
+    if Path(f"state_{rank}.pt").exists():
         sync()
 
 

@@ -173,7 +173,7 @@ def _watch_caught_errors() -> None:
     """
     for kind in (
         torch.OutOfMemoryError,
-        torch.linalg.LinAlgError,
+        torch.linalg.LinAlgError,  # type: ignore[attr-defined]
         json.JSONDecodeError,
         pickle.UnpicklingError,
     ):

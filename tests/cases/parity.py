@@ -360,6 +360,19 @@ def test_unchecked_own_random_targets(world):
     train(model, data=[(x, torch.randn_like(y)) for x, y in batches()])
 
 
+def test_unchecked_random_weights_in_the_loss(world):
+    model = DDP(layers())
+    optimizer = adam(model.parameters())
+    torch.set_default_device("cpu")  # For the sampler's generator.
+    data = TensorDataset(torch.randn(16, 6))
+    torch.manual_seed(world.rank)
+    for (x,) in DataLoader(data, batch_size=4, sampler=DistributedSampler(data)):
+        weights = torch.rand(len(x), 1)
+        optimizer.zero_grad()
+        (model(x.to(world.device)).cpu() * weights).mean().backward()
+        optimizer.step()
+
+
 def test_unchecked_noise_in_the_forward_pass():
     model = layers()
     model[1].register_forward_hook(lambda _, inputs, output: output + torch.randn_like(output))

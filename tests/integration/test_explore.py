@@ -21,6 +21,7 @@ SAMPLE = [
     *("batch_without_labels", "expert_gets_no_tokens", "failed_save_skips_the_barrier"),
     *("stream_ends_early", "handler_saves_at_once", "nan_flag_is_reduced_first"),
     *("plan_has_one_seed", "reduced_piece_by_piece", "coins_have_one_seed", "read_is_excused"),
+    *("timer_asks_for_a_save", "finds_the_file_that_it_wrote", "parameter_is_saved_by_a_hook"),
 ]
 TRAIN = """\
 import time, torch, torch.distributed as dist

@@ -42,6 +42,7 @@ UNCHECKED = {
     "own_random_batches": "not checked: the ranks computed on samples that the one rank did not",
     "own_random_targets": "not checked: the ranks computed on samples that the one rank did not",
     "noise_in_the_forward_pass": "not checked: the forward pass draws other random numbers",
+    "random_weights_in_the_loss": "not checked: the forward pass draws other random numbers",
     "same_samples": "only partly checked: all 2 data-parallel ranks had the same samples",
     "needs_two_ranks": "It ended with: AssertionError: this needs two ranks",
 }

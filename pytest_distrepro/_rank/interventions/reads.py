@@ -29,9 +29,11 @@ class LoggedReads:
 
     @contextmanager
     def applied_to(self, rank: Rank) -> Iterator[None]:
+        from ..._record.reads.files import hook_files
         from ..._record.reads.log import ReadLog
         from ..._record.reads.patching import Patches
-        from ..._record.reads.surroundings import Signals, hook_surroundings
+        from ..._record.reads.signals import Signals
+        from ..._record.reads.surroundings import hook_surroundings
         from ..._record.reads.tensors import TensorTracker
         from ..._torch_private.reads import switch_off_compilation
 
@@ -39,6 +41,7 @@ class LoggedReads:
         log = ReadLog(rank.recorder.sites, own, partial(rank.note, TOPIC))
         patches = Patches(log)
         hook_surroundings(log, patches)
+        hook_files(log, patches)
         tracker = TensorTracker(log, Signals(log, patches), rank.world.rank)
         patches.rebind_imported_names()
         rank.recorder.interventions.append(_CallObserver(log, tracker, self.most_calls))

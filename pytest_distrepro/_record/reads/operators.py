@@ -21,7 +21,7 @@ _DRAWS = {
 }
 _LAYERS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "embedding", "linear")
 _CHOICES = ("argmax", "argmin", "max", "min", "topk")
-_READS = ("local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
+_READS = ("local_scalar_dense", "item", "is_nonzero", "equal", "allclose", "linalg_check_errors")
 _MOVES = (
     *("clone", "to_copy", "copy", "lift_fresh_copy", "cat", "stack", "repeat", "roll", "flip"),
     *("index", "index_select", "gather", "masked_select", "constant_pad_nd", "pin_memory"),

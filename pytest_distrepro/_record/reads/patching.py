@@ -86,6 +86,7 @@ class _Function:
     """Stands in for a module's function. Like a builtin, it binds no `self` in a class's body."""
 
     __name__: str
+    __wrapped__: Callable[..., Any]
 
     def __init__(self, call: Hook, original: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original)
@@ -94,6 +95,13 @@ class _Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         return self._call(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """Equal the original, so that a set such as `os.supports_dir_fd` still has it."""
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
     def __reduce__(self) -> str:
         return self.__name__

@@ -45,7 +45,7 @@ from .lineage import (
 from .log import ReadLog, numbers_compared_by
 from .operators import OperatorTraits, tensors_in, traits_of
 from .patching import around
-from .surroundings import Signals
+from .signals import Signals
 
 _GIVES_ALL_THE_SAME = ("all_reduce", "all_gather", "broadcast")
 _GIVES_EACH_A_SUM = ("reduce", "reduce_scatter")

@@ -47,6 +47,7 @@ class Passes:
         self._drawn_from: set[str] = set()
         # The generators' states as the forward pass under way began.
         self._states: dict[str, int] | None = None
+        self._after_fetch: dict[str, int] | None = None  # Until the next forward pass.
         # If the program turns out to call no module, any draw may have been in a forward pass.
         self._first_states: dict[str, int] | None = generator_states()
 
@@ -67,12 +68,19 @@ class Passes:
                 leaves[place] = torch.cat(parts)
         return unflatten(leaves, structure)
 
+    def note_fetch(self) -> None:
+        """Count a batch from a loader. What is drawn after it is noise, and no part of the data."""
+        self.step.fetches += 1
+        self._after_fetch = generator_states()
+
     def note_forward(self, module_number: int, arguments: Any, *, is_training: bool) -> None:
         self._first_states = None
         if not is_training:
+            self._after_fetch = None
             return
         if self._states is None:
-            self._states = generator_states()
+            self._states = self._after_fetch or generator_states()
+        self._after_fetch = None
         has_integers = False
         for place, tensor in enumerate(tensors_in(arguments)):
             values = local_values(tensor)
@@ -125,6 +133,7 @@ class Passes:
         for slot, inputs in noted.inputs.items():
             step.inputs.setdefault(slot, []).extend(inputs)
         step.arguments += noted.arguments
+        step.fetches += noted.fetches
         step.backward_passes += noted.backward_passes
         step.backward_stack = step.backward_stack or noted.backward_stack
         if noted.loss is not None:

@@ -85,7 +85,7 @@ class TrainingRecorder:
         self._folder, self._steps, self._guide = folder, steps, guide
         self._records, self._report, self._stop = records, report, stop
         self._inventory = Inventory()
-        self._loaders = Loaders(self.log, folder, guide)
+        self._loaders = Loaders(self.log, folder, guide, lambda: self._passes.note_fetch())
         self._unused_generators = generator_states()
         self._passes = self._new_passes()
         self._thread = _ThisThread()
@@ -290,8 +290,6 @@ class TrainingRecorder:
         """Add to a step all that has happened since the last call of an optimizer."""
         self._passes.add_to(step)
         self._passes = self._new_passes()
-        step.fetches += self._loaders.fetches
-        self._loaders.fetches = 0
         step.rates = step.rates or settings_of(optimizer).rates
         if self._first_record is not None:
             records = self._records[self._first_record :]

@@ -32,8 +32,10 @@ Collate = Callable[[Any], Any]
 
 
 class Loaders:
-    def __init__(self, log: TrainingLog, folder: ArrayFolder, guide: Guide) -> None:
-        self.fetches = 0
+    def __init__(
+        self, log: TrainingLog, folder: ArrayFolder, guide: Guide, note_fetch: Callable[[], None]
+    ) -> None:
+        self._note_fetch = note_fetch
         self._log, self._folder, self._guide = log, folder, guide
         self._begun: Counter[Line] = Counter()
         self._bytes = 0
@@ -83,8 +85,9 @@ class Loaders:
                 raise StopIteration
             else:
                 self._keep(samples, epoch)
-            self.fetches += 1
-            return collate(samples)
+            collated = collate(samples)
+            self._note_fetch()
+            return collated
 
         return collate_kept
 
