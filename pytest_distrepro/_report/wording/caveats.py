@@ -39,8 +39,8 @@ TEXTS: dict[Caveat, str | Callable[[Remark, Run], str]] = {
     " buffers here. With larger ones, as over NVLink, it may pass until the messages grow.",
     Caveat.DEPENDS_ON_RING: "This depends on the link: NCCL passes a {} from rank to rank, through"
     " buffers. With another order of the ranks or larger buffers, it may pass.",
-    Caveat.EXPLORING_SHOWS_WHY: "To see the line at which the ranks parted, and the value that"
-    " decided it, run it with --dist-explore (or distrepro run --explore).",
+    Caveat.EXPLORING_SHOWS_WHY: "To see the branch at which the ranks parted, use --dist-explore"
+    " or `run --explore`.",
     Caveat.NODE_SILENT: "Silence proves nothing: those ranks may have gone on unheard.",
     Caveat.UNDER_WAY: "This world has not run to its end.",
     Caveat.LAST_SEEN: "Last seen of {ranks}: {}  {}",
