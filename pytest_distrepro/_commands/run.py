@@ -44,6 +44,8 @@ from .options import (
     gpu_memory_from,
 )
 
+_CHECKS = ("--explore", "--parity", "--virtual-gpus", "--weightless")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -91,6 +93,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not 1 <= arguments.repeat <= MOST_REPEATS:
         raise InputError(f"--repeat must be from 1 to {MOST_REPEATS}, not {arguments.repeat}")
     spec = _world(arguments)
+    for word in arguments.arguments:
+        if word in _CHECKS:
+            print_notice(f"{word} comes after the script, and so goes to it. Put ours before it.")
 
     def echo(rank: int, stream: str, line: str) -> None:
         print_labelled(rank, "stderr" if arguments.json else stream, line)
@@ -243,5 +248,6 @@ def _verdict(outcome: Outcome) -> str:
     if outcome.run.weightless:
         lines.append(cards.SKIPPED_CHECKS)
     if peaks := cards.peaks_text(outcome.run):
-        lines.append(f"{peaks} {cards.PEAKS_LEAVE_OUT}")
+        size = f"Each card has {outcome.spec.gpu_memory:g} GiB."
+        lines.append(f"{peaks} {cards.PEAKS_LEAVE_OUT} {size}")
     return "\n".join(lines)

@@ -78,7 +78,11 @@ class Machine:
             return spec.env
         given = rank_variables(spec.env)
         cards = _virtual.variables(
-            spec.size, given, self._say, weightless=spec.weightless, gpu_memory=spec.gpu_memory
+            spec.size + spec.spare_cards,
+            given,
+            self._say,
+            weightless=spec.weightless,
+            gpu_memory=spec.gpu_memory,
         )
         return {**spec.env, **cards}
 

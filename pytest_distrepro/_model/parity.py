@@ -38,6 +38,7 @@ class Adjustment(StrEnum):
     COPIED_STEPS = "copied steps"
     MEASURED_NOISE = "measured noise"
     ONLY_UPDATES = "only updates"
+    BEFORE_CLIPPING = "before clipping"
     SAME_SAMPLES = "same samples"  # Every rank computed on the same samples.
 
 

@@ -23,7 +23,7 @@ MOST_RANKS = 256  # Each is a process, and gloo connects every pair.
 MOST_SIMULATED_RANKS = 65536
 DEFAULT_TIMEOUT = 60.0
 DEFAULT_GPU_MEMORY = 80.0  # GiB, of a virtual card.
-MOST_GPU_MEMORY = 65536  # GiB. A process has address space for no more.
+MOST_GPU_MEMORY = 4096  # GiB. A larger number was surely meant as MiB.
 DEFAULT_EXPLORE_RUNS = 40
 RANK_VARIABLES = frozenset({"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK"})
 # In a world's `env`: each value gets templates of its own, with hash seeds that follow from it.
@@ -61,6 +61,7 @@ class WorldSpec:
     gloo_by_default: bool = field(default=False, repr=False)  # "auto" found too few GPUs.
     weightless: bool = field(default=False, repr=False)  # Its virtual cards skip large kernels.
     gpu_memory: float = field(default=DEFAULT_GPU_MEMORY, repr=False)
+    spare_cards: int = field(default=0, repr=False)  # Virtual ones that no rank has for its own.
 
     @property
     def semantics(self) -> Backend:

@@ -109,6 +109,7 @@ class Update(NamedTuple):
     gradient: str | Summand | None
     after: str
     is_reduced_later: bool = False  # The optimizer reduces the gradients itself, within its step.
+    clipped_from: float = 1  # How many times as long the gradient was before it was clipped.
 
     @property
     def is_idle(self) -> bool:
@@ -175,7 +176,7 @@ class TrainingLog:
         """Return the names of the files that hold its weights and gradients."""
         names = {part.start for part in self.parts.values()}
         for step in self.steps:
-            for before, gradient, after, _ in step.updates.values():
+            for before, gradient, after, *_ in step.updates.values():
                 names |= {before, after}
                 names.add(gradient.array if isinstance(gradient, Summand) else gradient)
         return {name for name in names if name}

@@ -22,6 +22,8 @@ EPOCH_START = _BaseDataLoaderIter, "__init__"
 DROPOUT_OWNERS = torch._VF, torch
 _DROPOUTS = ("dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout")
 DROPOUT_NAMES = (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS))
+# `clip_grad_norm_` calls the first, and some trainers call the second. They are one function.
+CLIPPING = (nn.utils.clip_grad, "_clip_grads_with_norm_"), (nn.utils, "clip_grads_with_norm_")
 # These functions take a prediction and then its target. `torch.nn.functional` calls the former.
 _LOSSES = "binary_cross_entropy cross_entropy_loss huber_loss l1_loss mse_loss nll_loss_nd"
 TAKING_TARGETS = (

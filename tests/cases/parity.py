@@ -90,6 +90,17 @@ def test_summed():
     train(model, before_step=add_up)
 
 
+def test_scale_hidden_by_clipping():
+    model = layers()
+
+    def reduce_and_clip():
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    train(model, before_step=reduce_and_clip)
+
+
 def test_two_percent(world):
     model = fsdp.fully_shard(layers(), mesh=world.mesh)
     model.register_forward_hook(lambda _, inputs, output: scale_backward(output, world.size))
@@ -381,6 +392,11 @@ def test_unchecked_noise_in_the_forward_pass():
 
 def test_unchecked_same_samples():
     train(DDP(layers()), data=whole_batches())
+
+
+def test_unchecked_same_samples_in_one_unit(world):
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    train(fsdp.fully_shard(layers(), mesh=mesh), data=whole_batches())
 
 
 def test_unchecked_needs_two_ranks(world):

@@ -11,6 +11,7 @@ from pytest_distrepro.cli import main
 # The headline's start and end, and words of the cause.
 BUGS = {
     "summed": ("at step 1, the gradients", "all 6 parameters", "2.0 times as long, in the same"),
+    "scale_hidden_by_clipping": ("at step 1, the gradients", "", "gradients before clipping"),
     "two_percent": ("at step 1, the gradients", "all 6 parameters", "about 1.02 times as long"),
     "clipped_by_a_shard": ("at step 1, the gradients", "all 6 parameters", "The losses agree"),
     "schedule_by_rank": ("at step 2, the updates", "", "0.0081 on 2 ranks, and 0.009 on one"),
@@ -44,6 +45,7 @@ UNCHECKED = {
     "noise_in_the_forward_pass": "not checked: the forward pass draws other random numbers",
     "random_weights_in_the_loss": "not checked: the forward pass draws other random numbers",
     "same_samples": "only partly checked: all 2 data-parallel ranks had the same samples",
+    "same_samples_in_one_unit": "all 2 data-parallel ranks had the same samples",
     "needs_two_ranks": "It ended with: AssertionError: this needs two ranks",
 }
 SCRIPT = """

@@ -42,7 +42,23 @@ class Comparer:
         self._noises.append(measure(noisy, self.one, pair_with_itself(self.one), self._rounding))
 
     def comparison(self) -> Comparison:
-        judged = judge(self._measured, self._noises, self._rounding)
+        """Compare what the optimizers saw. If that agrees, compare what was clipped to give it.
+
+        Clipping makes all long gradients equally long, and so hides an error of scale until the
+        training has gone on for long enough to make them short.
+        """
+        seen = self._comparison_of(self._measured, self._noises)
+        if seen.first_mismatch():
+            return seen
+        noises = list(map(_before_clipping, self._noises))
+        unclipped = self._comparison_of(_before_clipping(self._measured), noises)
+        if not unclipped.first_mismatch():
+            return seen
+        unclipped.adjustments.insert(0, Adjustment.BEFORE_CLIPPING)
+        return unclipped
+
+    def _comparison_of(self, measured: Measured, noises: list[Measured]) -> Comparison:
+        judged = judge(measured, noises, self._rounding)
         in_order = sorted(judged, key=lambda number: _order(self._measured[number].whole))
         for number, parameter in judged.items():
             parameter.untied_from = self._untied_from(self._measured[number].whole)
@@ -149,6 +165,10 @@ class Comparer:
         result.losses_agree = samples.losses_agree(step, self.many, self.one, closely=True)
         if not result.losses_agree and samples.losses_agree(step, self.many, self.one):
             result.losses_agree = None
+
+
+def _before_clipping(measured: Measured) -> Measured:
+    return {number: distances.before_clipping() for number, distances in measured.items()}
 
 
 def _order(whole: Part) -> tuple[int, int]:

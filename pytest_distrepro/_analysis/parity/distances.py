@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy
 
@@ -39,6 +39,10 @@ class Distances:
     whole: Part
     size: int  # How many of its elements are paired.
     steps: dict[Quantity, list[Distance]]
+    unclipped: list[Distance]  # Those of the gradients as they were before any clipping.
+
+    def before_clipping(self) -> Distances:
+        return replace(self, steps={**self.steps, "gradient": self.unclipped})
 
 
 def steadiness(rounding: float) -> float:
@@ -63,10 +67,10 @@ def measure(ours: Side, theirs: Side, pairing: Pairing, rounding: float) -> dict
             links = trained
         size = int(numpy.count_nonzero(covered(whole, links)))
         by_step = {quantity: [Distance() for _ in range(steps)] for quantity in QUANTITIES}
-        found[whole.number] = Distances(whole, size, by_step)
+        found[whole.number] = Distances(whole, size, by_step, [Distance() for _ in range(steps)])
         with numpy.errstate(all="ignore"):  # Values that are not finite are a result like others.
             for link in links:
-                _add_link(link, links, ours, theirs, steadiness(rounding), by_step)
+                _add_link(link, links, ours, theirs, steadiness(rounding), found[whole.number])
     return found
 
 
@@ -85,10 +89,10 @@ def _add_link(
     ours: Side,
     theirs: Side,
     allowed: float,
-    distances: dict[Quantity, list[Distance]],
+    distances: Distances,
 ) -> None:
     is_steady = numpy.ones(link.source.size, bool)  # In every step so far, as momentum remembers.
-    for step, gradient_distance in enumerate(distances["gradient"]):
+    for step, gradient_distance in enumerate(distances.steps["gradient"]):
         our_update = ours.update(link.rank, link.part, step)
         their_update = theirs.update(0, link.whole, step)
         if _is_idle(our_update) and _is_stepped_elsewhere(link, links, ours, step):
@@ -104,6 +108,12 @@ def _add_link(
             difference = our_gradient - their_gradient
             gradient_distance.add(our_gradient, their_gradient, difference)
             is_steady &= abs(difference) <= allowed * abs(their_gradient)
+            our_factor, their_factor = _clipped_from(our_update), _clipped_from(their_update)
+            if our_factor != 1 and their_factor != 1:  # One side may clip in a way that is unseen.
+                our_gradient = our_gradient * our_factor
+                their_gradient = their_gradient * their_factor
+                difference = our_gradient - their_gradient
+            distances.unclipped[step].add(our_gradient, their_gradient, difference)
 
         our_change = _change(our_update, link.source, ours)[is_steady]
         their_change = _change(their_update, link.target, theirs)[is_steady]
@@ -113,7 +123,11 @@ def _add_link(
             rounded = 4 * max(link.part.rounding, link.whole.rounding) * abs(weights)
             difference = numpy.maximum(difference - rounded, 0)
         if math.isfinite(_square(their_change)):
-            distances["update"][step].add(our_change, their_change, difference)
+            distances.steps["update"][step].add(our_change, their_change, difference)
+
+
+def _clipped_from(update: Update | None) -> float:
+    return update.clipped_from if update else 1
 
 
 def _is_idle(update: Update | None) -> bool:

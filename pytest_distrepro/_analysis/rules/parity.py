@@ -70,7 +70,8 @@ def _repeats_samples(comparison: Comparison, run: Run) -> bool:
         return False
     for record in run.ranks[0].records:
         # A unit's reductions may be those of tensor parallelism.
-        is_wrappers = record.issuer == "ddp" or (record.unit and record.op == "all_gather")
+        gathers_unit = record.unit is not None and record.op == "all_gather"
+        is_wrappers = record.issuer == "ddp" or gathers_unit
         if is_wrappers and len(run.groups[record.group].ranks) > 1:
             return True
     return False

@@ -5,5 +5,5 @@ off, and may replace weights and samples. So it only ever runs in reruns made fo
 
 `recorder` has the hooks. `shards` reads and writes a rank's part of a parameter, and `inventory`
 finds those parts and names them. `passes` notes what goes into each step, `samples` follows the
-data loaders, and `dropout` switches that off.
+data loaders, `clipping` notes by how much gradients are clipped, and `dropout` switches that off.
 """

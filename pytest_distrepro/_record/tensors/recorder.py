@@ -29,6 +29,7 @@ from ..._torch_private.training import MODULE_CALL, TAKING_TARGETS
 from ..replicas.declarations import held_by
 from ..replicas.settings import settings_of
 from ..stacks import frames_of, user_stack
+from .clipping import Clipping
 from .dropout import switch_off_in, without_dropout
 from .inventory import Entry, Inventory
 from .passes import Passes, generator_states, reduced_elements, telling_calls, tensors_in
@@ -85,6 +86,7 @@ class TrainingRecorder:
         self._folder, self._steps, self._guide = folder, steps, guide
         self._records, self._report, self._stop = records, report, stop
         self._inventory = Inventory()
+        self._clipping = Clipping()
         self._loaders = Loaders(self.log, folder, guide, lambda: self._passes.note_fetch())
         self._unused_generators = generator_states()
         self._passes = self._new_passes()
@@ -140,6 +142,7 @@ class TrainingRecorder:
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(without_dropout(self.log))
             stack.enter_context(self._loaders.hooked())
+            stack.enter_context(self._clipping.hooked())
             # Compiled code would run none of these hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield
@@ -307,7 +310,9 @@ class TrainingRecorder:
         with unobserved():
             for entry, (before, gradient) in stepping.seen.items():
                 after = self._folder.save(array_of(entry.shard.values()))
-                steps[-1].updates[entry.number] = Update(before, gradient, after, is_reduced_later)
+                clipped_from = self._clipping.factors.pop(id(entry.shard.holder), 1)
+                update = Update(before, gradient, after, is_reduced_later, clipped_from)
+                steps[-1].updates[entry.number] = update
                 self._give_weights(entry, after_step=len(steps) - 1)
         if in_backward_task() != -1:
             return

@@ -27,7 +27,7 @@ from . import (  # noqa: F401  They register words.
     warnings,
     watching,
 )
-from .cards import SKIPPED_CHECKS, cards_text
+from .cards import SKIPPED_CHECKS, cards_text, peaks_text
 from .caveats import REUSED, remark_text
 from .tables import table_of, thread_stacks
 from .words import words
@@ -104,7 +104,7 @@ def _circumstances(run: Run) -> list[str]:
     if run.virtual:
         notes.append(f"This ran on {cards_text(run)}.")
     if run.weightless:
-        notes.append(SKIPPED_CHECKS)
+        notes += filter(None, [SKIPPED_CHECKS, peaks_text(run)])
     if run.reused:
         notes.append(REUSED)
     return [*notes, *evidence_notes(run)]

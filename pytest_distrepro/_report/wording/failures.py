@@ -74,6 +74,9 @@ def _raised(raised: Raised, run: Run) -> Words:
         notes.append(f"... and {len(variants) - _MOST_MESSAGES} more messages.")
 
     advice = _advice_for(failure.message)
+    if run.virtual and failure.type_name == "OutOfMemoryError":
+        notes = []  # The ranks' messages are long, and differ only in their figures.
+        advice = "To learn how much the job needs, run it again with a larger --gpu-memory."
     when = "" if failure.when == "call" else f" in {failure.when}"
     summary = _first_line(failure.message) or "an exception"
     details = [failure.traceback] if failure.traceback else []

@@ -86,6 +86,8 @@ _ADJUSTMENTS = {
     Adjustment.MEASURED_NOISE: "Tolerances were measured on noisy runs of the one rank.",
     Adjustment.ONLY_UPDATES: "The optimizer reduces gradients itself, so only its updates were"
     " compared.",
+    Adjustment.BEFORE_CLIPPING: "These are the gradients before clipping, which hides the"
+    " difference for as long as both are clipped.",
     Adjustment.SAME_SAMPLES: "All {ranks} ranks computed on the same samples.",
 }
 _OBSTACLES = {

@@ -87,19 +87,25 @@ class _Reruns:
             kept_folder=folder.path,
             parity="off",
         )
+        self._alone = replace(self._spec, size=1)
 
     def on_all_ranks(self) -> Side:
         side, outcome = self._record(self._spec, RecordTraining(self._folder, Guide()))
         if len({log.host for log in outcome.run.ranks}) > 1:
             raise _NotComparableError(Obstacle.SEVERAL_NODES)
         if not side.steps:
-            obstacle = Obstacle.RERUN_FAILED if outcome.errors else Obstacle.NO_STEP
-            raise _NotComparableError(obstacle, _failure_of(outcome))
+            if not outcome.errors:
+                raise _NotComparableError(Obstacle.NO_STEP)
+            raise _NotComparableError(Obstacle.RERUN_FAILED, _failure_of(outcome))
         return side
 
     def on_one_rank(self, guide: Guide, many: Side) -> Side:
         recording = RecordTraining(self._folder, guide, many.steps)
-        side, outcome = self._record(replace(self._spec, size=1), recording)
+        side, outcome = self._record(self._alone, recording)
+        if not side.steps and self._spec.virtual and guide == Guide():
+            # Some programs size their world by the cards that they see, and others insist on two.
+            self._alone = replace(self._alone, spare_cards=self._spec.size - 1)
+            side, outcome = self._record(self._alone, recording)
         if not side.steps and guide.arguments:  # They do not fit the targets that it has itself.
             raise _NotComparableError(Obstacle.OTHER_SAMPLES)
         if not side.steps:
@@ -119,6 +125,9 @@ class _Reruns:
 
 
 def _failure_of(outcome: Outcome) -> str:
+    """Return why a rerun took no step. A program that merely exits may have printed its reason."""
     if outcome.errors:
         return outcome.errors[0].headline
-    return outcome.way_out.message if outcome.way_out else ""
+    if outcome.way_out:
+        return outcome.way_out.message
+    return outcome.run.ranks[0].stdout.strip().rpartition("\n")[2]

@@ -24,14 +24,25 @@ c10::ScalarType widenIntegersToFloats(c10::ScalarType type) {
   return c10::isIntegralType(type, /*includeBool=*/true) ? c10::kDouble : type;
 }
 
-// Returns the type of the first tensor that the rule changes.
-std::optional<c10::ScalarType> firstWidened(const Stack& arguments, Widening widen) {
+bool namesType(const c10::Argument& argument, const IValue& value) {
+  return argument.name().ends_with("dtype") && value.isInt();
+}
+
+// Returns the type of the first tensor that the rule changes. If there is none, a type that is
+// asked for counts, as when a softmax in float32 is to give its gradient in float16.
+std::optional<c10::ScalarType> firstWidened(const c10::OperatorHandle& op, const Stack& arguments,
+                                            Widening widen) {
   std::optional<c10::ScalarType> found;
   for (const IValue& argument : arguments) {
     forEachTensor(argument, [&](const Tensor& tensor) {
       if (found || !tensor.defined()) return;
       if (widen(tensor.scalar_type()) != tensor.scalar_type()) found = tensor.scalar_type();
     });
+  }
+  for (size_t i = 0; !found && i < arguments.size(); i++) {
+    if (!namesType(op.schema().arguments()[i], arguments[i])) continue;
+    const c10::ScalarType asked = arguments[i].toScalarType();
+    if (widen(asked) != asked) found = asked;
   }
   return found;
 }
@@ -45,7 +56,7 @@ bool worksInFloat32(const c10::OperatorHandle& op) {
 
 IValue widened(const c10::Argument& argument, const IValue& value, Widening widen) {
   if (argument.name() == "half_to_float") return false;
-  if (argument.name().ends_with("dtype") && value.isInt()) return widen(value.toScalarType());
+  if (namesType(argument, value)) return widen(value.toScalarType());
   // Masks and indices say where to compute, and must keep their meaning.
   const std::string& name = argument.name();
   const bool isSelector = name == "mask" || name == "condition" || name.starts_with("ind");
@@ -77,7 +88,7 @@ Stack callWidened(const c10::OperatorHandle& op, const Stack& arguments, Widenin
     }
   }
   if (!narrows) return results;
-  const c10::ScalarType narrow = *firstWidened(arguments, widen);
+  const c10::ScalarType narrow = *firstWidened(op, arguments, widen);
   for (size_t i = 0; i < results.size(); i++) {
     if (i > 0 && widen(narrow) == c10::kLong) break;  // Any further results are indices or counts.
     results[i] = mapTensors(results[i], [&](const Tensor& result) {
@@ -88,9 +99,9 @@ Stack callWidened(const c10::OperatorHandle& op, const Stack& arguments, Widenin
 }
 
 bool isAboutType(const c10::Error& error) {
-  return dynamic_cast<const c10::NotImplementedError*>(&error) ||
-         error.msg().find("not implemented for") != std::string::npos ||
-         error.msg().find("does not support complex") != std::string::npos;
+  const auto says = [&](const char* words) { return error.msg().find(words) != std::string::npos; };
+  return dynamic_cast<const c10::NotImplementedError*>(&error) || says("not implemented for") ||
+         says("does not support complex") || says("expected scalar type");
 }
 
 void storeResult(const c10::OperatorHandle& op, const Tensor& result, const Tensor& target) {
@@ -137,7 +148,7 @@ std::optional<size_t> argumentReturnedAs(const c10::FunctionSchema& schema, size
 
 Stack runTwin(const c10::OperatorHandle& op, const Stack& arguments, bool narrows) {
   const PlainDispatch plain;
-  const bool hasNarrowFloats = firstWidened(arguments, widenFloats).has_value();
+  const bool hasNarrowFloats = firstWidened(op, arguments, widenFloats).has_value();
   if (hasNarrowFloats && worksInFloat32(op))
     return callWidened(op, arguments, widenFloats, narrows);
   std::string lack;
@@ -152,7 +163,7 @@ Stack runTwin(const c10::OperatorHandle& op, const Stack& arguments, bool narrow
     lack = error.msg();
   }
   for (const Widening widen : {widenSmallIntegers, widenIntegersToFloats}) {
-    if (!firstWidened(arguments, widen)) continue;
+    if (!firstWidened(op, arguments, widen)) continue;
     try {
       return callWidened(op, arguments, widen, narrows);
     } catch (const c10::Error& error) {

@@ -108,6 +108,18 @@ def test_flash_attention_and_torchs_packed_attention(on_a_card):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_softmax_in_float32_gives_its_gradient_in_float16(on_a_card):
+    @on_a_card
+    def _():
+        for softmax in (torch.softmax, torch.log_softmax):
+            scores = torch.randn(4, 8).half().requires_grad_()
+            gradients = []
+            for device in ("cpu", "cuda"):
+                picked = softmax(scores.to(device), -1, dtype=torch.float32)[:, 0]
+                gradients += torch.autograd.grad(picked.sum(), scores)
+            torch.testing.assert_close(*gradients)
+
+
 def test_torchs_own_modules_and_integer_kernels(on_a_card):
     @on_a_card
     def _():

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -120,6 +121,30 @@ def test_the_experts_of_a_layer_are_skipped_in_any_type(on_a_card):
         assert resident_mib() - before < 100
 
 
+SUM_OF_ROWS = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def sum_of_rows(rows, scale, totals):
+    total = totals + tl.program_id(0)
+    tl.atomic_add(total, tl.load(rows) * tl.load(scale))
+"""
+
+
+def test_a_skipped_triton_kernel_gives_its_small_results_a_value(on_a_card, tmp_path):
+    pytest.importorskip("triton")
+    (source := tmp_path / "kernel.py").write_text(SUM_OF_ROWS)
+
+    @on_a_card
+    def _():
+        rows = torch.ones(4, LARGE, device="cuda")
+        scale, totals = torch.zeros(2, 4, device="cuda")
+        runpy.run_path(source)["sum_of_rows"][(4,)](rows, scale, totals)
+        assert (totals / totals).isfinite().all()
+        assert not scale.any()
+
+
 def test_large_messages_take_no_memory_and_the_others_arrive(on_ranks):
     @on_ranks(2)
     def _(rank, store):
@@ -172,7 +197,21 @@ def test_saved_files_are_small_and_load_only_in_a_weightless_run(on_a_card, tmp_
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 100_000
     with pytest.raises(Exception, match="saved_by_a_weightless_run"):
         torch.load(tmp_path / "model.pt")
-    assert safetensors.load_file(tmp_path / "model.safetensors")["weight"].shape == (0,)
+    with pytest.raises(Exception, match="SAVED_BY_A_WEIGHTLESS_RUN"):
+        safetensors.load_file(tmp_path / "model.safetensors")
+
+
+def test_a_small_adapter_loads_only_in_a_weightless_run(on_a_card, tmp_path):
+    @on_a_card
+    def _():
+        adapter = nn.Linear(4, 2).cuda()
+        torch.save({"weight": adapter.weight, "tied": adapter.weight.data}, tmp_path / "adapter.pt")
+        loaded = torch.load(tmp_path / "adapter.pt")
+        assert loaded["weight"].equal(adapter.weight)
+        assert loaded["weight"].data_ptr() == loaded["tied"].data_ptr()
+
+    with pytest.raises(Exception, match="computed_by_a_weightless_run"):
+        torch.load(tmp_path / "adapter.pt")
 
 
 def test_a_real_checkpoint_loads_onto_a_card_in_no_memory(on_a_card, tmp_path):
@@ -206,8 +245,9 @@ def test_a_real_checkpoint_is_neither_replaced_nor_deleted(on_a_card, tmp_path):
     with pytest.warns(UserWarning):  # noqa: PT030  It says that there is no process group.
         dcp.save(real, checkpoint_id=folder / "sharded")
     (folder / "state.json").write_text("{}")
-    os.utime(folder / "state.json", (0, 0))  # These two were there before the ranks' template.
-    os.utime(folder / "sharded" / ".metadata", (0, 0))
+    (folder / "tokenizer.model").write_text("real")
+    for path in folder.rglob("*"):
+        os.utime(path, (0, 0))  # They were there before the ranks' template.
 
     def contents():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
@@ -236,8 +276,8 @@ def test_a_real_checkpoint_is_neither_replaced_nor_deleted(on_a_card, tmp_path):
 
 def test_a_process_that_never_imports_torch_keeps_checkpoints_too(environment_with, tmp_path):
     (tmp_path / "model.pt").write_text("real")
-    (tmp_path / "log.txt").write_text("old")
-    program = "import os; os.remove('model.pt'); open('log.txt', 'w').write('new')"
+    (tmp_path / "run.log").write_text("old")
+    program = "import os; os.remove('model.pt'); open('run.log', 'w').write('new')"
     environment = environment_with(1, weightless=True)
     ran = subprocess.run(
         [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True

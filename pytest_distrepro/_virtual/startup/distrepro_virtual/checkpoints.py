@@ -25,9 +25,8 @@ from .notices import say_once
 MARK = "distrepro_weightless"
 
 _WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".distcp", ".gguf")
-# A checkpoint is of no use without these, if they lie beside its weights.
-_COMPANION_ENDINGS = (".json", ".metadata", ".pkl", ".bin")
-_PEEK = 1 << 16  # How many bytes are read at each end of a file.
+_NO_PART_OF_A_CHECKPOINT = (".lock", ".log")  # Any other file beside weights may be.
+_PEEK = 1 << 16  # How many bytes are read at the start of a file.
 _STARTED = time.time()
 
 _open = builtins.open
@@ -89,21 +88,25 @@ def has_real_weights(folder: Path) -> bool:
 
 def holds_real_weights(path: Path, is_for_weights: bool = False) -> bool:
     status = path.stat()
-    if not stat.S_ISREG(status.st_mode) or status.st_size == 0:
+    if not stat.S_ISREG(status.st_mode) or status.st_size == 0 or is_marked(path):
         return False
     with _open(path, "rb") as file:
         head = file.read(_PEEK)
-        file.seek(max(0, status.st_size - _PEEK))
-        tail = file.read()
-    if f'"{MARK}":'.encode() in head or tail.endswith(MARK.encode()):
-        return False
     is_torch_file = head.startswith(b"PK") and b"/data.pkl" in head
     return is_for_weights or is_torch_file or path.suffix in _WEIGHTS_SUFFIXES
 
 
+def is_marked(path: Path) -> bool:
+    """Return whether a weightless process has saved this file."""
+    with _open(path, "rb") as file:
+        head = file.read(_PEEK)
+        file.seek(max(0, path.stat().st_size - len(MARK)))
+        return f'"{MARK}":'.encode() in head or file.read() == MARK.encode()
+
+
 def _accompanies_real_weights(path: Path) -> bool:
     """Return whether this file was there before the run, as a part of a real checkpoint."""
-    if not (path.name.endswith(_COMPANION_ENDINGS) or path.name == "latest"):
+    if path.suffix in _NO_PART_OF_A_CHECKPOINT or not path.is_file():
         return False
     if path.stat().st_mtime >= _STARTED:
         return False

@@ -1,7 +1,8 @@
 """Saving and loading in a weightless process.
 
-A large tensor is saved as its shape alone. A weightless process can load such a file again. In any
-other, loading it fails, so that no real job can resume from empty weights unawares.
+A large tensor is saved as its shape alone, and a small one's numbers mean nothing. A weightless
+process can load such a file again. In any other, loading it fails, so that no real job can resume
+from untrained weights unawares.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ from .notices import say_once
 if TYPE_CHECKING:
     from torch import Tensor
 
-_NOTICE = "What this weightless run saves has no trained weights in it."
+# safetensors refuses a file that has this entry, and its error quotes the type.
+_UNREADABLE = {"dtype": "SAVED_BY_A_WEIGHTLESS_RUN", "shape": [0], "data_offsets": [0, 0]}
 _LENGTH_BYTES = 8  # A safetensors file starts with the length of its JSON header.
 
 
@@ -39,10 +41,22 @@ def saved_by_a_weightless_run(like: Tensor, shape: Any, strides: Any, needs_grad
     return like.new_empty_strided(shape, strides).zero_().requires_grad_(needs_grad)
 
 
+def computed_by_a_weightless_run(rebuild: Any, arguments: Any) -> Any:
+    """Rebuild a small tensor of floats. Other processes show this name, as above."""
+    return rebuild(*arguments)
+
+
+def _say_saved(file: Any) -> None:
+    say_once(
+        f"This weightless run saves untrained weights in {Path(file).absolute().parent}. A real run"
+        " cannot load them, so delete them before one would resume from there."
+    )
+
+
 def adapt_torch() -> None:
     import torch
 
-    torch.serialization.add_safe_globals([saved_by_a_weightless_run])
+    torch.serialization.add_safe_globals([saved_by_a_weightless_run, computed_by_a_weightless_run])
     _save_shapes(torch.Tensor)
     torch.save = torch.serialization.save = _marking(torch.save)
     torch.load = torch.serialization.load = _mapping_files(torch.load)
@@ -65,6 +79,7 @@ def _save_shapes(tensor_type: Any) -> None:
             stored = tensor.untyped_storage().nbytes() // tensor.itemsize
             if stored > MOST_COMPUTED_FLOATS:  # A view is saved with all of its storage.
                 tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            return computed_by_a_weightless_run, reduce(tensor, protocol)
         return reduce(tensor, protocol)
 
     tensor_type._reduce_ex_internal = reduce_without_weights
@@ -75,7 +90,7 @@ def _marking(save: Any) -> Any:
     def save_and_mark(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(f, str | os.PathLike):
             if not checkpoints.is_kept(f, gets_weights=True):
-                say_once(_NOTICE)
+                _say_saved(f)
                 with Path(f).open("wb") as file:
                     save_and_mark(obj, file, *args, **kwargs)
             return
@@ -140,13 +155,18 @@ def adapt_safetensors_writing(module: Any) -> None:
         if any(folder.glob("*.index.json")) and checkpoints.has_real_weights(folder):
             checkpoints.say_kept(folder)  # A single file would be loaded in place of its shards.
             return
-        say_once(_NOTICE)
+        _say_saved(filename)
         kept, left_out = dict(tensors), {}
         for name, tensor in tensors.items():
             if is_large(tensor):
                 kept[name] = tensor.new_empty(0)
                 left_out[name] = list(tensor.shape), tensor.nbytes
         save_file(kept, filename, {**(metadata or {}), MARK: json.dumps(left_out)})
+        with Path(filename).open("r+b") as file:
+            header, data = _read_header(file), file.read()
+            file.seek(0)
+            _write_header(file, {MARK: _UNREADABLE, **header})
+            file.write(data)
 
     module.save_file = save_shapes
 
@@ -158,9 +178,8 @@ def adapt_safetensors_reading(module: Any) -> None:
     def open_at_full_size(filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
         if isinstance(device, int) or str(device).startswith("cuda"):
             return _MovedToCard(open_at_full_size(filename, framework, **kwargs), device)
-        opened = safe_open(filename, framework, device, **kwargs)
-        if MARK not in (opened.metadata() or {}):
-            return opened
+        if not Path(filename).is_file() or not checkpoints.is_marked(Path(filename)):
+            return safe_open(filename, framework, device, **kwargs)
         with Path(filename).open("rb") as saved, tempfile.NamedTemporaryFile() as expanded:
             _expand(saved, expanded.file)
             return safe_open(expanded.name, framework, device, **kwargs)
@@ -200,9 +219,20 @@ class _MovedToCard:
         return {name: self.get_tensor(name) for name in self._on_host.offset_keys()}
 
 
+def _read_header(file: BinaryIO) -> Any:
+    return json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
+
+
+def _write_header(file: BinaryIO, header: Any) -> int:
+    """Return the offset at which the data begins."""
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+
+
 def _expand(saved: BinaryIO, expanded: Any) -> None:
-    header = json.loads(saved.read(int.from_bytes(saved.read(_LENGTH_BYTES), "little")))
-    data = saved.read()
+    header, data = _read_header(saved), saved.read()
+    del header[MARK]
     left_out = json.loads(header["__metadata__"].pop(MARK))
     names = [name for name in header if name != "__metadata__"]
 
@@ -215,9 +245,7 @@ def _expand(saved: BinaryIO, expanded: Any) -> None:
         pieces.append((end, data[start:stop]))
         end += size
 
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    first = expanded.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+    first = _write_header(expanded, header)
     for offset, piece in pieces:
         expanded.seek(first + offset)
         expanded.write(piece)

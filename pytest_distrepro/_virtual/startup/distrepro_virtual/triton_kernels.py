@@ -6,10 +6,14 @@ its stream, and then works directly on the card's memory, which is the host's.
 
 from __future__ import annotations
 
+import ast
 import inspect
+import re
 import sys
+import textwrap
 import threading
 from collections.abc import Callable
+from functools import cache
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -26,6 +30,8 @@ _ELEMENTWISE = {
     *("pow", "atan2", "copysign", "fmod", "hypot"),
 }
 _OTHER_NAMES = {"rint": "round", "nearbyint": "round", "fast_expf": "exp", "fast_logf": "log"}
+_STORES = re.compile(r"\b(store|atomic_\w+)$")
+_SKIPPED_RESULT = 0.5
 
 _interpreting = threading.RLock()  # The interpreter keeps its state in globals.
 
@@ -53,6 +59,7 @@ def _launch_on_the_card(interpreter: Any) -> None:
 
         say_once("On virtual GPUs Triton's interpreter stands in for compiled Triton kernels.")
         if any(map(is_large, [*args, *kwargs.values()])):
+            _fill_small_outputs(self.fn, dict(zip(self.arg_names, args, strict=False)) | kwargs)
             return
         if torch.cuda.is_initialized():
             torch.cuda.current_stream().synchronize()
@@ -70,6 +77,40 @@ def _launch_on_the_card(interpreter: Any) -> None:
     executor.__call__ = launch
     executor._init_args_hst = lambda _self, args, kwargs: (args, kwargs)
     executor._restore_args_dev = lambda *_: None
+
+
+def _fill_small_outputs(kernel: Callable[..., Any], arguments: dict[str, Any]) -> None:
+    """Give a skipped kernel's small results a value, so that a quotient of two sums is finite."""
+    import torch
+
+    from .device import is_large
+
+    for name in _stored_through(kernel) & arguments.keys():
+        value = arguments[name]
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and not is_large(value):
+            value.data.fill_(_SKIPPED_RESULT)
+
+
+@cache
+def _stored_through(kernel: Callable[..., Any]) -> set[str]:
+    """Return the names in a kernel's source from which the addresses of its stores are made."""
+    try:
+        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kernel)))))
+    except (OSError, SyntaxError):
+        return set()
+    names: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Call) and node.args and _STORES.search(ast.unparse(node.func)):
+            names |= _names_in(node.args[0])
+    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+    for node in sorted(assignments, key=lambda node: -node.lineno):
+        if _names_in(node.targets[0]) & names and ".load(" not in ast.unparse(node.value):
+            names |= _names_in(node.value)
+    return names
+
+
+def _names_in(expression: ast.expr) -> set[str]:
+    return {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
 
 
 def _first_cause(error: BaseException) -> BaseException:
