@@ -110,10 +110,14 @@ def run(arguments: argparse.Namespace) -> int:
         if spec.explore:
             exploration = _explore(launcher, job, spec)
         progress = log_progress if arguments.repeat > 1 else None
-        launch = checking_parity(partial(launcher.run, echo=echo), quietly(launcher))
+        launch = checking_parity(
+            partial(launcher.run, echo=echo), quietly(launcher), will_reproduce=bool(arguments.emit)
+        )
+        # The reproducer must find the files that the reruns found, and no newer checkpoint.
+        scratch = bool(arguments.emit and exploration and exploration.has_found_a_hang)
         runner = Runner(launch, judge=judge_script, progress=progress)
         try:
-            outcome = experiment.run(runner, job, replace(spec, explore=0))
+            outcome = experiment.run(runner, job, replace(spec, explore=0, scratch=scratch))
         except KeyboardInterrupt:
             for rate in experiment.results("--seed"):
                 print_notice(f"interrupted. So far, {rate['summary']}")

@@ -107,6 +107,29 @@ def test_without_the_option_a_hang_names_what_the_odd_rank_caught(launcher):
     assert "--dist-explore" not in outcome.report
 
 
+def is_spike(value):
+    return abs(value) > 1e3
+
+
+def skip_a_spike():
+    losses = []
+    for _ in range(3):
+        loss = torch.randn(4).sum()
+        value = loss.item()
+        if is_spike(value):
+            continue
+        dist.all_reduce(torch.ones(1))
+        losses.append(loss.item())
+
+
+def test_of_two_reads_of_a_value_the_one_that_decides_is_shown(launcher):
+    outcome, _ = explored(launcher, skip_a_spike)
+    (verdict,) = outcome.errors
+    lines = {table.title: table.sites[0].stack[-1].code for table in verdict.sections}
+    assert lines["the read that decides it"] == "value = loss.item()"
+    assert lines["the ranks parted after this line"] == "if is_spike(value):"
+
+
 def test_a_program_that_fails_only_while_logged_is_not_passed_in_silence(launcher):
     def train():
         dist.barrier()
@@ -126,8 +149,10 @@ def test_a_scripts_reproducer_fails_until_the_fix(tmp_path, monkeypatch, capsys,
     assert (finding["kind"], finding["culprits"]) == ("latent_hang", [])
     assert finding["message"].startswith("if rank 1 reads a later time at train.py:7, ")
     assert "test_train_latent_hang.py  confirmed" in output.err
-    if not scratch.obstacle():  # Only the real runs have written: ours, and the reproducer's.
-        assert Path("log0").read_text() == "ranran"
+    if not scratch.obstacle():  # Or the reproducer could resume from what a run has left.
+        assert not Path("log0").exists()
+        assert main(["run", "--explore", "train.py"]) == 1
+        assert Path("log0").read_text() == "ran"
 
     Path("train.py").write_text(
         TRAIN.replace("    if due:", "    dist.broadcast(due, 0)\n    if due:")

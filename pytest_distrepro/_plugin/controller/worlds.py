@@ -181,7 +181,10 @@ class Worlds:
             size = max(sizes) if len(sizes) > 1 else sizes[0]
             spec = world_spec(arguments, size, _by_name(function, args), self.settings)
             if isinstance(function, OriginalScript):
-                outcome = self.run(replace(spec, init=False), function.body(args))
+                # A checkpoint from this run would make the next one skip the steps that it checks.
+                scratch = bool(spec.explore) or spec.parity == "required"
+                spec = replace(spec, init=False, scratch=scratch)
+                outcome = self.run(spec, function.body(args))
                 require_group(outcome)
             else:
                 body = Call.of(function, *args)

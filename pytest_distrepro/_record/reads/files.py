@@ -118,7 +118,7 @@ class _Files:
             return original(*args, **kwargs)
         paths = set(map(str, filter(_is_path, args)))
         answers: tuple[Answer, ...] = (Answer.HAPPENS, Answer.MISSING)
-        if paths & self._used:
+        if not paths or paths & self._used:
             answers = (Answer.HAPPENS,)
         if answer := self._log.ask(ReadKind.IO, answers, "OSError"):
             number = errno.ENOENT if answer is Answer.MISSING else errno.EIO

@@ -93,7 +93,7 @@ def injection_text(latent: LatentHang) -> str:
     if latent.read.kind is ReadKind.CLOCK:
         return f"jumps of the clock by 11 days, at {place}, {when}"
     if event := _event(latent, plural=False):
-        return f"that it {event}, at {place}, {when}"
+        return f"an answer by which it {event}, at {place}, {when}"
     return f"{_value(latent)} throughout a tensor at {place}, {when}"
 
 
@@ -134,6 +134,8 @@ def _latent_hang(latent: LatentHang, run: Run) -> Words:
     advice = _ADVICE[latent.read.kind]
     if latent.applied.change.answer is Answer.NAN and latent.read.kind is ReadKind.VALUE:
         advice = _NAN_ADVICE
+    if latent.applied.change.answer is Answer.MISSING:
+        advice = _ADVICE[ReadKind.FILE]
     notes = [
         "The program passed as it is. With this one change it was run twice, and both runs ended"
         f" in {latent.hang.kind}."

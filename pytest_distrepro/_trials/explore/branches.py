@@ -236,7 +236,9 @@ def _function(position: _FramePosition) -> tuple[str, str]:
 def _branch_site(path: _Path, place: int) -> Site:
     following = path.moments[place]
     next_line = None if following.positions[-1].order == _RETURNED else following.stack[-1]
-    return Site(path.rank, Branch(next_line), path.moments[place - 1].stack)
+    # If a function has just returned, the line that called it is the one that branches.
+    stack = path.moments[place - 1].stack[: len(following.positions)]
+    return Site(path.rank, Branch(next_line), stack)
 
 
 def _read_behind(survey: ReadSurvey, path: _Path, end: int) -> Read | None:

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ..._analysis.latent import LatentHang, NotExplored
 from ..._launch.forkserver.messages import Job
@@ -30,7 +30,7 @@ from ..._model.findings import (
     Site,
     Topic,
 )
-from ..._model.reads import POSSIBLE_EVENTS, Applied, Change, ReadKind
+from ..._model.reads import POSSIBLE_EVENTS, Applied, Change, Read, ReadKind
 from ..._model.run import Run
 from ..._model.spec import WorldSpec
 from ..._model.text import place_text
@@ -149,10 +149,14 @@ class Exploration:
         where = next(iter(places)) if len(places) == 1 else f"{len(places)} lines"
         left = sum(map(len, self._plan.batches)) - len(self._tried | self._inapplicable)
         self._say(
-            f"exploring, {left} changes to go: rerun {self._reruns}, {where}: {record.result}"
+            f"exploring: rerun {self._reruns}, {where}: {record.result} (changes left: {left})"
         )
         applied = [candidate for candidate in batch if candidate.change in done]
         return _Rerun(outcome, survey, applied, _hang_in(outcome) is not None)
+
+    @property
+    def has_found_a_hang(self) -> bool:
+        return self._latent is not None
 
     @property
     def _reruns(self) -> int:
@@ -172,11 +176,8 @@ class Exploration:
         odd = max(changed) if len(changed) < self._spec.size else None
         parting = parting_of(rerun.survey, hang, odd)
         read = candidate.read
-        if read.kind is ReadKind.CLOCK and parting.read:
-            # The clock stays ahead, so the read that decides may come after the one that jumped.
-            (site,) = parting.read.sites
-            if getattr(site.act, "kind", None) is ReadKind.CLOCK:
-                read = read._replace(stack=site.stack)
+        if parting.read and _shows_change(behind := parting.read.sites[0].act, candidate):
+            read = behind
         sites = tuple(Site(rank, read, read.stack) for rank in changed)
         reading = Section(sites, topic=Topic.READ)
         finding = LatentHang(
@@ -245,12 +246,21 @@ class Exploration:
             "reruns": self._reruns,
             "left_out": list(map(place_text, sorted(left_out))),
         }
-        summary = text_of("exploration.txt.jinja", has_hung=bool(self._latent), **counts)
+        summary = text_of("exploration.txt.jinja", has_hung=self.has_found_a_hang, **counts)
         return {**counts, "summary": summary}
 
 
 def _changes(batch: Batch) -> tuple[Change, ...]:
     return tuple(candidate.change for candidate in batch)
+
+
+def _shows_change(read: object, candidate: Candidate) -> TypeGuard[Read]:
+    """Return whether a read gets the changed answer too. The candidate has only one of those."""
+    if not isinstance(read, Read):
+        return False
+    if candidate.read.kind is ReadKind.CLOCK:  # The clock stays ahead.
+        return read.kind is ReadKind.CLOCK
+    return any(source.point.site == candidate.change.site for source in read.sources)
 
 
 def _is_one_clock(batch: Batch) -> bool:

@@ -13,19 +13,22 @@ from ..._model.spec import WorldSpec
 from ..runner import Launch
 
 
-def checking_parity(launch: Launch, rerun: Launch) -> Launch:
+def checking_parity(launch: Launch, rerun: Launch, *, will_reproduce: bool = False) -> Launch:
     """Return a way to launch worlds that adds the comparison to those whose spec asks for it.
 
     The program's own run is not changed. It comes last, so the reruns see the files that it sees.
-    If it does not run to its end, its own failure is all that is reported.
+    If it does not run to its end, its own failure is all that is reported. With `will_reproduce`,
+    its files are thrown away after a mismatch, so that the reproducer sees the same ones too.
     """
 
     def launch_and_compare(spec: WorldSpec, job: Job) -> Outcome:
-        if spec.parity == "off" or spec.scratch:
+        if spec.parity == "off":
             return launch(spec, job)
         from .experiment import compare_with_one_rank  # It imports numpy.
 
         comparison = compare_with_one_rank(rerun, spec, job)
+        if will_reproduce and comparison.first_mismatch():
+            spec = replace(spec, scratch=True)
         outcome = launch(spec, job)
         if not _has_ended_well(outcome):
             return outcome
