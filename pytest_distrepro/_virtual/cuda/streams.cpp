@@ -174,7 +174,7 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
   if (!from.time || !to.time) return report(cudaErrorInvalidResourceHandle);
   if (!from.mark.reached() || !to.mark.reached()) return cudaErrorNotReady;
   *milliseconds = std::chrono::duration<float, std::milli>(*to.time - *from.time).count();
-  return deviceStatus();
+  return cudaSuccess;  // As in `query`: torch's watchdog times the collectives that have ended.
 }
 
 }  // extern "C"

@@ -120,6 +120,20 @@ def test_a_softmax_in_float32_gives_its_gradient_in_float16(on_a_card):
             torch.testing.assert_close(*gradients)
 
 
+def test_a_failed_kernel_raises_in_the_program_and_not_in_the_watchdogs_calls(on_a_card):
+    @on_a_card
+    def _():
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        table, row = torch.ones(4, 4, device="cuda"), torch.tensor([9], device="cuda")
+        start.record()
+        end.record()
+        table.index_select(0, row)
+        assert end.query()
+        assert start.elapsed_time(end) >= 0
+        with pytest.raises(RuntimeError, match="index_select failed on a virtual GPU"):
+            torch.cuda.synchronize()
+
+
 def test_torchs_own_modules_and_integer_kernels(on_a_card):
     @on_a_card
     def _():
