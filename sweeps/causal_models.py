@@ -1,7 +1,8 @@
 """Takes a step with each causal language model: python sweeps/causal_models.py [MODEL_TYPE...]
 
 Each model of transformers is built at a tiny size, and takes one step of AdamW on the CPU. If that
-works, it must take the same step on a virtual GPU, in float32 and in bfloat16, with the same loss.
+works, it must take the same step on a virtual GPU with the same loss: in float32, in bfloat16, and
+under autocast to float16.
 """
 
 import copy
@@ -44,12 +45,13 @@ OWN_SETTINGS = {
 PATIENCE = 300  # Seconds for one model.
 
 
-def loss_of_a_step(model, device, dtype):
+def loss_of_a_step(model, device, dtype, autocast=None):
     import torch
 
     model = copy.deepcopy(model).to(device, dtype).eval()  # No dropout, so that losses compare.
     tokens = torch.arange(3, 19, device=device).view(2, 8)
-    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    with torch.autocast(device, autocast, enabled=autocast is not None):
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
     loss.backward()
     torch.optim.AdamW(model.parameters()).step()
     return loss.item()
@@ -92,18 +94,22 @@ def judge(model_type, *, keeps_depth):
 
     torch.manual_seed(0)
     outcome = NO_STEP, ""
-    for dtype, tolerance in ((torch.float32, 1e-3), (torch.bfloat16, 3e-2)):
+    for dtype, autocast, tolerance in (
+        (torch.float32, None, 1e-3),
+        (torch.bfloat16, None, 3e-2),
+        (torch.float32, torch.float16, 3e-2),
+    ):
         try:
             model = tiny_model(model_type, keeps_depth=keeps_depth)
-            expected = loss_of_a_step(model, "cpu", dtype)
+            expected = loss_of_a_step(model, "cpu", dtype, autocast)
         except Exception as error:
             return outcome[0], repr(error)
         try:
-            got = loss_of_a_step(model, "cuda", dtype)
+            got = loss_of_a_step(model, "cuda", dtype, autocast)
         except Exception as error:
-            return FAILS, f"{dtype}: {error!r}"
+            return FAILS, f"{autocast or dtype}: {error!r}"
         if not abs(got - expected) <= tolerance * abs(expected):
-            return FAILS, f"{dtype}: the loss is {got}, not {expected}"
+            return FAILS, f"{autocast or dtype}: the loss is {got}, not {expected}"
         outcome = AGREES, ""
     return outcome
 

@@ -64,7 +64,7 @@ def accelerate():
     accelerator, model = Accelerator(), nn.Linear(4, 1)
     model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
     for _ in range(2):
-        accelerator.backward(loss := model(torch.randn(2, 4, device=accelerator.device)).sum())
+        accelerator.backward(loss := model(torch.randn(2, 4, device=accelerator.device)).mean())
         optimizer.step()
     if not HANGS or accelerator.is_main_process:
         accelerator.gather(loss).tolist()  # <- here
@@ -105,7 +105,7 @@ def deepspeed(stage=2):
     optimizer = torch.optim.AdamW(model.parameters())
     engine, *_ = initialize(model=model, optimizer=optimizer, config=config)
     for _ in range(2):
-        engine.backward(engine(torch.randn(2, 4, device=engine.device)).sum())
+        engine.backward(engine(torch.randn(2, 4, device=engine.device)).mean())
         engine.step()
     if not HANGS or os.environ["RANK"] == "0":
         engine.save_checkpoint("checkpoint")  # <- here

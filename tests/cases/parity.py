@@ -146,6 +146,14 @@ def test_mean_of_means_in_bfloat16(world):
     optimizer.step()
 
 
+def test_own_inputs_with_a_summed_loss(world):
+    model = DDP(layers())
+    optimizer = adam(model.parameters())
+    torch.manual_seed(world.rank)
+    model(torch.randn(4, 6)).square().sum().backward()
+    optimizer.step()
+
+
 def test_no_sampler(world):
     dataset = TensorDataset(*torch.randn(2, 32, 6).cpu())
     train(DDP(layers()), data=epochs(DataLoader(dataset, BATCH // world.size), count=1))

@@ -17,6 +17,7 @@ BUGS = {
     "schedule_by_rank": ("at step 2, the updates", "", "0.0081 on 2 ranks, and 0.009 on one"),
     "mean_of_means_from_a_loader": ("at step", "all 6 parameters", "was fed the samples"),
     "mean_of_means_in_bfloat16": ("at step 1, the gradients", "", "may be rounding or the fault"),
+    "own_inputs_with_a_summed_loss": ("at step 1", "all 6 parameters", "an extra division by 2"),
     "no_sampler": ("at step 1, the gradients", "", "repeat each other's samples"),
     "untied": ("at step 1", ": 0.weight", "0.weight and 2.weight are one tensor"),
     "adapter_left_out": ("at step 1", ": b", "The losses agree"),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from ..._model.parity import Adjustment, Comparison, Obstacle, StepLines
 from ..._model.training import Guide, Part
@@ -105,8 +104,7 @@ class Comparer:
 
     def _has_had_the_targets(self, steps: int) -> bool:
         """Return whether the arguments that the one rank was given were all that the loss needs."""
-        agrees = partial(samples.losses_agree, many=self.many, one=self.one, may_add_up=False)
-        return all(map(agrees, range(steps)))
+        return all(samples.losses_agree(step, self.many, self.one) for step in range(steps))
 
     def _unreadable(self) -> list[Part]:
         parts = self.one.logs[0].parts.values()

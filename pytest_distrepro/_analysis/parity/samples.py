@@ -46,9 +46,7 @@ def have_same_inputs(many: Side) -> bool:
     return True
 
 
-def losses_agree(
-    step: int, many: Side, one: Side, *, may_add_up: bool = True, closely: bool = False
-) -> bool:
+def losses_agree(step: int, many: Side, one: Side, *, closely: bool = False) -> bool:
     """Return whether the one rank's loss is the mean of the N ranks', or else their sum.
 
     With `closely`, no allowance is made for rounding that is coarser than float32's.
@@ -59,7 +57,7 @@ def losses_agree(
         return False
     tolerance = _CLOSE if closely else max(_CLOSE, 2 * many.rounding)
     is_theirs = partial(math.isclose, theirs, rel_tol=tolerance)
-    return is_theirs(sum(ours) / len(ours)) or (may_add_up and is_theirs(sum(ours)))
+    return is_theirs(sum(ours) / len(ours)) or is_theirs(sum(ours))
 
 
 def _steps_at(step: int, side: Side) -> list[TrainingStep]:

@@ -14,6 +14,7 @@ from ..._model.frames import is_library, is_machinery
 from ..._model.spec import RANK_VARIABLES
 
 _FORK_AWARE_THREADS = ("jemalloc_bg_thd",)
+_READ_FOR_THEIR_CALLERS = ("get", "getenv", "__contains__", "get_unless_own")
 
 
 class ForkSafety:
@@ -57,7 +58,7 @@ class ForkSafety:
     def _note_reader(self, name: str) -> None:
         """Note the line that is reading a rank's variable, if that line is the user's."""
         frame = sys._getframe(2)
-        while frame.f_back and frame.f_code.co_name in ("get", "getenv", "__contains__"):
+        while frame.f_back and frame.f_code.co_name in _READ_FOR_THEIR_CALLERS:
             frame = frame.f_back
         if not is_library(frame.f_code.co_filename):
             place = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"

@@ -47,8 +47,8 @@ def _not_checked(found: NotChecked, run: Run) -> Words:
         return Words(
             "nothing was checked: the ranks never joined one process group",
             "Each ran alone. Call init_process_group with torchrun's RANK and WORLD_SIZE, or tell"
-            " the framework to train on several processes. If it stopped for want of GPUs, use virtual"
-            " ones.",
+            " the framework to train on several processes. If it stopped for want of GPUs, use"
+            " virtual ones.",
         )
     what = "nothing was checked" if found.certain else "not every call was checked"
     return Words(

@@ -118,11 +118,8 @@ class Exploration:
             return
         has_same_calls = _calls(rerun.outcome.run) == _calls(self._baseline.run)
         is_unchanged = has_same_calls and not rerun.outcome.errors
-        if (
-            len(applied) == 1
-            or is_unchanged
-            or (_is_one_clock(applied) and not rerun.outcome.errors)
-        ):
+        passes_on_one_clock = _is_one_clock(applied) and not rerun.outcome.errors
+        if len(applied) == 1 or is_unchanged or passes_on_one_clock:
             self._tried.update(_changes(applied))
             if rerun.hangs:
                 self._confirm(applied[0])
