@@ -209,7 +209,8 @@ def test_fsdp_packs_gradients_of_mixed_types(on_a_card):
     def _():
         gradients = [torch.ones(2, 2, device="cuda").bfloat16(), torch.arange(2.0, device="cuda")]
         packed = torch.empty(2, 3, device="cuda")
-        torch.ops.fsdp.chunk_cat_mixed_dtype(gradients, dim=0, num_chunks=2, out=packed)
+        pack = vars(torch)["ops"].fsdp.chunk_cat_mixed_dtype  # cloudpickle fails on `torch.ops`.
+        pack(gradients, dim=0, num_chunks=2, out=packed)
         assert packed.tolist() == [[1, 1, 0], [1, 1, 1]]
 
 
